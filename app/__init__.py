@@ -1,0 +1,1 @@
+"""How adframe is reached: the HTTP service, the command line and the client."""

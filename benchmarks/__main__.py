@@ -1,0 +1,24 @@
+"""Runs one benchmark by name, or the headline ones."""
+
+import importlib
+import sys
+
+BENCHMARKS = {
+    "ctr": "the DPIFrame executor beside eager PyTorch and torch.compile",
+    "retrieval": "HitMatch and both plans beside cuSPARSE, PyTorch, Faiss and SciPy",
+    "quality": "the trained models beside popularity, EASE and logistic regression",
+}
+HEADLINE = ("retrieval", "ctr")
+
+
+def main(arguments: list[str]) -> None:
+    if arguments and arguments[0] not in BENCHMARKS:
+        listing = "\n".join(f"  {name:<10} {about}" for name, about in BENCHMARKS.items())
+        print(f"usage: python -m benchmarks [NAME [--help] [OPTIONS]]\n\n{listing}")
+        sys.exit(0 if arguments[0] in ("-h", "--help") else 2)
+    for name in arguments[:1] or HEADLINE:
+        importlib.import_module(f"benchmarks.{name}").main(arguments[1:])
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,1 @@
+"""What is searched: the catalogue, generations and their lifecycle."""

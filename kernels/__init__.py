@@ -1,0 +1,1 @@
+"""Arithmetic on a device: CUDA kernels, their CPU twins, and the DPIFrame compiler."""

@@ -1,0 +1,1 @@
+"""When work runs: the schedule, the build subprocess and the history of runs."""

@@ -1,0 +1,1 @@
+"""What is learned: tables, fields, encoders, the retrieval model and the rankers."""

@@ -1,0 +1,45 @@
+"""What the columns of a workspace's tables mean."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+FieldType = Literal["categorical", "numeric", "multi", "history"]
+Role = Literal["ad", "user", "context", "rules_only", "ignore"]
+
+AD_ATTRIBUTES = ("advertiser", "campaign", "bid", "status", "starts_at", "ends_at", "targeting", "vector", "features")
+"""Columns of an ads table that are parts of the ad record, and not fields."""
+
+
+@dataclass(frozen=True)
+class Field:
+    """One column. `multi` is a set of values; `history` is a sequence of them, oldest first."""
+
+    name: str
+    type: FieldType
+    role: Role
+    separator: str | None = None  # splits a text cell of a `multi` or `history` field
+
+
+@dataclass(frozen=True)
+class Schema:
+    """The key columns and the fields. With no `label`, every event is a click; with no `time`, rows are in order."""
+
+    user_id: str = "user_id"
+    ad_id: str = "ad_id"
+    label: str | None = None
+    time: str | None = None
+    fields: tuple[Field, ...] = ()
+
+    def with_role(self, *roles: Role) -> tuple[Field, ...]:
+        return tuple(field for field in self.fields if field.role in roles)
+
+
+@dataclass(frozen=True)
+class User:
+    """A person as a request describes them: raw profile and context values, and clicked ads, oldest first."""
+
+    fields: Mapping[str, Any]
+    history: Sequence[str] = ()
+    times: Sequence[float | None] = ()  # of each history entry, in epoch seconds
+    now: float | None = None  # recency counts back from here, or else from the history's latest event

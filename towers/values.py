@@ -1,0 +1,48 @@
+"""What one raw value means. Training, serving and rules all go through here, so that they agree."""
+
+import math
+import re
+from typing import Any
+
+_WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
+_NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+_BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
+
+
+def as_text(value: Any) -> str | None:
+    """The spelling under which a value is compared, or None if it is missing.
+
+    `18`, `18.0`, `"18"` and `"18.0"` are one value. `"007"` and `"1.10"` stay as they are: they are codes.
+    """
+    if isinstance(value, str):
+        if value.endswith("0") and (whole := _WHOLE.fullmatch(value)):
+            return whole[1]
+        return _BOOLEANS.get(value, value) or None
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int):
+        return str(value)
+    if isinstance(value, float) and math.isfinite(value):
+        return str(int(value)) if value.is_integer() else repr(value)
+    return None
+
+
+def as_number(value: Any) -> float | None:
+    """A finite number from a number or its decimal text, or None for anything else."""
+    if isinstance(value, bool) or not isinstance(value, int | float | str):
+        return None
+    if isinstance(value, str) and not _NUMBER.fullmatch(value):
+        return None
+    try:
+        number = float(value)
+    except OverflowError:
+        return None
+    return number if math.isfinite(number) else None
+
+
+def as_list(value: Any, separator: str | None = None) -> list[Any]:
+    """The elements of a list, of text split at `separator`, or of a lone value. Missing elements are dropped."""
+    if isinstance(value, str) and separator:
+        value = [part.strip() for part in value.split(separator)]
+    elements = value if isinstance(value, list | tuple) else [value]
+    return [element for element in elements if as_text(element) is not None]
