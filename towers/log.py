@@ -1,0 +1,24 @@
+"""What training reads."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from towers.schema import Schema
+
+
+@dataclass(frozen=True)
+class Log:
+    """Ads, users and events, conformed to the schema.
+
+    Ids are text, the label is 0 or 1, and times are epoch seconds. `events` starts a fresh pass over the events, in
+    parts, each time that it is called: the same rows in the same order, which need not be the order of time. Events
+    hold the context fields, and may hold user fields too, which then take the place of the profile's. A field of type
+    `history` holds the ads that the row's user had clicked before it.
+    """
+
+    schema: Schema
+    ads: pa.Table
+    users: pa.Table | None
+    events: Callable[[], Iterator[pa.Table]]
