@@ -1,0 +1,59 @@
+import csv
+import json
+from collections import Counter
+from datetime import UTC, datetime
+
+import pytest
+
+from app.marketplace import write_marketplace
+
+
+def read(folder):
+    ads = [json.loads(line) for line in (folder / "ads.jsonl").read_text().splitlines()]
+    users, events = (
+        list(csv.DictReader((folder / name).read_text().splitlines())) for name in ("users.csv", "events.csv")
+    )
+    return ads, users, events
+
+
+@pytest.fixture(scope="module")
+def market(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("market")
+    write_marketplace(folder, ads=600, users=50, events=8000)
+    return read(folder)
+
+
+def test_events_name_known_users_and_ads(market):
+    ads, users, events = market
+    assert (len(ads), len(users), len(events)) == (600, 50, 8000)
+    assert {event["ad_id"] for event in events} <= {ad["id"] for ad in ads}
+    assert {event["user_id"] for event in events} <= {user["user_id"] for user in users}
+
+
+def test_some_ads_are_targeted_ended_or_not_begun(market):
+    ads, now = market[0], datetime.now(UTC)
+    flights = [
+        (datetime.fromisoformat(ad["starts_at"]), datetime.fromisoformat(ad["ends_at"]))
+        for ad in ads
+        if "ends_at" in ad
+    ]
+    assert 0.4 < sum("targeting" in ad for ad in ads) / len(ads) < 0.6
+    assert 0 < sum(end <= now for _, end in flights) < len(flights) / 4
+    assert 0 < sum(start > now for start, _ in flights) < len(flights) / 4
+
+
+def test_earlier_clicks_foretell_later_ones(market):
+    ads, _, events = market
+    brand = {ad["id"]: ad["fields"]["brand"] for ad in ads}
+    liked = {(event["user_id"], brand[event["ad_id"]]) for event in events[:4000] if event["click"] == "1"}
+    later = Counter(((event["user_id"], brand[event["ad_id"]]) in liked, event["click"]) for event in events[4000:])
+    rate = {known: later[known, "1"] / (later[known, "1"] + later[known, "0"]) for known in (True, False)}
+    assert rate[True] > 2 * rate[False]
+
+
+def test_the_seed_decides_all_but_the_times(tmp_path):
+    def clicks(seed):
+        write_marketplace(tmp_path, ads=20, users=5, events=100, seed=seed)
+        return [(event["user_id"], event["ad_id"], event["click"]) for event in read(tmp_path)[2]]
+
+    assert clicks(1) == clicks(1) != clicks(2)
