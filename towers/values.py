@@ -1,12 +1,16 @@
 """What one raw value means. Training, serving and rules all go through here, so that they agree."""
 
+import json
 import math
 import re
 from typing import Any
 
 _WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
-_NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
+_YES = ("1", "true", "t", "yes", "y", "on", "wahr", "ja", "vrai", "oui", "verdadero", "verdadeiro", "vero", "waar")
+_NO = ("0", "false", "f", "no", "n", "off", "falsch", "nein", "faux", "non", "falso", "onwaar")
+_TRUTHS = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
 
 
 def as_text(value: Any) -> str | None:
@@ -31,7 +35,7 @@ def as_number(value: Any) -> float | None:
     """A finite number from a number or its decimal text, or None for anything else."""
     if isinstance(value, bool) or not isinstance(value, int | float | str):
         return None
-    if isinstance(value, str) and not _NUMBER.fullmatch(value):
+    if isinstance(value, str) and not NUMBER.fullmatch(value):
         return None
     try:
         number = float(value)
@@ -40,9 +44,24 @@ def as_number(value: Any) -> float | None:
     return number if math.isfinite(number) else None
 
 
+def as_boolean(value: Any) -> bool | None:
+    """A yes or a no, as people and spreadsheets in several languages spell them, or None for anything else."""
+    return _TRUTHS.get((as_text(value.strip() if isinstance(value, str) else value) or "").lower())
+
+
 def as_list(value: Any, separator: str | None = None) -> list[Any]:
     """The elements of a list, of text split at `separator`, or of a lone value. Missing elements are dropped."""
     if isinstance(value, str) and separator:
         value = [part.strip() for part in value.split(separator)]
     elements = value if isinstance(value, list | tuple) else [value]
     return [element for element in elements if as_text(element) is not None]
+
+
+def decode_list(value: Any) -> Any:
+    """The list that text such as `["a", "b"]` spells, as a flat table holds one. Any other value is left as it is."""
+    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
+        try:
+            return json.loads(value)
+        except (ValueError, RecursionError):
+            return value
+    return value

@@ -1,0 +1,218 @@
+"""Whole columns read as `towers.values` and `towers.times` read one value, and tables made to fit a schema."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from towers.errors import InputError
+from towers.schema import Field, Schema
+from towers.tables.arrays import (
+    NO_TEXT,
+    SPACES,
+    Column,
+    is_list,
+    list_lengths,
+    lists_of,
+    map_distinct,
+    matching,
+    plain,
+    whole,
+)
+from towers.tables.names import find_column
+from towers.tables.options import DETECT, ReadOptions
+from towers.tables.places import place_of
+from towers.times import COMPACT_RANGES, EPOCH_UNITS, as_time
+from towers.values import NUMBER, as_boolean, as_list, as_text, decode_list
+
+_TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
+_ISO_CLOCK = r"[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]{1,6})?)?"
+
+
+class CellError(InputError):
+    """One cell is wrong. `row` counts from 0, so that the caller, who knows the file, can name the line."""
+
+    def __init__(self, message: str, row: int = 0) -> None:
+        super().__init__(message)
+        self.row = row
+
+
+def id_column(column: Column) -> pa.Array:
+    """Ids: text as it is written, and the decimal text of a number."""
+    array = plain(column)
+    if types.is_string(array.type):
+        return pc.if_else(pc.equal(array, ""), NO_TEXT, array)
+    return text_column(array)
+
+
+def text_column(column: Column) -> pa.Array:
+    """`as_text` of every cell."""
+    array = plain(column)
+    if types.is_string(array.type):
+        return _respell(array)
+    if types.is_integer(array.type) or types.is_boolean(array.type):
+        return array.cast(pa.string())
+    if types.is_floating(array.type):
+        return map_distinct(array, as_text)
+    return pa.nulls(len(array), pa.string())
+
+
+def number_column(column: Column) -> np.ndarray:
+    """`as_number` of every cell, as float64 with NaN for None."""
+    array = plain(column)
+    if types.is_string(array.type):
+        try:
+            array = array.cast(pa.float64())
+        except pa.ArrowInvalid:
+            array = pc.if_else(matching(array, NUMBER.pattern), array, NO_TEXT).cast(pa.float64())
+    elif not (types.is_integer(array.type) or types.is_floating(array.type)):
+        return np.full(len(array), np.nan)
+    numbers = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    return np.where(np.isfinite(numbers), numbers, np.nan)
+
+
+def list_column(column: Column, separator: str | None = None) -> pa.ListArray:
+    """`as_text` of each element of `as_list` of every cell, after `decode_list`. A missing cell is an empty list."""
+    array = plain(column)
+    if types.is_string(array.type) and pc.any(pc.starts_with(array, "[")).as_py():
+        read = partial(_read_list, separator=separator)
+        array = map_distinct(array, read, pa.list_(pa.string()))
+        elements, lengths = array.flatten(), list_lengths(array)
+    elif types.is_string(array.type) and separator:
+        array = pc.split_pattern(array, separator)
+        elements, lengths = text_column(pc.utf8_trim(array.flatten(), SPACES)), list_lengths(array)
+    elif is_list(array.type):
+        elements, lengths = text_column(array.flatten()), list_lengths(array)
+    else:
+        elements, lengths = text_column(array), np.ones(len(array), np.int64)
+    if elements.null_count:
+        owners = np.repeat(np.arange(len(array)), lengths)[elements.is_valid().to_numpy(zero_copy_only=False)]
+        elements, lengths = elements.drop_null(), np.bincount(owners, minlength=len(array))
+    return lists_of(elements, lengths)
+
+
+def time_column(column: Column, *, end_of_day: bool = False, day_first: bool | None = None) -> np.ndarray:
+    """`as_time` of every cell, as float64 with NaN for None. An unreadable cell raises `CellError`."""
+    array = whole(column)
+    if types.is_timestamp(array.type):
+        return _seconds(array)
+    array = plain(array)
+    seconds = number_column(array)
+    if (~np.isnan(seconds)).sum() == len(array) - array.null_count and (epoch := _epoch(seconds)) is not None:
+        return epoch
+    if types.is_string(array.type):
+        for zone, suffix in ((None, ""), ("UTC", "(Z|[-+][0-9]{2}:[0-9]{2})")):
+            if pc.all(pc.or_(matching(array, _ISO_CLOCK + suffix), array.is_null())).as_py():
+                with suppress(pa.ArrowInvalid):
+                    return _seconds(array.cast(pa.timestamp("us", zone)))
+    return _read_distinct(array, partial(as_time, end_of_day=end_of_day, day_first=day_first))
+
+
+def label_column(column: Column) -> np.ndarray:
+    """`as_boolean` of every cell, as float32 0 or 1. Any other cell, an empty one too, raises `CellError`."""
+    return _read_distinct(plain(column), _read_label).astype(np.float32)
+
+
+def conform(
+    table: pa.Table, schema: Schema, *, source: str, options: ReadOptions = DETECT, warn: Callable[[str], None]
+) -> pa.Table:
+    """`table` with the schema's names and types. Ignored fields are dropped, and other columns pass unchanged.
+
+    Absent columns stay absent: one schema covers the ads, the users and the events.
+    """
+
+    def numbers(column: Column, name: str) -> pa.Array:
+        values = number_column(column)
+        stray = np.flatnonzero(np.isnan(values))
+        stray = stray[id_column(column.take(stray)).is_valid().to_numpy(zero_copy_only=False)]
+        if len(stray):
+            words = ", ".join(f"{word!r:.40}" for word in id_column(column.take(stray)).unique()[:3].to_pylist())
+            warn(
+                f"{place_of(table, int(stray[0]), source)}, column {name}: {words} in a column of numbers; "
+                f"{len(stray):,} of {len(values):,} cells read as missing"
+            )
+        return pa.array(values, from_pandas=True)
+
+    def reader(field: Field) -> Callable[[Column], Any] | None:
+        if field.role == "ignore":
+            return None
+        if field.type == "numeric":
+            return partial(numbers, name=field.name)
+        return text_column if field.type == "categorical" else partial(list_column, separator=field.separator)
+
+    readers = {field.name: reader(field) for field in schema.fields}
+    readers |= {schema.user_id: id_column, schema.ad_id: id_column}
+    if schema.label:
+        readers[schema.label] = label_column
+    if schema.time:
+        readers[schema.time] = partial(time_column, day_first=options.day_first)
+
+    inexact = [name for name in readers if name not in table.column_names]
+    columns = {}
+    for found, column in zip(table.column_names, table.columns, strict=True):
+        name = found if found in readers else find_column(inexact, found)
+        if name is None or name in columns:
+            columns[found] = column
+        elif read := readers[name]:
+            try:
+                values = read(column)
+            except CellError as error:
+                raise InputError(f"{place_of(table, error.row, source)}, column {found}: {error}") from None
+            columns[name] = pa.array(values, from_pandas=True) if isinstance(values, np.ndarray) else values
+    return pa.table(columns) if columns else table.select([])
+
+
+def _respell(text: pa.Array) -> pa.Array:
+    """Few cells change, so cheap tests pick those that may, and only they go through Python."""
+    suspects = pc.or_(
+        pc.or_(pc.ends_with(text, ".0"), pc.and_(pc.ends_with(text, "00"), pc.match_substring(text, "."))),
+        pc.is_in(text, pa.array(["", "True", "TRUE", "False", "FALSE"])),
+    ).fill_null(False)
+    if not pc.any(suspects).as_py():
+        return text
+    return pc.replace_with_mask(text, suspects, map_distinct(text.filter(suspects), as_text))
+
+
+def _read_list(text: str, separator: str | None) -> list[str | None]:
+    return [as_text(element) for element in as_list(decode_list(text), separator)]
+
+
+def _read_label(value: Any) -> float:
+    if (label := as_boolean(value)) is None:
+        what = "an empty cell" if as_text(value) is None else f"{value!r:.80}"
+        raise InputError(f"{what} is not a label: write 1 or 0, true or false, or yes or no")
+    return float(label)
+
+
+def _read_distinct(array: pa.Array, read: Callable[[Any], float | None]) -> np.ndarray:
+    if types.is_nested(array.type):
+        array = pa.array([None if cell is None else str(cell) for cell in array.to_pylist()], pa.string())
+    encoded = array.dictionary_encode(null_encoding="encode")
+    codes = encoded.indices.to_numpy()
+    values = []
+    for code, cell in enumerate(encoded.dictionary.to_pylist()):
+        try:
+            values.append(read(cell))
+        except InputError as error:
+            raise CellError(str(error), int(np.argmax(codes == code))) from None
+    return np.array(values, np.float64)[codes]
+
+
+def _seconds(stamps: pa.Array) -> np.ndarray:
+    seconds, rest = np.divmod(stamps.cast(pa.int64()).fill_null(0).to_numpy(), _TICKS[stamps.type.unit])
+    return np.where(stamps.is_null(), np.nan, seconds + rest / _TICKS[stamps.type.unit])
+
+
+def _epoch(numbers: np.ndarray) -> np.ndarray | None:
+    """Epoch times of any unit as seconds, or None if some number needs `as_time` to look at it."""
+    present = numbers[~np.isnan(numbers)]
+    compact = np.any([(low <= present) & (present < high) for low, high in COMPACT_RANGES], axis=0)
+    if compact.any() or (np.abs(present) >= EPOCH_UNITS[-1][0]).any():
+        return None
+    bounds, ticks = zip(*EPOCH_UNITS, strict=True)
+    return numbers / np.array(ticks)[np.searchsorted(bounds[:-1], np.abs(numbers), side="right")]

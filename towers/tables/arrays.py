@@ -1,0 +1,91 @@
+"""Arrow has dozens of types. These functions bring a column down to the few that JSON has."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+Column = pa.Array | pa.ChunkedArray
+NO_TEXT = pa.scalar(None, pa.string())
+SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))
+"""What `str.strip` removes."""
+
+
+def whole(column: Column) -> pa.Array:
+    """One array, with any dictionary, run-end or extension encoding undone."""
+    if isinstance(column, pa.ChunkedArray):
+        if types.is_dictionary(column.type):
+            column = column.cast(column.type.value_type)
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if types.is_dictionary(column.type):
+        return whole(column.dictionary_decode())
+    if types.is_run_end_encoded(column.type):
+        return whole(pc.run_end_decode(column))
+    if isinstance(column, pa.ExtensionArray):
+        if column.type.extension_name == "arrow.uuid":
+            return pa.array([value and str(value) for value in column.to_pylist()], pa.string())
+        return whole(column.storage)
+    return column
+
+
+def plain(column: Column) -> pa.Array:
+    """As string, integer, float64, bool, list or struct. Decimals become numbers, and times ISO 8601 text."""
+    array = whole(column)
+    kind = array.type
+    if types.is_floating(kind):
+        return array.cast(pa.float64())
+    if types.is_decimal(kind):
+        text = map_distinct(array, lambda value: format(value, "f"))
+        return text if kind.scale <= 0 else text.cast(pa.float64())  # a whole decimal is often an id beyond 64 bits
+    if types.is_timestamp(kind):
+        utc = array.cast(pa.timestamp(kind.unit)).cast(pa.string())
+        return pc.replace_substring_regex(pc.replace_substring(utc, " ", "T"), r"(\.0+)?$", "Z", max_replacements=1)
+    if types.is_duration(kind):
+        return array.cast(pa.int64())
+    if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
+        return map_distinct(array, _bytes_text)
+    if types.is_binary_view(kind):
+        return plain(array.cast(pa.binary()))
+    if types.is_null(kind) or types.is_large_string(kind) or types.is_string_view(kind) or types.is_temporal(kind):
+        return array.cast(pa.string())
+    return array
+
+
+def is_list(kind: pa.DataType) -> bool:
+    checks = (types.is_list, types.is_large_list, types.is_fixed_size_list, types.is_list_view)
+    return any(check(kind) for check in checks) or types.is_large_list_view(kind)
+
+
+def list_lengths(lists: pa.Array) -> np.ndarray:
+    return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
+
+
+def lists_of(elements: pa.Array, lengths: np.ndarray, missing: pa.Array | None = None) -> pa.ListArray:
+    offsets = pa.array(np.concatenate([[0], np.cumsum(lengths)]), pa.int32())
+    return pa.ListArray.from_arrays(offsets, elements, mask=missing)
+
+
+def map_distinct(array: pa.Array, convert: Callable[[Any], Any], kind: pa.DataType | None = None) -> pa.Array:
+    """`convert` of every cell that is not null, called once for each distinct value. Gives text unless told."""
+    encoded = array.dictionary_encode()
+    converted = [convert(value) for value in encoded.dictionary.to_pylist()]
+    return pa.array(converted, kind or pa.string()).take(encoded.indices)
+
+
+def matching(text: Column, pattern: str) -> Column:
+    """Which cells are wholly `pattern`. A null is not."""
+    return pc.match_substring_regex(text, f"^(?:{pattern})$").fill_null(False)
+
+
+def count(mask: Column) -> int:
+    return pc.sum(mask).as_py() or 0
+
+
+def _bytes_text(value: bytes) -> str:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.hex()

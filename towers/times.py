@@ -1,0 +1,160 @@
+"""One reading of a time, for files and requests alike. Requests come through here, so ISO 8601 and numbers go first."""
+
+import math
+import re
+from contextlib import suppress
+from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
+from typing import Any
+
+from towers.errors import InputError
+from towers.values import as_number
+
+DAY = 86_400.0
+EPOCH_UNITS = ((1e11, 1.0), (1e14, 1e3), (1e17, 1e6), (1e20, 1e9))
+"""An epoch time below each bound has that many ticks a second. 1e11 is the year 5138 in seconds, and 1973 in ms."""
+COMPACT_RANGES = ((1970e4, 2100e4), (1970e8, 2100e8), (1970e10, 2100e10))
+"""Where a whole number may be a date written YYYYMMDD, YYYYMMDDhhmm or YYYYMMDDhhmmss."""
+
+_NUMERIC_DATE = re.compile(r"([0-9]{1,4})([-/.]) ?([0-9]{1,2})\2 ?([0-9]{1,4})(?:(?:T|,? +)(.+))?")
+_CLOCK = re.compile(
+    r"([0-9]{1,2})(?::([0-9]{2})(?::([0-9]{2})([.,][0-9]+)?)?|(?=\s*[ap]))\s*(?:([ap])\.?m\.?)?\s*"
+    r"(?:Z|UTC|GMT)?\s*(?:([-+])([0-9]{1,2}):?([0-9]{2})?)?(?:\s*UTC|\[[\w/+-]+\])?",
+    re.IGNORECASE,
+)
+_MONTH_NAME = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
+
+
+class AmbiguousDateError(InputError):
+    """A date reads both day first and month first."""
+
+
+def as_time(value: Any, *, end_of_day: bool = False, day_first: bool | None = None) -> float | None:
+    """Epoch seconds, or None if the value is missing. A time with no zone is UTC.
+
+    A date alone is its first moment, or with `end_of_day` the next midnight. `day_first` settles `01/02/2024`.
+    """
+    if value is None or value != value:
+        return None
+    try:
+        if isinstance(value, str):
+            if not (text := value.strip()):
+                return None
+            value = _read_text(text, day_first)
+        elif isinstance(value, int | float) and not isinstance(value, bool):
+            value = _read_number(float(value))
+    except AmbiguousDateError:
+        raise
+    except (ValueError, OverflowError):
+        raise _unreadable(value) from None
+    if isinstance(value, float):
+        return value
+    if isinstance(value, datetime):
+        return (value if value.tzinfo else value.replace(tzinfo=UTC)).timestamp()
+    if isinstance(value, date):
+        return datetime(value.year, value.month, value.day, tzinfo=UTC).timestamp() + DAY * end_of_day
+    raise _unreadable(value)
+
+
+def as_iso(text: str, day_first: bool | None = None) -> str | None:
+    """A date such as `31/01/2024 9:30 PM` in ISO 8601, with a clock and zone only if it has them; else None."""
+    if match := _NUMERIC_DATE.fullmatch(text):
+        with suppress(ValueError):
+            return _read_numeric_date(match, day_first).isoformat()
+    return None
+
+
+def _unreadable(value: Any) -> InputError:
+    return InputError(f"{value!r:.80} is not a time: write ISO 8601, such as 2026-01-31T09:30:00Z, or epoch seconds")
+
+
+def _read_number(number: float) -> float | date:
+    if not math.isfinite(number) or abs(number) >= EPOCH_UNITS[-1][0]:
+        raise ValueError(number)
+    for low, high in COMPACT_RANGES:
+        if low <= number < high and number.is_integer():
+            digits = str(int(number))
+            with suppress(ValueError):
+                day = date.fromisoformat(digits[:8])
+                return datetime.fromisoformat(f"{day}T{digits[8:]}") if digits[8:] else day
+    return next(number / ticks for bound, ticks in EPOCH_UNITS if abs(number) < bound)
+
+
+def _read_text(text: str, day_first: bool | None) -> float | date:
+    if text[4:5] != "-" and (number := as_number(text)) is not None:
+        return _read_number(number)
+    try:
+        return date.fromisoformat(text) if len(text) <= len("2024-01-31") else _read_iso(text)
+    except ValueError:
+        pass
+    if match := _NUMERIC_DATE.fullmatch(text):
+        return _read_numeric_date(match, day_first)
+    if (number := as_number(text)) is not None:
+        return _read_number(number)
+    return _read_words(text)
+
+
+def _read_iso(text: str) -> datetime:
+    # fromisoformat takes any character between date and clock, so it would read the zone of 2024-01-31+02:00 as 2 am.
+    if text[10] in "+-":
+        raise ValueError(text)
+    return datetime.fromisoformat(text)
+
+
+def _read_numeric_date(match: re.Match[str], day_first: bool | None) -> date:
+    first, mark, second, third, clock = match.groups()
+    if len(first) == 4:
+        day = date(int(first), int(second), int(third))
+    elif len(first) <= 2 and len(third) in (2, 4):
+        a, b, year = int(first), int(second), int(third)
+        if len(third) == 2:
+            year += 2000 if year < 69 else 1900  # POSIX's pivot
+        if day_first is None:
+            if a != b and 0 < a <= 12 and 0 < b <= 12 and mark != ".":  # nobody writes the month first with points
+                raise AmbiguousDateError(
+                    f"{match[0]!r} could have the day or the month first: write it year first, such as 2026-01-31, "
+                    "or for a file set read.day_first to true or false"
+                )
+            day_first = b <= 12
+        day = date(year, b, a) if day_first else date(year, a, b)
+    else:
+        raise ValueError(match[0])
+    return _at_clock(day, clock) if clock else day
+
+
+def _at_clock(day: date, clock: str) -> datetime:
+    if not (match := _CLOCK.fullmatch(clock)):
+        raise ValueError(clock)
+    hours, minutes, seconds, fraction, half, sign, zone_hours, zone_minutes = match.groups()
+    hour = int(hours)
+    if half and hour <= 12:
+        hour = hour % 12 + 12 * (half in "pP")
+    zone = None
+    if sign:
+        zone = timezone(timedelta(hours=int(zone_hours), minutes=int(zone_minutes or 0)) * int(sign + "1"))
+    micro = int(fraction[1:7].ljust(6, "0")) if fraction else 0
+    if (hour, int(minutes or 0), int(seconds or 0), micro) == (24, 0, 0, 0):
+        day, hour = day + timedelta(days=1), 0
+    return datetime(day.year, day.month, day.day, hour, int(minutes or 0), int(seconds or 0), micro, zone)
+
+
+def _read_words(text: str) -> date:
+    """A date with its month by name. dateutil fills in what is absent, which two different defaults bring to light."""
+    if len(text) > 80 or not _MONTH_NAME.search(text):
+        raise ValueError(text)
+    from dateutil import parser
+
+    text = re.sub(r"(?:GMT|UTC)(?=[-+][0-9])| \([A-Za-z ]+\)$", "", text)  # dateutil reads GMT+1 as an hour behind
+    text = re.sub(r"(?<=/[0-9]{4}):", " ", text)  # as web servers log it: 31/Jan/2024:09:30:00 +0000
+    one, other = (
+        parser.parse(text, default=default, tzinfos=_zone)
+        for default in (datetime(2000, 1, 1, 0), datetime(2004, 3, 2, 1))
+    )
+    if one.date() != other.date():
+        raise ValueError(text)
+    return one if one.hour == other.hour else one.date()
+
+
+def _zone(name: str | None, offset: int | None) -> tzinfo:
+    if offset is None and name is not None:  # CST and IST each name several zones
+        raise ValueError(name)
+    return timezone(timedelta(seconds=offset or 0))
