@@ -1,0 +1,208 @@
+"""What a rule may say, and what it means. The compiled forms must agree with `passes`."""
+
+import json
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from index.rules.quantities import Quantity, as_quantity
+from towers.errors import InputError
+from towers.values import as_text
+
+MAX_DEPTH = 32
+MAX_CLAUSES = 5_000
+MAX_VALUES = 100_000
+MAX_TEXT = 4_096
+
+Rule = Mapping[str, Any]
+
+COMPARISONS = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
+_WORDS = {"gt": "above", "gte": "at least", "lt": "below", "lte": "at most"}
+_GROUPS = ("all", "any", "not")
+_KEYS = frozenset((*_GROUPS, "field", "in", "exists", *COMPARISONS))
+_FORMS = "a rule has one of all, any and not, or a field with in, exists, or some of gt, gte, lt and lte"
+_SHOWN_VALUES = 8
+_SHOWN_CHARACTERS = 60
+
+
+def text_of(value: Any) -> str | None:
+    """`as_text`, for which an integer of more digits than Python will print is missing."""
+    try:
+        return as_text(value)
+    except ValueError:
+        return None
+
+
+def texts_of(value: Any) -> list[str]:
+    """The spellings that a field's value offers to a test: none if it is missing, several if it is a list."""
+    elements = value if isinstance(value, list | tuple) else (value,)
+    return [text for text in map(text_of, elements) if text is not None]
+
+
+def quantity_of(value: Any) -> Quantity | None:
+    return as_quantity(text_of(value) or "")
+
+
+def bounds_of(test: Rule) -> dict[str, Quantity]:
+    return {key: bound for key in COMPARISONS if key in test and (bound := quantity_of(test[key])) is not None}
+
+
+def check_rule(rule: Any, place: str) -> None:
+    """Refuse a malformed or oversized rule. `place` starts the message, and the path inside the rule follows it."""
+    clauses = values = 0
+    pending = [(rule, place, 1)]
+    while pending:
+        clause, where, depth = pending.pop()
+        if depth > MAX_DEPTH:
+            raise InputError(f"{where} is nested too deep: a rule's depth is at most {MAX_DEPTH}")
+        if not isinstance(clause, dict):
+            raise InputError(f"{where} must be an object, not {_show(clause)}: {_FORMS}")
+        if not _KEYS.issuperset(clause):
+            unknown = next(key for key in clause if key not in _KEYS)
+            raise InputError(f"{where} has the unknown key {_show(unknown)}: {_FORMS}")
+        if "field" in clause:
+            values += _check_test(clause, where, MAX_VALUES - values)
+            continue
+        key = next(iter(clause), None)
+        if len(clause) != 1 or key not in _GROUPS:
+            raise InputError(f"{where} has {' and '.join(clause) or 'no key'}: {_FORMS}")
+        members = [clause[key]] if key == "not" else clause[key]
+        if not isinstance(members, list):
+            raise InputError(f"{where}.{key} must be a list of rules, not {_show(members)}")
+        clauses += len(members)
+        if clauses > MAX_CLAUSES:
+            raise InputError(f"{where}.{key} makes the rule too large: it may hold at most {MAX_CLAUSES:,} clauses")
+        for number in reversed(range(len(members))):
+            pending.append((members[number], f"{where}.not" if key == "not" else f"{where}.{key}[{number}]", depth + 1))
+
+
+def _check_test(test: Rule, where: str, values_left: int) -> int:
+    """Returns how many values the test lists."""
+    field = test["field"]
+    if not isinstance(field, str) or not field:
+        raise InputError(f"{where}.field must be a field's name, not {_show(field)}")
+    if fault := _text_fault(field):
+        raise InputError(f"{where}.field {fault}")
+    keys = [key for key in test if key != "field"]
+    if keys == ["in"]:
+        return _check_values(test["in"], f"{where}.in", values_left)
+    if keys == ["exists"]:
+        if not isinstance(test["exists"], bool):
+            raise InputError(f"{where}.exists must be true or false, not {_show(test['exists'])}")
+    elif keys and all(key in COMPARISONS for key in keys):
+        for key in keys:
+            if quantity_of(test[key]) is None:
+                raise InputError(f"{where}.{key} must be a finite number, not {_show(test[key])}")
+    else:
+        raise InputError(f"{where} has a field with {' and '.join(keys) or 'no test'}: {_FORMS}")
+    return 0
+
+
+def _check_values(values: Any, where: str, values_left: int) -> int:
+    if not isinstance(values, list):
+        raise InputError(f"{where} must be a list of values, not {_show(values)}")
+    if len(values) > values_left:
+        raise InputError(f"{where} makes the rule too large: it may list at most {MAX_VALUES:,} values in all")
+    for number, value in enumerate(values):
+        text = text_of(value)
+        if text is None:
+            raise InputError(
+                f"{where}[{number}] must be text, a finite number or a boolean, not {_show(value)}; "
+                "to match a missing field, use not with exists"
+            )
+        if fault := _text_fault(text):
+            raise InputError(f"{where}[{number}] {fault}")
+    return len(values)
+
+
+def _text_fault(text: str) -> str | None:
+    if len(text) > MAX_TEXT:
+        return f"is too long: it may have at most {MAX_TEXT:,} characters"
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            return "is not valid Unicode text"
+    return None
+
+
+def passes(rule: Rule | None, record: Mapping[str, Any]) -> bool:
+    """Whether a record meets a checked rule. Everything meets no rule."""
+    if rule is None:
+        return True
+    if "all" in rule:
+        return all(passes(member, record) for member in rule["all"])
+    if "any" in rule:
+        return any(passes(member, record) for member in rule["any"])
+    if "not" in rule:
+        return not passes(rule["not"], record)
+    texts = texts_of(record.get(rule["field"]))
+    if "exists" in rule:
+        return bool(texts) == bool(rule["exists"])
+    if "in" in rule:
+        return not set(texts).isdisjoint(map(text_of, rule["in"]))
+    bounds = bounds_of(rule).items()
+    numbers = (number for number in map(as_quantity, texts) if number is not None)
+    return any(all(COMPARISONS[key](number, bound) for key, bound in bounds) for number in numbers)
+
+
+def failing_clause(rule: Rule, record: Mapping[str, Any], *, place: str = "") -> str:
+    """Why the record fails: the clause, its path after `place`, and the value seen. Empty if the record passes."""
+    return "" if passes(rule, record) else _blame(rule, record, place, wanted=True)
+
+
+def _blame(rule: Rule, record: Mapping[str, Any], where: str, wanted: bool) -> str:
+    """`rule` did not come out as `wanted`."""
+    if "field" in rule:
+        return f"{where or 'the rule'} needs {_demand(rule, wanted)}, but {_seen(rule, record)}"
+    (key,) = rule
+    inside = f"{where}.{key}" if where else key
+    if key == "not":
+        return _blame(rule[key], record, inside, not wanted)
+    culprits = [number for number, member in enumerate(rule[key]) if passes(member, record) != wanted]
+    if not culprits:
+        return f"{inside} is empty, so it is always {'false' if wanted else 'true'}"
+    shown = 1 if (key == "all") == wanted else 3
+    reasons = [_blame(rule[key][number], record, f"{inside}[{number}]", wanted) for number in culprits[:shown]]
+    if shown == 1 or len(culprits) == 1:
+        return reasons[0]
+    if len(culprits) > shown:
+        reasons.append(f"and {len(culprits) - shown:,} more")
+    return f"{'no' if wanted else 'every'} clause of {inside} holds ({'; '.join(reasons)})"
+
+
+def _demand(test: Rule, wanted: bool) -> str:
+    if "exists" in test:
+        return f"{test['field']} to be {'present' if test['exists'] == wanted else 'missing'}"
+    if "in" in test:
+        condition = f"in {_show_values(test['in'])}"
+    else:
+        condition = " and ".join(f"{word} {_show(test[key])}" for key, word in _WORDS.items() if key in test)
+    return f"{test['field']} {'to be' if wanted else 'not to be'} {condition}"
+
+
+def _seen(test: Rule, record: Mapping[str, Any]) -> str:
+    value = record.get(test["field"])
+    texts = texts_of(value)
+    if not texts:
+        return "it is missing"
+    seen = f"it is {_show_values(value) if isinstance(value, list | tuple) else _show(value)}"
+    if bounds_of(test) and all(as_quantity(text) is None for text in texts):
+        return f"{seen}, which is not a number"
+    return seen
+
+
+def _show_values(values: list[Any] | tuple[Any, ...]) -> str:
+    rest = [f"and {len(values) - _SHOWN_VALUES:,} more"] if len(values) > _SHOWN_VALUES else []
+    return f"[{', '.join([*map(_show, values[:_SHOWN_VALUES]), *rest])}]"
+
+
+def _show(value: Any) -> str:
+    """Short and safe to send, whatever the value holds."""
+    if isinstance(value, list | dict):
+        return "a list" if isinstance(value, list) else "an object"
+    try:
+        text = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    except (TypeError, ValueError):
+        return f"this {type(value).__name__}"
+    return text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}..."

@@ -1,0 +1,40 @@
+"""The number that a range sees in a value. Whole numbers past 2^53, such as ids, keep every digit."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from towers.columns import number_column
+from towers.values import as_number
+
+Quantity = int | float
+
+_CODE = re.compile(r"[-+]?0[0-9]")
+_WHOLE = re.compile(r"[-+]?[0-9]+")
+_FLOAT_EXACT = 2.0**53
+_PAIR_EXACT = 2.0**100  # below this, a float64 and its remainder hold any whole number
+
+
+def as_quantity(text: str) -> Quantity | None:
+    """The number that `as_text` of a value spells, or None. A leading zero, as in "007", marks a code."""
+    number = None if _CODE.match(text) else as_number(text)
+    if number is not None and _FLOAT_EXACT <= abs(number) < _PAIR_EXACT and _WHOLE.fullmatch(text):
+        return int(text)
+    return number
+
+
+def sort_key(quantity: Quantity) -> complex:
+    """The nearest float64 and the remainder. NumPy orders complex numbers by real part, then by imaginary part."""
+    nearest = float(quantity)
+    return complex(nearest, quantity - int(nearest) if isinstance(quantity, int) else 0)
+
+
+def sort_keys(texts: pa.Array) -> np.ndarray:
+    """`sort_key(as_quantity(text))` of every text, with NaN for None."""
+    codes = pc.match_substring_regex(texts, f"^{_CODE.pattern}").fill_null(True).to_numpy(zero_copy_only=False)
+    keys = np.where(codes, np.nan, number_column(texts)).astype(np.complex128)
+    large = np.flatnonzero(np.abs(keys.real) >= _FLOAT_EXACT)
+    keys[large] = [sort_key(as_quantity(text) or 0) for text in texts.take(large).to_pylist()]
+    return keys
