@@ -1,0 +1,167 @@
+"""How one field is encoded. Each coder has two twins: one for a single raw value, and one for a whole column."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from towers.columns import list_column, number_column, text_column
+from towers.schema import Field
+from towers.tables.arrays import list_lengths
+from towers.values import as_list, as_number, as_text, decode_list
+
+PADDING = 0
+"""The id of no value. Its vector is zero."""
+UNKNOWN = 1
+"""The id of a value that is not in the vocabulary. Known values follow, the commonest first."""
+
+# Arrow hashes the whole vocabulary for each call (60 ms for a million values), so short columns use the dict.
+_SHORT_COLUMN = 256
+
+
+class Vocabulary:
+    """Texts, each with its id and with how often training saw it."""
+
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table.combine_chunks()  # columns: value, id, count
+
+    @classmethod
+    def of(cls, values: Any, ids: Any, counts: Any = None) -> "Vocabulary":
+        counts = np.zeros(len(ids), np.int64) if counts is None else counts
+        schema = pa.schema({"value": pa.large_string(), "id": pa.int32(), "count": pa.int64()})
+        return cls(pa.table([values, ids, counts], schema=schema))
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return dict(zip(self.table["value"].to_pylist(), self.table["id"].to_pylist(), strict=True))
+
+    def find(self, texts: pa.Array, *, missing: int, unknown: int) -> np.ndarray:
+        if len(texts) <= _SHORT_COLUMN:
+            found = [missing if text is None else self.ids.get(text, unknown) for text in texts.to_pylist()]
+            return np.array(found, np.int32)
+        places = pc.index_in(texts.cast(pa.large_string()), value_set=self.table["value"])
+        return np.asarray(pc.if_else(texts.is_null(), missing, self.table["id"].take(places).fill_null(unknown)), "i4")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Coder(ABC):
+    """Its attributes are what is stored. A `size` of 0 means a number, and otherwise ids below `size`."""
+
+    kind: ClassVar[str]
+    field: Field
+    size: int = 0
+    width: int = 1
+    unknown: int | None = None
+    vocabulary: Vocabulary | None = None
+
+    @property
+    def source(self) -> str:
+        """The raw column that it reads."""
+        return self.field.name
+
+    @abstractmethod
+    def encode_value(self, value: Any) -> list[Any]:
+        """`width` ids, or one number."""
+
+    @abstractmethod
+    def encode_column(self, column: pa.Array) -> np.ndarray:
+        """[n, width], or [n] when the width is 1."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Category(Coder):
+    kind = "category"
+    vocabulary: Vocabulary
+    missing: int = PADDING
+
+    def encode_value(self, value: Any) -> list[int]:
+        ids = self.vocabulary.ids
+        if type(value) is str and value in ids:
+            return [ids[value]]
+        text = as_text(value)
+        return [self.missing if text is None else ids.get(text, UNKNOWN)]
+
+    def encode_column(self, column: pa.Array) -> np.ndarray:
+        return self.vocabulary.find(text_column(column), missing=self.missing, unknown=UNKNOWN)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Coder):
+    """A multi-valued field's first `width` values, or a history's last, followed by padding."""
+
+    kind = "run"
+    vocabulary: Vocabulary
+
+    def encode_value(self, value: Any) -> list[int]:
+        ids, latest = self.vocabulary.ids, self.field.type == "history"
+        if not isinstance(value, list | tuple):
+            value = as_list(decode_list(value), self.field.separator)
+        found = []
+        for element in reversed(value) if latest else value:
+            if type(element) is str and element in ids:
+                found.append(ids[element])
+            elif (text := as_text(element)) is not None:
+                found.append(ids.get(text, UNKNOWN))
+            if len(found) == self.width:
+                break
+        if latest:
+            found.reverse()
+        return found + [PADDING] * (self.width - len(found))
+
+    def encode_column(self, column: pa.Array) -> np.ndarray:
+        lists = list_column(column, self.field.separator)
+        lengths = list_lengths(lists)
+        ids = self.vocabulary.find(lists.flatten(), missing=PADDING, unknown=UNKNOWN)
+        kept = np.minimum(lengths, self.width)
+        starts = np.cumsum(lengths) - (kept if self.field.type == "history" else lengths)
+        filled = np.arange(self.width) < kept[:, None]
+        run = np.zeros(filled.shape, np.int32)
+        run[filled] = ids[(starts[:, None] + np.arange(self.width))[filled]]
+        return run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scale(Coder):
+    """A number's normal score, interpolated between quantiles, so that units and outliers do not matter.
+
+    A missing number is 0, the middle.
+    """
+
+    kind = "scale"
+    knots: list[float]
+    scores: list[float]
+
+    def encode_value(self, value: Any) -> list[float]:
+        number, knots, scores = as_number(value), self.knots, self.scores
+        if number is None:
+            return [0.0]
+        right = bisect_right(knots, number)
+        if right in (0, len(knots)):
+            return [scores[-1 if right else 0]]
+        slope = (scores[right] - scores[right - 1]) / (knots[right] - knots[right - 1])
+        return [slope * (number - knots[right - 1]) + scores[right - 1]]
+
+    def encode_column(self, column: pa.Array) -> np.ndarray:
+        numbers = number_column(column)
+        return np.where(np.isnan(numbers), 0.0, np.interp(numbers, self.knots, self.scores))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Buckets(Coder):
+    """The range that a number falls in, from id 2. A missing number has id 1."""
+
+    kind = "buckets"
+    edges: list[float]
+
+    def encode_value(self, value: Any) -> list[int]:
+        number = as_number(value)
+        return [1 if number is None else 2 + bisect_right(self.edges, number)]
+
+    def encode_column(self, column: pa.Array) -> np.ndarray:
+        numbers = number_column(column)
+        return np.where(np.isnan(numbers), 1, 2 + np.searchsorted(self.edges, numbers, side="right"))
