@@ -1,0 +1,21 @@
+"""The settings of training."""
+
+from dataclasses import dataclass
+
+from towers.errors import InputError
+
+
+@dataclass(frozen=True)
+class TrainingOptions:
+    dim: int = 128  # of an ad's vector: half for the towers, and half for IPNN
+    epochs: int = 40  # at most; training stops when validation stops improving
+    seed: int = 0
+    history_length: int = 1000  # the latest clicks of a user that count
+    ranker: str = "dcnv2"
+    ipnn: bool = True
+    hitmatch: bool = True
+
+    def __post_init__(self) -> None:
+        for name, least in (("dim", 8), ("epochs", 1), ("seed", 0), ("history_length", 1)):
+            if getattr(self, name) < least:
+                raise InputError(f"the training setting {name} is {getattr(self, name)}, and must be at least {least}")

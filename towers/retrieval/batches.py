@@ -1,0 +1,141 @@
+"""Training examples. A query is one user at one moment, and its targets are clicks from that moment on.
+
+Many targets share a query, so the user's side is computed once for all of them.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import scipy.sparse
+
+from towers.clicks import Clicks, Joiner
+from towers.retrieval.crosses import Histories, Links, Tallies, tally
+from towers.retrieval.model import Inputs
+from towers.retrieval.neighbours import FOLDS
+from towers.tables.arrays import list_lengths, whole
+
+TARGETS = 32  # of a query, at most
+HORIZON = 0.25  # targets reach this far ahead, as a share of the clicks so far
+MIN_HORIZON = 4
+NEGATIVES = 2048  # a catalogue up to this size gets the full softmax
+USER_POWER = 0.5
+LEAN = 1.0
+TARGET_POWER = 0.0
+# What a request may lack is hidden from this share of the queries, so that the model has met the case.
+HIDE_FIELD, HIDE_PROFILE, HIDE_HISTORY, HIDE_TIMES, HIDE_NOW = 0.1, 0.1, 0.03, 0.1, 0.5
+
+
+class Batch(NamedTuple):
+    ids: np.ndarray  # the encoded user fields of each query
+    tallies: Tallies
+    ads: scipy.sparse.csr_array  # the features of the ads that compete
+    log_chances: np.ndarray  # of each of those being there
+    queries: np.ndarray  # for each target: its query, its place among the ads, and its weight
+    places: np.ndarray
+    weights: np.ndarray
+
+
+@dataclass(frozen=True)
+class Examples:
+    joiner: Joiner
+    clicks: Clicks
+    inputs: Inputs
+    matrix: scipy.sparse.csr_array
+    links: Links  # with a table of neighbours for each fold, made without that fold's users
+
+    def queries(self, users: np.ndarray, anchors: np.ndarray) -> tuple[np.ndarray, Histories, np.ndarray]:
+        """The fields and history at each anchor click, and the first click of that moment."""
+        clicks, inputs, nows = self.clicks, self.inputs, self.clicks.times[anchors]
+        starts, firsts = clicks.before(clicks.users[users], nows, inputs.history_length)
+        ads, times, ends = clicks.ads, clicks.times, firsts
+        if inputs.history_field:
+            lists = whole(clicks.columns[inputs.history_field.name].take(anchors))
+            ads, lengths = self.joiner.find_ads(lists.flatten()), list_lengths(lists)
+            times, ends = np.full(len(ads), np.nan), lengths.cumsum()
+            starts = ends - lengths.clip(max=inputs.history_length)
+        pauses, tables = np.full(len(users), inputs.longest_pause), users % FOLDS * self.matrix.shape[0]
+        return self.encode(anchors), Histories(ads, times, starts, ends, nows, pauses, tables), firsts
+
+    def encode(self, rows: np.ndarray) -> np.ndarray:
+        return self.inputs.encoder.encode_table(self.joiner.user_columns(self.clicks.columns.take(rows))).ids
+
+
+class Sampler:
+    """Draws batches from the clicks before `ends`, which has a place for each user."""
+
+    def __init__(self, examples: Examples, ends: np.ndarray, random: np.random.Generator) -> None:
+        self._examples, self._ends, self._random = examples, ends, random
+        clicks, encoder = examples.clicks, examples.inputs.encoder
+        self._lengths = ends - clicks.offsets[:-1]
+        weights = self._lengths**USER_POWER
+        self._cumulative = weights.cumsum() / weights.sum()
+        owners = clicks.owners()
+        visible = np.arange(len(owners)) < ends[owners]
+        shares = np.bincount(clicks.ads, visible * (weights / self._lengths.clip(min=1))[owners], examples.matrix.shape[0])
+        self._shares = shares / shares.sum()
+        self._negatives = _negative_chances(self._shares)
+        self._context = encoder.select(field.name for field in encoder.fields if field.name in clicks.columns.column_names)
+        self._fields = np.arange(len(encoder.coders)).repeat([coder.width for coder in encoder.coders])
+
+    def draw(self, size: int) -> Batch:
+        random, offsets = self._random, self._examples.clicks.offsets
+        users = self._cumulative.searchsorted(random.random(size), "right").clip(max=len(self._lengths) - 1)
+        anchors = offsets[users] + (random.random(size) ** (1 / LEAN) * self._lengths[users]).astype(np.int64)
+        ids, histories, firsts = self._examples.queries(users, anchors)
+        horizon = MIN_HORIZON + (HORIZON * (firsts - offsets[users])).astype(np.int64)
+        lasts = np.minimum(anchors + horizon, self._ends[users])
+
+        def hidden(share: float) -> np.ndarray:
+            return random.random(size) < share
+
+        ids[(random.random((size, len(self._fields))) < HIDE_FIELD)[:, self._fields] | hidden(HIDE_PROFILE)[:, None]] = 0
+        histories = histories._replace(
+            starts=np.where(hidden(HIDE_HISTORY), histories.ends, histories.starts),
+            nows=np.where(hidden(HIDE_NOW), np.nan, histories.nows),
+            longest_pauses=np.where(hidden(HIDE_TIMES), -1.0, histories.longest_pauses),
+        )
+        return self._batch(ids, histories, anchors, firsts, lasts)
+
+    def held_out(self, users: np.ndarray) -> Batch:
+        """These users at the end of what may be drawn, with their later clicks as targets."""
+        anchors = self._ends[users]
+        ids, histories, firsts = self._examples.queries(users, anchors)
+        return self._batch(ids, histories, anchors, firsts, self._examples.clicks.offsets[users + 1])
+
+    def _batch(
+        self, ids: np.ndarray, histories: Histories, anchors: np.ndarray, firsts: np.ndarray, lasts: np.ndarray
+    ) -> Batch:
+        clicks, random = self._examples.clicks, self._random
+        counts = (lasts - firsts).clip(max=TARGETS)
+        queries, slots = np.nonzero(np.arange(TARGETS) < counts[:, None])
+        strides = ((lasts - firsts) / counts)[queries]
+        targets = firsts[queries] + ((slots + random.random(len(ids))[queries]) * strides).astype(np.int64)
+        if self._context.coders:
+            # A click in another context says little about this one. The anchor keeps each query from going without.
+            queries, targets = np.append(queries, np.arange(len(ids))), np.append(targets, anchors)
+            context = self._context.encode_table(clicks.columns.take(targets)).ids
+            kept = (context == context[-len(ids) :][queries]).all(axis=1) & (targets != anchors[queries])
+            kept[-len(ids) :] = True
+            queries, targets = queries[kept], targets[kept]
+        chosen = np.flatnonzero(random.random(len(self._negatives), np.float32) < self._negatives)
+        ads, places = np.unique(np.append(clicks.ads[targets], chosen), return_inverse=True)
+        chances = 1 - (1 - self._negatives[ads]) * np.exp(-len(targets) * self._shares[ads])
+        weights = np.bincount(queries)[queries] ** (TARGET_POWER - 1.0)
+        return Batch(
+            ids,
+            tally(histories, self._examples.links),
+            self._examples.matrix[ads],
+            np.log(chances).astype(np.float32),
+            queries,
+            places[: len(targets)],
+            (weights / weights.sum()).astype(np.float32),
+        )
+
+
+def _negative_chances(shares: np.ndarray) -> np.ndarray:
+    """The chance of each ad being drawn to compete. One that nobody clicked has a chance too, and so learns its place."""
+    if len(shares) <= NEGATIVES:
+        return np.ones(len(shares))
+    return (NEGATIVES * (0.7 * shares + 0.3 / len(shares))).clip(max=1)

@@ -1,0 +1,100 @@
+"""The features of ads: the columns of the matrix that HitMatch multiplies, and all that the ad tower sees."""
+
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import scipy.sparse
+
+from towers.columns import id_column, list_column, number_column, text_column
+from towers.names import Names
+from towers.schema import Field
+from towers.tables.arrays import list_lengths
+
+RANGES = 10  # a numeric field is cut into this many, each with as many ads
+
+
+class AdFeatures:
+    """Feature `n` is the id of ad `n` for as many ads as training knew. Each field's values follow.
+
+    A feature's `kind` is 0 for an id, and otherwise one more than the number of its field.
+    """
+
+    def __init__(
+        self, ad_id: str, fields: Sequence[Field], edges: Mapping[str, list[float]], names: pa.Array, sizes: list[int]
+    ) -> None:
+        self.ad_id, self.fields, self.edges, self.sizes = ad_id, tuple(fields), dict(edges), sizes
+        self.names = Names(names)
+        self.kinds = np.repeat(np.arange(len(sizes), dtype=np.int16), sizes)
+        self._ranges = {name: _range_names(cuts) for name, cuts in edges.items()}
+
+    @classmethod
+    def fit(cls, ad_id: str, fields: Sequence[Field], ads: pa.Table) -> "AdFeatures":
+        """`ads` must have distinct ids."""
+        fields = [field for field in fields if field.name != ad_id]
+        numeric = [field.name for field in fields if field.type == "numeric" and field.name in ads.column_names]
+        edges = {name: _edges(number_column(ads[name])) for name in numeric}
+        reader = cls(ad_id, fields, edges, pa.array([], pa.string()), [])
+        groups = [_prefixed(ad_id, id_column(ads[ad_id]))]
+        for field in fields:
+            values, holders = pc.value_counts(reader._values(field, ads)[1].drop_null()).flatten()
+            if 2 * len(values) > len(ads):  # such as a title: a value that one ad has says no more than its id
+                values = values.filter(pc.greater(holders, 1))
+            groups.append(_prefixed(field.name, values.sort()))
+        return cls(ad_id, fields, edges, pa.concat_arrays(groups), [len(group) for group in groups])
+
+    def find_ads(self, ids: pa.Array) -> np.ndarray:
+        """The number of each ad, or -1 for one that training did not know."""
+        numbers = self.names.find(ids, f"{self.ad_id}=")
+        numbers[numbers >= self.sizes[0]] = -1
+        return numbers
+
+    def matrix(self, table: pa.Table) -> scipy.sparse.csr_array:
+        """Ads x features, 0 or 1, with sorted indices. A value that training did not see is left out."""
+        owners, found = [np.empty(0, np.int64)], [np.empty(0, np.int32)]
+        if self.ad_id in table.column_names:
+            owners.append(np.arange(len(table)))
+            found.append(self.find_ads(id_column(table[self.ad_id])))
+        for field in self.fields:
+            rows, values = self._values(field, table)
+            owners.append(rows)
+            found.append(self.names.find(values, f"{field.name}="))
+        features, width = np.concatenate(found), len(self.kinds)
+        cells = np.sort((np.concatenate(owners) * width + features)[features >= 0])
+        rows, columns = np.divmod(cells[np.diff(cells, prepend=-1) > 0], width)
+        offsets = rows.searchsorted(np.arange(len(table) + 1))
+        return scipy.sparse.csr_array((np.ones(len(rows), np.float32), columns, offsets), shape=(len(table), width))
+
+    def _values(self, field: Field, table: pa.Table) -> tuple[np.ndarray, pa.Array]:
+        """A field's values as text, each with its row."""
+        rows = np.arange(len(table))
+        if field.name not in table.column_names or (field.type == "numeric" and field.name not in self.edges):
+            return rows[:0], pa.array([], pa.string())
+        if field.type == "categorical":
+            return rows, text_column(table[field.name])
+        if field.type == "numeric":
+            numbers = number_column(table[field.name])
+            rows = rows[~np.isnan(numbers)]
+            return rows, self._ranges[field.name].take(np.searchsorted(self.edges[field.name], numbers[rows], "right"))
+        lists = list_column(table[field.name], field.separator)
+        return rows.repeat(list_lengths(lists)), lists.flatten()
+
+
+def _edges(numbers: np.ndarray) -> list[float]:
+    numbers = numbers[~np.isnan(numbers)]
+    cuts = np.unique(numbers)
+    if len(cuts) > RANGES:
+        cuts = np.unique(np.quantile(numbers, np.arange(RANGES) / RANGES, method="higher"))
+    return cuts[1:].tolist()
+
+
+def _range_names(edges: list[float]) -> pa.Array:
+    """Such as `..10`, `10..25.5` and `25.5..`. A range holds its lower end."""
+    ends = ["", *(repr(edge).removesuffix(".0") for edge in edges), ""]
+    return pa.array([f"{low}..{high}" for low, high in pairwise(ends)])
+
+
+def _prefixed(name: str, values: pa.Array) -> pa.Array:
+    return pc.binary_join_element_wise(name, values, "=")

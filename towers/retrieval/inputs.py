@@ -1,0 +1,75 @@
+"""Learning, by counting, what turns a log's ads and users into a network's inputs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import scipy.sparse
+
+from towers.clicks import Clicks, Joiner
+from towers.encoder import Encoder
+from towers.retrieval.crosses import Links
+from towers.retrieval.features import RANGES, AdFeatures
+from towers.retrieval.model import Inputs
+from towers.schema import Field
+
+MIN_CLICKS = 3  # for a feature to have an embedding
+MAX_EMBEDDED = 250_000  # the most clicked features; the others still take part in HitMatch
+MIN_USERS = 3  # for a profile value to have an embedding, so that none stands for one person
+MAX_USER_VALUES = 50_000
+_ROWS_AT_ONCE = 250_000
+
+
+def fit_inputs(
+    joiner: Joiner, clicks: Clicks, neighbours: tuple[np.ndarray, ...], history_length: int
+) -> tuple[Inputs, scipy.sparse.csr_array]:
+    """The inputs, and the features of the log's ads."""
+    schema = joiner.schema
+    features = AdFeatures.fit(schema.ad_id, schema.with_role("ad"), joiner.ads)
+    matrix = features.matrix(joiner.ads)
+    counts = np.bincount(clicks.ads, minlength=len(joiner.ads)) @ matrix
+    embedded = np.argsort(-counts, kind="stable")[: min(MAX_EMBEDDED, np.count_nonzero(counts >= MIN_CLICKS))]
+    rows = np.zeros(len(counts), np.int32)
+    rows[embedded] = np.arange(1, len(embedded) + 1)
+    links = Links(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), *neighbours, _reach(clicks, matrix))
+    listed = history_field(joiner, clicks)
+    encoder = _fit_encoder(joiner, clicks, [field for field in joiner.user_fields if field != listed])
+    pause = _longest_pause(clicks) if schema.time and not listed else -1.0
+    return Inputs(features, rows, links, encoder, listed, history_length, pause), matrix
+
+
+def history_field(joiner: Joiner, clicks: Clicks) -> Field | None:
+    """The field in which events list their user's earlier clicks, if they do."""
+    held = clicks.columns.column_names
+    return next((field for field in joiner.user_fields if field.type == "history" and field.name in held), None)
+
+
+def _reach(clicks: Clicks, matrix: scipy.sparse.csr_array) -> np.ndarray:
+    """Users, and not clicks: a count of clicks would give away that the user in hand comes back."""
+    ones = np.ones(len(clicks.ads), np.float32)
+    clicked = scipy.sparse.csr_array((ones, clicks.ads, clicks.offsets), shape=(len(clicks.users), matrix.shape[0]))
+    reach = np.zeros(matrix.shape[1], np.float32)
+    for first in range(0, len(clicks.users), _ROWS_AT_ONCE):
+        reach += np.bincount((clicked[first : first + _ROWS_AT_ONCE] @ matrix).indices, minlength=len(reach))
+    return reach
+
+
+def _fit_encoder(joiner: Joiner, clicks: Clicks, fields: list[Field]) -> Encoder:
+    """A profile counts once, and a context at each click. A number is known by its range."""
+
+    def batches() -> Iterator[pa.Table]:
+        for role, rows in (("user", clicks.offsets[1:] - 1), ("context", np.arange(len(clicks.ads)))):
+            names = {field.name for field in fields if field.role == role}
+            for first in range(0, len(rows) if names else 0, _ROWS_AT_ONCE):
+                table = joiner.user_columns(clicks.columns.take(rows[first : first + _ROWS_AT_ONCE]))
+                yield table.select([name for name in table.column_names if name in names])
+
+    fields = [field for field in fields if field.name != joiner.schema.user_id]
+    encoder = Encoder.fit(fields, batches(), min_count=MIN_USERS, max_vocabulary=MAX_USER_VALUES, buckets=RANGES)
+    return Encoder(coder for coder in encoder.coders if coder.size)
+
+
+def _longest_pause(clicks: Clicks) -> float:
+    known = np.isfinite(clicks.times)
+    pauses = np.diff(clicks.times[known])[np.diff(clicks.owners()[known]) == 0]
+    return float(np.quantile(pauses[pauses > 0], 0.99)) if (pauses > 0).any() else 0.0

@@ -1,0 +1,175 @@
+"""A trained retrieval model, as builds and requests use it."""
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import scipy.sparse
+import torch
+
+from towers import storage
+from towers.encoder import Encoder
+from towers.errors import InputError
+from towers.retrieval.crosses import Histories, Links, tally
+from towers.retrieval.features import AdFeatures
+from towers.retrieval.host import UserSide
+from towers.retrieval.network import Network, Shape, bags_of
+from towers.schema import Field, User
+from towers.values import as_list, as_text, decode_list
+
+_VERSION = 1
+_ADS_AT_ONCE = 16_384
+
+
+class UserQueries(NamedTuple):
+    """User `u` has `vectors[u]`, and gives `weights` to `features` from `offsets[u]` up to `offsets[u + 1]`."""
+
+    vectors: np.ndarray
+    offsets: np.ndarray
+    features: np.ndarray
+    weights: np.ndarray
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What turns raw ads and users into a network's inputs. It holds nothing of any one user."""
+
+    features: AdFeatures
+    rows: np.ndarray  # each feature's row of the embedding table, or 0
+    links: Links
+    encoder: Encoder
+    history_field: Field | None  # a field that lists the user's earlier clicks
+    history_length: int
+    longest_pause: float  # in seconds: training saw few that were longer. -1 if the log had no times
+
+
+class RetrievalModel:
+    """score = <user vector, ad vector> + the user's weights for the ad's features.
+
+    It is immutable, runs on the host, and is safe to share between threads.
+    """
+
+    def __init__(self, inputs: Inputs, network: Network) -> None:
+        self.inputs, self.network = inputs, network.cpu().eval().requires_grad_(False)
+        self.dim, self.tower_dim = network.shape.dim, network.shape.tower_dim
+        self.ad_id, self.ad_fields = inputs.features.ad_id, inputs.features.fields
+        self.user_fields = (*inputs.encoder.fields, *filter(None, [inputs.history_field]))
+        self.feature_names: pa.Array = inputs.features.names.texts
+        self.history_length = inputs.history_length
+        self._user_side = UserSide(self.network, inputs.rows, inputs.features.kinds)
+
+    def embed_ads(self, table: pa.Table) -> tuple[np.ndarray, scipy.sparse.csr_array]:
+        """Each ad's vector and features. The ids are in the column `ad_id`, and an absent column is all missing."""
+        features, matrix = self.inputs.features, self.inputs.features.matrix(table)
+        vectors = np.empty((len(table), self.dim), np.float32)
+        for first in range(0, len(table), _ADS_AT_ONCE):
+            part = matrix if len(table) <= _ADS_AT_ONCE else matrix[first : first + _ADS_AT_ONCE]
+            bags = bags_of(part, self.inputs.rows[part.indices], features.kinds[part.indices], len(features.sizes))
+            vectors[first : first + _ADS_AT_ONCE] = self.network.embed_ads(bags).numpy()
+        return vectors, matrix
+
+    def embed_users(self, users: Sequence[User]) -> UserQueries:
+        """Each user's vector and weighted features. Ads in a history that training did not know are ignored."""
+        tallies = tally(self._histories(users), self.inputs.links)
+        ids = self.inputs.encoder.encode_records([user.fields for user in users]).ids
+        vectors = self._user_side.vectors(ids, tallies)
+        if not self.network.shape.hitmatch:
+            return UserQueries(vectors, np.zeros_like(tallies.offsets), np.empty(0, np.int64), np.empty(0, np.float32))
+        return UserQueries(vectors, tallies.offsets, tallies.features.copy(), self._user_side.weights(tallies))
+
+    def _histories(self, users: Sequence[User]) -> Histories:
+        ads: list[str | None] = []
+        times: list[float | None] = []
+        bounds, field = [0], self.inputs.history_field
+        for user in users:
+            history: Sequence[str | None] = user.history
+            moments = user.times
+            if field and (listed := as_list(decode_list(user.fields.get(field.name)), field.separator)):
+                history = [as_text(ad) for ad in listed]
+                known = set(history)
+                history, moments = history + [ad for ad in user.history if ad not in known], ()
+            ads += history[-self.history_length :]
+            times += moments[-self.history_length :] if len(moments) == len(history) else [None] * (len(ads) - len(times))
+            bounds.append(len(ads))
+        offsets = np.array(bounds)
+        return Histories(
+            self.inputs.features.find_ads(pa.array(ads, pa.string())),
+            np.array(times, np.float64),
+            offsets[:-1],
+            offsets[1:],
+            np.array([user.now for user in users], np.float64),
+            np.full(len(users), self.inputs.longest_pause),
+            np.zeros(len(users), np.int64),
+        )
+
+    def save(self, folder: Path) -> None:
+        inputs, features = self.inputs, self.inputs.features
+        document = {
+            "shape": dataclasses.asdict(self.network.shape),
+            "ad_id": features.ad_id,
+            "ad_fields": [dataclasses.asdict(field) for field in features.fields],
+            "edges": features.edges,
+            "sizes": features.sizes,
+            "history_field": inputs.history_field and dataclasses.asdict(inputs.history_field),
+            "history_length": inputs.history_length,
+            "longest_pause": inputs.longest_pause,
+        }
+        storage.write_document(folder / "retrieval.json", "retrieval model", _VERSION, document)
+        storage.write_arrow(folder / "features.arrow", pa.table({"name": self.feature_names, "row": inputs.rows}))
+        storage.write_tensors(folder / "network.safetensors", self.network.state_dict())
+        links = {name: torch.from_numpy(array) for name, array in inputs.links._asdict().items()}
+        storage.write_tensors(folder / "links.safetensors", links)
+        inputs.encoder.save(folder / "users")
+
+    @classmethod
+    def load(cls, folder: Path) -> "RetrievalModel":
+        """The model comes back warm: its first request compiles nothing."""
+        document = storage.read_document(folder / "retrieval.json", "retrieval model", _VERSION)
+        table = storage.read_arrow(folder / "features.arrow")
+        links, weights = (storage.read_tensors(folder / f"{name}.safetensors") for name in ("links", "network"))
+        try:
+            fields = [Field(**field) for field in document["ad_fields"]]
+            names = table["name"].combine_chunks()
+            inputs = Inputs(
+                AdFeatures(document["ad_id"], fields, document["edges"], names, document["sizes"]),
+                table["row"].to_numpy().copy(),
+                Links(**{name: tensor.numpy() for name, tensor in links.items()}),
+                Encoder.load(folder / "users"),
+                document["history_field"] and Field(**document["history_field"]),
+                document["history_length"],
+                float(document["longest_pause"]),
+            )
+            network = Network(Shape(**document["shape"]))
+            network.load_state_dict(weights)
+        except (KeyError, TypeError, RuntimeError) as error:
+            raise InputError(f"the retrieval model in {folder} is damaged: {error}") from error
+        if not _in_bounds(inputs, network.shape):
+            raise InputError(f"the retrieval model in {folder} is damaged: its files do not belong together")
+        model = cls(inputs, network)
+        model.embed_users([User({})])
+        return model
+
+
+def _in_bounds(inputs: Inputs, shape: Shape) -> bool:
+    """The compiled code does not check its indices."""
+    links, sizes = inputs.links, inputs.features.sizes
+    ranges = [
+        (inputs.rows, shape.embedded + 1),
+        (links.features, sum(sizes)),
+        (links.neighbours, sizes[0]),
+        (links.feature_offsets, len(links.features) + 1),
+        (links.neighbour_offsets, len(links.neighbours) + 1),
+    ]
+    return (
+        len(inputs.rows) == len(links.reach) == sum(sizes)
+        and len(links.feature_offsets) == len(links.neighbour_offsets) == sizes[0] + 1
+        and len(links.neighbours) == len(links.neighbour_weights)
+        and len(sizes) == shape.kinds
+        and [(coder.size, coder.width) for coder in inputs.encoder.coders]
+        == list(zip(shape.user_sizes, shape.user_widths, strict=True))
+        and all(array.min(initial=0) >= 0 and array.max(initial=0) < end for array, end in ranges)
+    )

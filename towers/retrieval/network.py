@@ -1,0 +1,140 @@
+"""The retrieval model as PyTorch: two towers, IPNN and HitMatch's gate."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from towers.retrieval.crosses import COLUMNS, PACES, RECENT, Tallies
+
+GATE_WIDTH = 16
+POOLS = 2 * PACES  # the history, at each pace, as its ads' ids and as their fields
+FAINT = 0.05  # a feature whose slowest fading count is below this is left out of the pools
+DROPOUT = 0.2
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that is needed to build a `Network`."""
+
+    width: int  # of every embedding
+    tower_dim: int
+    ipnn_rank: int  # 0 leaves IPNN out
+    hitmatch: bool
+    kinds: int  # of ad feature
+    embedded: int  # how many ad features have an embedding
+    user_sizes: list[int]  # the rows of each user field's table
+    user_widths: list[int]  # the ids that each user field has in a row
+
+    @property
+    def dim(self) -> int:
+        return self.tower_dim + self.ipnn_rank * self.width
+
+
+class Bags(NamedTuple):
+    """Ads' features as rows of the embedding table: a bag for each ad and kind."""
+
+    rows: np.ndarray
+    offsets: np.ndarray
+    shares: np.ndarray
+
+
+class Network(nn.Module):
+    """Row 0 of the table stands for every feature that has no embedding, and is never given a weight."""
+
+    user_starts: Tensor
+    user_members: Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape, width, hidden = shape, shape.width, 2 * shape.dim
+        user_fields = len(shape.user_sizes) + POOLS
+        self.table = nn.Parameter(0.1 * torch.randn(shape.embedded + 1, width))
+        self.appeal = nn.Parameter(torch.zeros(shape.embedded + 1, 1))
+        self.habit = nn.Parameter(torch.zeros(shape.embedded + 1))  # how far a click on the feature foretells another
+        self.user_table = nn.Parameter(torch.zeros(sum(shape.user_sizes), width))
+        self.user_tower = Tower(user_fields * width, hidden, shape.tower_dim - 1)
+        self.ad_tower = Tower(shape.kinds * width, hidden, shape.tower_dim - 1)
+        # IPNN's weight for each pair of fields is user_mix.T @ ad_mix.
+        self.user_mix = nn.Parameter(0.3 * torch.randn(shape.ipnn_rank, user_fields))
+        self.ad_mix = nn.Parameter(torch.randn(shape.ipnn_rank, shape.kinds))
+        self.gate_in = nn.Parameter(0.1 * torch.randn(shape.kinds, COLUMNS, GATE_WIDTH))
+        self.gate_bias = nn.Parameter(torch.full((shape.kinds, GATE_WIDTH), 0.3))
+        self.gate_habit = nn.Parameter(torch.randn(shape.kinds, GATE_WIDTH))
+        self.gate_out = nn.Parameter(torch.zeros(shape.kinds, GATE_WIDTH))
+        field = np.arange(len(shape.user_sizes)).repeat(shape.user_widths)  # of each id in a row
+        starts = np.cumsum([0, *shape.user_sizes])[field]
+        members = field == np.arange(len(shape.user_sizes))[:, None]
+        self.register_buffer("user_starts", torch.from_numpy(starts), persistent=False)
+        self.register_buffer("user_members", torch.from_numpy(members).float(), persistent=False)
+
+    def embed_ads(self, bags: Bags) -> Tensor:
+        """[ads, dim]. The first component is the ad's appeal to everyone, and the user's is 1."""
+        rows, offsets, shares = map(self.tensor, bags)
+        fields = functional.embedding_bag(rows, self.table, offsets, mode="sum", per_sample_weights=shares)
+        fields = fields.view(-1, self.shape.kinds, self.shape.width)
+        appeal = functional.embedding_bag(
+            rows, self.appeal, offsets[:: self.shape.kinds], mode="sum", per_sample_weights=shares
+        )
+        return torch.cat([appeal, self.ad_tower(fields.flatten(1)), _mixed(self.ad_mix, fields)], 1)
+
+    def embed_users(self, ids: np.ndarray, tallies: Tallies, rows: np.ndarray, kinds: np.ndarray) -> Tensor:
+        """[users, dim], from the encoded fields and the history. `rows` and `kinds` are those of `tallies.features`."""
+        values = self.tensor(ids)
+        shares = self.user_members * (values > 0)[:, None, :]
+        shares = shares / shares.sum(2, keepdim=True).clamp(min=1)
+        profile = shares @ functional.embedding(values + self.user_starts, self.user_table)
+
+        kept = np.flatnonzero((rows > 0) & (tallies.counts[:, RECENT + PACES - 1] >= FAINT))
+        users = tallies.offsets.searchsorted(kept, "right") - 1
+        weights = tallies.counts[kept, RECENT : RECENT + PACES] / np.sqrt(tallies.totals[users])
+        weights[kinds[kept] > 0] /= np.sqrt(max(self.shape.kinds - 1, 1))
+        terms = self.tensor(weights)[:, :, None] * self.table.index_select(0, self.tensor(rows[kept]))[:, None, :]
+        pools = terms.new_zeros(2 * len(ids), PACES, self.shape.width)
+        pools = pools.index_add(0, self.tensor(2 * users + (kinds[kept] > 0)), terms)
+
+        fields = torch.cat([profile, pools.view(len(ids), POOLS, -1)], 1)
+        fields = functional.dropout(fields, DROPOUT, self.training)
+        return torch.cat([fields.new_ones(len(ids), 1), self.user_tower(fields.flatten(1)), _mixed(self.user_mix, fields)], 1)
+
+    def weigh(self, inputs: np.ndarray, rows: np.ndarray, kinds: np.ndarray) -> Tensor:
+        """HitMatch's weight for each tallied feature, which must come in order of kind. Each kind has its own gate."""
+        sizes = np.bincount(kinds, minlength=self.shape.kinds).tolist()
+        habits = self.habit.index_select(0, self.tensor(rows))
+        weights = []
+        for kind, (part, habit) in enumerate(zip(self.tensor(inputs).split(sizes), habits.split(sizes), strict=True)):
+            hidden = torch.addmm(self.gate_bias[kind], part, self.gate_in[kind]).addr_(habit, self.gate_habit[kind])
+            weights.append(hidden.relu_() @ self.gate_out[kind])
+        return torch.cat(weights)
+
+    def tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self.table.device)
+
+
+class Tower(nn.Module):
+    """A linear map, and one hidden layer beside it."""
+
+    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.sizes = [outputs, hidden]
+        self.first, self.second = nn.Linear(inputs, outputs + hidden), nn.Linear(hidden, outputs, bias=False)
+
+    def forward(self, fields: Tensor) -> Tensor:
+        linear, hidden = self.first(fields).split(self.sizes, 1)
+        return linear + self.second(hidden.relu())
+
+
+def bags_of(matrix: scipy.sparse.csr_array, rows: np.ndarray, kinds: np.ndarray, kind_count: int) -> Bags:
+    """`rows` and `kinds` are those of `matrix.indices`. The values of a multi-valued field share a weight of 1."""
+    ads = matrix.shape[0]
+    bag = np.arange(ads).repeat(np.diff(matrix.indptr)) * kind_count + kinds
+    sizes = np.bincount(bag, minlength=ads * kind_count)
+    return Bags(rows.astype(np.int64), sizes.cumsum() - sizes, ((rows > 0) / sizes[bag]).astype(np.float32))
+
+
+def _mixed(mix: Tensor, fields: Tensor) -> Tensor:
+    return torch.einsum("rf,nfw->nrw", mix, fields).flatten(1)
