@@ -45,6 +45,24 @@ def example_inputs(slots: Sequence[Slot], rows: int, *, seed: int = 0) -> tuple[
     return user_ids, user_numbers, ad_ids, ad_numbers
 
 
+def locate(slots: Sequence[Slot]) -> list[tuple[int, slice]]:
+    """For each field, which of the four inputs holds it, and in which columns."""
+    taken, places = [0, 0, 0, 0], []
+    for slot in slots:
+        source = _input_of(slot)
+        places.append((source, slice(taken[source], taken[source] + slot.width)))
+        taken[source] += slot.width
+    return places
+
+
+def regroup(inputs: Sequence[Tensor], given: Sequence[Slot], wanted: Sequence[Slot], which: int) -> Tensor:
+    """Input number `which` as the slots `wanted` lay it out, from inputs that the slots `given` lay out."""
+    if given == wanted:
+        return inputs[which]
+    places = [place for place, slot in zip(locate(given), wanted, strict=True) if _input_of(slot) == which]
+    return torch.cat([inputs[source][:, columns] for source, columns in places or [(which, slice(0))]], 1)
+
+
 def _input_of(slot: Slot) -> int:
     return 2 * slot.ad + (slot.size == 0)
 
@@ -60,17 +78,14 @@ class FieldEmbeddings(nn.Module):
         self.tables = nn.ModuleList(_table(slot, dim) for slot in self.slots)
 
     def forward(self, user_ids: Tensor, user_numbers: Tensor, ad_ids: Tensor, ad_numbers: Tensor) -> Tensor:
-        inputs, taken, vectors = (user_ids, user_numbers, ad_ids, ad_numbers), [0, 0, 0, 0], []
-        for slot, table in zip(self.slots, self.tables, strict=True):
-            source = _input_of(slot)
-            first = taken[source]
-            taken[source] += slot.width
+        inputs, vectors = (user_ids, user_numbers, ad_ids, ad_numbers), []
+        for slot, table, (source, columns) in zip(self.slots, self.tables, locate(self.slots), strict=True):
             if slot.size == 0:
-                vector = inputs[source][:, first : first + 1] * table.weight
+                vector = inputs[source][:, columns] * table.weight
             elif slot.width == 1:
-                vector = table(inputs[source][:, first])
+                vector = table(inputs[source][:, columns.start])
             else:
-                ids = inputs[source][:, first : first + slot.width]
+                ids = inputs[source][:, columns]
                 vector = table(ids).sum(1)
                 if slot.pooling == "mean" and not self.summed:
                     vector = vector / (ids != 0).sum(1, keepdim=True).clamp(min=1)

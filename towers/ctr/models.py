@@ -21,6 +21,27 @@ class ClickModel(nn.Module):
     def forward(self, user_ids: Tensor, user_numbers: Tensor, ad_ids: Tensor, ad_numbers: Tensor) -> Tensor:
         return torch.sigmoid(self.logits(user_ids, user_numbers, ad_ids, ad_numbers))  # [n]
 
+    def intercept(self) -> Tensor:
+        """The parameter that is added to every logit."""
+        raise NotImplementedError
+
+
+class Shifted(ClickModel):
+    """Gives any module of click probabilities an intercept, which calibration can move."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module, self.bias = module, nn.Parameter(torch.zeros(1))
+
+    def logits(self, user_ids: Tensor, user_numbers: Tensor, ad_ids: Tensor, ad_numbers: Tensor) -> Tensor:
+        inputs = (user_ids, user_numbers, ad_ids, ad_numbers)
+        if isinstance(self.module, ClickModel):
+            return self.module.logits(*inputs) + self.bias
+        return torch.logit(self.module(*inputs), eps=1e-7) + self.bias
+
+    def intercept(self) -> Tensor:
+        return self.bias
+
 
 class DCNv2(ClickModel):
     """A matrix cross network, or with `experts` a low-rank mixture, with an MLP beside it, on it, or both."""
@@ -57,6 +78,9 @@ class DCNv2(ClickModel):
         x = self.stacked(self.cross(x0))
         return self.head(x if self.deep is None else torch.cat([x, self.deep(x0)], 1)).squeeze(1)
 
+    def intercept(self) -> Tensor:
+        return self.head.bias
+
 
 class DCN(ClickModel):
     """A vector cross network beside an MLP."""
@@ -83,6 +107,9 @@ class DCN(ClickModel):
         x0 = self.embeddings(user_ids, user_numbers, ad_ids, ad_numbers).flatten(1)
         x = self.cross(x0)
         return self.head(torch.cat([x, self.deep(x0)], 1) if self.deep else x).squeeze(1)
+
+    def intercept(self) -> Tensor:
+        return self.head.bias
 
 
 class WideDeep(ClickModel):
@@ -111,6 +138,9 @@ class WideDeep(ClickModel):
 
     def explicit(self, first_order: Tensor, vectors: Tensor) -> Tensor:
         return first_order
+
+    def intercept(self) -> Tensor:
+        return self.deep[-1].get_parameter("bias")
 
 
 class DeepFM(WideDeep):

@@ -72,6 +72,9 @@ class Encoder:
         self.id_width, self.number_width = taken
         self._id_steps = [(coder.source, coder.encode_value) for coder in self.coders if coder.size]
         self._number_steps = [(coder.source, coder.encode_value) for coder in self.coders if not coder.size]
+        owners = [coder for coder in self.coders if coder.size for _ in range(coder.width)]
+        self._column_names = [coder.field.name for coder in owners]
+        self._unknown_ids = np.array([-1 if coder.unknown is None else coder.unknown for coder in owners], np.int32)
 
     @classmethod
     def fit(
@@ -129,6 +132,14 @@ class Encoder:
             np.array(ids, np.int32).reshape(len(records), self.id_width),
             np.array(numbers, np.float32).reshape(len(records), self.number_width),
         )
+
+    def count_unknown(self, ids: np.ndarray) -> dict[str, int]:
+        """How many of each field's values in these encoded rows were unknown. Fields with none are left out."""
+        counts: dict[str, int] = {}
+        for column in (ids == self._unknown_ids).nonzero()[1].tolist():
+            name = self._column_names[column]
+            counts[name] = counts.get(name, 0) + 1
+        return counts
 
     def select(self, names: Iterable[str]) -> "Encoder":
         """An encoder of these fields alone, in the order given, that shares the vocabularies."""

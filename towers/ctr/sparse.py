@@ -1,0 +1,112 @@
+"""How the fields' tables learn. A step costs what its batch touches, however large the vocabularies are."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor, nn
+
+from towers.ctr.embeddings import FieldEmbeddings, Slot, count_columns, locate
+
+# Adagrad's rate and the prior's precision: for vectors, and for tables of width 1, which add to the logit directly.
+_VECTORS = (0.1, 10.0)
+_WEIGHTS = (0.1, 10.0)
+_FIRST_SQUARES = 1.0  # Adagrad starts from here, so that a value's first rows move it in proportion to their gradient
+
+
+class Rows(nn.Module):
+    """Numbers the rows of all tables end to end, and counts how often the log uses each."""
+
+    columns: Tensor
+    fields: Tensor
+    firsts: Tensor
+    offsets: Tensor
+    averaged: Tensor
+    counts: Tensor
+
+    def __init__(self, slots: Sequence[Slot]) -> None:
+        super().__init__()
+        self.sizes = [slot.size or 1 for slot in slots]
+        self.starts = [0, *accumulate(self.sizes)][:-1]
+        before = [0, *accumulate(count_columns(slots))]
+        widths = torch.tensor([slot.width for slot in slots])
+        fields = torch.repeat_interleave(widths)
+        buffers = {
+            "columns": torch.cat([torch.arange(at.start, at.stop) + before[source] for source, at in locate(slots)]),
+            "fields": fields,
+            "firsts": widths.cumsum(0) - widths,
+            "offsets": torch.tensor(self.starts, dtype=torch.int32)[fields],
+            "averaged": torch.tensor([slot.width > 1 and slot.pooling == "mean" for slot in slots]),
+            "counts": torch.zeros(sum(self.sizes), dtype=torch.int64),
+        }
+        for name, tensor in buffers.items():
+            self.register_buffer(name, tensor, persistent=False)
+
+    def forward(
+        self, user_ids: Tensor, user_numbers: Tensor, ad_ids: Tensor, ad_numbers: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Each column, in the fields' order, as a row and its weight: a number's is its value, and padding's 0."""
+        blanks = [torch.zeros_like(numbers, dtype=torch.int32) for numbers in (user_numbers, ad_numbers)]
+        ids = torch.cat([user_ids, blanks[0], ad_ids, blanks[1]], 1).index_select(1, self.columns)
+        weights = torch.cat([user_ids != 0, user_numbers, ad_ids != 0, ad_numbers], 1).index_select(1, self.columns)
+        return ids + self.offsets, weights
+
+    def count(self, inputs: Sequence[Tensor]) -> None:
+        rows, times = self(*inputs)[0].unique(return_counts=True)
+        self.counts[rows] += times
+
+
+class SparseTable(nn.Module):
+    """Stands in for a `FieldEmbeddings` during training, as one table with its own row-wise Adagrad.
+
+    Each row has a Gaussian prior, which the log pays once an epoch, shared among the rows that use it. So a rare
+    value stays near zero and a common one is free, with one setting for logs of any length.
+    """
+
+    weight: Tensor
+    squares: Tensor
+
+    def __init__(self, embeddings: FieldEmbeddings, rows: Rows, regularization: float) -> None:
+        super().__init__()
+        self.rows, self.summed = rows, embeddings.summed
+        self._rate, prior = _VECTORS if embeddings.dim > 1 else _WEIGHTS
+        self._prior = prior * regularization
+        self.register_buffer("weight", torch.cat([weight.detach() for weight in embeddings.parameters()]))
+        self.register_buffer("squares", torch.full([len(self.weight)], _FIRST_SQUARES))
+        for parameter, part in zip(embeddings.parameters(), self.weight.split(rows.sizes), strict=True):
+            parameter.data = part  # so that the tables are not held twice
+        self._used: list[tuple[Tensor, Tensor, Tensor]] = []
+
+    def forward(self, user_ids: Tensor, user_numbers: Tensor, ad_ids: Tensor, ad_numbers: Tensor) -> Tensor:
+        rows, weights = self.rows(user_ids, user_numbers, ad_ids, ad_numbers)  # [n, columns]
+        (n, columns), fields = rows.shape, len(self.rows.sizes)
+        if columns > fields and not self.summed:
+            lengths = weights.new_zeros(n, fields).index_add_(1, self.rows.fields, weights)
+            weights = weights / lengths.where(self.rows.averaged, 1).clamp(min=1).index_select(1, self.rows.fields)
+        table = self.weight
+        if self.training:
+            touched, rows, times = rows.unique(return_inverse=True, return_counts=True)
+            table = table.index_select(0, touched).requires_grad_()
+            self._used.append((touched.long(), times, table))
+        bags = (torch.arange(0, n * columns, columns, device=rows.device)[:, None] + self.rows.firsts).to(rows.dtype)
+        vectors = nn.functional.embedding_bag(
+            rows.flatten(), table, bags.flatten(), mode="sum", per_sample_weights=weights.flatten()
+        )
+        return vectors.view(n, fields, -1)
+
+    @torch.no_grad()
+    def step(self, pace: float) -> None:
+        """Update the rows that were used, from the gradient of the batch's summed loss."""
+        for touched, times, table in self._used:
+            if table.grad is not None:
+                squares = self.squares[touched] + table.grad.square().mean(1)
+                self.squares[touched] = squares
+                rates = (self._rate * pace * squares.rsqrt())[:, None]
+                share = (times / torch.maximum(times, self.rows.counts[touched]))[:, None]
+                # Dividing, unlike a gradient step on the prior, cannot overshoot zero.
+                self.weight[touched] = (table - rates * table.grad) / (1 + rates * self._prior * share)
+        self._used.clear()
+
+    def write_to(self, embeddings: FieldEmbeddings) -> None:
+        for parameter, part in zip(embeddings.parameters(), self.weight.split(self.rows.sizes), strict=True):
+            parameter.data = part.to("cpu", copy=True)

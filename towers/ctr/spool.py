@@ -1,0 +1,46 @@
+"""Encoded rows in a temporary file, so that a log is parsed once and may be larger than memory."""
+
+from collections.abc import Iterator, Sequence
+from typing import IO
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_WINDOW_BYTES = 64 << 20  # rows are shuffled within this much
+_RUNS = 64  # a window is drawn from this many places in the log
+
+
+class Spool:
+    """A row is the four inputs and the label, side by side as 32-bit words."""
+
+    def __init__(self, file: IO[bytes], widths: Sequence[int]) -> None:
+        self._file, self._widths = file, (*widths, 1)
+        self._row_bytes = 4 * sum(self._widths)
+        self.rows = 0
+
+    def append(self, inputs: Sequence[np.ndarray], labels: np.ndarray) -> None:
+        self._file.seek(self.rows * self._row_bytes)
+        self._file.write(np.hstack([part.view(np.int32) for part in (*inputs, labels[:, None])]).tobytes())
+        self.rows += len(labels)
+
+    def batches(
+        self, rows: range, size: int, device: torch.device, shuffle: np.random.Generator | None = None
+    ) -> Iterator[tuple[list[Tensor], Tensor]]:
+        """Each of the rows once, as inputs and labels. Batches are of nearly one size, so none is a lone row."""
+        run = max(1, _WINDOW_BYTES // (_RUNS * self._row_bytes))
+        starts = np.arange(rows.start, rows.stop, run)
+        if shuffle is not None:
+            shuffle.shuffle(starts)
+        for window in np.array_split(starts, -(-len(starts) // _RUNS)) if len(rows) else ():
+            words = np.concatenate([self._read(start, min(run, rows.stop - start)) for start in window])
+            if shuffle is not None:
+                words = words[shuffle.permutation(len(words))]
+            for batch in torch.from_numpy(words).to(device).tensor_split(max(1, len(words) // size)):
+                *inputs, labels = batch.split(list(self._widths), 1)
+                inputs[1], inputs[3], labels = (part.view(torch.float32) for part in (inputs[1], inputs[3], labels))
+                yield inputs, labels[:, 0]
+
+    def _read(self, start: int, rows: int) -> np.ndarray:
+        self._file.seek(start * self._row_bytes)
+        return np.frombuffer(self._file.read(rows * self._row_bytes), np.int32).reshape(rows, -1)

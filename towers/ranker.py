@@ -1,0 +1,188 @@
+"""A click model with the encoder that feeds it."""
+
+import copy
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import nn
+
+from towers import storage
+from towers.ctr import MODELS, FieldEmbeddings, Slot, example_inputs
+from towers.ctr.graph import GraphModel, record_graph
+from towers.encoder import Encoded, Encoder
+from towers.errors import InputError
+from towers.schema import Field, User
+
+HISTORY = "history"
+"""The name of the field that a user's clicked ads feed."""
+
+_VERSION = 1
+_PREDICTED_AT_ONCE = 4096
+
+
+class Inputs(NamedTuple):
+    user_ids: np.ndarray
+    user_numbers: np.ndarray
+    ad_ids: np.ndarray
+    ad_numbers: np.ndarray
+
+
+def slots_of(encoder: Encoder, summed: Collection[str] = ()) -> tuple[Slot, ...]:
+    """One slot for each of the encoder's coders. The pooled fields named in `summed` are sums, and not means."""
+    return tuple(
+        Slot(coder.size, coder.width, "sum" if coder.field.name in summed else "mean", coder.field.role == "ad")
+        for coder in encoder.coders
+    )
+
+
+def split_sides(encoder: Encoder) -> tuple[Encoder, Encoder]:
+    """The encoders of the user's inputs and of the ad's."""
+    return (
+        Encoder(coder for coder in encoder.coders if coder.field.role != "ad"),
+        Encoder(coder for coder in encoder.coders if coder.field.role == "ad"),
+    )
+
+
+class Ranker:
+    """Immutable. `module` takes the four inputs and gives click probabilities; it is on the CPU, in eval mode."""
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        module: nn.Module,
+        architecture: Mapping[str, Any],
+        *,
+        calibrated: bool = True,
+        report: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`architecture` says how to build the module again: a `model` with its `settings`, or a `graph`."""
+        self.encoder, self.module, self.architecture = encoder, module.cpu().eval(), architecture
+        self.calibrated, self.report = calibrated, dict(report or {})
+        self.fields: tuple[Field, ...] = encoder.fields
+        self.input_names = tuple(dict.fromkeys(coder.source for coder in encoder.coders))
+        self.slots: tuple[Slot, ...] = _slotted(module)[0].slots
+        self._users, self._ads = split_sides(encoder)
+        history = self._users.layout.get(HISTORY)
+        self._history_width = history.width if history and history.field.type == "history" else 0
+
+    @classmethod
+    def from_module(
+        cls, encoder: Encoder, module: nn.Module, *, calibrated: bool = True, report: Mapping[str, Any] | None = None
+    ) -> "Ranker":
+        """A ranker of any traceable module that reads `slots_of(encoder)`. It holds a copy, checked against it."""
+        slots, module = slots_of(encoder), copy.deepcopy(module).cpu().eval()
+        recorded, name = record_graph(module, slots), type(module).__name__
+        for rows in (1, 64):
+            inputs = example_inputs(slots, rows)
+            with torch.no_grad():
+                expected, found = module(*inputs), recorded(*inputs)
+            if not isinstance(expected, torch.Tensor) or expected.shape != (rows,) or expected.dtype != torch.float32:
+                raise InputError(f"{name} must return a float32 tensor of shape [n]")
+            if not ((expected >= 0) & (expected <= 1)).all():
+                raise InputError(f"{name} must return probabilities: end it in a sigmoid")
+            if not torch.allclose(found, expected, rtol=0, atol=1e-6):
+                raise InputError(f"{name} gives other answers once traced: it may hold randomness, hooks or state")
+        return cls(encoder, recorded, {"graph": recorded.graph}, calibrated=calibrated, report=report)
+
+    def bind(self, ad_fields: Collection[str]) -> "Ranker":
+        """The same weights, with these raw columns as the ad's and all others as the user's."""
+        coders, slots = [], []
+        for coder, slot in zip(self.encoder.coders, self.slots, strict=True):
+            field, ad = coder.field, coder.source in ad_fields
+            if ad != slot.ad:
+                field = dataclasses.replace(field, role="ad" if ad else "context")
+            coders.append(dataclasses.replace(coder, field=field))
+            slots.append(dataclasses.replace(slot, ad=ad))
+        shared = {id(tensor): tensor for tensor in (*self.module.parameters(), *self.module.buffers())}
+        module = _lay_out(copy.deepcopy(self.module, shared), slots)
+        return Ranker(Encoder(coders), module, self.architecture, calibrated=self.calibrated, report=self.report)
+
+    def encode_ads(self, table: pa.Table) -> Encoded:
+        return self._ads.encode_table(table)
+
+    def encode_users(self, users: Sequence[User]) -> Encoded:
+        width = self._history_width
+        return self._users.encode_records(
+            [
+                {**user.fields, HISTORY: list(user.history[-width:])} if width and user.history else user.fields
+                for user in users
+            ]
+        )
+
+    def encode_rows(self, rows: Sequence[Mapping[str, Any]]) -> Inputs:
+        return Inputs(*self._users.encode_records(rows), *self._ads.encode_records(rows))
+
+    def encode_table(self, table: pa.Table) -> Inputs:
+        return Inputs(*self._users.encode_table(table), *self._ads.encode_table(table))
+
+    def count_unknown(self, user_ids: np.ndarray, ad_ids: np.ndarray | None = None) -> dict[str, int]:
+        """How many values of each field were not in its vocabulary. Fields with none are left out."""
+        return self._users.count_unknown(user_ids) | ({} if ad_ids is None else self._ads.count_unknown(ad_ids))
+
+    def predict(self, table: pa.Table) -> np.ndarray:
+        """Click probabilities by eager PyTorch."""
+        parts = (torch.from_numpy(array).split(_PREDICTED_AT_ONCE) for array in self.encode_table(table))
+        with torch.no_grad():
+            return torch.cat([self.module(*inputs) for inputs in zip(*parts, strict=True)]).numpy()
+
+    def save(self, folder: Path | str) -> None:
+        """`ranker.json` is written last, so a folder that has one is whole."""
+        folder = Path(folder)
+        (folder / "ranker.json").unlink(missing_ok=True)
+        self.encoder.save(folder)
+        storage.write_tensors(folder / "weights.safetensors", self.module.state_dict())
+        body = {
+            "calibrated": self.calibrated,
+            "report": self.report,
+            "summed": [
+                c.field.name for c, s in zip(self.encoder.coders, self.slots, strict=True) if s.pooling == "sum"
+            ],
+            "architecture": self.architecture,
+        }
+        storage.write_document(folder / "ranker.json", "ranker", _VERSION, body)
+
+    @classmethod
+    def load(cls, folder: Path | str) -> "Ranker":
+        folder = Path(folder)
+        document = storage.read_document(folder / "ranker.json", "ranker", _VERSION)
+        encoder, tensors = Encoder.load(folder), storage.read_tensors(folder / "weights.safetensors")
+        try:
+            architecture, slots = document["architecture"], slots_of(encoder, document["summed"])
+            module = restore_module(architecture, slots, tensors)
+            return cls(encoder, module, architecture, calibrated=document["calibrated"], report=document["report"])
+        except (LookupError, TypeError, ValueError, RuntimeError) as error:
+            raise InputError(f"{folder} does not hold a usable ranker: {error}") from error
+
+
+def restore_module(
+    architecture: Mapping[str, Any], slots: Sequence[Slot], tensors: Mapping[str, torch.Tensor]
+) -> nn.Module:
+    """The module, around these very tensors, once it has scored some rows."""
+    module: nn.Module
+    if "graph" in architecture:
+        module = GraphModel(architecture["graph"], tensors)
+        if [(slot.size, slot.width) for slot in module.slots] != [(slot.size, slot.width) for slot in slots]:
+            raise InputError("its graph was made for other fields")
+        _lay_out(module, slots)
+    else:
+        with torch.device("meta"):
+            module = MODELS[architecture["model"]](slots, **architecture["settings"])
+        module.load_state_dict(tensors, assign=True)
+    with torch.no_grad():
+        module.eval()(*example_inputs(slots, 2))
+    return module
+
+
+def _slotted(module: nn.Module) -> list[FieldEmbeddings | GraphModel]:
+    return [part for part in module.modules() if isinstance(part, FieldEmbeddings | GraphModel)]
+
+
+def _lay_out(module: nn.Module, slots: Sequence[Slot]) -> nn.Module:
+    for part in _slotted(module):
+        part.slots = tuple(slots)
+    return module
