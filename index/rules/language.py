@@ -2,6 +2,7 @@
 
 import json
 import operator
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -21,6 +22,7 @@ _WORDS = {"gt": "above", "gte": "at least", "lt": "below", "lte": "at most"}
 _GROUPS = ("all", "any", "not")
 _KEYS = frozenset((*_GROUPS, "field", "in", "exists", *COMPARISONS))
 _FORMS = "a rule has one of all, any and not, or a field with in, exists, or some of gt, gte, lt and lte"
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 _SHOWN_VALUES = 8
 _SHOWN_CHARACTERS = 60
 
@@ -37,6 +39,11 @@ def texts_of(value: Any) -> list[str]:
     """The spellings that a field's value offers to a test: none if it is missing, several if it is a list."""
     elements = value if isinstance(value, list | tuple) else (value,)
     return [text for text in map(text_of, elements) if text is not None]
+
+
+def is_unicode(text: str) -> bool:
+    """JSON can spell half of a surrogate pair, which UTF-8 cannot hold."""
+    return text.isascii() or not _SURROGATE.search(text)
 
 
 def quantity_of(value: Any) -> Quantity | None:
@@ -118,12 +125,7 @@ def _check_values(values: Any, where: str, values_left: int) -> int:
 def _text_fault(text: str) -> str | None:
     if len(text) > MAX_TEXT:
         return f"is too long: it may have at most {MAX_TEXT:,} characters"
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError:
-            return "is not valid Unicode text"
-    return None
+    return None if is_unicode(text) else "is not valid Unicode text"
 
 
 def passes(rule: Rule | None, record: Mapping[str, Any]) -> bool:

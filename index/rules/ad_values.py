@@ -1,0 +1,164 @@
+"""The ads' raw values, tested by a request's filter on a device."""
+
+import functools
+import math
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from index.names import Names
+from index.rules.language import COMPARISONS, Rule, bounds_of, text_of, texts_of
+from index.rules.pieces import join_numbered, number_distinct
+from index.rules.quantities import sort_key, sort_keys
+from index.rules.records import RecordFile, write_records
+from kernels.masks import CodeColumn, full_mask, pack_mask
+from towers.columns import text_column
+from towers.storage import read_document, write_document
+from towers.tables.arrays import is_list, list_lengths, plain
+from towers.values import as_number
+
+BID = "bid"
+
+_KIND, _VERSION = "table of ad values", 1
+_ARRAYS = {
+    "texts": pa.large_string(),  # the distinct values: numbers first and in order, so that a range is a run of codes
+    "keys": pa.float64(),  # the `sort_key` of each of those numbers
+    "codes": pa.int32(),
+    "rows": pa.int32(),  # the row of each code; null if there is one code a row, with -1 for missing
+}
+
+Record = Mapping[str, Any]
+Chunks = list[tuple[int, pa.ChunkedArray]]  # each with its first row
+
+
+class AdValues:
+    """A field is encoded or read, and moved to the device, when it is first filtered on. Safe across threads."""
+
+    def __init__(self, size: int, readers: Mapping[str, Callable[[], Record]], device: torch.device) -> None:
+        self.fields = frozenset((*readers, BID))
+        self._size, self._readers, self._device = size, readers, device
+        self._columns: dict[str, _Column] = {}
+        self._lock = threading.Lock()
+
+    @classmethod
+    def build(cls, tables: Iterable[pa.Table], device: torch.device) -> Self:
+        """`tables` are consecutive chunks of the rows, which may differ in their columns and types."""
+        size = 0
+        chunks: dict[str, Chunks] = {}
+        for table in tables:
+            for name, column in zip(table.column_names, table.columns, strict=True):
+                if name != BID:
+                    chunks.setdefault(name, []).append((size, column))
+            size += len(table)
+        return cls(size, {name: functools.partial(_encode, parts, size) for name, parts in chunks.items()}, device)
+
+    def save(self, folder: Path) -> None:
+        write_document(folder / "values.json", _KIND, _VERSION, {"size": self._size, "fields": list(self._readers)})
+        with self._lock:
+            write_records(folder / "values.arrow", _ARRAYS, (read() for read in self._readers.values()))
+
+    @classmethod
+    def load(cls, folder: Path, device: torch.device) -> Self:
+        document = read_document(folder / "values.json", _KIND, _VERSION)
+        file = RecordFile(folder / "values.arrow", _ARRAYS)
+        readers = {name: functools.partial(file.read, number) for number, name in enumerate(document["fields"])}
+        return cls(document["size"], readers, device)
+
+    def mask(self, rule: Rule, bids: Callable[[], Tensor]) -> Tensor:
+        """A new mask [1, words] of the rows that meet a checked rule. `bids` is called only if the rule tests one."""
+        return self._mask(rule, functools.cache(bids))
+
+    def _mask(self, rule: Rule, bids: Callable[[], Tensor]) -> Tensor:
+        if "field" in rule:
+            mask = self._test(rule, bids)
+            return mask if rule.get("exists", True) else self._invert(mask)
+        ((key, members),) = rule.items()
+        if key == "not":
+            return self._invert(self._mask(members, bids))
+        if not members:
+            return self._invert(self._nothing()) if key == "all" else self._nothing()
+        combine = Tensor.bitwise_and_ if key == "all" else Tensor.bitwise_or_
+        return functools.reduce(combine, (self._mask(member, bids) for member in members))
+
+    def _test(self, test: Rule, bids: Callable[[], Tensor]) -> Tensor:
+        field = test["field"]
+        if field == BID:
+            return pack_mask(_test_bids(test, bids()))
+        if field not in self._readers:
+            return self._nothing()
+        if field not in self._columns:
+            with self._lock:
+                if field not in self._columns:
+                    self._columns[field] = _Column(self._readers[field](), self._size, self._device)
+        return self._columns[field].test(test)
+
+    def _nothing(self) -> Tensor:
+        return torch.zeros((1, -(-self._size // 32)), dtype=torch.int32, device=self._device)
+
+    def _invert(self, mask: Tensor) -> Tensor:
+        return mask.bitwise_xor_(full_mask(self._size, self._device))
+
+
+class _Column:
+    def __init__(self, record: Record, size: int, device: torch.device) -> None:
+        self._texts = Names(record["texts"])
+        self._keys = record["keys"].view(np.complex128)
+        self._codes = CodeColumn.from_arrays(size, record["codes"], record["rows"], device)
+
+    def test(self, test: Rule) -> Tensor:
+        if "exists" in test:
+            return self._codes.between(0, len(self._texts))
+        if "in" in test:
+            codes = self._texts.find(texts_of(test["in"]))
+            return self._codes.among(codes[codes >= 0])
+        low, end = 0, len(self._keys)
+        for key, bound in bounds_of(test).items():
+            edge = int(self._keys.searchsorted(sort_key(bound), side="right" if key in ("gt", "lte") else "left"))
+            low, end = (max(low, edge), end) if key in ("gt", "gte") else (low, min(end, edge))
+        return self._codes.between(low, end)
+
+
+def _test_bids(test: Rule, bids: Tensor) -> Tensor:
+    if "in" in test:
+        spelled = [bid for text in texts_of(test["in"]) if text_of(bid := as_number(text)) == text]
+        return torch.isin(bids, torch.tensor(spelled, dtype=torch.float64, device=bids.device))
+    low, high = math.nextafter(-math.inf, 0), math.nextafter(math.inf, 0)
+    for key, bound in bounds_of(test).items():
+        edge, inward = float(bound), math.inf if key in ("gt", "gte") else -math.inf
+        if not COMPARISONS[key](edge, bound):
+            edge = math.nextafter(edge, inward)
+        low, high = (max(low, edge), high) if inward > 0 else (low, min(high, edge))
+    return (bids >= low) & (bids <= high)
+
+
+def _encode(chunks: Chunks, size: int) -> Record:
+    pieces, owners = [], []
+    for first, column in chunks:
+        cells = plain(column)
+        rows = np.arange(first, first + len(cells), dtype=np.int32)
+        if is_list(cells.type):
+            cells, rows = plain(cells.flatten()), np.repeat(rows, list_lengths(cells))
+        distinct, positions = number_distinct(text_column(cells) if pa.types.is_nested(cells.type) else cells)
+        pieces.append((text_column(distinct), positions))
+        owners.append(rows)
+    texts, codes = join_numbered(pieces)
+    codes, rows = codes[codes >= 0], np.concatenate(owners)[codes >= 0]
+
+    keys = sort_keys(texts)
+    numbers, others = np.flatnonzero(~np.isnan(keys)), np.flatnonzero(np.isnan(keys))
+    numbers = numbers[np.argsort(keys[numbers] if keys.imag.any() else keys.real[numbers])]
+    order = np.concatenate([numbers, others])
+    new_codes = np.empty(len(order), np.int32)
+    new_codes[order] = np.arange(len(order), dtype=np.int32)
+    record = {"texts": texts.take(order), "keys": keys[numbers].view(np.float64)}
+    if 2 * len(rows) < size or (rows[1:] == rows[:-1]).any():
+        return record | {"codes": new_codes[codes], "rows": rows}
+    by_row = np.full(size, -1, np.int32)
+    by_row[rows] = new_codes[codes]
+    return record | {"codes": by_row, "rows": None}
