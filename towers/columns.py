@@ -22,11 +22,13 @@ from towers.tables.arrays import (
     map_distinct,
     matching,
     plain,
+    shortest_floats,
     whole,
 )
 from towers.tables.names import find_column
 from towers.tables.options import DETECT, ReadOptions
 from towers.tables.places import place_of
+from towers.tables.spelling import day_order
 from towers.times import COMPACT_RANGES, EPOCH_UNITS, as_time
 from towers.values import NUMBER, as_boolean, as_list, as_text, decode_list
 
@@ -96,8 +98,22 @@ def list_column(column: Column, separator: str | None = None) -> pa.ListArray:
     return lists_of(elements, lengths)
 
 
+def history_column(column: Column, separator: str | None = None) -> pa.ListArray:
+    """`list_column`, where an element may also be an entry such as `{"ad": "a17", "time": ...}`, which gives its ad."""
+    array = plain(column)
+    has_json = types.is_string(array.type) and pc.any(pc.match_substring_regex(array, r"^\[.*\{")).as_py()
+    if not (has_json or (is_list(array.type) and types.is_struct(array.type.value_type))):
+        return list_column(array, separator)
+    cells = [decode_list(cell) for cell in array.to_pylist()]
+    ads = [[e.get("ad") if isinstance(e, dict) else e for e in c] if isinstance(c, list) else c for c in cells]
+    return pa.array([[as_text(ad) for ad in as_list(cell, separator)] for cell in ads], pa.list_(pa.string()))
+
+
 def time_column(column: Column, *, end_of_day: bool = False, day_first: bool | None = None) -> np.ndarray:
-    """`as_time` of every cell, as float64 with NaN for None. An unreadable cell raises `CellError`."""
+    """`as_time` of every cell, as float64 with NaN for None. An unreadable cell raises `CellError`.
+
+    Without `day_first`, a date such as `31/01/2024` anywhere in the column settles the order for the others.
+    """
     array = whole(column)
     if types.is_timestamp(array.type):
         return _seconds(array)
@@ -110,6 +126,7 @@ def time_column(column: Column, *, end_of_day: bool = False, day_first: bool | N
             if pc.all(pc.or_(matching(array, _ISO_CLOCK + suffix), array.is_null())).as_py():
                 with suppress(pa.ArrowInvalid):
                     return _seconds(array.cast(pa.timestamp("us", zone)))
+        day_first = day_order(array) if day_first is None else day_first
     return _read_distinct(array, partial(as_time, end_of_day=end_of_day, day_first=day_first))
 
 
@@ -143,7 +160,9 @@ def conform(
             return None
         if field.type == "numeric":
             return partial(numbers, name=field.name)
-        return text_column if field.type == "categorical" else partial(list_column, separator=field.separator)
+        if field.type == "categorical":
+            return text_column
+        return partial(history_column if field.type == "history" else list_column, separator=field.separator)
 
     readers = {field.name: reader(field) for field in schema.fields}
     readers |= {schema.user_id: id_column, schema.ad_id: id_column}
@@ -160,7 +179,7 @@ def conform(
             columns[found] = column
         elif read := readers[name]:
             try:
-                values = read(column)
+                values = read(shortest_floats(column))
             except CellError as error:
                 raise InputError(f"{place_of(table, error.row, source)}, column {found}: {error}") from None
             columns[name] = pa.array(values, from_pandas=True) if isinstance(values, np.ndarray) else values

@@ -1,6 +1,7 @@
 """Arrow has dozens of types. These functions bring a column down to the few that JSON has."""
 
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -89,3 +90,29 @@ def _bytes_text(value: bytes) -> str:
         return value.decode()
     except UnicodeDecodeError:
         return value.hex()
+
+
+def shortest_floats(column: Column) -> Column:
+    """Float32 widened as it prints, so that a stored 0.1 equals the 0.1 of a request. Other types are unchanged."""
+    return column.cast(pa.string()).cast(pa.float64()) if types.is_float32(column.type) else column
+
+
+def python_values(column: Column) -> list[Any]:
+    """The cells as JSON could hold them."""
+    array = plain(shortest_floats(column))
+    if types.is_string(array.type):
+        return array.to_numpy(zero_copy_only=False).tolist()
+    if types.is_struct(array.type):
+        names = [child.name for child in array.type]
+        rows: list[Any] = [
+            dict(zip(names, row, strict=True)) for row in zip(*map(python_values, array.flatten()), strict=True)
+        ]
+    elif types.is_map(array.type):
+        pairs = python_values(array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field]))))
+        return [row if row is None else {str(key): value for key, value in map(dict.values, row)} for row in pairs]
+    elif is_list(array.type):
+        elements = iter(python_values(array.flatten()))
+        rows = [list(islice(elements, length)) for length in list_lengths(array)]
+    else:
+        return array.to_pylist()
+    return [row if valid else None for row, valid in zip(rows, array.is_valid().to_pylist(), strict=True)]

@@ -22,6 +22,7 @@ class ReadOptions:
     sheet: str | None = None  # a name, or a number from 1
     day_first: bool | None = None
     skip_rows: int | None = None  # lines above the header
+    quotes: bool | None = None  # false if `"` is an ordinary character
     format: str | None = None
 
     def __post_init__(self) -> None:

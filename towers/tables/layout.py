@@ -1,0 +1,175 @@
+"""Which rows of a sheet or a text file are the table: below any title, under a header, and without units or totals."""
+
+import math
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from towers.errors import InputError
+from towers.tables.arrays import NO_TEXT, SPACES, matching
+from towers.tables.names import name_key
+from towers.tables.options import ReadOptions
+from towers.tables.places import Batch
+from towers.values import as_number
+
+Row = Sequence[str]
+HEAD_ROWS = 200
+CRITEO = ("label", *(f"I{i}" for i in range(1, 14)), *(f"C{i}" for i in range(1, 27)))
+_VALUE = re.compile(r"[-+$€£(]?[0-9.][-+0-9.,:/ TZe%)]*")
+_TOTAL = r"(?i)(grand |sub)?totals?(:.*)?|sum|summe|gesamt(summe|ergebnis)?|total général|totale"
+
+
+@dataclass(frozen=True)
+class Layout:
+    names: tuple[str, ...]  # "" where the header has no name
+    body: int  # the index of the first row of data
+
+
+def find_layout(rows: Sequence[Row], name: str, options: ReadOptions, note: Callable[[str], None]) -> Layout:
+    """The layout of a table whose first rows are `rows`, of which some have a value."""
+    rows = [[cell.strip() for cell in row] for row in rows]
+    first = top = next(i for i, row in enumerate(rows) if any(row))
+    if options.header is not False and options.skip_rows is None and not options.column_names:
+        top = _below_title(rows, first)
+    header, has_header = rows[top], options.header
+    if has_header is None and options.column_names:
+        repeats_names = [name_key(cell) for cell in header] == [name_key(cell) for cell in options.column_names]
+        has_header = repeats_names or _heads_numbers(header, rows[top + 1 :])
+    elif has_header is None:
+        has_header = is_wordy(header) or _heads_numbers(header, rows[top + 1 :])
+    if options.column_names:
+        if len(options.column_names) != len(header):
+            raise InputError(f"{name}: has {len(header)} columns, and read.column_names {len(options.column_names)}")
+        header = list(options.column_names)
+    elif not has_header:
+        header, top = _default_names(rows[first:], name, options, note), first
+    if top > first:
+        note(f"{name}: skipped what is above the header, from {' '.join(rows[first]).strip()!r:.60}")
+    names = tuple(" ".join(cell.split()) for cell in header)
+    for i, column in enumerate(names):
+        if column and column in names[:i]:
+            raise InputError(
+                f"{name}: columns {names.index(column) + 1} and {i + 1} are both named {column!r}: rename one, "
+                "or if the file has no header set read.column_names"
+            )
+    if has_header and _is_units(rows[top + 1 :]):
+        top += 1
+        note(f"{name}: skipped the row of units below the header")
+    return Layout(names, top + bool(has_header))
+
+
+def is_wordy(row: Row) -> bool:
+    return not any(_VALUE.fullmatch(cell.strip()) for cell in row)
+
+
+def text_table(rows: Sequence[Row], width: int) -> list[pa.Array]:
+    """The columns of rows that each have `width` cells."""
+    return [pa.array(cells, pa.string()) for cells in (zip(*rows, strict=True) if rows else [()] * width)]
+
+
+def body_batch(
+    columns: list[pa.Array], layout: Layout, where: str, lines: np.ndarray, keep_text: bool, note: Callable[[str], None]
+) -> Batch:
+    """Named columns of trimmed text, without the rows that hold no data."""
+    named = {}
+    for i, (name, column) in enumerate(zip(layout.names, columns, strict=True)):
+        column = column if keep_text else pc.utf8_trim(column, SPACES + "\0")
+        if pc.any(empty := pc.equal(column, "")).as_py():
+            column = pc.if_else(empty, NO_TEXT, column)
+        if name or column.null_count < len(column):
+            named[name or f"column_{i + 1}"] = column
+    batch = Batch(pa.table(named), where, lines)
+    if not len(lines):
+        return batch
+    if all(column.null_count for column in named.values()):
+        batch = batch.without(_where(reduce(pc.and_, [column.is_null() for column in named.values()])))
+    if keep_text or len(named) < 2:
+        return batch
+    heads = [name for name in layout.names if name][:3]
+    batch = batch.without(_where(reduce(pc.and_, [pc.equal(batch.table[name], name) for name in heads])))
+    totals = _totals(batch)
+    for row in totals[:3]:
+        note(f"{batch.place(row)}: skipped a row of totals")
+    return batch.without(totals)
+
+
+def _where(mask: pa.ChunkedArray) -> np.ndarray:
+    return np.flatnonzero(mask.fill_null(False).to_numpy(zero_copy_only=False))
+
+
+def _filled(row: Row) -> int:
+    return sum(map(bool, row))
+
+
+def _below_title(rows: Sequence[Row], first: int) -> int:
+    """The header is the first row about as full as the data. A title, or a row of group names, is emptier."""
+    sizes = sorted(_filled(row) for row in rows if any(row))
+    full = sizes[len(sizes) * 3 // 4]
+    for i, row in enumerate(rows[first:], first):
+        remark = any(row) and (row[0].endswith(":") or row[0].startswith(("# ", "//")))
+        if remark and not (is_wordy(row) and _filled(row) >= full and _heads_numbers(row, rows[i + 1 :])):
+            continue
+        unnamed_index = len(row) > 1 and not row[0] and all(row[1:]) and len(row) >= full
+        if _filled(row) >= 0.8 * full or unnamed_index or _heads_numbers(row, rows[i + 1 :], at_once=True):
+            return i if is_wordy(row) or _heads_numbers(row, rows[i + 1 :]) else first
+    return first
+
+
+def _heads_numbers(row: Row, below: Sequence[Row], at_once: bool = False) -> bool:
+    """Whether a word stands above a column of numbers; with `at_once`, directly above it."""
+    below = [cells for cells in below if any(cells)]
+    for i, cell in enumerate(row):
+        values = [cells[i] for cells in below if i < len(cells) and cells[i]]
+        if cell and is_wordy([cell]) and values and all(map(_VALUE.fullmatch, values)):
+            return not at_once or (len(row) == len(below[0]) and not is_wordy(below[0]))
+    return False
+
+
+def _default_names(rows: Sequence[Row], name: str, options: ReadOptions, note: Callable[[str], None]) -> list[str]:
+    width = len(rows[0])
+    if width in (len(CRITEO), len(CRITEO) - 1):
+        full = [row for row in rows if len(row) == width]
+        counts = all(re.fullmatch(r"(-?[0-9]+(\.0)?)?", cell) for row in full for cell in row[:-26])
+        if counts and all(re.fullmatch(r"([0-9a-f]{8})?", cell) for row in full for cell in row[-26:]):
+            note(f"{name}: has no header, and was given Criteo's names: label, I1 to I13, C1 to C26")
+            return list(CRITEO[-width:])
+    if options.header is None:
+        raise InputError(
+            f"{name}: seems to have no header, since it starts with {', '.join(rows[0][:4])!r:.80}: "
+            "set read.column_names, or set read.header to true if these are the names"
+        )
+    return [f"column_{i + 1}" for i in range(width)]
+
+
+def _is_units(rows: Sequence[Row]) -> bool:
+    """Whether the first row has no key and no digit, and nothing but short words above columns of numbers."""
+    if len(rows) < 3 or not any(rows[0]) or rows[0][0] or re.search(r"[0-9]", "".join(rows[0])):
+        return False
+    units = [[""] * i + [cell] for i, cell in enumerate(rows[0]) if cell]
+    return all(len(unit[-1]) <= 12 and _heads_numbers(unit, rows[1:]) for unit in units)
+
+
+def _totals(batch: Batch) -> list[int]:
+    """Rows that say Total and hold only figures. One must be a sum, or a cell be blank that no other row lacks."""
+    candidates = _where(matching(batch.table.column(0), _TOTAL)).tolist()
+    if not 0 < len(candidates) <= 10:
+        return []
+    others = replace(batch, table=batch.table.remove_column(0)).without(candidates).table
+    totals = []
+    for row in candidates:
+        cells = [(batch.table[name][row].as_py(), others[name]) for name in others.column_names]
+        if len(others) and not any(re.search(r"[^\W\d]", cell or "") for cell, _ in cells):
+            blank = any(cell in (None, "-", "--") and not column.null_count for cell, column in cells)
+            if blank or any(_is_sum(cell, column) for cell, column in cells):
+                totals.append(row)
+    return totals
+
+
+def _is_sum(cell: str | None, column: pa.ChunkedArray) -> bool:
+    numbers = [number for value in column.to_pylist() if (number := as_number(value))]
+    return len(numbers) > 2 and math.isclose(as_number(cell) or math.nan, math.fsum(numbers), rel_tol=1e-6)

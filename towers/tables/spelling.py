@@ -1,0 +1,224 @@
+"""Numbers and dates as a locale spells them, rewritten to the one spelling that the rest of the project reads.
+
+A cell such as `1,234` or `01/02/2024` cannot be read alone. Its column decides, or else the file's other columns.
+"""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from datetime import datetime, timedelta
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from towers.errors import InputError
+from towers.tables.arrays import count, map_distinct, matching, whole
+from towers.tables.names import name_words, names_a_code, names_a_list, names_an_id
+from towers.tables.options import ReadOptions
+from towers.tables.places import Batch
+from towers.times import as_iso
+from towers.values import NUMBER
+
+MOSTLY = 0.8
+"""The share of a column's cells that must be numbers, or dates, for the others to count as strays."""
+MISSING_WORDS = r"(?i)n/?a|nan|null|none|unknown|-+|\?|\\N|#[a-z/0!?]+"
+
+_SAMPLE = 500
+_CURRENCY = r"[$€£¥₹₩₽]|R\$|US\$|USD|EUR|GBP|CHF"
+_TYPESET = "\N{MINUS SIGN}\N{RIGHT SINGLE QUOTATION MARK}\N{FULLWIDTH FULL STOP}"
+_TYPED = str.maketrans(_TYPESET, "-'.")
+_LOOSE_NUMBER = rf"[-+(\pS]?(?:{_CURRENCY})?[-\pZ]?[.,]?\p{{Nd}}[-+\p{{Nd}}\pZ.,'eE{_TYPESET}]*(?:{_CURRENCY})?\)?"
+_DRESSED = re.compile(rf"([-+(]?)({_CURRENCY})? ?(-?)([0-9.,][0-9.,' ]*?(?:[eE][-+]?[0-9]+)?) ?({_CURRENCY})?([-)]?)")
+_DIGITS = {
+    point: re.compile(
+        rf"(?:[0-9]*|[1-9][0-9]{{0,2}}(?:[{group}' ][0-9]{{3}})+|[1-9][0-9]?(?:{group}[0-9]{{2}})+{group}[0-9]{{3}})"
+        rf"(?:[{point}][0-9]+)?(?:[eE][-+]?[0-9]+)?"
+    )
+    for point, group in ((".", ","), (",", r"\."))
+}
+_EITHER_WAY = r"-?[1-9][0-9]{0,2}[.,][0-9]{3}"
+_YEAR_LAST = r"\d\d?[-/.] ?\d\d?[-/.] ?\d{4}([T ,].*)?|\d\d?/\d\d?/\d\d( .*)?|\d\d[-.]\d\d[-.]\d\d \d.*"
+_LIST = re.compile(r"[0-9]+(, ?[0-9]+){2,}|[0-9]+( [0-9]+)+")
+_SERIALS = (36_526, 73_051)  # the years 2000 to 2099 as spreadsheets count days
+
+
+class Speller:
+    """Rewrites the batches of one source, and remembers what each showed, so that all are read alike."""
+
+    def __init__(self, options: ReadOptions, note: Callable[[str], None], again: Callable[[], Iterable[Batch]]) -> None:
+        """`again` reads the source afresh, for when the first rows leave the order of day and month open."""
+        self._options, self._note, self._again = options, note, again
+        self._marks: dict[str, str] = {}
+        self._day_first: dict[str, bool | None] = {}
+        self._serials: dict[str, bool] = {}
+
+    def rewrite(self, batch: Batch, fractions: Collection[str] = ()) -> Batch:
+        """`fractions` names the columns that are known to use a decimal point."""
+        columns = {name: _composed(whole(batch.table[name]), name) for name in batch.table.column_names}
+        numbers = {name: column for name, column in columns.items() if _holds_numbers(column, name)}
+        for name, column in numbers.items():
+            if name not in self._marks and name not in fractions and (mark := _decimal_mark(column)):
+                self._marks[name] = mark
+        for name, column in numbers.items():
+            mark = "." if name in fractions else self._settle_mark(column, name, batch)
+            if mark == "," or not _is_plain(column):
+                columns[name] = self._rewrite_numbers(column, name, mark, batch)
+            if self._serials.setdefault(name, _holds_serials(columns[name], name)):
+                self._note(f"{_file(batch)}, column {name}: read as dates that a spreadsheet counts in days")
+                columns[name] = map_distinct(columns[name], _serial_date)
+        dates = {
+            name: column for name, column in columns.items() if _mostly(column, _YEAR_LAST) and not names_a_code(name)
+        }
+        for name in dates:
+            day_first = self._settle_order(name, dates, batch)
+            columns[name] = map_distinct(dates[name], partial(_iso_date, day_first=day_first))
+        return replace(batch, table=pa.table(columns))
+
+    def _settle_mark(self, column: pa.Array, name: str, batch: Batch) -> str:
+        if mark := self._options.decimal or self._marks.get(name):
+            return mark
+        marks = set(self._marks.values())
+        if len(marks) == 1:
+            return marks.pop()
+        doubtful = pc.match_substring(column, ",").fill_null(False)
+        if not count(doubtful) and _drops_zeros_only_when_whole(column):
+            doubtful = matching(column, _EITHER_WAY)
+        elif (
+            not count(doubtful)
+            or count(matching(column, r".*\d,\d{3}\D*")) < count(doubtful)
+            or _drops_zeros_only_when_whole(column)
+        ):
+            return "."
+        row = pc.index(doubtful, True).as_py()
+        raise InputError(
+            f"{batch.place(row)}, column {name}: {column[row].as_py()!r} could have decimals or thousands: "
+            "set read.decimal to '.' or ',', whichever comes before decimals in this file"
+        )
+
+    def _rewrite_numbers(self, column: pa.Array, name: str, mark: str, batch: Batch) -> pa.Array:
+        cells = column.unique().drop_null().to_pylist()
+        currencies = {sign for cell in cells for sign in re.findall(_CURRENCY, cell)}
+        lists = any(_LIST.fullmatch(cell) and not _respell(cell, mark) for cell in cells)
+        if len(currencies) > 1 or lists:
+            return column
+        rewritten = map_distinct(column, lambda cell: _respell(cell, mark) or cell)
+        if not rewritten.equals(column):
+            self._note(f"{_file(batch)}, column {name}: read as numbers with {mark!r} before the decimals")
+        return rewritten
+
+    def _settle_order(self, name: str, dates: dict[str, pa.Array], batch: Batch) -> bool | None:
+        if self._options.day_first is not None:
+            return self._options.day_first
+        if name not in self._day_first:
+            order = day_order(dates[name])
+            if order is None:
+                order = day_order(pa.concat_arrays(list(dates.values())))
+            if order is None:
+                later = (
+                    day_order(whole(each.table[name])) for each in self._again() if name in each.table.column_names
+                )
+                order = next((order for order in later if order is not None), None)
+            if order is not None:
+                self._note(f"{_file(batch)}, column {name}: read as dates with the {'day' if order else 'month'} first")
+            self._day_first[name] = order
+        settled = self._day_first[name]
+        if settled is not None and count(against := _shows_order(dates[name], not settled)):
+            row = pc.index(against, True).as_py()
+            raise InputError(
+                f"{batch.place(row)}, column {name}: {dates[name][row].as_py()!r} has its day and month in another "
+                "order than the column's other dates: write them all alike"
+            )
+        return settled
+
+
+def day_order(dates: pa.Array) -> bool | None:
+    """Whether the day comes first, as most of the dates that can be read only one way have it; None if none can."""
+    days, months = (count(_shows_order(dates, day_first)) for day_first in (True, False))
+    return days >= months if days or months else None
+
+
+def _shows_order(dates: pa.Array, day_first: bool) -> pa.Array:
+    day, month = "(1[3-9]|2[0-9]|3[01])", "(0?[1-9]|1[0-2])"
+    return matching(dates, "{}[-/.] ?{}[-/.].*".format(*((day, month) if day_first else (month, day))))
+
+
+def _iso_date(cell: str, day_first: bool | None) -> str:
+    return as_iso(cell, day_first) or cell
+
+
+def _file(batch: Batch) -> str:
+    return batch.where.rpartition(", ")[0]
+
+
+def _composed(column: pa.Array, name: str) -> pa.Array:
+    """With accents joined to their letters, as keyboards type them and macOS does not. Ids stay as they are."""
+    if names_an_id(name) or pc.all(pc.string_is_ascii(column)).as_py() is not False:
+        return column
+    return map_distinct(column, partial(unicodedata.normalize, "NFC"))
+
+
+def _mostly(column: pa.Array, pattern: str) -> bool:
+    present = column.drop_null()
+    sample = present.take(pa.array(range(0, len(present), len(present) // _SAMPLE + 1), pa.int64()))
+    sample = sample.filter(pc.invert(matching(sample, MISSING_WORDS)))
+    return len(sample) > 0 and count(matching(sample, pattern)) >= min(MOSTLY * len(sample), max(len(sample) - 1, 2))
+
+
+def _holds_numbers(column: pa.Array, name: str) -> bool:
+    return (
+        not names_a_code(name)
+        and not names_a_list(name)
+        and _mostly(column, _LOOSE_NUMBER)
+        and not _mostly(column, r"\d+[-.]\d+[-.]\d{1,2}([ .].*)?|\d\d?[-.]\d\d?[-.]\d{4}")
+    )
+
+
+def _is_plain(column: pa.Array) -> bool:
+    return count(matching(column, NUMBER.pattern)) == len(column) - column.null_count
+
+
+def _decimal_mark(column: pa.Array) -> str | None:
+    """The mark that most cells need, of those that can be read only one way."""
+    marked = column.filter(pc.or_(pc.match_substring(column, "."), pc.match_substring(column, ",")))
+    votes: Counter[str] = Counter()
+    for cell in marked.filter(pc.invert(matching(marked, _EITHER_WAY))).unique()[:_SAMPLE].to_pylist():
+        fits = [mark for mark in ".," if _respell(cell, mark)]
+        votes.update(fits if len(fits) == 1 else ())
+    return max(".,", key=votes.__getitem__) if votes else None
+
+
+def _drops_zeros_only_when_whole(column: pa.Array) -> bool:
+    """Many cells such as `14,728` beside some such as `951`: decimals would have all three digits, or any number."""
+    return count(matching(column, _EITHER_WAY)) >= 30 and count(matching(column, r"-?[1-9][0-9]{1,2}")) > 0
+
+
+def _respell(cell: str, mark: str) -> str | None:
+    """The plain spelling of a number whose decimals follow `mark`, or None if it is not one."""
+    match = _DRESSED.fullmatch(unicodedata.normalize("NFKC", cell).translate(_TYPED))
+    if not match:
+        return None
+    before, _, inside, digits, _, after = match.groups()
+    if (signs := before + inside + after) not in ("", "+", "-", "()") or not _DIGITS[mark].fullmatch(digits):
+        return None
+    digits = re.sub(r"[,' ]" if mark == "." else r"[.' ]", "", digits).replace(",", ".")
+    return signs.replace("()", "-") + digits
+
+
+def _holds_serials(column: pa.Array, name: str) -> bool:
+    last = name_words(name)[-1:]
+    if last not in (["date"], ["at"], ["time"], ["timestamp"], ["datetime"]) or not _is_plain(column):
+        return False
+    days = column.cast(pa.float64())
+    if last == ["time"] and name_words(name)[:-1] not in ([], ["event"], ["click"], ["start"], ["end"], ["date"]):
+        return False
+    return _SERIALS[0] <= pc.min(days).as_py() and pc.max(days).as_py() < _SERIALS[1]
+
+
+def _serial_date(cell: str) -> str:
+    if not NUMBER.fullmatch(cell) or not 0 < (days := float(cell)) < 1e6:
+        return cell
+    moment = datetime(1899, 12, 30) + timedelta(seconds=round(days * 86_400))
+    return (moment.date() if days.is_integer() else moment).isoformat()

@@ -1,0 +1,126 @@
+"""Excel and OpenDocument workbooks, with each cell as the text that it stands for."""
+
+import re
+import warnings
+import zipfile
+from collections.abc import Callable
+from datetime import date, datetime, time
+from typing import IO, Any
+
+import numpy as np
+
+from towers.errors import InputError
+from towers.tables.layout import HEAD_ROWS, body_batch, find_layout, text_table
+from towers.tables.names import find_column
+from towers.tables.options import ReadOptions
+from towers.tables.places import Batch
+from towers.values import as_text
+
+Sheet = list[list[Any]]
+_NOT_DATA = re.compile(r"notes?|read ?me|info|about|instructions|cover|legend|help|summary|metadata", re.IGNORECASE)
+
+
+def workbook_batch(
+    file: IO[bytes], name: str, options: ReadOptions, keep_text: bool, note: Callable[[str], None]
+) -> tuple[Batch, set[str]] | None:
+    """The table, and the columns that hold true fractions, whose decimal mark is beyond doubt. None if it is empty."""
+    try:
+        is_xlsx = zipfile.is_zipfile(file) and "xl/workbook.xml" in zipfile.ZipFile(file).namelist()
+        file.seek(0)
+        sheets = (_read_xlsx if is_xlsx else _read_other)(file, options.sheet)
+    except ImportError as error:
+        raise InputError(f"{name}: reading a workbook needs the package {error.name}") from None
+    except LookupError as error:
+        raise InputError(f"{name}: {error.args[0]}") from None
+    except Exception as error:  # a damaged workbook fails anywhere in its parsers
+        raise InputError(f"{name}: is damaged, has a password, or is not a workbook: {error}") from None
+    sheets = {title: rows for title, rows in sheets.items() if any(_filled(row) for row in rows)}
+    if not sheets:
+        return None
+    title = _data_sheet(sheets, name)
+    if len(sheets) > 1:
+        note(f"{name}: read the sheet {title!r}; set read.sheet for another")
+    skipped = options.skip_rows or 0
+    cells = sheets[title][skipped:]
+    used = [i for row in cells for i, cell in enumerate(row) if cell not in (None, "")]
+    if not used:
+        return None
+    left, right = min(used), max(used) + 1
+    top = next(i for i, row in enumerate(cells) if _filled(row))
+    cells = [[*row, *[None] * (right - len(row))][left:right] for row in cells[top:]]
+    rows = [[_text(cell) for cell in row] for row in cells]
+    layout = find_layout(rows[:HEAD_ROWS], name, options, note)
+    lines = np.arange(layout.body, len(rows)) + skipped + top + 1
+    columns = text_table(rows[layout.body :], right - left)
+    fractions = {layout.names[i] for row in cells for i, cell in enumerate(row) if type(cell) is float and cell % 1}
+    return body_batch(columns, layout, f"{name}, sheet {title}, row", lines, keep_text, note), fractions
+
+
+def _chosen(titles: list[str], visible: list[str], wanted: str | None) -> list[str]:
+    if wanted is None:
+        return visible
+    if title := find_column(titles, str(wanted)) or dict(enumerate(titles, 1)).get(_number(str(wanted))):
+        return [title]
+    raise LookupError(f"has no sheet {wanted!r}: set read.sheet to one of {', '.join(titles)}")
+
+
+def _number(text: str) -> int:
+    return int(text) if text.isdecimal() else 0
+
+
+def _read_xlsx(file: IO[bytes], wanted: str | None) -> dict[str, Sheet]:
+    """Through openpyxl, which unlike calamine shows error cells, and the formats that give ids their zeros."""
+    import openpyxl
+
+    with warnings.catch_warnings(action="ignore"):  # about styles and extensions that it would not write back
+        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        visible = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
+        sheets = {}
+        for title in _chosen(book.sheetnames, visible, wanted):
+            sheet: Any = book[title]
+            sheet.reset_dimensions()  # some writers state a size of one cell
+            sheets[title] = [[_as_shown(cell) for cell in row] for row in sheet.iter_rows()]
+    return sheets
+
+
+def _as_shown(cell: Any) -> Any:
+    value = cell.value
+    if type(value) is int and re.fullmatch("00+", cell.number_format):
+        return str(value).zfill(len(cell.number_format))
+    if isinstance(value, datetime) and value.time() == time() and "h" not in cell.number_format.lower():
+        return value.date()
+    return value
+
+
+def _read_other(file: IO[bytes], wanted: str | None) -> dict[str, Sheet]:
+    from python_calamine import CalamineWorkbook, SheetVisibleEnum
+
+    book = CalamineWorkbook.from_filelike(file)
+    visible = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
+    titles = _chosen(book.sheet_names, visible, wanted)
+    return {title: book.get_sheet_by_name(title).to_python(skip_empty_area=False) for title in titles}
+
+
+def _filled(row: list[Any]) -> int:
+    return sum(bool(_text(cell).strip()) for cell in row)
+
+
+def _data_sheet(sheets: dict[str, Sheet], name: str) -> str:
+    titles = [title for title in sheets if not _NOT_DATA.fullmatch(title)] or list(sheets)
+    titles = [title for title in titles if sum(_filled(row) > 1 for row in sheets[title][:HEAD_ROWS]) > 1] or titles
+    if len(titles) > 1:
+        raise InputError(
+            f"{name}: has a table on each of the sheets {', '.join(titles)}: "
+            f"set read.sheet, or name the file as {name}#{titles[0]}"
+        )
+    return titles[0]
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, float) and value % 1:
+        value = float(f"{value:.15g}")  # a spreadsheet shows 15 digits, so that 0.1 + 0.2 is 0.3
+    return "" if value is None else as_text(value) or str(value)
