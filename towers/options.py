@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from towers.ctr import MODELS
 from towers.errors import InputError
 
 
@@ -19,3 +20,5 @@ class TrainingOptions:
         for name, least in (("dim", 8), ("epochs", 1), ("seed", 0), ("history_length", 1)):
             if getattr(self, name) < least:
                 raise InputError(f"the training setting {name} is {getattr(self, name)}, and must be at least {least}")
+        if self.ranker not in MODELS:
+            raise InputError(f"the training setting ranker is {self.ranker!r}: use one of {', '.join(MODELS)}")

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import scipy.sparse
 
 from towers.clicks import Clicks, Joiner
@@ -73,10 +72,14 @@ class Sampler:
         self._cumulative = weights.cumsum() / weights.sum()
         owners = clicks.owners()
         visible = np.arange(len(owners)) < ends[owners]
-        shares = np.bincount(clicks.ads, visible * (weights / self._lengths.clip(min=1))[owners], examples.matrix.shape[0])
+        shares = np.bincount(
+            clicks.ads, visible * (weights / self._lengths.clip(min=1))[owners], examples.matrix.shape[0]
+        )
         self._shares = shares / shares.sum()
         self._negatives = _negative_chances(self._shares)
-        self._context = encoder.select(field.name for field in encoder.fields if field.name in clicks.columns.column_names)
+        self._context = encoder.select(
+            field.name for field in encoder.fields if field.name in clicks.columns.column_names
+        )
         self._fields = np.arange(len(encoder.coders)).repeat([coder.width for coder in encoder.coders])
 
     def draw(self, size: int) -> Batch:
@@ -90,7 +93,9 @@ class Sampler:
         def hidden(share: float) -> np.ndarray:
             return random.random(size) < share
 
-        ids[(random.random((size, len(self._fields))) < HIDE_FIELD)[:, self._fields] | hidden(HIDE_PROFILE)[:, None]] = 0
+        ids[
+            (random.random((size, len(self._fields))) < HIDE_FIELD)[:, self._fields] | hidden(HIDE_PROFILE)[:, None]
+        ] = 0
         histories = histories._replace(
             starts=np.where(hidden(HIDE_HISTORY), histories.ends, histories.starts),
             nows=np.where(hidden(HIDE_NOW), np.nan, histories.nows),

@@ -7,19 +7,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from towers.clicks import Clicks, Joiner
+from towers.clicks import Clicks, Joiner, spans
 from towers.options import TrainingOptions
 from towers.progress import Progress
 from towers.retrieval.batches import Batch, Examples, Sampler
+from towers.retrieval.crosses import tally
 from towers.retrieval.inputs import fit_inputs
 from towers.retrieval.loss import loss_of
 from towers.retrieval.model import Inputs, RetrievalModel
 from towers.retrieval.neighbours import neighbour_tables
 from towers.retrieval.network import Network, Shape
+from towers.retrieval.quality import full_scores, incidence, judge, most_users
 
 LEARNING_RATE = 0.01
 TOWER_RATE = 0.002
-DECAY = 0.3
+DECAY = 1.5
 AVERAGING = 0.03
 QUERIES = 128
 VALIDATION_USERS = 2048
@@ -28,6 +30,7 @@ PATIENCE = 2
 MIN_GAIN = 0.002
 FINAL_SHARE = 0.3
 WIDTH = 4
+DEBUG = False
 
 
 class Learner:
@@ -53,7 +56,8 @@ class Learner:
             rate = TOWER_RATE if "tower" in name else LEARNING_RATE
             groups.setdefault((rate, 0.0 if name.startswith("gate") or "mix" in name else DECAY), []).append(parameter)
         self._optimizer = torch.optim.AdamW(
-            [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()], fused=True
+            [{"params": group, "lr": rate, "weight_decay": decay} for (rate, decay), group in groups.items()],
+            fused=True,
         )
 
     def learn(self, batch: Batch) -> None:
@@ -64,9 +68,17 @@ class Learner:
         for average, current in zip(self.average.parameters(), self._network.parameters(), strict=True):
             average.lerp_(current.detach(), max(AVERAGING, 4 / (self.steps + 3)))
 
+    def state(self) -> list[Any]:
+        return [self.steps, *(part.state_dict() for part in (self._network, self.average, self._optimizer))]
+
+    def restore(self, state: list[Any]) -> None:
+        self.steps = state[0]
+        for part, saved in zip((self._network, self.average, self._optimizer), state[1:], strict=True):
+            part.load_state_dict(saved)
+
     def loss(self, batches: list[Batch]) -> float:
         losses = [loss_of(self.average, self._inputs, batch).item() for batch in batches]
-        return float(np.average(losses, weights=[len(batch.ids) for batch in batches]))
+        return float(np.average(losses, weights=[len(batch.ids) for batch in batches])) if batches else math.nan
 
 
 def fit_retrieval(
@@ -78,27 +90,50 @@ def fit_retrieval(
     *folds, whole = neighbour_tables(clicks, len(joiner.ads))
     inputs, matrix = fit_inputs(joiner, clicks, whole, options.history_length)
     sizes = np.concatenate([[0], *(np.diff(table[0]) for table in folds)])
-    links = inputs.links._replace(neighbour_offsets=sizes.cumsum(), neighbours=np.concatenate([t[1] for t in folds]), neighbour_weights=np.concatenate([t[2] for t in folds]))
+    links = inputs.links._replace(
+        neighbour_offsets=sizes.cumsum(),
+        neighbours=np.concatenate([t[1] for t in folds]),
+        neighbour_weights=np.concatenate([t[2] for t in folds]),
+    )
     examples = Examples(joiner, clicks, inputs, matrix, links)
     users, ends = hold_out(clicks, random)
     sampler, learner = Sampler(examples, ends, random), Learner(inputs, options, device)
     validation = [sampler.held_out(users[first : first + QUERIES]) for first in range(0, len(users), QUERIES)]
     epoch = max(10, len(clicks.ads) // len(sampler.draw(QUERIES).queries))
-    best, stale, most = math.inf, 0, options.epochs * epoch
+    best, stale, most, saved = math.inf, 0, options.epochs * epoch, None
     while learner.steps < most and stale < PATIENCE:
         for _ in range(min(max(25, learner.steps // 5), most - learner.steps)):
             learner.learn(sampler.draw(QUERIES))
             progress("training retrieval", learner.steps, 0)
         loss = learner.loss(validation)
-        progress(f"DEBUG {loss:.4f}", learner, epoch)
+        if DEBUG:
+            print(learner.steps, epoch, round(loss, 4), flush=True)
         stale = 0 if loss < best - MIN_GAIN else stale + 1
-        best = min(best, loss)
+        if loss < best:
+            best, saved = loss, copy.deepcopy(learner.state())
+    if saved:
+        learner.restore(saved)
+    report = _validate(examples, RetrievalModel(inputs, copy.deepcopy(learner.average)), users, ends)
     sampler = Sampler(examples, clicks.offsets[1:], random)
     final = max(25, int(FINAL_SHARE * learner.steps))
     for step in range(final):
         learner.learn(sampler.draw(QUERIES))
         progress("learning the latest clicks", step + 1, final)
-    return RetrievalModel(inputs, learner.average), {"steps": learner.steps}
+    return RetrievalModel(inputs, learner.average), report | {"steps": learner.steps, "loss": best}
+
+
+def _validate(examples: Examples, model: RetrievalModel, users: np.ndarray, ends: np.ndarray) -> dict[str, float]:
+    """Every ad is offered, as by a server that is not told to exclude any."""
+    clicks, (vectors, matrix) = examples.clicks, model.embed_ads(examples.joiner.ads)
+    users = users[: most_users(len(vectors))]
+    starts, stops = ends[users], clicks.offsets[users + 1]
+    owners = np.arange(len(users)).repeat(stops - starts)
+
+    def scorer(rows: slice) -> np.ndarray:
+        ids, histories, _ = examples.queries(users[rows], starts[rows])
+        return full_scores(model.embed_tallies(ids, tally(histories, examples.links)), vectors, matrix)
+
+    return judge(scorer, incidence(owners, clicks.ads[spans(starts, stops)], (len(users), len(vectors))))
 
 
 def hold_out(clicks: Clicks, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -107,7 +142,9 @@ def hold_out(clicks: Clicks, random: np.random.Generator) -> tuple[np.ndarray, n
     starts, ends = clicks.offsets[users], clicks.offsets[users + 1]
     cuts = ends - np.ceil(VALIDATION_SHARE * (ends - starts)).astype(np.int64)
     _, cuts = clicks.before(clicks.users[users], clicks.times[cuts], 0)
-    kept = (ends - cuts).cumsum() <= 1.5 * VALIDATION_SHARE * len(clicks.ads)
+    room = 1.5 * VALIDATION_SHARE * len(clicks.ads)
+    fits = ends - cuts <= room
+    kept = fits & (((ends - cuts) * fits).cumsum() <= room)
     limits = clicks.offsets[1:].copy()
     limits[users[kept]] = cuts[kept]
     return users[kept], limits

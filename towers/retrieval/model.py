@@ -14,7 +14,7 @@ import torch
 from towers import storage
 from towers.encoder import Encoder
 from towers.errors import InputError
-from towers.retrieval.crosses import Histories, Links, tally
+from towers.retrieval.crosses import Histories, Links, Tallies, tally
 from towers.retrieval.features import AdFeatures
 from towers.retrieval.host import UserSide
 from towers.retrieval.network import Network, Shape, bags_of
@@ -74,8 +74,11 @@ class RetrievalModel:
 
     def embed_users(self, users: Sequence[User]) -> UserQueries:
         """Each user's vector and weighted features. Ads in a history that training did not know are ignored."""
-        tallies = tally(self._histories(users), self.inputs.links)
         ids = self.inputs.encoder.encode_records([user.fields for user in users]).ids
+        return self.embed_tallies(ids, tally(self._histories(users), self.inputs.links))
+
+    def embed_tallies(self, ids: np.ndarray, tallies: Tallies) -> UserQueries:
+        """`embed_users`, from encoded fields and tallied histories."""
         vectors = self._user_side.vectors(ids, tallies)
         if not self.network.shape.hitmatch:
             return UserQueries(vectors, np.zeros_like(tallies.offsets), np.empty(0, np.int64), np.empty(0, np.float32))
@@ -93,7 +96,9 @@ class RetrievalModel:
                 known = set(history)
                 history, moments = history + [ad for ad in user.history if ad not in known], ()
             ads += history[-self.history_length :]
-            times += moments[-self.history_length :] if len(moments) == len(history) else [None] * (len(ads) - len(times))
+            times += (
+                moments[-self.history_length :] if len(moments) == len(history) else [None] * (len(ads) - len(times))
+            )
             bounds.append(len(ads))
         offsets = np.array(bounds)
         return Histories(

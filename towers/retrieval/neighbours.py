@@ -26,7 +26,21 @@ def neighbour_tables(clicks: Clicks, ads: int) -> list[tuple[np.ndarray, np.ndar
         size = np.count_nonzero(counts) * NEIGHBOURS
         offsets, found, weights = np.zeros(ads + 1, np.int64), np.empty(size, np.int32), np.empty(size, np.float32)
         scale = (counts + SHRINK) ** -ALPHA
-        _link(clicks.ads, owners, by_ad, starts, scale, AHEAD, BEHIND, BACK, np.zeros(ads), np.empty(ads, np.int32), offsets, found, weights)
+        _link(
+            clicks.ads,
+            owners,
+            by_ad,
+            starts,
+            scale,
+            AHEAD,
+            BEHIND,
+            BACK,
+            np.zeros(ads),
+            np.empty(ads, np.int32),
+            offsets,
+            found,
+            weights,
+        )
         tables.append((offsets, found[: offsets[-1]], weights[: offsets[-1]]))
     return tables
 
@@ -41,7 +55,9 @@ def _link(ads, owners, by_ad, starts, scale, ahead, behind, back, sums, touched,
                     if sums[ads[other]] == 0:
                         touched[count] = ads[other]
                         count += 1
-                    sums[ads[other]] += 1 - (other - click - 1) / ahead if other > click else back * (1 - (click - other - 1) / behind)
+                    sums[ads[other]] += (
+                        1 - (other - click - 1) / ahead if other > click else back * (1 - (click - other - 1) / behind)
+                    )
         first, size = offsets[ad], 0
         for other in touched[:count]:
             weight, sums[other] = sums[other] * scale[ad] * scale[other], 0.0

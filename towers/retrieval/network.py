@@ -14,7 +14,7 @@ from towers.retrieval.crosses import COLUMNS, PACES, RECENT, Tallies
 GATE_WIDTH = 16
 POOLS = 2 * PACES  # the history, at each pace, as its ads' ids and as their fields
 FAINT = 0.05  # a feature whose slowest fading count is below this is left out of the pools
-DROPOUT = 0.2
+DROPOUT = 0.4
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,9 @@ class Network(nn.Module):
 
         fields = torch.cat([profile, pools.view(len(ids), POOLS, -1)], 1)
         fields = functional.dropout(fields, DROPOUT, self.training)
-        return torch.cat([fields.new_ones(len(ids), 1), self.user_tower(fields.flatten(1)), _mixed(self.user_mix, fields)], 1)
+        return torch.cat(
+            [fields.new_ones(len(ids), 1), self.user_tower(fields.flatten(1)), _mixed(self.user_mix, fields)], 1
+        )
 
     def weigh(self, inputs: np.ndarray, rows: np.ndarray, kinds: np.ndarray) -> Tensor:
         """HitMatch's weight for each tallied feature, which must come in order of kind. Each kind has its own gate."""

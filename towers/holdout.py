@@ -1,0 +1,119 @@
+"""A log cut in two: the earlier events to learn from, and the later ones to be judged on."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from towers.clicks import Joiner, read_clicks
+from towers.errors import InputError
+from towers.log import Log
+from towers.names import places_in
+from towers.progress import Progress, silent
+from towers.retrieval import RetrievalModel
+from towers.retrieval.quality import Scorer, full_scores, incidence, judge, most_users
+from towers.schema import User
+from towers.tables.arrays import whole
+
+Split = Literal["user", "time"]
+"""Hold out the last fifth of each user's events, or all events from the moment that leaves a fifth."""
+
+_TRAINING_SHARE = 0.8
+_MOST_HELD = 0.4  # a split by user that takes more than this has too many users with one or two events
+
+
+class Holdout:
+    """Judges scores for the users with a later click. Unless repeats are kept, an ad that a user has already met is
+    neither offered nor counted. The split needs every event's keys in memory: about 50 bytes an event.
+    """
+
+    def __init__(
+        self, log: Log, *, split: Split = "user", keep_repeats: bool = False, progress: Progress = silent
+    ) -> None:
+        if split not in ("user", "time"):
+            raise InputError(f"unknown split {split!r}: use user or time")
+        self.joiner = Joiner(log)
+        parts = [(part.users, part.ads, part.times, part.clicked) for part in self.joiner.events()]
+        if not parts:
+            raise InputError("there are no events to evaluate on")
+        users, ads, times, clicked = map(np.concatenate, zip(*parts, strict=True))
+        del parts
+        self.split, self.held = split, _later_of_each(users, times) if split == "user" else _later_of_all(times)
+        if split == "user" and self.held.mean() > _MOST_HELD:
+            self.split, self.held = "time", _later_of_all(times)
+        self.earlier = dataclasses.replace(log, events=self._earlier_events)
+        self.clicks = read_clicks(Joiner(self.earlier), progress)
+
+        later = np.flatnonzero(self.held & clicked & (ads >= 0))
+        later = later[np.argsort(times[later], kind="stable")]
+        judged, firsts = np.unique(users[later], return_index=True)
+        # Hashes are in no meaningful order, so every n-th is a fair sample.
+        step = -(-len(judged) // most_users(len(self.joiner.ads))) or 1
+        judged, firsts = judged[::step], later[firsts[::step]]
+        rows, shape = places_in(judged, users), (len(judged), len(self.joiner.ads))
+        wanted = incidence(rows[later], ads[later], shape).astype(bool)
+        met = incidence(rows[~self.held], ads[~self.held], shape).astype(bool)
+        self.repeat_share = float(wanted.multiply(met).sum() / max(wanted.sum(), 1))
+        wanted = wanted if keep_repeats else wanted > met
+        kept = np.flatnonzero(np.diff(wanted.indptr))
+        self.users, self._firsts = judged[kept], firsts[kept]
+        self._wanted, self._barred = wanted[kept], None if keep_repeats else met[kept]
+        self.own_clicks = incidence(
+            places_in(self.users, self.clicks.users)[self.clicks.owners()], self.clicks.ads, self._wanted.shape
+        )
+
+    def judge(self, scorer: Scorer) -> dict[str, float]:
+        return judge(scorer, self._wanted, self._barred)
+
+    def popularity(self) -> Scorer:
+        counts = np.bincount(self.clicks.ads, minlength=len(self.joiner.ads)).astype(np.float32)
+        return lambda rows: np.tile(counts, (rows.stop - rows.start, 1))
+
+    def most_clicked(self) -> Scorer:
+        """Each user's own most clicked ads, with popularity to break ties and to fill the list."""
+        popular = self.popularity()(slice(0, 1))
+        return lambda rows: self.own_clicks[rows].toarray() + popular / (popular.max() + 1)
+
+    def model(self, model: RetrievalModel) -> Scorer:
+        """The model as a server would use it, with no click later than the split."""
+        (vectors, matrix), clicks, fields = model.embed_ads(self.joiner.ads), self.clicks, self._fields()
+        starts, ends = clicks.before(self.users, np.full(len(self.users), np.inf), model.history_length)
+        ids = whole(self.joiner.ads[self.joiner.schema.ad_id])
+
+        def user(row: int) -> User:
+            span = slice(starts[row], ends[row])
+            return User(fields[row], ids.take(clicks.ads[span]).to_pylist(), clicks.times[span].tolist())
+
+        return lambda rows: full_scores(model.embed_users([*map(user, range(rows.start, rows.stop))]), vectors, matrix)
+
+    def _fields(self) -> dict[int, dict[str, object]]:
+        """Each judged user's profile, and the context of their first later click."""
+        fields = {}
+        for events in self.joiner.events():
+            rows = np.flatnonzero((self._firsts >= events.first) & (self._firsts < events.first + len(events.ads)))
+            records = self.joiner.user_columns(events.table.take(self._firsts[rows] - events.first)).to_pylist()
+            fields.update(zip(rows.tolist(), records, strict=True))
+        return fields
+
+    def _earlier_events(self) -> Iterator[pa.Table]:
+        for events in self.joiner.events():
+            yield events.table.filter(~self.held[events.first : events.first + len(events.ads)])
+
+
+def _later_of_each(users: np.ndarray, times: np.ndarray) -> np.ndarray:
+    order = np.lexsort((times, users))
+    _, starts, sizes = np.unique(users[order], return_index=True, return_counts=True)
+    held = np.empty(len(users), bool)
+    held[order] = np.arange(len(users)) >= (starts + (_TRAINING_SHARE * sizes).astype(np.int64)).repeat(sizes)
+    return held
+
+
+def _later_of_all(times: np.ndarray) -> np.ndarray:
+    """No moment is cut in two, unless most of the log shares it."""
+    order, cut = np.argsort(times, kind="stable"), int(_TRAINING_SHARE * len(times))
+    held = times >= times[order[cut]]
+    if held.mean() > _MOST_HELD:
+        held[order[:cut]] = False
+    return held

@@ -1,0 +1,50 @@
+"""A log's events in order of time, sorted through a file so that they need not fit in memory."""
+
+from collections.abc import Iterator
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+
+from towers.clicks import Clicks, Events, Joiner
+
+_EVENTS_AT_ONCE = 1_000_000
+_KEYS = ("\0users", "\0ads", "\0times", "\0clicked")  # no field has these names
+
+
+class Timeline:
+    """The events whose ad is known. They are dealt into periods with equal numbers of clicks, and each is sorted alone."""
+
+    def __init__(self, joiner: Joiner, clicks: Clicks, file: IO[bytes], *, period: int = _EVENTS_AT_ONCE) -> None:
+        periods = -(-clicks.counts["events"] // period)
+        edges = np.quantile(clicks.times, np.arange(1, periods) / periods, method="lower")
+        self._file = file
+        self._periods: list[list[tuple[int, int]]] = [[] for _ in range(periods)]  # where each piece lies in the file
+        for events in joiner.events():
+            own = joiner.own_columns(events.table)
+            keys = events.users, events.ads, events.times, events.clicked
+            table = pa.table([*own.columns, *keys], [*own.column_names, *_KEYS])
+            known = np.flatnonzero(events.ads >= 0)
+            numbers = edges.searchsorted(events.times[known], "right")
+            order = np.argsort(numbers, kind="stable")
+            present, starts = np.unique(numbers[order], return_index=True)
+            for number, rows in zip(present, np.split(known[order], starts)[1:], strict=True):
+                self._periods[number].append(self._write(table.take(rows)))
+
+    def __iter__(self) -> Iterator[Events]:
+        first = 0
+        for pieces in filter(None, self._periods):
+            table = pa.concat_tables([self._read(*piece) for piece in pieces], promote_options="default")
+            table = table.take(np.argsort(table[_KEYS[2]].to_numpy(), kind="stable"))
+            yield Events(table, first, *(table[name].to_numpy() for name in _KEYS))
+            first += len(table)
+
+    def _write(self, table: pa.Table) -> tuple[int, int]:
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as writer:
+            writer.write_table(table)
+        return self._file.tell(), self._file.write(sink.getvalue())
+
+    def _read(self, start: int, size: int) -> pa.Table:
+        self._file.seek(start)
+        return pa.ipc.open_stream(self._file.read(size)).read_all()
