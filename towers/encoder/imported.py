@@ -16,9 +16,6 @@ from towers.encoder.coders import PADDING, Coder, Vocabulary
 from towers.tables.arrays import plain
 from towers.values import as_number, as_text, decode_list
 
-# Far beyond any trained range, yet low enough that a few cross layers stay within float32.
-_LARGEST_NUMBER = 1e30
-
 
 def _weekday(stamp: str) -> int:
     return date(2000 + int(stamp[0:2]), int(stamp[2:4]), int(stamp[4:6])).isoweekday() % 7
@@ -56,17 +53,21 @@ class _Imported(Coder):
     dtype: str
     fill: Any  # stands for a missing cell
     preprocess: str | None = None
+    fills_result: bool = False  # `fill` stands for what `preprocess` would give, and not for what it takes
 
     @property
     def source(self) -> str:
         return self.column
 
-    def typed(self, value: Any) -> Any:
+    def typed(self, cell: Any) -> Any:
         """The cell as FuxiCTR's tokenizer or scaler would get it, or None where FuxiCTR would have stopped."""
-        value = parse(value, self.column_dtype)
-        if value is None:
+        if cell is not None and cell != "":
+            value = parse(cell, self.column_dtype)
+        elif self.fills_result:
+            return self.fill
+        else:
             value = self.fill
-        if self.preprocess is None:
+        if value is None or self.preprocess is None:
             return value
         try:
             return TYPES[self.dtype](PREPROCESSORS[self.preprocess](value))
@@ -101,10 +102,12 @@ class ImportedNumber(_Imported):
     mean: float = 0.0
     factor: float = 1.0
     offset: float = 0.0
+    limit: float  # beyond this the model's arithmetic would overflow
 
     def encode_value(self, value: Any) -> list[float]:
-        number = ((self.typed(value) or 0) - self.mean) * self.factor + self.offset
-        return [max(-_LARGEST_NUMBER, min(number, _LARGEST_NUMBER))]
+        typed = self.typed(value)
+        number = (((self.typed(None) or 0) if typed is None else typed) - self.mean) * self.factor + self.offset
+        return [max(-self.limit, min(number, self.limit))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,8 +116,7 @@ class ImportedSequence(_Imported):
 
     kind = "fuxictr-sequence"
     vocabulary: Vocabulary
-    unknown: int
-    blank: str  # this token is padding, and still takes a place
+    blank: str | None  # this token is padding, and still takes a place
     keep_last: bool
 
     def encode_value(self, value: Any) -> list[int]:
@@ -126,5 +128,5 @@ class ImportedSequence(_Imported):
         kept = [
             parse(token, "str") or "" for token in (tokens[-self.width :] if self.keep_last else tokens[: self.width])
         ]
-        found = [PADDING if token == self.blank else ids.get(token, self.unknown) for token in kept]
+        found = [PADDING if token == self.blank else ids.get(token, self.unknown or PADDING) for token in kept]
         return found + [PADDING] * (self.width - len(found))
