@@ -1,11 +1,12 @@
 """From rows of clicks and non-clicks to a calibrated ranker."""
 
 import math
-import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor, nn
@@ -20,7 +21,10 @@ from towers.encoder import Encoder
 from towers.errors import InputError
 from towers.progress import Progress, silent
 from towers.ranker import Ranker, slots_of, split_sides
+from towers.ranker_files import FlatTable
 from towers.schema import Field
+from towers.tables import ReadOptions
+from towers.tables.options import DETECT
 
 _BUCKETS = 16
 _HELD_SHARE, _MOST_HELD = 0.1, 200_000
@@ -59,6 +63,26 @@ class RankerOptions:
 DEFAULTS = RankerOptions()
 
 
+def train_flat(
+    source: str | Path,
+    *,
+    label: str,
+    ignore: Collection[str] = (),
+    read_options: ReadOptions = DETECT,
+    options: RankerOptions = DEFAULTS,
+    device: torch.device = _CPU,
+    progress: Progress = silent,
+    warn: Callable[[str], None] = lambda message: None,
+) -> Ranker:
+    """Train on one table of clicks and non-clicks, whose other columns are all fields."""
+    table = FlatTable(source, label, ignore, read_options, warn)
+    ranker = fit_ranker(table.fields, table.batches, table.label, options=options, device=device, progress=progress)
+    ranker.report["notes"] = table.notes
+    if ranker.report["sorted_by_label"]:
+        warn(f"{source}: the rows are sorted by {table.label}, so validation used random rows and not the latest")
+    return ranker
+
+
 def fit_ranker(
     fields: Sequence[Field],
     batches: Callable[[], Iterable[pa.Table]],
@@ -85,18 +109,18 @@ def fit_ranker(
         learn_missing=True,
     )
     slots, (users, ads) = slots_of(encoder), split_sides(encoder)
-    with tempfile.TemporaryFile() as file, torch.random.fork_rng(devices=[]):
+    with Spool(count_columns(slots)) as spool, torch.random.fork_rng(devices=[]):
         torch.manual_seed(options.seed)
         model, architecture = _build(encoder, options)
-        spool, clicks = Spool(file, count_columns(slots)), 0
         for batch in _reported(batches(), "ranker: encoding", progress):
             if label not in batch.column_names:
                 raise InputError(f"the rows have no label column {label!r}")
-            labels = label_column(batch[label])
-            spool.append([*users.encode_table(batch), *ads.encode_table(batch)], labels)
-            clicks += int(labels.sum(dtype=float))
+            spool.append([*users.encode_table(batch), *ads.encode_table(batch)], label_column(batch[label]))
+        clicks = spool.clicks
         if not 0 < clicks < spool.rows:
             raise InputError(f"a ranker needs clicks and non-clicks, and {clicks:,} of {spool.rows:,} rows are clicks")
+        if sorted_by_label := spool.is_sorted_by_label():
+            spool.shuffle(np.random.default_rng(options.seed))
         model.intercept().data.fill_(math.log(clicks / (spool.rows - clicks)))
         trainer = Trainer(
             model,
@@ -109,7 +133,8 @@ def fit_ranker(
             device=device,
         )
         held = min(int(spool.rows * _HELD_SHARE), _MOST_HELD)
-        report = {"rows": spool.rows, "clicks": clicks, **_train(trainer, spool.rows, held, options, progress)}
+        report = {"rows": spool.rows, "clicks": clicks, "sorted_by_label": sorted_by_label}
+        report |= _train(trainer, spool.rows, held, options, progress)
         latest = max(held, _CALIBRATION_CLICKS * spool.rows // clicks)
         model.intercept().data += _shift(*trainer.logits(range(max(0, spool.rows - latest), spool.rows)))
         trainer.finish()
@@ -137,8 +162,8 @@ def _train(trainer: Trainer, rows: int, held: int, options: RankerOptions, progr
     for epoch in range(1, options.epochs + 1):
         before = trainer.snapshot()
         trainer.epoch(range(rows - held), (options.seed, epoch), f"ranker: epoch {epoch}", progress)
-        logits, labels = (tensor.numpy() for tensor in trainer.logits(range(rows - held, rows)))
-        chances = torch.from_numpy(logits).sigmoid().numpy()
+        logits, clicked = trainer.logits(range(rows - held, rows))
+        labels, chances = clicked.numpy(), logits.sigmoid().numpy()
         loss = metrics.logloss(labels, chances)
         if loss < least * (1 - _LEAST_GAIN):
             last_gain = epoch

@@ -47,7 +47,7 @@ def parse(value: Any, dtype: str) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Imported(Coder):
+class ImportedCoder(Coder):
     column: str
     column_dtype: str
     dtype: str
@@ -84,7 +84,7 @@ class _Imported(Coder):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImportedCategory(_Imported):
+class ImportedCategory(ImportedCoder):
     kind = "fuxictr-category"
     vocabulary: Vocabulary
     unknown: int
@@ -97,7 +97,7 @@ class ImportedCategory(_Imported):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImportedNumber(_Imported):
+class ImportedNumber(ImportedCoder):
     kind = "fuxictr-number"
     mean: float = 0.0
     factor: float = 1.0
@@ -111,7 +111,7 @@ class ImportedNumber(_Imported):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ImportedSequence(_Imported):
+class ImportedSequence(ImportedCoder):
     """The padding always comes last, which pooling cannot tell from FuxiCTR's `pre`."""
 
     kind = "fuxictr-sequence"
