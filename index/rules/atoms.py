@@ -1,19 +1,23 @@
 """Indexing the distinct leaves of many rules, so that a user's values lead straight to the ones that they meet."""
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from index.rules.language import COMPARISONS, quantity_of, text_of
+from index.rules.language import COMPARISONS, text_of
 from index.rules.pieces import join_numbered, map_pieces, number_distinct
-from index.rules.quantities import sort_key
+from index.rules.quantities import FEW, sort_keys
 from index.rules.scanner import split_leaves
 from kernels.masks.programs import ATOM_SHIFT, MAX_ATOMS
+from towers.columns import text_column
 from towers.errors import InputError
+from towers.tables.arrays import matching
 
 _KEYS = {key: number for number, key in enumerate((*COMPARISONS, "field", "in", "exists", "all"))}
+_NOTHING = pa.scalar("", pa.string())
 _HIGHEST_RANK = np.iinfo(np.int32).max
 
 
@@ -96,42 +100,58 @@ def index_leaves(leaves: pa.Array) -> Atoms:
 def _read_leaves(leaves: pa.Array) -> _Leaves:
     tokens, owners, key_at = split_leaves(leaves)
     distinct, numbers = number_distinct(tokens)
-    values = json.loads(f"[{','.join(distinct.to_pylist())}]")
-    is_key = key_at == np.arange(len(key_at))
-    keys = np.array([_KEYS.get(value, -1) for value in values], np.int8)[numbers[key_at]]
 
-    def under(key: str) -> np.ndarray:
-        return np.flatnonzero((keys == _KEYS[key]) & ~is_key)
+    def read(positions: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+        chosen, found = number_distinct(pa.array(numbers[positions]))
+        return distinct.take(chosen), found
 
-    named, listed, required = under("field"), under("in"), under("exists")
-    name_numbers, positions = number_distinct(pa.array(numbers[named]))
-    names = [values[number] for number in name_numbers.to_pylist()]
-    field_of = np.full(len(leaves), -1, np.int32)
-    field_of[owners[named]] = positions
-
+    key_tokens, key_of = read(key_at)
+    keys = np.array([_KEYS.get(key, -1) for key in _decode(key_tokens)], np.int8)[key_of]
     negated = np.zeros(len(leaves), np.bool_)
     negated[owners[keys == _KEYS["all"]]] = True
-    negated[owners[required]] = np.array([value is False for value in values], np.bool_)[numbers[required]]
+    keys[key_at] = -1  # from here on, only the values under a key count
+    named, listed, required = (np.flatnonzero(keys == _KEYS[key]) for key in ("field", "in", "exists"))
+    compared = np.flatnonzero((keys >= 0) & (keys < len(COMPARISONS)))
 
-    texts, prefixes = [*map(text_of, values), ""], [term_prefix(name) for name in names]
+    name_tokens, name_of = read(named)
+    names, field_of = _decode(name_tokens), np.full(len(leaves), -1, np.int32)
+    field_of[owners[named]] = name_of
+    truth_tokens, truth_of = read(required)
+    negated[owners[required]] = ~np.array(_decode(truth_tokens), np.bool_)[truth_of]
+
+    value_tokens, value_of = read(listed)
+    prefixes = pa.array([term_prefix(name) for name in names], pa.string())
+    texts = pa.concat_arrays([_texts(value_tokens), pa.array([""], pa.string())])
     term_leaves = owners[np.concatenate([listed, required])]
-    text_numbers = np.concatenate([numbers[listed], np.full(len(required), len(values))])
-    pairs, term_of = number_distinct(pa.array(field_of[term_leaves].astype(np.int64) << 32 | text_numbers))
-    terms = [f"{prefixes[pair >> 32]}{texts[pair & 0xFFFFFFFF]}" for pair in pairs.to_pylist()]
+    text_of_term = np.concatenate([value_of, np.full(len(required), len(value_tokens))])
+    pairs, term_of = number_distinct(pa.array(field_of[term_leaves].astype(np.int64) * len(texts) + text_of_term))
+    term_fields, term_texts = np.divmod(pairs.to_numpy(), len(texts))
+    terms = pc.binary_join_element_wise(prefixes.take(term_fields), texts.take(term_texts), _NOTHING)
 
-    compared = np.flatnonzero((keys >= 0) & (keys < len(COMPARISONS)) & ~is_key)
-    bound_numbers, bound_of = number_distinct(pa.array(numbers[compared]))
-    bounds = [sort_key(quantity_of(values[number]) or 0) for number in bound_numbers.to_pylist()]
+    bound_tokens, bound_of = read(compared)
     return _Leaves(
         fields=(pa.array(names, pa.large_string()), field_of),
         negated=negated,
-        terms=(pa.array(terms, pa.large_string()), term_of),
+        terms=(terms, term_of),
         term_leaves=term_leaves,
         term_listed=np.arange(len(term_leaves)) < len(listed),
-        bounds=np.array(bounds, np.complex128)[bound_of],
+        bounds=sort_keys(_texts(bound_tokens))[bound_of],
         bound_leaves=owners[compared],
         bound_keys=keys[compared],
     )
+
+
+def _decode(tokens: pa.Array) -> list[Any]:
+    return json.loads(f"[{','.join(tokens.to_pylist())}]")
+
+
+def _texts(tokens: pa.Array) -> pa.Array:
+    """`as_text` of each token's value. Whole numbers and text without escapes need no Python, which threads share."""
+    if len(tokens) <= FEW:
+        return pa.array([text_of(value) for value in _decode(tokens)], pa.string())
+    others = pc.invert(matching(tokens, r'"[^\\]*"|0|-?[1-9][0-9]*'))
+    decoded = pa.array([text_of(value) for value in _decode(tokens.filter(others))], pa.string())
+    return pc.replace_with_mask(text_column(pc.ascii_trim(tokens, '"')), others, decoded)
 
 
 def _ranges(bounds: np.ndarray, atoms: np.ndarray, keys: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -11,6 +11,8 @@ from towers.values import as_number
 
 Quantity = int | float
 
+FEW = 64  # Python reads this many texts in the time that Arrow takes to start on them
+
 _CODE = re.compile(r"[-+]?0[0-9]")
 _WHOLE = re.compile(r"[-+]?[0-9]+")
 _FLOAT_EXACT = 2.0**53
@@ -33,8 +35,14 @@ def sort_key(quantity: Quantity) -> complex:
 
 def sort_keys(texts: pa.Array) -> np.ndarray:
     """`sort_key(as_quantity(text))` of every text, with NaN for None."""
-    codes = pc.match_substring_regex(texts, f"^{_CODE.pattern}").fill_null(True).to_numpy(zero_copy_only=False)
+    if len(texts) <= FEW:
+        return np.array([_key_of(text) for text in texts.to_pylist()], np.complex128)
+    codes = pc.match_substring_regex(texts, f"^{_CODE.pattern}").to_numpy(zero_copy_only=False)
     keys = np.where(codes, np.nan, number_column(texts)).astype(np.complex128)
     large = np.flatnonzero(np.abs(keys.real) >= _FLOAT_EXACT)
-    keys[large] = [sort_key(as_quantity(text) or 0) for text in texts.take(large).to_pylist()]
+    keys[large] = [_key_of(text) for text in texts.take(large).to_pylist()]
     return keys
+
+
+def _key_of(text: str) -> complex:
+    return np.nan if (quantity := as_quantity(text)) is None else sort_key(quantity)

@@ -8,6 +8,7 @@ from torch import Tensor
 from kernels.masks.programs import ATOM_SHIFT, FLIP, LANES, NEGATE, POP, POSTINGS, PUSH, STACK, Programs
 
 u32 = np.uint32
+_SQUARES = 128  # transposed side by side, in vector registers
 
 
 class CpuRules:
@@ -56,10 +57,10 @@ def _run_one(marks: np.ndarray, steps: np.ndarray, groups: np.ndarray) -> np.nda
                 fetched[lane] = marks[u32(steps[line, lane] >> (ATOM_SHIFT + 5))]
             for lane in range(LANES):
                 step, state = steps[line, lane], states[lane]
-                state = u32((state >> 1) & (state | ~1)) if step & POP else state
-                state = u32(state << 1 | 1) if step & PUSH else state
+                pop, push = u32((step & POP) // POP), u32((step & PUSH) // PUSH)
+                state = u32(u32(state >> pop) & (state | ~pop)) << push | push
                 met = u32(fetched[lane] >> u32((step >> ATOM_SHIFT) & 31)) ^ (step & NEGATE)
-                states[lane] = (state & (met | ~1)) ^ ((step & FLIP) >> 1)
+                states[lane] = (u32(state) & (met | ~1)) ^ ((step & FLIP) >> 1)
         for lane in range(LANES):
             answers[group, lane] = states[lane] & 1
     return answers.reshape(-1)
@@ -76,54 +77,68 @@ def _mask_one(answers: np.ndarray, rule_of_row: np.ndarray, live: np.ndarray, ma
 
 
 @numba.njit(cache=True, nogil=True, inline="always")
-def _transpose(square: np.ndarray) -> None:
-    """Of 32 x 32 bits, in place: swap the off-diagonal halves, then quarters, and so on."""
+def _transpose(squares: np.ndarray) -> None:
+    """Of the 32 x 32 bits in each column, in place: swap the off-diagonal halves, then quarters, and so on."""
     for width, keep in ((16, 0x0000FFFF), (8, 0x00FF00FF), (4, 0x0F0F0F0F), (2, 0x33333333), (1, 0x55555555)):
-        for start in range(0, 32, 2 * width):
-            for upper in range(start, start + width):
-                moved = ((square[u32(upper)] >> width) ^ square[u32(upper + width)]) & keep
-                square[u32(upper + width)] ^= moved
-                square[u32(upper)] ^= moved << width
+        for upper in range(32):
+            if upper & width == 0:
+                first, second = squares[upper], squares[upper + width]
+                for square in range(_SQUARES):
+                    moved = (u32(first[square] >> u32(width & 31)) ^ second[square]) & keep
+                    second[square] ^= moved
+                    first[square] ^= u32(moved) << u32(width & 31)
 
 
 @numba.njit(cache=True, nogil=True)
 def _by_atom(marks: np.ndarray) -> np.ndarray:
     """A word for each atom, with a bit for each of up to 32 users."""
-    words = np.zeros((marks.shape[1], 32), u32)
-    for word in range(len(words)):
+    words, squares = np.empty((marks.shape[1], 32), u32), np.zeros((32, _SQUARES), u32)
+    for first in range(0, len(words), _SQUARES):
+        part = words[first : first + _SQUARES]
         for user in range(len(marks)):
-            words[word, user] = marks[user, word]
-        _transpose(words[word])
+            for square, word in enumerate(marks[user, first : first + _SQUARES]):
+                squares[user, square] = word
+        _transpose(squares)
+        for square in range(len(part)):
+            for bit in range(32):
+                part[square, bit] = squares[bit, square]
     return words.reshape(-1)
 
 
 @numba.njit(cache=True, nogil=True)
 def _run_many(marks: np.ndarray, steps: np.ndarray, groups: np.ndarray) -> np.ndarray:
     answers = np.full((len(groups) - 1, LANES), 0xFFFFFFFF, u32)
-    stacks, depths = np.empty((STACK, LANES), u32), np.zeros(LANES, np.int64)
+    stacks, depths, fetched = np.empty((STACK, LANES), u32), np.zeros(LANES, np.int64), np.empty(LANES, u32)
     for group in range(len(groups) - 1):
+        values = answers[group]
         for line in range(groups[group], groups[group + 1]):
+            flags = 0
             for lane in range(LANES):
-                step, value = steps[line, lane], answers[group, lane]
-                if step & (POP | PUSH):
-                    if step & POP:
-                        depths[lane] -= 1
-                        value &= stacks[depths[lane], lane]
-                    if step & PUSH:
-                        stacks[depths[lane], lane] = value
-                        depths[lane] += 1
-                        value = u32(0xFFFFFFFF)
-                met = marks[u32(step >> ATOM_SHIFT)] ^ -(step & NEGATE)
-                answers[group, lane] = (value & met) ^ -((step & FLIP) >> 1)
+                flags |= steps[line, lane]
+                fetched[lane] = marks[u32(steps[line, lane] >> ATOM_SHIFT)]
+            for lane in range(LANES if flags & (POP | PUSH) else 0):
+                if steps[line, lane] & POP:
+                    depths[lane] -= 1
+                    values[lane] &= stacks[depths[lane], lane]
+                if steps[line, lane] & PUSH:
+                    stacks[depths[lane], lane], values[lane] = values[lane], 0xFFFFFFFF
+                    depths[lane] += 1
+            for lane in range(LANES):
+                step = steps[line, lane]
+                values[lane] = (values[lane] & (fetched[lane] ^ -(step & NEGATE))) ^ -((step & FLIP) >> 1)
     return answers.reshape(-1)
 
 
 @numba.njit(cache=True, nogil=True)
 def _mask_many(answers: np.ndarray, rule_of_row: np.ndarray, live: np.ndarray, masks: np.ndarray) -> None:
-    rules, square = rule_of_row.reshape(-1, 32), np.empty(32, u32)
-    for word in range(len(live)):
-        for bit in range(32):
-            square[bit] = answers[rules[word, bit]]
-        _transpose(square)
+    squares = np.zeros((32, _SQUARES), u32)
+    for first in range(0, len(live), _SQUARES):
+        rules, alive = rule_of_row.reshape(-1, 32)[first : first + _SQUARES], live[first : first + _SQUARES]
+        for square in range(len(alive)):
+            for bit in range(32):
+                squares[bit, square] = answers[rules[square, bit]]
+        _transpose(squares)
         for user in range(len(masks)):
-            masks[user, word] = square[user] & live[word]
+            part = masks[user, first : first + _SQUARES]
+            for square in range(len(alive)):
+                part[square] = squares[user, square] & alive[square]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from index.rules import MAX_DEPTH, check_rule, failing_clause, passes
 from index.rules.language import MAX_CLAUSES, MAX_TEXT, MAX_VALUES
-from index.rules.quantities import as_quantity, sort_key, sort_keys
+from index.rules.quantities import FEW, as_quantity, sort_key, sort_keys
 from tests.index.rules.cases import meets, random_rule, random_user
 from towers.errors import InputError
 
@@ -128,5 +128,6 @@ def test_a_large_failure_is_explained_briefly():
 
 @given(st.lists(st.text("0019.-+e x", min_size=1, max_size=6) | st.integers(-(2**110), 2**110).map(str), max_size=30))
 def test_columns_and_single_values_read_the_same_numbers(texts):
+    texts = texts + ["1"] * FEW
     wanted = [np.nan if (quantity := as_quantity(text)) is None else sort_key(quantity) for text in texts]
     np.testing.assert_array_equal(sort_keys(pa.array(texts, pa.large_string())), wanted)
