@@ -1,0 +1,180 @@
+"""The callable that `compile` returns: it checks the inputs, makes the outputs, and has a runner fill them."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from kernels.dpiframe.fallback import Shape
+from kernels.dpiframe.plan import Plan
+
+
+class Runner(Protocol):
+    max_rows: int
+
+    def warm(self, rows: int) -> None: ...
+
+    def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rows: int) -> None: ...
+
+
+class Signature:
+    """How a call's arguments become a flat list of tensors, and back. Other values must stay as in the example."""
+
+    def __init__(self, forward: Callable[..., Any], examples: Sequence[Any], shared: Sequence[str]) -> None:
+        self._python = inspect.signature(forward)
+        names = [
+            name if self._python.parameters[name].kind != inspect.Parameter.VAR_POSITIONAL else f"{name}[{place}]"
+            for name, value in self._python.bind(*examples).arguments.items()
+            for place in range(
+                len(value) if self._python.parameters[name].kind == inspect.Parameter.VAR_POSITIONAL else 1
+            )
+        ]
+        if unknown := [name for name in shared if name not in names]:
+            raise ValueError(f"shared names {unknown[0]!r}, but the inputs are {', '.join(names)}")
+        paths, self._nesting = pytree.tree_flatten_with_path(_sorted(tuple(examples)))
+        self._fixed = {place: leaf for place, (_, leaf) in enumerate(paths) if not isinstance(leaf, Tensor)}
+        tensors: list[Any] = [(path, leaf) for path, leaf in paths if isinstance(leaf, Tensor)]
+        self.names = [names[path[0].idx] + pytree.keystr(path[1:]) for path, _ in tensors]
+        self.shared = [names[path[0].idx] in shared for path, _ in tensors]
+        self.plain = all(isinstance(example, Tensor) for example in examples)
+        if all(self.shared):
+            raise ValueError("at least one input must be a tensor that is not shared, to give the batch its size")
+
+    def flatten(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Tensor]:
+        bound = self._python.bind(*arguments, **keywords)
+        leaves, nesting = pytree.tree_flatten(_sorted(bound.args))
+        if bound.kwargs or nesting != self._nesting:
+            raise TypeError(f"the inputs must be arranged as in the example: {', '.join(self.names)}")
+        for place, value in self._fixed.items():
+            if isinstance(leaves[place], Tensor) or leaves[place] != value:
+                raise ValueError(f"an input that is not a tensor must stay {value!r}, as in the example")
+        return [leaf for place, leaf in enumerate(leaves) if place not in self._fixed]
+
+    def nest(self, tensors: Sequence[Tensor]) -> Any:
+        leaves: list[Any] = list(tensors)
+        for place, value in self._fixed.items():
+            leaves.insert(place, value)
+        return pytree.tree_unflatten(leaves, self._nesting)
+
+
+def _sorted(value: Any) -> Any:
+    """With its dictionaries' keys in order, so that a caller may list them in any."""
+    if type(value) is dict:
+        return {key: _sorted(value[key]) for key in sorted(value, key=str)}
+    return type(value)(map(_sorted, value)) if type(value) in (list, tuple) else value
+
+
+class Compiled:
+    """A compiled model. Call it as you would the model; `plan` says what a call launches."""
+
+    plan: Plan
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        raise NotImplementedError
+
+    def warm(self, *batch_sizes: int) -> None:
+        """Prepare for these batch sizes now, so that their first calls are as fast as the rest."""
+
+
+class Executor(Compiled):
+    def __init__(
+        self, plan: Plan, runner: Runner, signature: Signature, nesting: pytree.TreeSpec, device: torch.device
+    ) -> None:
+        self.plan, self._runner, self._signature, self._nesting, self._device = plan, runner, signature, nesting, device
+        self._expected = [
+            (shape.one_row[1:], shape.dtype, shared)
+            for shape, shared in zip(plan.inputs, signature.shared, strict=True)
+        ]
+        self._batched = signature.shared.index(False)
+        self._count = len(plan.inputs) if signature.plain else -1
+        self._results = [
+            (shape.one_row[1:] if _rows_first(shape) else shape.one_row, shape.dtype) for shape in plan.outputs
+        ]
+        self._simple = nesting.is_leaf() and _rows_first(plan.outputs[0])
+
+    def warm(self, *batch_sizes: int) -> None:
+        for rows in batch_sizes:
+            if rows < 0:
+                raise ValueError(f"a batch cannot have {rows} rows")
+            for piece in {min(rows, self._runner.max_rows), rows % self._runner.max_rows} - {0}:
+                self._runner.warm(piece)
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        # A whole batch can take a GPU 20 microseconds, so the usual call does as little as it can.
+        inputs: Any = arguments
+        if keywords or len(arguments) != self._count:
+            inputs = self._signature.flatten(arguments, keywords)
+        device = self._device
+        try:
+            rows = inputs[self._batched].shape[0]
+            for x, (shape, dtype, shared) in zip(inputs, self._expected, strict=True):
+                if (
+                    x.shape != (1 if shared else rows, *shape)
+                    or x.dtype is not dtype
+                    or x.device != device
+                    or not x.is_contiguous()
+                ):
+                    raise ValueError
+        except (AttributeError, IndexError, ValueError):
+            inputs, rows = self._conform(inputs)
+        outputs = [torch.empty((rows, *shape), dtype=dtype, device=device) for shape, dtype in self._results]
+        if rows > self._runner.max_rows:
+            self._run_pieces(inputs, outputs, rows)
+        elif rows:
+            self._runner(inputs, outputs, rows)
+        if self._simple:
+            return outputs[0]
+        arranged = [shape.arrange(output) for shape, output in zip(self.plan.outputs, outputs, strict=True)]
+        return pytree.tree_unflatten(arranged, self._nesting)
+
+    def _run_pieces(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rows: int) -> None:
+        for first in range(0, rows, self._runner.max_rows):
+            piece = slice(first, min(rows, first + self._runner.max_rows))
+            parts = [x if shared else x[piece] for x, shared in zip(inputs, self._signature.shared, strict=True)]
+            self._runner(parts, [output[piece] for output in outputs], piece.stop - first)
+
+    def _conform(self, inputs: Sequence[Any]) -> tuple[list[Tensor], int]:
+        """Make the inputs contiguous and of the example's types, or say what is wrong with one."""
+        names = self._signature.names
+        for name, x in zip(names, inputs, strict=True):
+            if not isinstance(x, Tensor) or not x.dim():
+                raise TypeError(f"{name} must be a tensor with a row for each row of the batch")
+        rows, conformed = len(inputs[self._batched]), []
+        for name, x, (shape, dtype, shared) in zip(names, inputs, self._expected, strict=True):
+            if x.shape != (expected := (1 if shared else rows, *shape)):
+                why = "it is shared, so it has one row" if shared else f"{names[self._batched]} has {rows} rows"
+                raise ValueError(f"{name} has shape {list(x.shape)}, and must have {list(expected)}: {why}")
+            if x.device != self._device:
+                raise ValueError(f"{name} is on {x.device}, but the model was compiled for {self._device}")
+            if x.dtype != dtype and x.numel() and not (x.dtype in _IDS and dtype in _IDS):
+                raise TypeError(f"{name} is {x.dtype}, but the example was {dtype}")
+            if x.dtype == torch.int64 and dtype == torch.int32:  # so that a huge id does not wrap round to a valid one
+                x = x.clamp(-(2**31), 2**31 - 1)
+            conformed.append(x.to(dtype).contiguous())
+        return conformed, rows
+
+
+_IDS = (torch.int32, torch.int64)
+
+
+def _rows_first(shape: Shape) -> bool:
+    return shape.axis == 0 and shape.one_row[0] == 1
+
+
+class Uncompiled(Compiled):
+    """The model itself, for a forward pass that cannot be compiled."""
+
+    def __init__(self, plan: Plan, model: torch.nn.Module, signature: Signature) -> None:
+        self.plan, self._model, self._signature = plan, model, signature
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        if any(self._signature.shared):
+            inputs = list(zip(self._signature.flatten(arguments, keywords), self._signature.shared, strict=True))
+            rows = next(len(x) for x, shared in inputs if not shared)
+            repeated = [x.expand(rows, *x.shape[1:]).contiguous() if shared else x for x, shared in inputs]
+            arguments, keywords = self._signature.nest(repeated), {}
+        with torch.no_grad():
+            return self._model(*arguments, **keywords)

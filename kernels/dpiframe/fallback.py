@@ -1,0 +1,85 @@
+"""Operators that are left to PyTorch, between the generated kernels."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from kernels.dpiframe.trace import PROBE_ROWS, Sized
+
+
+@dataclass(frozen=True)
+class Shape:
+    """How a [rows, width] matrix becomes a tensor whose rows follow each other on `axis`, and back."""
+
+    one_row: tuple[int, ...]
+    axis: int
+    dtype: torch.dtype
+
+    def at(self, rows: int) -> tuple[int, ...]:
+        return tuple(size * rows if axis == self.axis else size for axis, size in enumerate(self.one_row))
+
+    def arrange(self, matrix: Tensor) -> Tensor:
+        return matrix.view(len(matrix), *self.one_row).movedim(0, self.axis).reshape(self.at(len(matrix)))
+
+    def by_row(self, tensor: Tensor, rows: int) -> Tensor:
+        return tensor.unflatten(self.axis, (rows, self.one_row[self.axis])).movedim(self.axis, 0)
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """One call. Each `Shape` among the arguments takes the next input. `results` maps places in the answer to shapes."""
+
+    operator: Callable[..., Any]
+    arguments: Any  # (positional, keywords)
+    results: dict[int, Shape]
+
+    def __call__(self, rows: int, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """From [rows, width] matrices to results that have the rows first."""
+        positional, keywords = fx.node.map_aggregate(self.arguments, partial(_fill, rows, iter(inputs)))
+        answer = self.operator(*positional, **keywords)
+        parts = [answer] if isinstance(answer, Tensor) else answer
+        return [shape.by_row(parts[place], rows) for place, shape in self.results.items()]
+
+    def giving(self, places: Sequence[int]) -> "Fallback":
+        return Fallback(self.operator, self.arguments, {place: self.results[place] for place in places})
+
+    def run(self, rows: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        for output, result in zip(outputs, self(rows, inputs), strict=True):
+            output.view(result.shape).copy_(result)
+
+    def keeps_rows_apart(self, shapes: Sequence[Shape], device: torch.device) -> bool:
+        """Whether each row's result is the same alone as in a batch. Only then may a batch be padded or cut.
+
+        Integers are tried as 0 and 1, which are valid as nearly any index. A sticky fault would follow from a bad index
+        on a GPU, so the trial runs on the CPU if it has any.
+        """
+        generator, rows, trial = torch.Generator().manual_seed(0), 4 * PROBE_ROWS[1], self
+        if any(not shape.dtype.is_floating_point and shape.dtype != torch.bool for shape in shapes):
+            device = torch.device("cpu")
+            moved = fx.node.map_aggregate(self.arguments, lambda x: x.cpu() if isinstance(x, Tensor) else x)
+            trial = Fallback(self.operator, moved, self.results)
+        draws = [(2 * torch.rand(rows, torch.Size(shape.one_row).numel(), generator=generator)) for shape in shapes]
+        inputs = [
+            (draw if shape.dtype.is_floating_point else draw.floor()).to(device, shape.dtype)
+            for draw, shape in zip(draws, shapes, strict=True)
+        ]
+        try:
+            together = trial(rows, inputs)
+            cuts = (slice(0, 1), slice(1, 7), slice(7, rows))
+            apart = [trial(cut.stop - cut.start, [matrix[cut].clone() for matrix in inputs]) for cut in cuts]
+            return all(
+                torch.allclose(whole.float(), torch.cat(parts).float(), rtol=1e-2, atol=1e-3, equal_nan=True)
+                for whole, *parts in zip(together, *apart, strict=True)
+            )
+        except (RuntimeError, IndexError):
+            return False
+
+
+def _fill(rows: int, inputs: Any, argument: Any) -> Any:
+    if isinstance(argument, Shape):
+        return argument.arrange(next(inputs)).contiguous()
+    return argument.at(rows) if isinstance(argument, Sized) else argument

@@ -1,0 +1,266 @@
+"""A fused step as LLVM's assembly language. Going straight to it compiles a model in a fraction of Numba's time."""
+
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+from kernels.dpiframe.memory import Buffer
+from kernels.dpiframe.plan import Launch
+from kernels.dpiframe.stages import Address, Stage, Value
+
+# A kernel's one argument is an array of 64-bit words: these, then the address of each of the launch's buffers.
+ROWS, NEXT_ROW, BAD_ID, POOL, HEADER = range(5)
+_CLAIMED_ROWS = 16
+LIBRARY_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "pow")
+
+_FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
+_INTEGER = {"add": "add", "sub": "sub", "mul": "mul", "quotient": "sdiv"}
+_COMPARISONS = {"lt": ("olt", "slt"), "le": ("ole", "sle"), "eq": ("oeq", "eq"), "ne": ("une", "ne")}
+
+
+def generate(launches: list[Launch], library_lanes: int) -> str:
+    """A module with `step<N>` for each fused launch. `library_lanes` is the length of SLEEF's vectors, or 0 without it."""
+    declarations: dict[str, None] = {}
+    functions = [
+        _Function(launch, library_lanes, declarations).text(f"step{number}")
+        for number, launch in enumerate(launches)
+        if launch.kind == "fused"
+    ]
+    return "\n".join([*functions, *declarations, 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'])
+
+
+def _cell(dtype: torch.dtype) -> str:
+    return "float" if dtype.is_floating_point else f"i{8 * dtype.itemsize}"
+
+
+def _number(value: float, floating: bool) -> str:
+    return f"0x{struct.pack('>d', value).hex()}" if floating else str(int(value))
+
+
+class _Function:
+    def __init__(self, launch: Launch, library_lanes: int, declarations: dict[str, None]) -> None:
+        self.launch, self.library_lanes, self.declarations = launch, library_lanes, declarations
+        self.entry: list[str] = []
+        self.lines: list[str] = []
+        self.pointers: dict[Buffer, str] = {}
+        self.lanes, self.turn, self.item = 1, "0", "0"
+
+    def text(self, name: str) -> str:
+        """Threads that run it at once each claim rows until none is left."""
+        self.pool = self.let(f"load ptr, ptr {self.word(POOL)}")
+        rows = self.let(f"load i64, ptr {self.word(ROWS)}")
+        bases = [self.let(f"load ptr, ptr {self.word(HEADER + n)}") for n in range(len(self.launch.buffers))]
+        self.lines += ["br label %claim", "claim:"]
+        first = self.let(f"atomicrmw add ptr {self.word(NEXT_ROW)}, i64 {_CLAIMED_ROWS} monotonic")
+        left = self.let(f"sub i64 {rows}, {first}")
+        self.lines += [f"br i1 {self.let(f'icmp sgt i64 {left}, 0')}, label %work, label %done", "work:"]
+        with self.loop(self.call("llvm.smin.i64", "i64", left, str(_CLAIMED_ROWS))) as counter:
+            row = self.let(f"add i64 {first}, {counter}")
+            for buffer, base in zip(self.launch.buffers, bases, strict=True):
+                offset = self.let(f"mul i64 {row}, {0 if buffer.shared else buffer.pitch}")
+                self.pointers[buffer] = self.let(f"getelementptr {_cell(buffer.dtype)}, ptr {base}, i64 {offset}")
+            for stage in self.launch.stages:
+                self.stage(stage)
+        self.lines += ["br label %claim", "done:", "ret void"]
+        return "\n".join([f"define void @{name}(ptr %words) #0 {{", *self.entry, *self.lines, "}"])
+
+    def let(self, expression: str) -> str:
+        self.lines.append(f"%v{len(self.lines)} = {expression}")
+        return f"%v{len(self.lines) - 1}"
+
+    def variable(self, kind: str) -> str:
+        self.entry.append(f"%s{len(self.entry)} = alloca {kind}, align 64")
+        return f"%s{len(self.entry) - 1}"
+
+    def word(self, number: int) -> str:
+        return self.let(f"getelementptr i64, ptr %words, i64 {number}")
+
+    def call(self, name: str, kind: str, *arguments: str) -> str:
+        self.declarations[f"declare {kind} @{name}({', '.join([kind] * len(arguments))}) #0"] = None
+        return self.let(f"call {kind} @{name}({', '.join(f'{kind} {argument}' for argument in arguments)})")
+
+    @contextmanager
+    def loop(self, count: int | str) -> Iterator[str]:
+        if count == 1:
+            yield "0"
+            return
+        counter, label = self.variable("i64"), f"loop{len(self.lines)}"
+        self.lines += [f"store i64 0, ptr {counter}", f"br label %{label}", f"{label}:"]
+        yield (now := self.let(f"load i64, ptr {counter}"))
+        following = self.let(f"add nuw nsw i64 {now}, 1")
+        self.lines.append(f"store i64 {following}, ptr {counter}")
+        more = self.let(f"icmp slt i64 {following}, {count}")
+        self.lines += [f"br i1 {more}, label %{label}, label %{label}end", f"{label}end:"]
+
+    def vector(self, cell: str) -> str:
+        return cell if self.lanes == 1 else f"<{self.lanes} x {cell}>"
+
+    def kind(self, floating: bool) -> str:
+        return self.vector("float" if floating else "i64")
+
+    def splat(self, scalar: str, cell: str) -> str:
+        if self.lanes == 1:
+            return scalar
+        kind = self.vector(cell)
+        one = self.let(f"insertelement {kind} poison, {cell} {scalar}, i32 0")
+        return self.let(f"shufflevector {kind} {one}, {kind} poison, {self.vector('i32')} zeroinitializer")
+
+    def lane(self, vector: str, cell: str, number: int) -> str:
+        return vector if self.lanes == 1 else self.let(f"extractelement {self.vector(cell)} {vector}, i32 {number}")
+
+    def stage(self, stage: Stage) -> None:
+        self.lanes, self.turn = stage.lanes, "0"
+        floating = stage.values[-1].floating
+        if stage.total:
+            partial = self.reduce(stage, "item", stage.items)
+            lanes = [self.lane(partial, "float" if floating else "i64", number) for number in range(self.lanes)]
+            self.lanes, self.item = 1, "0"
+            while len(lanes) > 1:
+                lanes = [self.combine(stage, *lanes[n : n + 2]) for n in range(0, len(lanes), 2)]
+            self.store(stage, lanes[0])
+            return
+        with self.loop(stage.items) as self.item:
+            self.store(stage, self.reduce(stage, "turn", stage.turns) if stage.reduction else self.evaluate(stage))
+
+    def reduce(self, stage: Stage, counter: str, count: int) -> str:
+        floating = stage.values[-1].floating
+        kind, start = self.kind(floating), 0 if stage.reduction == "sum" else -np.inf if floating else -(2**63)
+        total = self.variable(kind)
+        first = self.splat(_number(start, floating), "float" if floating else "i64")
+        self.lines.append(f"store {kind} {first}, ptr {total}")
+        with self.loop(count) as now:
+            setattr(self, counter, now)
+            combined = self.combine(stage, self.let(f"load {kind}, ptr {total}"), self.evaluate(stage))
+            self.lines.append(f"store {kind} {combined}, ptr {total}")
+        self.turn = "0"
+        return self.let(f"load {kind}, ptr {total}")
+
+    def combine(self, stage: Stage, a: str, b: str) -> str:
+        floating = stage.values[-1].floating
+        if stage.reduction == "sum":
+            return self.let(f"{'fadd reassoc nsz' if floating else 'add'} {self.kind(floating)} {a}, {b}")
+        return self.extreme("max", floating, a, b)
+
+    def extreme(self, op: str, floating: bool, a: str, b: str) -> str:
+        """A NaN wins, as in PyTorch."""
+        kind, truth, test = self.kind(floating), self.vector("i1"), "gt" if op == "max" else "lt"
+        wins = self.let(f"{'fcmp o' if floating else 'icmp s'}{test} {kind} {a}, {b}")
+        if floating:
+            wins = self.let(f"or {truth} {wins}, {self.let(f'fcmp uno {kind} {a}, {a}')}")
+        return self.let(f"select {truth} {wins}, {kind} {a}, {kind} {b}")
+
+    def offset(self, address: Address) -> str:
+        terms = [(self.turn, address.per_turn), (self.item, address.per_item)]
+        if address.period:
+            terms[1] = (self.let(f"urem i64 {self.item}, {address.period}"), address.per_item)
+            terms.append((self.let(f"udiv i64 {self.item}, {address.period}"), address.per_period))
+        if address.table is not None:
+            pointer = self.pointer(address.table, Address(per_turn=address.table_turn, per_item=1))
+            terms.append((self.let(f"sext i32 {self.let(f'load i32, ptr {pointer}')} to i64"), 1))
+        total = str(address.base)
+        for counter, factor in terms:
+            if factor:
+                total = self.let(f"add nsw i64 {total}, {self.let(f'mul nsw i64 {counter}, {factor}')}")
+        return total
+
+    def pointer(self, buffer: Buffer, address: Address, cell: str | None = None) -> str:
+        if buffer.place == "local" and buffer not in self.pointers:
+            self.pointers[buffer] = self.variable(f"[{buffer.pitch} x {_cell(buffer.dtype)}]")
+        base = self.pointers.get(buffer) or self.let(f"getelementptr i8, ptr {self.pool}, i64 {buffer.number}")
+        return self.let(f"getelementptr {cell or _cell(buffer.dtype)}, ptr {base}, i64 {self.offset(address)}")
+
+    def store(self, stage: Stage, result: str) -> None:
+        for buffer in stage.targets:
+            kind = self.vector(_cell(buffer.dtype))
+            narrow = not buffer.dtype.is_floating_point and buffer.dtype != torch.int64
+            value = self.let(f"trunc {self.kind(False)} {result} to {kind}") if narrow else result
+            self.lines.append(f"store {kind} {value}, ptr {self.pointer(buffer, stage.address)}, align 1")
+
+    def evaluate(self, stage: Stage) -> str:
+        names: dict[Value, str] = {}
+        for value in stage.values:
+            names[value] = self.compute(value, [names[operand] for operand in value.operands])
+        return names[stage.values[-1]]
+
+    def compute(self, value: Value, operands: list[str]) -> str:
+        op, kind, truth = value.op, self.kind(value.floating), self.vector("i1")
+        if op == "literal":
+            return self.splat(_number(value.literal, value.floating), "float" if value.floating else "i64")
+        if op == "load":
+            return self.load(value)
+        if op == "lookup":
+            return self.lookup(value, self.lane(operands[0], "i64", 0))
+        if op in LIBRARY_FUNCTIONS:
+            return self.library(op, operands)
+        if op in ("abs", "sqrt"):
+            suffix = "f32" if self.lanes == 1 else f"v{self.lanes}f32"
+            return self.call(f"llvm.{'fabs' if op == 'abs' else op}.{suffix}", kind, *operands)
+        if op in ("max", "min"):
+            return self.extreme(op, value.floating, *operands)
+        if op in _COMPARISONS:
+            floating = value.operands[0].floating
+            test = f"fcmp {_COMPARISONS[op][0]}" if floating else f"icmp {_COMPARISONS[op][1]}"
+            holds = self.let(f"{test} {self.kind(floating)} {', '.join(operands)}")
+            return self.let(f"zext {truth} {holds} to {kind}")
+        if op == "where":
+            holds = self.let(f"icmp ne {self.kind(False)} {operands[0]}, zeroinitializer")
+            return self.let(f"select {truth} {holds}, {kind} {operands[1]}, {kind} {operands[2]}")
+        if op == "float":
+            return self.let(f"sitofp {self.kind(False)} {operands[0]} to {kind}")
+        if op == "int":  # frozen, so that a NaN is some number, which a lookup's check then sees
+            return self.let(f"freeze {kind} {self.let(f'fptosi {self.kind(True)} {operands[0]} to {kind}')}")
+        if op == "remainder":
+            rest = self.let(f"srem {kind} {', '.join(operands)}")
+            negative = self.let(f"icmp slt {kind} {rest}, zeroinitializer")
+            raised = self.let(f"add {kind} {rest}, {operands[1]}")
+            return self.let(f"select {truth} {negative}, {kind} {raised}, {kind} {rest}")
+        return self.let(f"{(_FLOAT if value.floating else _INTEGER)[op]} {kind} {', '.join(operands)}")
+
+    def load(self, value: Value) -> str:
+        assert value.buffer is not None
+        (address,), dtype, cell = value.addresses, value.buffer.dtype, _cell(value.buffer.dtype)
+        pointer = self.pointer(value.buffer, address)
+        loaded = self.let(f"load {self.vector(cell) if address.run else cell}, ptr {pointer}, align 1")
+        loaded = loaded if address.run else self.splat(loaded, cell)
+        if value.floating or dtype == torch.int64:
+            return loaded
+        return self.let(f"{'sext' if dtype.is_signed else 'zext'} {self.vector(cell)} {loaded} to {self.kind(False)}")
+
+    def lookup(self, value: Value, row: str) -> str:
+        """A bad id raises the flag, and reads row 0 instead."""
+        assert value.buffer is not None
+        entry = self.pointer(value.buffer, value.addresses[0], "{ptr, i32, i32}")
+        fields = [self.let(f"getelementptr i8, ptr {entry}, i64 {offset}") for offset in (8, 12)]
+        stride, length = (self.let(f"zext i32 {self.let(f'load i32, ptr {field}')} to i64") for field in fields)
+        good, label = self.let(f"icmp ult i64 {row}, {length}"), f"bad{len(self.lines)}"
+        self.lines += [f"br i1 {good}, label %{label}end, label %{label}", f"{label}:"]
+        flag = self.word(BAD_ID)
+        self.lines += [f"store i64 1, ptr {flag}", f"br label %{label}end", f"{label}end:"]
+        start = self.let(f"mul i64 {self.let(f'select i1 {good}, i64 {row}, i64 0')}, {stride}")
+        cell = self.let(f"add i64 {start}, {self.offset(value.addresses[1])}")
+        pointer = self.let(f"getelementptr float, ptr {self.let(f'load ptr, ptr {entry}')}, i64 {cell}")
+        return self.let(f"load {self.kind(True)}, ptr {pointer}, align 4")
+
+    def library(self, op: str, operands: list[str]) -> str:
+        """Through SLEEF's vector functions, which PyTorch uses too, or else lane by lane through C's."""
+        kind, width = self.kind(True), self.library_lanes
+        if self.lanes == 1:
+            return self.call(f"{op}f", "float", *operands)
+        result = "poison"
+        for first in range(0, self.lanes, width or 1):
+            if width:
+                wide = f"<{width} x float>"
+                picks = ", ".join(f"i32 {min(first + n, self.lanes - 1)}" for n in range(width))
+                parts = [
+                    self.let(f"shufflevector {kind} {x}, {kind} poison, <{width} x i32> <{picks}>") for x in operands
+                ]
+                answer = self.call(f"Sleef_{op}f{width}_u10", wide, *parts)
+                lanes = [self.let(f"extractelement {wide} {answer}, i32 {n}") for n in range(min(width, self.lanes))]
+            else:
+                lanes = [self.call(f"{op}f", "float", *(self.lane(x, "float", first) for x in operands))]
+            for number, lane in enumerate(lanes, first):
+                result = self.let(f"insertelement {kind} {result}, float {lane}, i32 {number}")
+        return result

@@ -1,0 +1,243 @@
+"""From the traced graph of tensors to the graph of one row."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, fx
+
+from kernels.dpiframe.fallback import Fallback, Shape
+from kernels.dpiframe.graph import Graph, Layout
+from kernels.dpiframe.operators import MOVES, OPERATORS
+from kernels.dpiframe.rows import DTYPES, NotFusibleError, Rows, elements_of, lookup
+from kernels.dpiframe.trace import PROBE_ROWS, Sized, UnsupportedError
+
+_ROW_SHIFT = 40  # while elements are moved, the bits above this hold their row, counted from 1; constants have 0
+_VIEWS = ("view", "_unsafe_view", "_reshape_alias")
+_FACTORIES = ("new_zeros", "new_ones", "new_full", "new_empty")  # take nothing but a type from their tensor
+
+
+def lower(traced: fx.Graph, shared: Sequence[bool], device: torch.device) -> tuple[Graph, list[Shape]]:
+    """The graph, and the shapes of its outputs."""
+    lowering = _Lowering(Graph(device))
+    graph = lowering.graph
+    *body, last = traced.nodes
+    for number, node in enumerate(body):
+        if node.op == "placeholder":
+            shape = _shape(node)
+            source = graph.add("input", shape.dtype, int(np.prod(shape.one_row)), detail=number)
+            source.shared = shared[number]
+            lowering.values[node] = Rows(graph, source.elements.reshape(shape.one_row), 0, shape.dtype)
+    needed = _needed(last)
+    for node in body:
+        if node in needed and node.op != "placeholder":
+            lowering.visit(node, needed)
+    shapes = []
+    for number, output in enumerate(last.args[0]):
+        rows = lowering.value(output)
+        if not isinstance(rows, Rows) or not rows.elements.size:
+            raise UnsupportedError("an output is empty, or has no row for each row of the batch")
+        shapes.append(_shape(output))
+        layout = Layout(np.arange(rows.elements.size), rows.elements.size)
+        graph.outputs.append(graph.add("output", shapes[number].dtype, layout.pitch, [rows.elements.ravel()], layout))
+        graph.outputs[number].shared = False
+    return graph, shapes
+
+
+def _needed(last: fx.Node) -> set[fx.Node]:
+    needed = set(last.all_input_nodes)
+    for node in reversed(last.graph.nodes):
+        if node in needed and node.meta["varies"]:
+            needed.update(node.all_input_nodes)
+    return needed
+
+
+def _shape(node: fx.Node, place: int | None = None) -> Shape:
+    first, second = (value if place is None else value[place] for value in node.meta["values"])
+    axes = [axis for axis, (a, b) in enumerate(zip(first.shape, second.shape, strict=False)) if a != b]
+    if len(axes) != 1 or first.shape[axes[0]] * PROBE_ROWS[1] != second.shape[axes[0]] * PROBE_ROWS[0]:
+        raise UnsupportedError(f"{node.target} mixes the rows of a batch")
+    if first.dtype not in DTYPES:
+        raise UnsupportedError(f"it computes in {first.dtype}")
+    one_row = tuple(size // PROBE_ROWS[0] if axis in axes else size for axis, size in enumerate(first.shape))
+    return Shape(one_row, axes[0], first.dtype)
+
+
+def _name(node: fx.Node) -> str:
+    return str(getattr(getattr(node.target, "overloadpacket", node.target), "__name__", node.target))
+
+
+class _Lowering:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.values: dict[fx.Node, Any] = {}
+
+    def visit(self, node: fx.Node, needed: set[fx.Node]) -> None:
+        name = _name(node)
+        if name in _FACTORIES:
+            node.meta["varies"] = False
+            if name == "new_empty":
+                node.meta["values"] = tuple(map(torch.zeros_like, node.meta["values"]))
+        if not node.meta["varies"]:
+            return
+        if name == "__getitem__":
+            whole, place = node.args
+            assert isinstance(whole, fx.Node)
+            self.values[node] = self.values[whole][place]
+            return
+        single = isinstance(node.meta["values"][0], Tensor)
+        places: list[Any] = [None] if single else [user.args[1] for user in node.users if user in needed]
+        shapes = {place or 0: _shape(node, place) for place in places}
+        try:
+            results = self._move(node, name, shapes) if name in MOVES else self._compute(node, name, shapes)
+        except NotFusibleError:
+            results = self._fall_back(node, shapes)
+        self.values[node] = results[0] if single else results
+
+    def value(self, node: fx.Node) -> Any:
+        """`Rows`, or a constant tensor. A constant with a row for each row of the batch counts as `Rows`."""
+        if node not in self.values:
+            first, second = node.meta["values"]
+            if first.shape == second.shape:
+                if first is not second and not torch.equal(first, second) and not _all_overwritten(node):
+                    raise UnsupportedError("a constant in it changes with the batch size")
+                self.values[node] = first.detach()
+            else:
+                shape = _shape(node)
+                rows = shape.by_row(second, PROBE_ROWS[1])
+                if not _all_overwritten(node) and not torch.equal(rows, rows[:1].expand_as(rows)):
+                    raise UnsupportedError("it uses the position of a row in the batch")
+                self.values[node] = Rows(
+                    self.graph, elements_of(self.graph, rows[0], shape.dtype), shape.axis, shape.dtype
+                )
+        return self.values[node]
+
+    def _compute(self, node: fx.Node, name: str, shapes: dict[int, Shape]) -> dict[int, Rows]:
+        if name not in OPERATORS or any(isinstance(leaf, Sized) for leaf in _leaves((node.args, node.kwargs))):
+            raise NotFusibleError
+        arguments: list[Any] = list(node.args)
+        if "embedding_bag" in name:
+            arguments[2] = _step(arguments[2])
+        if name in ("bmm", "baddbmm"):
+            arguments[-2:] = map(_one_matrix, arguments[-2:])
+        positional, keywords = fx.node.map_arg((arguments, node.kwargs), self.value)
+        if not any(isinstance(leaf, Rows) for leaf in _leaves((positional, keywords))):
+            raise NotFusibleError
+        answer = OPERATORS[name](*positional, **keywords)
+        parts = answer if isinstance(answer, tuple) else (answer,)
+        if any(place >= len(parts) or parts[place].shape != shape.one_row for place, shape in shapes.items()):
+            raise NotFusibleError
+        return {place: parts[place].to(shape.dtype) for place, shape in shapes.items()}
+
+    def _move(self, node: fx.Node, name: str, shapes: dict[int, Shape]) -> dict[int, Rows]:
+        dtype = next(iter(shapes.values())).dtype
+        data = 2 if name in ("copy", "overwrite") else 1  # the leading arguments that hold elements, and not indices
+        indices = [leaf for leaf in _leaves(node.args[data:]) if isinstance(leaf, fx.Node)]
+        if any(index.meta["varies"] for index in indices):
+            return self._index_table(node, name, indices)
+        if any(isinstance(leaf, torch.dtype) for leaf in node.args):
+            raise NotFusibleError
+        _refuse_fixed_slice(node, name)
+        tagged = fx.node.map_arg(node.args[:data], lambda source: self._tagged(self.value(source), dtype))
+        rest = fx.node.map_arg(node.args[data:], lambda index: index.meta["values"][0].cpu())
+        rest = fx.node.map_aggregate(rest, lambda leaf: leaf.at(PROBE_ROWS[0]) if isinstance(leaf, Sized) else leaf)
+        operator: Any = node.target
+        answer = tagged[0].reshape(rest[0]) if name in _VIEWS else operator(*tagged, *rest, **node.kwargs)
+        results = {}
+        for place, shape in shapes.items():
+            rows = shape.by_row(answer if isinstance(answer, Tensor) else answer[place], PROBE_ROWS[0]).numpy()
+            elements, varying = rows[0] & ((1 << _ROW_SHIFT) - 1), rows[0] >> _ROW_SHIFT != 0
+            if any((row != elements + varying * (number << _ROW_SHIFT)).any() for number, row in enumerate(rows, 1)):
+                raise UnsupportedError(f"{node.target} mixes the rows of a batch")
+            results[place] = Rows(self.graph, elements, shape.axis, dtype)
+        return results
+
+    def _tagged(self, value: Any, dtype: torch.dtype) -> Tensor:
+        elements = elements_of(self.graph, value, dtype)
+        if not isinstance(value, Rows):
+            return torch.from_numpy(np.array(elements))
+        rows = [elements + (number << _ROW_SHIFT) for number in range(1, PROBE_ROWS[0] + 1)]
+        return torch.from_numpy(np.concatenate(rows, value.axis))
+
+    def _index_table(self, node: fx.Node, name: str, indices: list[fx.Node]) -> dict[int, Rows]:
+        """`table[ids]` and `table.index_select(0, ids)` are lookups too. The first may count from the end."""
+        source, selector = node.args[:2]
+        assert isinstance(source, fx.Node)
+        table, ids = self.value(source), self.value(indices[0])
+        first_axis = selector == [indices[0]] if name == "index" else name == "index_select" and selector == 0
+        if not first_axis or not isinstance(table, Tensor) or ids.dtype not in (torch.int32, torch.int64):
+            raise NotFusibleError
+        if name == "index":
+            ids = OPERATORS["where"](OPERATORS["lt"](ids, 0), ids + len(table), ids)
+        rows = lookup(table.reshape(len(table), -1), ids)
+        return {0: replace(rows, elements=rows.elements.reshape(*ids.shape, *table.shape[1:]))}
+
+    def _fall_back(self, node: fx.Node, shapes: dict[int, Shape]) -> dict[int, Rows]:
+        operands: list[Rows] = []
+
+        def argument(source: fx.Node) -> Any:
+            value = self.value(source)
+            if not isinstance(value, Rows):
+                return value
+            operands.append(value)
+            return Shape(value.shape, value.axis, value.dtype)
+
+        operator: Any = node.target
+        call = Fallback(operator, fx.node.map_arg((node.args, node.kwargs), argument), shapes)
+        if torch.Tag.dynamic_output_shape in operator.tags and _name(node) != "index":
+            raise UnsupportedError(f"the shape that {operator} gives depends on the data")
+        inputs = [Shape(x.shape, x.axis, x.dtype) for x in operands]
+        if not all(x.elements.size for x in operands) or not call.keeps_rows_apart(inputs, self.graph.device):
+            raise UnsupportedError(f"{operator} mixes the rows of a batch, or has an empty input")
+        copies = []
+        for x in operands:
+            layout = Layout(np.arange(x.elements.size), x.elements.size)
+            copies.append(self.graph.add("copy", x.dtype, layout.pitch, [x.elements.ravel()], layout))
+        shared = all(copy.shared for copy in copies)
+        for copy in copies:
+            copy.shared = shared
+        step = self.graph.add("torch", torch.int64, 1, [copy.elements for copy in copies], call)
+        results = {}
+        for place, shape in shapes.items():
+            result = self.graph.add("result", shape.dtype, int(np.prod(shape.one_row)), [step.elements], place)
+            results[place] = Rows(self.graph, result.elements.reshape(shape.one_row), shape.axis, shape.dtype)
+        return results
+
+
+def _leaves(value: Any) -> list[Any]:
+    leaves: list[Any] = []
+    fx.node.map_aggregate(value, leaves.append)
+    return leaves
+
+
+def _all_overwritten(node: fx.Node) -> bool:
+    """Whether the node is `torch.empty`, or a view of it, whose contents mean nothing."""
+    while node.all_input_nodes and _name(node) in MOVES:
+        node = node.all_input_nodes[0]
+    return _name(node) in ("empty", "empty_like", "empty_strided")
+
+
+def _step(offsets: fx.Node) -> int | None:
+    """The one length of all bags, if they have one."""
+    values = offsets.meta["values"][1]
+    if offsets.meta["varies"] or len(values) < 2:
+        return None
+    step = int(values[1])
+    return step if step and values.tolist() == list(range(0, step * len(values), step)) else None
+
+
+def _one_matrix(node: fx.Node) -> Any:
+    """A constant matrix that was expanded over the batch is that matrix."""
+    value = node.meta["values"][0]
+    return value[0].detach() if not node.meta["varies"] and value.stride(0) == 0 else node
+
+
+def _refuse_fixed_slice(node: fx.Node, name: str) -> None:
+    """`x[:100]` keeps all rows of a small batch, and not of a large one."""
+    if name == "slice" and len(node.args) > 3 and isinstance(node.args[3], int) and node.args[3] < 2**62:
+        source, dim = node.args[:2]
+        assert isinstance(source, fx.Node)
+        if len({value.shape[dim] for value in source.meta["values"]}) > 1:
+            raise UnsupportedError("it takes a fixed number of rows from the batch")

@@ -1,0 +1,259 @@
+"""The ATen operators that fuse, each written with the primitives of `rows`. A function has its operator's arguments."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernels.dpiframe.rows import NotFusibleError, Rows, apply, elements_of, lookup, product
+
+# A product of two varying matrices fuses up to this many multiplications a row. Past it, a library is faster.
+_FUSED_MULTIPLICATIONS = 8192
+
+
+def _real(op: str, x: Rows) -> Rows:
+    return apply(op, x, floating=True)
+
+
+def _where(condition: Any, chosen: Any, other: Any) -> Rows:
+    return apply("where", condition, chosen, other)
+
+
+def _sum(op: str, a: Any, b: Any, alpha: float = 1) -> Rows:
+    return apply(op, a, b if alpha == 1 else b * alpha)
+
+
+def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Rows:
+    if rounding_mode == "floor":
+        return apply("quotient", a - _remainder(a, b), b)
+    if rounding_mode is not None:
+        raise NotFusibleError
+    return apply("div", a, b, floating=True)
+
+
+def _remainder(a: Any, b: Any) -> Rows:
+    """Only by a positive constant, which cannot trap."""
+    if isinstance(b, Rows) or a.dtype.is_floating_point:
+        raise NotFusibleError
+    divisor = torch.as_tensor(b)
+    if divisor.is_floating_point() or not bool((divisor > 0).all()):
+        raise NotFusibleError
+    return apply("remainder", a, b)
+
+
+def _power(x: Any, exponent: Any) -> Rows:
+    if isinstance(exponent, int | float) and exponent in (1, 2, 3):
+        base = x.to(torch.float32) if isinstance(exponent, float) else x
+        return math.prod([base] * (int(exponent) - 1), start=base)
+    if not getattr(x, "dtype", torch.int64).is_floating_point:
+        raise NotFusibleError
+    return apply("pow", x, exponent)
+
+
+def _clamp(x: Any, min: Any = None, max: Any = None) -> Rows:
+    x = x if min is None else apply("max", x, min)
+    return x if max is None else apply("min", x, max)
+
+
+def _logical(op: str, a: Any, b: Any) -> Rows:
+    if any(getattr(x, "dtype", None) != torch.bool for x in (a, b)):
+        raise NotFusibleError
+    return apply(op, a, b)
+
+
+def _sigmoid(x: Rows) -> Rows:
+    return _divide(1.0, _real("exp", x * -1.0) + 1.0)
+
+
+def _leaky_relu(x: Rows, slope: Any = 0.01) -> Rows:
+    return _where(apply("lt", 0.0, x), x, x * slope)
+
+
+def _elu(x: Rows, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Rows:
+    return _where(apply("lt", 0.0, x), x, _real("expm1", x * input_scale) * alpha) * scale
+
+
+def _gelu(x: Rows, approximate: str = "none") -> Rows:
+    if approximate == "tanh":
+        return x * 0.5 * (_real("tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1.0)
+    return x * 0.5 * (_real("erf", x * math.sqrt(0.5)) + 1.0)
+
+
+def _softplus(x: Rows, beta: float = 1, threshold: float = 20) -> Rows:
+    return _where(apply("lt", threshold, x * beta), x, _real("log1p", _real("exp", x * beta)) / beta)
+
+
+def _softmax(x: Rows, dim: int, half_to_float: bool = False, *, log: bool = False) -> Rows:
+    shifted = x - x.reduce("amax", dim)
+    powers = _real("exp", shifted)
+    total = powers.reduce("sum", dim)
+    return shifted - _real("log", total) if log else powers / total
+
+
+def _extreme(x: Rows, dim: Any = None, keepdim: bool = False, *, sign: int = 1) -> Rows:
+    return x.reduce("amax", dim, keepdim) if sign > 0 else (x * -1).reduce("amax", dim, keepdim) * -1
+
+
+def _norm(x: Rows, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Rows:
+    if ord != 2:
+        raise NotFusibleError
+    return _real("sqrt", (x * x).reduce("sum", dim, keepdim))
+
+
+def _layer_norm(x: Rows, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Rows]:
+    dims = range(-len(shape), 0)
+    centred = x - x.mean(dims)
+    y = centred * _divide(1.0, _real("sqrt", (centred * centred).mean(dims) + eps))
+    y = y if weight is None else y * weight
+    return (y if bias is None else y + bias,)
+
+
+def _batch_norm(
+    x: Rows, weight: Any, bias: Any, mean: Any, variance: Any, training: bool, momentum: float, eps: float
+) -> tuple[Rows]:
+    if training or any(isinstance(value, Rows) for value in (weight, bias, mean, variance)):
+        raise NotFusibleError
+    channels = (-1, *[1] * (len(x.shape) - 2))
+    scale = (variance.double() + eps).rsqrt() * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - mean * scale
+    return (x * scale.view(channels) + shift.view(channels),)
+
+
+def _embedding_bag(
+    weight: Tensor,
+    ids: Rows,
+    offsets: Any,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Any = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> tuple[Rows]:
+    """Bags of one fixed length. `offsets` arrives as the step between them."""
+    if not isinstance(offsets, int) or ids.shape[0] % offsets:
+        raise NotFusibleError
+    bags = replace(ids, elements=ids.elements.reshape(-1, offsets))
+    vectors = lookup(weight, bags)
+    if per_sample_weights is not None:
+        vectors = vectors * replace(per_sample_weights, elements=per_sample_weights.elements.reshape(*bags.shape, 1))
+    if padding_idx < 0:
+        return (vectors.mean(1, False) if mode == 1 else vectors.reduce("amax" if mode else "sum", 1, False),)
+    real = apply("ne", bags, padding_idx)
+    count = real.reduce("sum", 1)
+    if mode == 2:
+        largest = _where(real.unsqueeze(2), vectors, -math.inf).reduce("amax", 1, False)
+        return (_where(apply("ne", count, 0), largest, 0.0),)
+    total = _where(real.unsqueeze(2), vectors, 0.0).reduce("sum", 1, False)
+    return (total / _clamp(count, 1) if mode == 1 else total,)
+
+
+def _matmul(a: Any, b: Any) -> Rows:
+    """`mm` and `bmm`."""
+    if not isinstance(a, Rows):
+        return _matmul(b.transpose(), a.mT).transpose()
+    if isinstance(b, Tensor):
+        if b.dim() == 2 or len(b) == 1 or b.stride(0) == 0:
+            return product(a, b.mT if b.dim() == 2 else b[0].mT)
+        if a.axis != 1:
+            raise NotFusibleError
+        parts = [product(replace(a, elements=x, axis=0), w.mT).elements for x, w in zip(a.elements, b, strict=True)]
+        return replace(a, elements=np.stack(parts))
+    if len(a.shape) != 3 or a.axis or b.axis or a.elements.size * b.shape[2] > _FUSED_MULTIPLICATIONS:
+        raise NotFusibleError
+    return (a.unsqueeze(2) * b.transpose().unsqueeze(1)).reduce("sum", -1, keepdim=False)
+
+
+def _addmm(bias: Any, a: Any, b: Any, beta: float = 1, alpha: float = 1) -> Rows:
+    if beta != 1 or alpha != 1 or not (isinstance(a, Rows) or isinstance(b, Rows)):
+        raise NotFusibleError
+    return _matmul(a, b) + bias
+
+
+def _matvec(matrix: Any, vector: Any) -> Rows:
+    return apply("mul", matrix, vector).reduce("sum", 1, keepdim=False)
+
+
+def _cast(x: Rows, dtype: Any = None, device: Any = None, **placement: Any) -> Rows:
+    if device is not None and torch.device(device).type != x.graph.device.type:
+        raise NotFusibleError
+    return x.to(dtype or x.dtype)
+
+
+def _filled(x: Rows, fill: Any, dtype: Any = None, **placement: Any) -> Rows:
+    if isinstance(fill, Rows):
+        raise NotFusibleError
+    dtype = dtype or x.dtype
+    return replace(x, elements=np.broadcast_to(elements_of(x.graph, fill, dtype), x.shape), dtype=dtype)
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    **{op: partial(_real, op) for op in ("exp", "expm1", "log", "log1p", "sqrt", "tanh", "erf")},
+    **{op: partial(apply, op) for op in ("mul", "lt", "le", "eq", "ne", "where")},
+    "add": partial(_sum, "add"),
+    "sub": partial(_sum, "sub"),
+    "rsub": lambda a, b, alpha=1: _sum("sub", b, a, alpha),
+    "div": _divide,
+    "floor_divide": partial(_divide, rounding_mode="floor"),
+    "remainder": _remainder,
+    "pow": _power,
+    "neg": lambda x: x * -1,
+    "abs": lambda x: apply("abs", x) if x.dtype.is_floating_point else apply("max", x, x * -1),
+    "reciprocal": partial(_divide, 1.0),
+    "rsqrt": lambda x: _divide(1.0, _real("sqrt", x)),
+    "gt": lambda a, b: apply("lt", b, a),
+    "ge": lambda a, b: apply("le", b, a),
+    "isnan": lambda x: apply("ne", x, x),
+    "maximum": partial(apply, "max"),
+    "minimum": partial(apply, "min"),
+    "clamp": _clamp,
+    "clamp_min": _clamp,
+    "clamp_max": lambda x, max: _clamp(x, None, max),
+    "hardtanh": lambda x, low=-1.0, high=1.0: _clamp(x, low, high),
+    "masked_fill": lambda x, mask, value: _where(mask, value, x),
+    "logical_not": lambda x: apply("eq", x, 0),
+    "bitwise_not": lambda x: _logical("ne", x, torch.tensor(True)),
+    **dict.fromkeys(("logical_and", "bitwise_and"), partial(_logical, "min")),
+    **dict.fromkeys(("logical_or", "bitwise_or"), partial(_logical, "max")),
+    "relu": lambda x: apply("max", x, 0),
+    "sigmoid": _sigmoid,
+    "silu": lambda x: x * _sigmoid(x),
+    "leaky_relu": _leaky_relu,
+    "_prelu_kernel": _leaky_relu,
+    "elu": _elu,
+    "gelu": _gelu,
+    "softplus": _softplus,
+    "_softmax": _softmax,
+    "_log_softmax": partial(_softmax, log=True),
+    "sum": lambda x, dim=None, keepdim=False, dtype=None: x.to(dtype or x.dtype).reduce("sum", dim, keepdim),
+    "mean": lambda x, dim=None, keepdim=False, dtype=None: x.to(dtype or x.dtype).mean(dim, keepdim),
+    "amax": _extreme,
+    "amin": partial(_extreme, sign=-1),
+    "max": lambda x, dim=None, keepdim=False: (_extreme(x, dim, keepdim),),
+    "min": lambda x, dim=None, keepdim=False: (_extreme(x, dim, keepdim, sign=-1),),
+    "linalg_vector_norm": _norm,
+    "native_layer_norm": _layer_norm,
+    **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm"), _batch_norm),
+    "embedding": lambda weight, ids, *training, **options: lookup(weight, ids),
+    **dict.fromkeys(("_embedding_bag", "_embedding_bag_forward_only"), _embedding_bag),
+    **dict.fromkeys(("mm", "bmm"), _matmul),
+    **dict.fromkeys(("addmm", "baddbmm"), _addmm),
+    "mv": _matvec,
+    "_to_copy": _cast,
+    **dict.fromkeys(("fill", "full_like"), _filled),
+    **dict.fromkeys(("zero", "zeros_like", "empty_like"), partial(_filled, fill=0)),
+    "ones_like": partial(_filled, fill=1),
+}
+
+# These only move elements. They are run on the elements' numbers, which tells where each one goes.
+MOVES = {
+    *("view", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze", "expand", "repeat", "unfold"),
+    *("t", "transpose", "permute", "flip", "roll", "diagonal", "clone", "alias", "detach", "copy"),
+    *("select", "slice", "split", "split_with_sizes", "unsafe_split", "unbind", "cat", "stack"),
+    *("index", "index_select", "gather", "overwrite"),
+}
