@@ -8,8 +8,8 @@ from typing import Any
 _WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
 NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
-_YES = ("1", "true", "t", "yes", "y", "on", "wahr", "ja", "vrai", "oui", "verdadero", "verdadeiro", "vero", "waar")
-_NO = ("0", "false", "f", "no", "n", "off", "falsch", "nein", "faux", "non", "falso", "onwaar")
+_YES = ("true", "t", "yes", "y", "on", "wahr", "ja", "vrai", "oui", "verdadero", "verdadeiro", "vero", "waar")
+_NO = ("false", "f", "no", "n", "off", "falsch", "nein", "faux", "non", "falso", "onwaar")
 _TRUTHS = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
 
 
@@ -46,7 +46,9 @@ def as_number(value: Any) -> float | None:
 
 def as_boolean(value: Any) -> bool | None:
     """A yes or a no, as people and spreadsheets in several languages spell them, or None for anything else."""
-    return _TRUTHS.get((as_text(value.strip() if isinstance(value, str) else value) or "").lower())
+    text = (as_text(value) or "").strip().lower()
+    number = as_number(text)
+    return bool(number) if number in (0, 1) else _TRUTHS.get(text)
 
 
 def as_list(value: Any, separator: str | None = None) -> list[Any]:

@@ -1,6 +1,7 @@
 """The type of one column, from its name and a sample of its values."""
 
 import re
+import unicodedata
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,10 +13,11 @@ from towers.columns import history_column, list_column, number_column, text_colu
 from towers.schema import FieldType
 from towers.tables.arrays import Column, count, is_list, matching, plain, whole
 from towers.tables.names import name_words, names_a_code, names_a_history, names_a_list, names_an_id, vocabulary
-from towers.tables.spelling import MISSING_WORDS, MOSTLY
+from towers.tables.spelling import MISSING_WORDS, is_most
 
 _ENOUGH_ROWS = 20  # below this, values that all differ say nothing
 _FEW_VALUES = 20
+_MOST_KEYWORDS = 300
 _QUANTITIES = vocabulary(
     "age price cost amount count cnt num total sum mean avg average score rating rate ratio income salary revenue "
     "spend budget bid cpc cpm ctr cvr weight length width height duration seconds minutes hours days weeks months "
@@ -57,14 +59,14 @@ def infer_kind(column: Column, name: str, ad_ids: pa.Array | None, in_log: bool)
     values = text.filter(pc.invert(matching(text, MISSING_WORDS)))
     numbers = number_column(values)
     numbers = numbers[~np.isnan(numbers)]
-    if len(numbers) and len(numbers) >= min(MOSTLY * len(values), max(len(values) - 1, 2)):
+    if len(numbers) and is_most(len(numbers), len(values)):
         if _is_amount(numbers, values, name):
             return Kind("numeric")
     elif not names_a_code(name) and _has_units(values):
         return Kind(
             "categorical", doubt=f"holds numbers with units, such as {values[0].as_py()!r}, so it is categorical"
         )
-    return Kind("categorical", unfit=_why_unfit(text, in_log))
+    return Kind("categorical", unfit=_why_unfit(text, in_log), doubt=None if names_an_id(name) else _respellings(text))
 
 
 def holds_times(column: Column, name: str) -> bool:
@@ -73,7 +75,7 @@ def holds_times(column: Column, name: str) -> bool:
         return True
     if len(array) and not _TIME_WORDS.isdisjoint(name_words(name)) and (number_column(array) > 3e8).all():
         return True
-    return _share(text_column(array).drop_null(), _DATE) >= MOSTLY
+    return _share(text_column(array).drop_null(), _DATE) >= 0.8
 
 
 def _share(text: pa.Array, pattern: str) -> float:
@@ -115,6 +117,19 @@ def _has_units(text: pa.Array) -> bool:
         len(text.unique()) > _FEW_VALUES
         and _share(text, r"\pS?-?[\d.,]*\d(\pZ\pL{1,4}|\pZ?(\pS|%|k?g|[cmk]?m))|\pS[\d.,]+") > 0.9
     )
+
+
+def _respellings(text: pa.Array) -> str | None:
+    """A warning if a column of keywords spells one of them in two ways, which a rule would tell apart."""
+    values = text.unique()
+    seen: dict[str, str] = {}
+    for value in values.to_pylist() if len(values) <= _MOST_KEYWORDS else ():
+        other = seen.setdefault(unicodedata.normalize("NFKC", value).casefold().strip().removesuffix("."), value)
+        if other != value:
+            return f"has both {other!a} and {value!a}, which models and rules take as different values"
+        if not unicodedata.is_normalized("NFC", value):
+            return f"has accents as separate characters, as in {value!a}, so typed text will not match it"
+    return None
 
 
 def _why_unfit(text: pa.Array, in_log: bool) -> str | None:

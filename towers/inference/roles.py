@@ -53,6 +53,9 @@ def infer_schema(
     """The keys and fields of these samples. `ad_columns` names the events' columns that describe the ad."""
     samples = {"ads": ads, "users": users, "events": events}
     survey = _Survey(notes=[note for table in samples.values() if table is not None for note in notes_of(table)])
+    survey.warnings += [
+        f"{title}: the table has no rows" for title, table in samples.items() if table is not None and not len(table)
+    ]
     ads = None if ads is None else _with_nested_fields(ads)
     survey.set_ignored(ignore, [table for table in (ads, users, events) if table is not None])
     if events is None and ad_columns:
@@ -174,7 +177,7 @@ class _Survey:
             role = "ignore" if role == "context" else "rules_only"
             fate = "it is ignored" if role == "ignore" else "rules can test it, but models do not learn from it"
             self.notes.append(f"{title}: {name} {kind.unfit}, so {fate}")
-        elif kind.doubt:
+        elif kind.doubt and len(column):
             self.warnings.append(f"{title}: {name} {kind.doubt}")
         self._keep(Field(name, kind.type, role, kind.separator), title)
 

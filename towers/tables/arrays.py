@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from itertools import islice
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-Column = pa.Array | pa.ChunkedArray
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 NO_TEXT = pa.scalar(None, pa.string())
 SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))
 """What `str.strip` removes."""

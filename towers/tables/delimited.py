@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any
 
@@ -18,6 +18,9 @@ from towers.tables.options import ReadOptions
 from towers.tables.places import Batch
 
 _SEPARATORS = ("\t", "\x01", ";", ",", "|")  # in a tie, the one that is rarest inside cells wins
+_FOOTER = re.compile(r"(```|\([0-9]+ rows?( affected)?\))\s*")  # as Markdown and SQL shells end a table
+_ESCAPED_QUOTE = re.compile(r'(?m)(?:^|[,;|\t])"[^"\n]*\\"[^",;|\t\n]')
+_DOUBLED_QUOTE = re.compile(r'[^\\",;|\t\n]""[^",;|\t\n]')
 _LONGEST_CELL = 1 << 26
 _HEAD_CHARACTERS = 1 << 18
 
@@ -29,7 +32,7 @@ class _Dialect:
     trim: bool = True
 
     def reader(self, lines: list[str], strict: bool = False) -> Any:
-        quoting = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
+        quoting: Any = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
         return csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=self.trim, strict=strict)
 
 
@@ -42,12 +45,15 @@ def delimited_batches(
     separator = options.separator
     if hint := re.match(r'"?sep=(.)"?\1*\n', text, re.IGNORECASE):
         separator, text, line = separator or hint[1], text[hint.end() :], line + 1
-    head = _lines(text[: text.find("\n", _HEAD_CHARACTERS) + 1 or None])
     if len(re.findall(r"[\x02-\x08\x0e-\x19]", text[:1000])) > 10 or text.startswith(
         ("\0", "<!DOCTYPE", "<html", "<?xml")
     ):
         raise InputError(f"{name}: is not a table: give CSV, TSV, JSON Lines, Parquet or an Excel workbook")
     quotes = options.quotes is not False
+    if quotes:
+        blocks = _with_doubled_quotes(chain([text], blocks))
+        text = next(blocks)
+    head = _lines(text[: text.find("\n", _HEAD_CHARACTERS) + 1 or None])
     dialect = _Dialect(separator or _find_separator(head, quotes, name), quotes, trim=not keep_text)
     reader = dialect.reader(head)
     rows, ends = [], [0]
@@ -70,9 +76,20 @@ def delimited_batches(
             rows, lines, rest = _parse_carefully(block, dialect, len(layout.names), name, line)
             columns = text_table(rows, len(layout.names))
         line += size - rest.count("\n")
-        yield body_batch(columns, layout, f"{name}, line", lines, keep_text, note)
+        batch = body_batch(columns, layout, f"{name}, line", lines, keep_text, note)
+        yield replace(batch, separator=dialect.separator)
     if rest:
         raise _open_quote(name, line)
+
+
+def _with_doubled_quotes(blocks: Iterator[str]) -> Iterator[str]:
+    """Spark and MySQL put a backslash before a quote inside a cell, which no file with doubled quotes can look like."""
+    escapes = False
+    for block in blocks:
+        escapes = escapes or (
+            '\\"' in block and bool(_ESCAPED_QUOTE.search(block)) and not _DOUBLED_QUOTE.search(block)
+        )
+        yield re.sub(r'(\\[\\"])', lambda escape: '""' if escape[0] == '\\"' else "\\", block) if escapes else block
 
 
 def _lines(text: str) -> list[str]:
@@ -102,7 +119,7 @@ def _find_separator(head: list[str], quotes: bool, name: str) -> str:
 
 def _parse_quickly(block: str, size: int, dialect: _Dialect, width: int) -> list[pa.Array] | None:
     """The columns, if each of the block's `size` lines is one whole row."""
-    if not size or (dialect.trim and f'{dialect.separator} "' in block):
+    if not size or (dialect.trim and ' "' in block and re.search(f'{re.escape(dialect.separator)} +"', block)):
         return None
     data = block.encode()
     names = [str(i) for i in range(width)]
@@ -142,10 +159,10 @@ def _parse_carefully(
         if len(row) >= width and not "".join(row[width:]).strip():
             rows.append(row[:width])
             starts.append(first_line + start)
-        elif "".join(row).strip():
+        elif "".join(row).strip() and not _FOOTER.fullmatch(lines[start]):
             advice = "put quotes around a cell that holds it" if len(row) > width else "complete or remove the line"
             raise InputError(
-                f"{name}, line {first_line + start}: has {len(row)} cells where the table has {width} columns, "
+                f"{name}, line {first_line + start}: the table has {width} columns and this line {len(row)}, "
                 f"in {lines[start].rstrip()!r:.60}. The separator is {dialect.separator!r}: {advice}, "
                 "or set read.separator or read.skip_rows"
             )

@@ -148,7 +148,7 @@ def _default_names(rows: Sequence[Row], name: str, options: ReadOptions, note: C
 
 def _is_units(rows: Sequence[Row]) -> bool:
     """Whether the first row has no key and no digit, and nothing but short words above columns of numbers."""
-    if len(rows) < 3 or not any(rows[0]) or rows[0][0] or re.search(r"[0-9]", "".join(rows[0])):
+    if len(rows) < 3 or not any(rows[0]) or rows[0][0].strip("-") or re.search(r"[0-9]", "".join(rows[0])):
         return False
     units = [[""] * i + [cell] for i, cell in enumerate(rows[0]) if cell]
     return all(len(unit[-1]) <= 12 and _heads_numbers(unit, rows[1:]) for unit in units)

@@ -178,7 +178,7 @@ def _expand(filesystem: Any, pattern: str, name: str) -> tuple[str, dict[str, An
         raise InputError(f"{name}: the server cannot be reached, or does not give this file")
     if not re.search(r"[*?[]", pattern):
         raise InputError(f"{name}: no such file or folder")
-    found = {}
+    found: dict[str, Any] = {}
     for path, info in filesystem.glob(pattern, detail=True).items():
         found |= filesystem.find(path, detail=True) if info["type"] == "directory" else {path: info}
     if not found:

@@ -17,6 +17,11 @@ class Batch:
     table: pa.Table
     where: str  # such as "ads.csv, line"
     lines: np.ndarray
+    separator: str | None = None  # of a text file, which hints at its locale
+
+    @property
+    def file(self) -> str:
+        return self.where.rpartition(", ")[0]
 
     def place(self, row: int) -> str:
         return f"{self.where} {self.lines[row]}"

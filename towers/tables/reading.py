@@ -141,10 +141,10 @@ class _Reading:
             known = known or name.strip()
             names.append(name if known in names or known in own else known)
         if len(set(names)) < len(names):
-            raise InputError(f"{batch.where.rpartition(', ')[0]}: two of its columns have the same name")
+            raise InputError(f"{batch.file}: two of its columns have the same name")
         if must_share and self._names and set(names).isdisjoint(self._names):
             raise InputError(
-                f"{batch.where.rpartition(', ')[0]}: has none of the columns of {self._parts[0].name}: "
+                f"{batch.file}: has none of the columns of {self._parts[0].name}: "
                 "keep one table in a folder, or set read.column_names if only the first part has a header"
             )
         self._names += [name for name in names if name not in self._names]

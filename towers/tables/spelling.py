@@ -11,6 +11,7 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -22,8 +23,6 @@ from towers.tables.places import Batch
 from towers.times import as_iso
 from towers.values import NUMBER
 
-MOSTLY = 0.8
-"""The share of a column's cells that must be numbers, or dates, for the others to count as strays."""
 MISSING_WORDS = r"(?i)n/?a|nan|null|none|unknown|-+|\?|\\N|#[a-z/0!?]+"
 
 _SAMPLE = 500
@@ -52,45 +51,46 @@ class Speller:
         """`again` reads the source afresh, for when the first rows leave the order of day and month open."""
         self._options, self._note, self._again = options, note, again
         self._marks: dict[str, str] = {}
+        self._others: set[str] = set()
+        self._voted: set[tuple[str, str]] = set()
         self._day_first: dict[str, bool | None] = {}
         self._serials: dict[str, bool] = {}
 
     def rewrite(self, batch: Batch, fractions: Collection[str] = ()) -> Batch:
         """`fractions` names the columns that are known to use a decimal point."""
         columns = {name: _composed(whole(batch.table[name]), name) for name in batch.table.column_names}
-        numbers = {name: column for name, column in columns.items() if _holds_numbers(column, name)}
+        numbers = {name: column for name, column in columns.items() if self._holds_numbers(column, name)}
         for name, column in numbers.items():
-            if name not in self._marks and name not in fractions and (mark := _decimal_mark(column)):
+            if (batch.file, name) not in self._voted and name not in fractions and (mark := _decimal_mark(column)):
                 self._marks[name] = mark
+                self._voted.add((batch.file, name))
         for name, column in numbers.items():
             mark = "." if name in fractions else self._settle_mark(column, name, batch)
             if mark == "," or not _is_plain(column):
                 columns[name] = self._rewrite_numbers(column, name, mark, batch)
             if self._serials.setdefault(name, _holds_serials(columns[name], name)):
-                self._note(f"{_file(batch)}, column {name}: read as dates that a spreadsheet counts in days")
+                self._note(f"{batch.file}, column {name}: read as dates that a spreadsheet counts in days")
                 columns[name] = map_distinct(columns[name], _serial_date)
-        dates = {
-            name: column for name, column in columns.items() if _mostly(column, _YEAR_LAST) and not names_a_code(name)
-        }
+        dates = {name: column for name, column in columns.items() if _are_dates(column, name)}
         for name in dates:
             day_first = self._settle_order(name, dates, batch)
             columns[name] = map_distinct(dates[name], partial(_iso_date, day_first=day_first))
         return replace(batch, table=pa.table(columns))
 
     def _settle_mark(self, column: pa.Array, name: str, batch: Batch) -> str:
-        if mark := self._options.decimal or self._marks.get(name):
-            return mark
         marks = set(self._marks.values())
-        if len(marks) == 1:
-            return marks.pop()
-        doubtful = pc.match_substring(column, ",").fill_null(False)
-        if not count(doubtful) and _drops_zeros_only_when_whole(column):
-            doubtful = matching(column, _EITHER_WAY)
-        elif (
-            not count(doubtful)
-            or count(matching(column, r".*\d,\d{3}\D*")) < count(doubtful)
-            or _drops_zeros_only_when_whole(column)
-        ):
+        if mark := self._options.decimal or self._marks.get(name) or (len(marks) == 1 and marks.pop()):
+            return mark
+        if not count(pc.match_substring_regex(column, "[.,]")):
+            return "."
+        # Beside 951, the likelier reading of 14,728 is a whole number too.
+        has_hundreds = count(matching(column, r"-?[1-9][0-9]{2}")) > 0
+        commas, points = (matching(column, rf"\D*[1-9]\d?\d?[{mark}]\d{{3}}\D*") for mark in ",.")
+        if count(commas) and not (batch.separator == "," and has_hundreds):
+            doubtful = commas
+        elif count(points) and (batch.separator in (";", None) or (has_hundreds and count(points) > 30)):
+            doubtful = points
+        else:
             return "."
         row = pc.index(doubtful, True).as_py()
         raise InputError(
@@ -99,15 +99,16 @@ class Speller:
         )
 
     def _rewrite_numbers(self, column: pa.Array, name: str, mark: str, batch: Batch) -> pa.Array:
-        cells = column.unique().drop_null().to_pylist()
-        currencies = {sign for cell in cells for sign in re.findall(_CURRENCY, cell)}
-        lists = any(_LIST.fullmatch(cell) and not _respell(cell, mark) for cell in cells)
-        if len(currencies) > 1 or lists:
-            return column
         rewritten = map_distinct(column, lambda cell: _respell(cell, mark) or cell)
         if not rewritten.equals(column):
-            self._note(f"{_file(batch)}, column {name}: read as numbers with {mark!r} before the decimals")
+            self._note(f"{batch.file}, column {name}: read as numbers with {mark!r} before the decimals")
         return rewritten
+
+    def _holds_numbers(self, column: pa.Array, name: str) -> bool:
+        """Once a column has shown itself to be something else, such as lists of ids, it stays so."""
+        if name not in self._others and (names_a_code(name) or names_a_list(name) or not _are_numbers(column)):
+            self._others.add(name)
+        return name not in self._others and column.null_count < len(column)
 
     def _settle_order(self, name: str, dates: dict[str, pa.Array], batch: Batch) -> bool | None:
         if self._options.day_first is not None:
@@ -122,7 +123,7 @@ class Speller:
                 )
                 order = next((order for order in later if order is not None), None)
             if order is not None:
-                self._note(f"{_file(batch)}, column {name}: read as dates with the {'day' if order else 'month'} first")
+                self._note(f"{batch.file}, column {name}: read as dates with the {'day' if order else 'month'} first")
             self._day_first[name] = order
         settled = self._day_first[name]
         if settled is not None and count(against := _shows_order(dates[name], not settled)):
@@ -149,10 +150,6 @@ def _iso_date(cell: str, day_first: bool | None) -> str:
     return as_iso(cell, day_first) or cell
 
 
-def _file(batch: Batch) -> str:
-    return batch.where.rpartition(", ")[0]
-
-
 def _composed(column: pa.Array, name: str) -> pa.Array:
     """With accents joined to their letters, as keyboards type them and macOS does not. Ids stay as they are."""
     if names_an_id(name) or pc.all(pc.string_is_ascii(column)).as_py() is not False:
@@ -160,24 +157,43 @@ def _composed(column: pa.Array, name: str) -> pa.Array:
     return map_distinct(column, partial(unicodedata.normalize, "NFC"))
 
 
-def _mostly(column: pa.Array, pattern: str) -> bool:
+def _sample(column: pa.Array) -> pa.Array:
     present = column.drop_null()
-    sample = present.take(pa.array(range(0, len(present), len(present) // _SAMPLE + 1), pa.int64()))
-    sample = sample.filter(pc.invert(matching(sample, MISSING_WORDS)))
-    return len(sample) > 0 and count(matching(sample, pattern)) >= min(MOSTLY * len(sample), max(len(sample) - 1, 2))
+    sample = present.take(np.arange(0, len(present), len(present) // _SAMPLE + 1))
+    return sample.filter(pc.invert(matching(sample, MISSING_WORDS)))
 
 
-def _holds_numbers(column: pa.Array, name: str) -> bool:
+def is_most(part: int, total: int) -> bool:
+    """Whether the rest are few enough to be strays: a fifth, or one in a short column."""
+    return part >= min(0.8 * total, max(total - 1, 2))
+
+
+def _are_dates(column: pa.Array, name: str) -> bool:
+    sample = _sample(column)
+    return len(sample) > 0 and is_most(count(matching(sample, _YEAR_LAST)), len(sample)) and not names_a_code(name)
+
+
+def _are_numbers(column: pa.Array) -> bool:
+    """Whether it could be a column of numbers in one currency. Ranges, versions and lists of numbers are not."""
+    sample = _sample(column)
+    if not is_most(count(matching(sample, _LOOSE_NUMBER)), len(sample)):
+        return False
+    others = sample.filter(pc.invert(matching(sample, NUMBER.pattern))).to_pylist()
+    unread = [cell for cell in others if not (_respell(cell, ".") or _respell(cell, ","))]
+    currencies = set(re.findall(_CURRENCY, " ".join(others)))
     return (
-        not names_a_code(name)
-        and not names_a_list(name)
-        and _mostly(column, _LOOSE_NUMBER)
-        and not _mostly(column, r"\d+[-.]\d+[-.]\d{1,2}([ .].*)?|\d\d?[-.]\d\d?[-.]\d{4}")
+        is_most(len(sample) - len(unread), len(sample))
+        and len(currencies) < 2
+        and not any(map(_LIST.fullmatch, unread))
     )
 
 
 def _is_plain(column: pa.Array) -> bool:
-    return count(matching(column, NUMBER.pattern)) == len(column) - column.null_count
+    try:
+        column.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return False
+    return True
 
 
 def _decimal_mark(column: pa.Array) -> str | None:
@@ -188,11 +204,6 @@ def _decimal_mark(column: pa.Array) -> str | None:
         fits = [mark for mark in ".," if _respell(cell, mark)]
         votes.update(fits if len(fits) == 1 else ())
     return max(".,", key=votes.__getitem__) if votes else None
-
-
-def _drops_zeros_only_when_whole(column: pa.Array) -> bool:
-    """Many cells such as `14,728` beside some such as `951`: decimals would have all three digits, or any number."""
-    return count(matching(column, _EITHER_WAY)) >= 30 and count(matching(column, r"-?[1-9][0-9]{1,2}")) > 0
 
 
 def _respell(cell: str, mark: str) -> str | None:
