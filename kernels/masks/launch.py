@@ -25,5 +25,5 @@ def grid(work: int, a_warp: int) -> tuple[int]:
 
 def on_device(array: np.ndarray, device: torch.device) -> Tensor:
     """An array that outlives the call, complete for every stream. PyTorch does little with uint32, so it is int32."""
-    array = np.require(array, requirements="CW")
+    array = np.require(array, requirements=["C", "W"])
     return torch.from_numpy(array.view(np.int32) if array.dtype == np.uint32 else array).to(device)

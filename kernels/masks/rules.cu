@@ -4,7 +4,7 @@ typedef unsigned int u32;
 typedef unsigned char u8;
 typedef long long i64;
 
-constexpr u32 NEGATE = 1, FLIP = 2, PUSH = 4, POP = 8, ALL = 0xffffffffu;
+constexpr u32 NEGATE = 1, FLIP = 2, PUSH = 4, POP = 8, IDLE = NEGATE, ALL = 0xffffffffu;
 constexpr int ATOM_SHIFT = 4, STACK = 16, LANES = 128;
 constexpr int STEPS_AHEAD = 4;  // loads that a thread has in flight
 constexpr int WORDS_AHEAD = 8;  // likewise; 8 words of a mask also fill a sector
@@ -153,7 +153,7 @@ extern "C" __global__ void run_many(
         for (int left = groups[group + 1] - groups[group]; left > 0; left -= STEPS_AHEAD, line += LANES * STEPS_AHEAD) {
             u32 ahead[STEPS_AHEAD], met[STEPS_AHEAD];
 #pragma unroll
-            for (int i = 0; i < STEPS_AHEAD; i++) ahead[i] = i < left ? __ldcs(line + LANES * i) : NEGATE;
+            for (int i = 0; i < STEPS_AHEAD; i++) ahead[i] = i < left ? __ldcs(line + LANES * i) : IDLE;
 #pragma unroll
             for (int i = 0; i < STEPS_AHEAD; i++) met[i] = marks[ahead[i] >> ATOM_SHIFT];
 #pragma unroll

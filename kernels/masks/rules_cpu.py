@@ -70,7 +70,7 @@ def _run_one(marks: np.ndarray, steps: np.ndarray, groups: np.ndarray) -> np.nda
 def _mask_one(answers: np.ndarray, rule_of_row: np.ndarray, live: np.ndarray, mask: np.ndarray) -> None:
     rules = rule_of_row.reshape(-1, 32)
     for word in range(len(live)):
-        bits = 0
+        bits = np.int64(0)
         for bit in range(32):
             bits |= np.int64(answers[rules[word, bit]]) << bit
         mask[word] = bits & live[word]
