@@ -66,7 +66,9 @@ def infer_kind(column: Column, name: str, ad_ids: pa.Array | None, in_log: bool)
         return Kind(
             "categorical", doubt=f"holds numbers with units, such as {values[0].as_py()!r}, so it is categorical"
         )
-    return Kind("categorical", unfit=_why_unfit(text, in_log), doubt=None if names_an_id(name) else _respellings(text))
+    return Kind(
+        "categorical", unfit=_why_unfit(text, in_log), doubt=None if names_an_id(name) else find_respelling(text)
+    )
 
 
 def holds_times(column: Column, name: str) -> bool:
@@ -119,7 +121,7 @@ def _has_units(text: pa.Array) -> bool:
     )
 
 
-def _respellings(text: pa.Array) -> str | None:
+def find_respelling(text: pa.Array) -> str | None:
     """A warning if a column of keywords spells one of them in two ways, which a rule would tell apart."""
     values = text.unique()
     seen: dict[str, str] = {}

@@ -10,7 +10,7 @@ import pyarrow as pa
 from towers.columns import CellError, conform, id_column, label_column, text_column
 from towers.errors import InputError
 from towers.inference.keys import AD_ID, USER_ID, could_be_label, find_id, find_label, find_time, named, own_id
-from towers.inference.kinds import infer_kind
+from towers.inference.kinds import find_respelling, infer_kind
 from towers.inference.leaks import find_leak
 from towers.schema import AD_ATTRIBUTES, Field, Role, Schema
 from towers.tables.arrays import Column, python_values
@@ -134,6 +134,8 @@ class _Survey:
                 self._add(table[name], name, "ad", title, None)
             elif attribute in _LEARNED_ATTRIBUTES and self._is_free(attribute, title):
                 self._keep(Field(attribute, "categorical", "ad"), title)
+                if doubt := find_respelling(text_column(table[name]).drop_null()):
+                    self.warnings.append(f"{title}: {name} {doubt}")
         for attribute, names in _LOOKALIKES.items():
             alike = [name for name in table.column_names if name_key(name) in names]
             if alike and not find_column(table.column_names, attribute):

@@ -15,12 +15,15 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
     codecs.BOM_UTF8: "utf-8",
 }
-_CODE_PAGES = ["cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp932", "gb18030", "cp949", "big5"]
+_LATIN_PAGES = ["cp1250", "cp1254", "cp1257", "mac_roman"]  # too alike to tell apart from a column of names
+_OTHER_PAGES = ["cp1251", "cp1253", "cp1255", "cp1256", "cp932", "gb18030", "cp949", "big5"]
+_ENOUGH_BYTES = 60  # with this floor, 480 samples of names in six languages gave no wrong guess
 _UNDECODED = re.compile("[\udc00-\udcff]")
 _ESCAPE = "adframe-escape"
 # What other code pages look like when read as Windows-1252: runs of accents, or signs and capitals inside words.
 _NOT_WESTERN = re.compile(
-    r"[^\x00-\x7f]{4}|[\ufffdƒ†‡\u02c6‰\u2039\u203a\u02dc¤¦¨¬¯\xb8¶]|[A-Za-z][¢£¥§±¹³¼½¾¿÷\u201a„][a-z]|[a-z][À-ÖØ-ÞŠŒŽŸ]|[\xc0-\xff]{3}[^A-Za-z]"
+    r"[^\x00-\x7f]{4}|[\xc0-\xff]{3}(?![A-Za-z])|[\ufffdƒ†‡\u02c6‰\u2039\u203a\u02dc¤¦¨¬¯\xb8¶Ÿýþ]"
+    r"|[A-Za-z][¢£¥§±¹³¼½¾¿÷\u201a„šž][a-z]|[a-z][À-ÖØ-ÞŠŒŽ]"
 )
 
 
@@ -29,6 +32,8 @@ def text_blocks(
 ) -> Iterator[str]:
     """Whole lines, a few megabytes at a time, each ending in `\\n`."""
     declared = _marked_encoding(stream.peek()) or encoding
+    if _is_no_table(stream.peek()[:1000].decode(declared or "latin-1", "replace")):
+        raise InputError(f"{name}: is not a table: give CSV, TSV, JSON Lines, Parquet or an Excel workbook")
     codecs.register_error(_ESCAPE, _escape)
     reader = io.TextIOWrapper(stream, declared or "utf-8", errors=_ESCAPE, newline=None)
     code_page, only_ascii, line = None, True, 1
@@ -44,6 +49,12 @@ def text_blocks(
             block, only_ascii = block.removeprefix("\ufeff").replace("\n\ufeff", "\n"), False
         line += block.count("\n")
         yield block if block.endswith("\n") else block.removesuffix("\x1a") + "\n"
+
+
+def _is_no_table(head: str) -> bool:
+    """Binary data, or the web page that a failed download leaves."""
+    is_markup = re.match(r"\W*<(!doctype|html|\?xml)", head, re.IGNORECASE)
+    return bool(is_markup) or head.startswith("\0") or len(re.findall(r"[\x02-\x08\x0e-\x19]", head)) > 10
 
 
 def _escape(error: UnicodeError) -> tuple[str, int]:
@@ -65,8 +76,7 @@ def _marked_encoding(head: bytes) -> str | None:
 def _guess_code_page(block: str, name: str, line: int) -> str:
     bad = _UNDECODED.search(block)
     assert bad
-    words = " ".join(list(dict.fromkeys(re.findall(r"[^\x00-@|]+", block)))[:200_000])
-    words = " ".join(word for word in words.split(" ") if not word.isascii())[:20_000]
+    words = " ".join(word for word in dict.fromkeys(re.split(r'[\n\t ,;"]', block)) if not word.isascii())[:20_000]
     undecoded = len(_UNDECODED.findall(words))
     if len(re.findall(r"[^\x00-\x7f]", words)) >= 2 * undecoded:  # UTF-8 with a few bytes of something else
         raise _undecodable(name, line, bad, "UTF-8")
@@ -75,8 +85,8 @@ def _guess_code_page(block: str, name: str, line: int) -> str:
         return "cp1252"
     from charset_normalizer import from_bytes
 
-    guess = from_bytes(data, cp_isolation=_CODE_PAGES).best()
-    if guess and guess.coherence >= 0.3 and guess.chaos <= 0.05:
+    guess = from_bytes(data, cp_isolation=_LATIN_PAGES + _OTHER_PAGES).best()
+    if guess and guess.encoding in _OTHER_PAGES and undecoded >= _ENOUGH_BYTES:
         return guess.encoding
     raise _undecodable(name, line, bad, "UTF-8", guess.encoding if guess else "cp1252")
 

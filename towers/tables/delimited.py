@@ -45,10 +45,6 @@ def delimited_batches(
     separator = options.separator
     if hint := re.match(r'"?sep=(.)"?\1*\n', text, re.IGNORECASE):
         separator, text, line = separator or hint[1], text[hint.end() :], line + 1
-    if len(re.findall(r"[\x02-\x08\x0e-\x19]", text[:1000])) > 10 or text.startswith(
-        ("\0", "<!DOCTYPE", "<html", "<?xml")
-    ):
-        raise InputError(f"{name}: is not a table: give CSV, TSV, JSON Lines, Parquet or an Excel workbook")
     quotes = options.quotes is not False
     if quotes:
         blocks = _with_doubled_quotes(chain([text], blocks))

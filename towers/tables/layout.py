@@ -34,6 +34,9 @@ def find_layout(rows: Sequence[Row], name: str, options: ReadOptions, note: Call
     """The layout of a table whose first rows are `rows`, of which some have a value."""
     rows = [[cell.strip() for cell in row] for row in rows]
     first = top = next(i for i, row in enumerate(rows) if any(row))
+    if not options.header and not options.column_names and (names := _criteo_names(rows[first:])):
+        note(f"{name}: has no header, and was given Criteo's names: label, I1 to I13, C1 to C26")
+        return Layout(names, first)
     if options.header is not False and options.skip_rows is None and not options.column_names:
         top = _below_title(rows, first)
     header, has_header = rows[top], options.header
@@ -47,7 +50,7 @@ def find_layout(rows: Sequence[Row], name: str, options: ReadOptions, note: Call
             raise InputError(f"{name}: has {len(header)} columns, and read.column_names {len(options.column_names)}")
         header = list(options.column_names)
     elif not has_header:
-        header, top = _default_names(rows[first:], name, options, note), first
+        header, top = _default_names(rows[first], name, options), first
     if top > first:
         note(f"{name}: skipped what is above the header, from {' '.join(rows[first]).strip()!r:.60}")
     names = tuple(" ".join(cell.split()) for cell in header)
@@ -75,22 +78,33 @@ def text_table(rows: Sequence[Row], width: int) -> list[pa.Array]:
 def body_batch(
     columns: list[pa.Array], layout: Layout, where: str, lines: np.ndarray, keep_text: bool, note: Callable[[str], None]
 ) -> Batch:
-    """Named columns of trimmed text, without the rows that hold no data."""
-    named = {}
+    """Named columns of text, without the rows that hold no data. `keep_text` changes the cells, but not the rows."""
+    written, trimmed = {}, {}
     for i, (name, column) in enumerate(zip(layout.names, columns, strict=True)):
-        column = column if keep_text else pc.utf8_trim(column, SPACES + "\0")
-        if pc.any(empty := pc.equal(column, "")).as_py():
-            column = pc.if_else(empty, NO_TEXT, column)
-        if name or column.null_count < len(column):
-            named[name or f"column_{i + 1}"] = column
-    batch = Batch(pa.table(named), where, lines)
-    if not len(lines):
-        return batch
-    if all(column.null_count for column in named.values()):
-        batch = batch.without(_where(reduce(pc.and_, [column.is_null() for column in named.values()])))
-    if keep_text or len(named) < 2:
-        return batch
+        cells = _empty_as_null(pc.utf8_trim(column, SPACES + "\0"))
+        if name or cells.null_count < len(cells):
+            trimmed[name or f"column_{i + 1}"] = cells
+            written[name or f"column_{i + 1}"] = _empty_as_null(column) if keep_text else cells
+    batch = _data_rows(Batch(pa.table(trimmed), where, lines), layout, note)
+    if keep_text:
+        return Batch(pa.table(written), where, lines).without(np.flatnonzero(~np.isin(lines, batch.lines)))
+    return batch
+
+
+def _empty_as_null(column: pa.Array) -> pa.Array:
+    empty = pc.equal(column, "")
+    return pc.if_else(empty, NO_TEXT, column) if pc.any(empty).as_py() else column
+
+
+def _data_rows(batch: Batch, layout: Layout, note: Callable[[str], None]) -> Batch:
+    """Without empty rows, repeats of the header (where files were joined), and totals."""
+    if not batch.table.num_columns:
+        return batch.cut(0, 0)
+    if all(column.null_count for column in batch.table.columns):
+        batch = batch.without(_where(reduce(pc.and_, [column.is_null() for column in batch.table.columns])))
     heads = [name for name in layout.names if name][:3]
+    if len(heads) < 2 or not len(batch.lines):
+        return batch
     batch = batch.without(_where(reduce(pc.and_, [pc.equal(batch.table[name], name) for name in heads])))
     totals = _totals(batch)
     for row in totals[:3]:
@@ -130,20 +144,24 @@ def _heads_numbers(row: Row, below: Sequence[Row], at_once: bool = False) -> boo
     return False
 
 
-def _default_names(rows: Sequence[Row], name: str, options: ReadOptions, note: Callable[[str], None]) -> list[str]:
+def _criteo_names(rows: Sequence[Row]) -> tuple[str, ...]:
+    """Criteo's logs come with no header, and its test set with no label. Other tables get no names."""
     width = len(rows[0])
-    if width in (len(CRITEO), len(CRITEO) - 1):
-        full = [row for row in rows if len(row) == width]
-        counts = all(re.fullmatch(r"(-?[0-9]+(\.0)?)?", cell) for row in full for cell in row[:-26])
-        if counts and all(re.fullmatch(r"([0-9a-f]{8})?", cell) for row in full for cell in row[-26:]):
-            note(f"{name}: has no header, and was given Criteo's names: label, I1 to I13, C1 to C26")
-            return list(CRITEO[-width:])
+    if width not in (len(CRITEO), len(CRITEO) - 1):
+        return ()
+    full = [row for row in rows if len(row) == width]
+    counts = all(re.fullmatch(r"(-?[0-9]+(\.0)?)?", cell) for row in full for cell in row[:-26])
+    hashes = all(re.fullmatch(r"([0-9a-f]{8})?", cell) for row in full for cell in row[-26:])
+    return CRITEO[-width:] if counts and hashes else ()
+
+
+def _default_names(row: Row, name: str, options: ReadOptions) -> list[str]:
     if options.header is None:
         raise InputError(
-            f"{name}: seems to have no header, since it starts with {', '.join(rows[0][:4])!r:.80}: "
+            f"{name}: seems to have no header, since it starts with {', '.join(row[:4])!r:.80}: "
             "set read.column_names, or set read.header to true if these are the names"
         )
-    return [f"column_{i + 1}" for i in range(width)]
+    return [f"column_{i + 1}" for i in range(len(row))]
 
 
 def _is_units(rows: Sequence[Row]) -> bool:

@@ -19,6 +19,7 @@ from urllib.parse import unquote
 
 import fsspec
 import pyarrow as pa
+from fsspec.implementations.local import LocalFileSystem
 
 from towers.errors import InputError
 
@@ -121,8 +122,10 @@ def open_part(part: Part) -> Iterator[io.BufferedReader]:
             return io.BufferedReader(_Source(stack.enter_context(stream), part.name), HEAD_BYTES)
 
         try:
-            streamed = {"block_size": 0} if _is_web(part) else {}
-            stream = buffered(part.filesystem.open(part.path, "rb", **streamed))
+            if isinstance(part.filesystem, LocalFileSystem):  # whose own files cannot be pipes
+                stream = buffered(Path(part.path).open("rb"))  # noqa: SIM115
+            else:
+                stream = buffered(part.filesystem.open(part.path, "rb", **({"block_size": 0} if _is_web(part) else {})))
         except Exception as error:
             raise InputError(f"{part.name}: cannot be read: {_cause(error)}") from None
         try:

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -55,8 +55,13 @@ def read_batches(
         yield _join(pending, reading.notes)
 
 
-def read_records(source: str | Path, options: ReadOptions = DETECT) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row with its place, such as `ads.csv, line 12`. JSON rows are as parsed; other empty cells are None."""
+def read_records(
+    source: str | Path, options: ReadOptions = DETECT, *, note: Callable[[str], None] | None = None
+) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each row with its place, such as `ads.csv, line 12`. JSON rows are as parsed; other empty cells are None.
+
+    `note` is told what the reader guessed or left out, which a table carries for `notes_of`.
+    """
     reading = _Reading(source, options, keep_text=False)
     for part, piece in reading.pieces():
         if isinstance(piece, Batch):
@@ -67,6 +72,9 @@ def read_records(source: str | Path, options: ReadOptions = DETECT) -> Iterator[
             where, (lines, records) = f"{part.name}, line", piece
         for line, record in zip(lines, records, strict=True):
             yield f"{where} {line}", part.partition | record if part.partition else record
+    if note:
+        for message in reading.notes:
+            note(message)
 
 
 class _Reading:

@@ -1,0 +1,116 @@
+import subprocess
+import sys
+from datetime import UTC, date, datetime, timedelta, timezone
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from towers.errors import InputError
+from towers.times import as_time
+
+MIDNIGHT = 1706659200  # 2024-01-31T00:00:00Z
+EVENING = MIDNIGHT + 21 * 3600 + 30 * 60
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "2024-01-31T21:30:00Z",
+        " 2024-01-31 21:30 ",
+        "2024-01-31T23:30:00+02:00",
+        "2024-01-31 16:30:00-05",
+        "2024-01-31 21:30:00.000000000",
+        "2024-01-31 21:30:00 UTC",
+        "2024-01-31 22:30:00 +0100",
+        "2024-01-31T22:30:00+01:00[Europe/Paris]",
+        "20240131T213000Z",
+        "20240131213000",
+        "2024/1/31 21:30",
+        "31.01.2024, 21:30",
+        "31/01/24 21:30",
+        "1/31/2024 9:30:00 PM",
+        "1/31/2024 9:30\N{NARROW NO-BREAK SPACE}pm",
+        "31 Jan 2024 21:30",
+        "January 31st, 2024 at 9:30 pm",
+        "Wed, 31 Jan 2024 21:30:00 GMT",
+        "Wed Jan 31 2024 22:30:00 GMT+0100 (Central European Standard Time)",
+        "31/Jan/2024:21:30:00 +0000",
+        *(EVENING * ticks for ticks in (1, 1.0, 10**3, 10**6, 10**9)),
+        str(EVENING),
+        f"{EVENING}000",
+        "1.7067366E+09",
+        datetime(2024, 1, 31, 21, 30),
+        datetime(2024, 1, 31, 22, 30, tzinfo=timezone(timedelta(hours=1))),
+    ],
+)
+def test_spellings_of_one_moment(value):
+    assert as_time(value) == as_time(value, end_of_day=True) == EVENING
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["2024-01-31", "2024/01/31", "31.1.2024", "1/31/24", "31-Jan-24", "Jan 31, 2024", 20240131, date(2024, 1, 31)],
+)
+def test_a_date_alone_starts_at_its_first_moment_and_ends_after_its_last(value):
+    assert (as_time(value), as_time(value, end_of_day=True)) == (MIDNIGHT, MIDNIGHT + 86400)
+
+
+def test_twelve_on_the_clock():
+    assert [as_time(f"1/31/2024 {clock}") - MIDNIGHT for clock in ("12:00 AM", "12 PM", "24:00")] == [0, 43200, 86400]
+
+
+@pytest.mark.parametrize("value", [None, "", "  ", float("nan")])
+def test_missing(value):
+    assert as_time(value) is None
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "soon",
+        "21:30",
+        "2024-02-30",
+        "13/13/2024",
+        "May",
+        "Jan 2024",
+        "31 Jan",
+        "31 Jan 2024 21:30 CST",
+        "2024-01-31+02:00",
+        True,
+        [1],
+        1e300,
+        float("inf"),
+        10**400,
+        "0000-00-00",
+    ],
+    ids=lambda value: str(value)[:24],
+)
+def test_what_is_not_a_whole_time_is_refused(value):
+    with pytest.raises(InputError, match="is not a time"):
+        as_time(value)
+
+
+def test_the_order_of_day_and_month_is_never_guessed():
+    with pytest.raises(InputError, match=r"read\.day_first"):
+        as_time("01/02/2024")
+    assert as_time("01/02/2024", day_first=True) == as_time("01.02.2024") == MIDNIGHT + 86400
+    assert as_time("01/02/2024", day_first=False) == MIDNIGHT - 29 * 86400
+
+
+@given(st.datetimes(timezones=st.just(UTC)))
+def test_iso_round_trip(moment):
+    assert as_time(moment.isoformat()) == moment.timestamp()
+
+
+@given(st.lists(st.sampled_from(["2024", "-", "/", ".", "01", "99", " ", "T", ":", "+", "Jan", "pm", "Z", "9" * 20])))
+def test_any_text_is_a_time_or_an_input_error(pieces):
+    try:
+        assert as_time("".join(pieces)) is not None or not "".join(pieces).strip()
+    except InputError as error:
+        assert "time" in str(error) or "day_first" in str(error)
+
+
+def test_the_request_path_loads_no_large_library():
+    code = "import sys, towers.times; sys.exit(bool({'pyarrow', 'torch', 'numpy', 'dateutil'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
