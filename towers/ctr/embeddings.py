@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor, nn
@@ -81,7 +81,7 @@ class FieldEmbeddings(nn.Module):
         inputs, vectors = (user_ids, user_numbers, ad_ids, ad_numbers), []
         for slot, table, (source, columns) in zip(self.slots, self.tables, locate(self.slots), strict=True):
             if slot.size == 0:
-                vector = inputs[source][:, columns] * table.weight
+                vector = inputs[source][:, columns] * cast(nn.Embedding, table).weight
             elif slot.width == 1:
                 vector = table(inputs[source][:, columns.start])
             else:

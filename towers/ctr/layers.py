@@ -22,7 +22,10 @@ def perceptron(
     """An MLP. With `head`, it ends in one output with no activation."""
     layers: list[nn.Module] = []
     for size in hidden:
-        layers.append(nn.Linear(width, size))
+        linear = nn.Linear(width, size)
+        # The fields' vectors start small. Random biases would keep each ReLU to one side, where it learns no cross.
+        nn.init.zeros_(linear.bias)
+        layers.append(linear)
         if batch_norm:
             layers.append(nn.BatchNorm1d(size))
         layers.append(ACTIVATIONS[activation]())

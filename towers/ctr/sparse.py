@@ -9,8 +9,10 @@ from torch import Tensor, nn
 from towers.ctr.embeddings import FieldEmbeddings, Slot, count_columns, locate
 
 # Adagrad's rate and the prior's precision: for vectors, and for tables of width 1, which add to the logit directly.
-_VECTORS = (0.1, 10.0)
-_WEIGHTS = (0.1, 10.0)
+# The rate is divided by the root of the number of fields, whose steps add up: at a flat 0.1, DeepFM lost 0.02 AUC on
+# Criteo's 52 slots. Chosen on validation rows of Criteo, Avazu and MovieLens.
+_VECTORS = (0.3, 30.0)
+_WEIGHTS = (0.5, 10.0)
 _FIRST_SQUARES = 1.0  # Adagrad starts from here, so that a value's first rows move it in proportion to their gradient
 
 
@@ -69,8 +71,8 @@ class SparseTable(nn.Module):
     def __init__(self, embeddings: FieldEmbeddings, rows: Rows, regularization: float) -> None:
         super().__init__()
         self.rows, self.summed = rows, embeddings.summed
-        self._rate, prior = _VECTORS if embeddings.dim > 1 else _WEIGHTS
-        self._prior = prior * regularization
+        rate, prior = _VECTORS if embeddings.dim > 1 else _WEIGHTS
+        self._rate, self._prior = rate / len(rows.sizes) ** 0.5, prior * regularization
         self.register_buffer("weight", torch.cat([weight.detach() for weight in embeddings.parameters()]))
         self.register_buffer("squares", torch.full([len(self.weight)], _FIRST_SQUARES))
         for parameter, part in zip(embeddings.parameters(), self.weight.split(rows.sizes), strict=True):

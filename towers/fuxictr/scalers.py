@@ -35,7 +35,7 @@ class _InertUnpickler(pickle.Unpickler):
         return type(name, (_Inert,), {})
 
 
-def read_scalers(folder: Path, kinds: dict[str, str]) -> dict[str, dict[str, float]]:
+def read_scalers(folder: Path, kinds: dict[str, str]) -> dict[str, dict[str, Any]]:
     """The `mean`, `factor` and `offset` of each field in `kinds`: x becomes (x - mean) * factor + offset."""
     if not kinds:
         return {}
@@ -57,7 +57,7 @@ def read_scalers(folder: Path, kinds: dict[str, str]) -> dict[str, dict[str, flo
     scalers = {}
     for name, kind in kinds.items():
         entry = fitted.get(name) or {}
-        shift, scale = (entry.get(key) for key in _NUMBERS[kind])
+        shift, scale = (entry.get(key, math.nan) for key in _NUMBERS[kind])
         if entry.get("kind") != kind or not (_is_finite(shift) and _is_finite(scale) and scale > 0):
             raise InputError(f"{path} has no {kind} for field {name!r}, with finite {' and '.join(_NUMBERS[kind])}")
         standard = kind == "StandardScaler"
