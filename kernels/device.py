@@ -1,7 +1,11 @@
 """The one place where a device is chosen."""
 
+import contextlib
+import functools
 import re
+from collections.abc import Iterator
 
+import psutil
 import torch
 
 
@@ -35,3 +39,38 @@ def synchronize(device: torch.device) -> None:
     """Wait for this thread's stream. Raises if the device has a sticky error."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
+
+
+def check_alive(device: torch.device) -> None:
+    """Run a trivial operation, which raises if the device can no longer run any."""
+    torch.ones(1, device=device).item()
+
+
+def free_bytes(device: torch.device) -> int:
+    """The memory that this process could still take on the device."""
+    if device.type != "cuda":
+        return int(psutil.virtual_memory().available)
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def used_bytes(device: torch.device) -> int:
+    """The memory that this process holds on the device."""
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else int(psutil.Process().memory_info().rss)
+
+
+@contextlib.contextmanager
+def loading(device: torch.device) -> Iterator[None]:
+    """Work that must not queue in front of requests. It runs on a stream of its own, and is complete on leaving."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.stream(_loader_stream(device)):
+        yield
+        synchronize(device)
+
+
+@functools.cache
+def _loader_stream(device: torch.device) -> torch.cuda.Stream:
+    # One for the process: PyTorch reuses freed memory only on the stream that took it.
+    return torch.cuda.Stream(device)

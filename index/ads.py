@@ -1,0 +1,186 @@
+"""The ad record: checking what a user wrote, and merging it into what is stored."""
+
+import math
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+import numpy as np
+from pydantic_core import from_json, to_json
+
+from index.rules import check_rule
+from towers.errors import InputError
+from towers.times import as_time
+
+MAX_ID_LENGTH = 512
+MAX_FIELDS = 1_000
+MAX_FEATURES = 10_000
+MAX_DIM = 4_096
+MAX_MAGNITUDE = 1e15  # of a vector's component, a weight or a bid: products and sums then stay finite in float32
+_LAST_TIME = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC).timestamp()
+_FIRST_TIME = datetime(1, 1, 2, tzinfo=UTC).timestamp()
+
+Change = dict[str, Any]
+"""A checked, partial ad. An absent key keeps its value and None clears it. `fields` is still a dict."""
+
+
+class Ad(NamedTuple):
+    """An ad as it is stored. `targeting`, `fields` and `features` are JSON text, and `vector` is float32."""
+
+    id: str
+    status: str = "active"
+    bid: float = 1.0
+    advertiser: str | None = None
+    campaign: str | None = None
+    starts_at: float | None = None
+    ends_at: float | None = None
+    targeting: str | None = None
+    fields: str | None = None
+    features: str | None = None
+    vector: bytes | None = None
+
+    @property
+    def content(self) -> tuple[Any, ...]:
+        """All but the status and the bid, which change in place wherever the ad is served."""
+        return self[3:]
+
+    def to_record(self) -> dict[str, Any]:
+        """The form that users read and write."""
+        vector = None if self.vector is None else [float(str(x)) for x in np.frombuffer(self.vector, np.float32)]
+        return {
+            "id": self.id,
+            "fields": from_json(self.fields or "{}"),
+            "advertiser": self.advertiser,
+            "campaign": self.campaign,
+            "bid": self.bid,
+            "status": self.status,
+            "starts_at": iso_time(self.starts_at),
+            "ends_at": iso_time(self.ends_at),
+            "targeting": from_json(self.targeting or "null"),
+            "vector": vector,
+            "features": from_json(self.features or "null"),
+        }
+
+
+def iso_time(seconds: float | None) -> str | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
+
+
+def check_id(value: Any, place: str) -> str:
+    if isinstance(value, int) and not isinstance(value, bool):
+        value = str(value)
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_ID_LENGTH or "\0" in value:
+        raise InputError(f"{place} must be an integer or text of 1 to {MAX_ID_LENGTH} characters, not {show(value)}")
+    return value
+
+
+def check_time(value: Any, place: str, *, end_of_day: bool = False) -> float | None:
+    try:
+        seconds = as_time(value, end_of_day=end_of_day)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
+    if seconds is None and value not in (None, ""):
+        raise InputError(f"{place} must be a time, not {show(value)}")
+    return None if seconds is None else min(max(seconds, _FIRST_TIME), _LAST_TIME)
+
+
+def check_values(fields: Any, place: str) -> dict[str, Any]:
+    """Raw fields: text, finite numbers, booleans, nulls, and lists of those."""
+    if not isinstance(fields, dict) or len(fields) > MAX_FIELDS:
+        raise InputError(f"{place} must be an object of at most {MAX_FIELDS} fields, not {show(fields)}")
+    for name, value in fields.items():
+        if type(value) is str:
+            continue
+        for element in value if isinstance(value, list) else (value,):
+            if not (element is None or isinstance(element, str | int) or _is_finite(element)):
+                raise InputError(
+                    f"{place}.{name} must be text, a finite number, a boolean or a list of those, not {show(value)}"
+                )
+    return fields
+
+
+def check_vector(value: Any, place: str) -> np.ndarray:
+    if not isinstance(value, list) or not 0 < len(value) <= MAX_DIM:
+        raise InputError(f"{place} must be a list of 1 to {MAX_DIM} numbers, not {show(value)}")
+    if set(map(type, value)) == {float} and np.abs(numbers := np.array(value)).max() <= MAX_MAGNITUDE:
+        return numbers.astype(np.float32)
+    return np.array([check_number(x, f"{place}[{position}]") for position, x in enumerate(value)], np.float32)
+
+
+def check_number(value: Any, place: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) <= MAX_MAGNITUDE:
+        raise InputError(f"{place} must be a finite number no larger than {MAX_MAGNITUDE:g}, not {show(value)}")
+    return float(value)
+
+
+def check_ad(record: Any, place: str) -> Change:
+    """Check one ad as a user wrote it. `place` says where it came from, such as `ads[3]`."""
+    if not isinstance(record, Mapping):
+        raise InputError(f"{place} must be an object, not {show(record)}")
+    change: Change = {"id": check_id(record.get("id"), f"{place}: id")}
+    place = f"{place}, ad {change['id']!r}"
+    for key, value in record.items():
+        if key not in Ad._fields:
+            raise InputError(f"{place}: unknown key {show(key)}; an ad has {', '.join(Ad._fields)}")
+        if key != "id":
+            change[key] = None if value is None else _check_part(key, value, f"{place}: {key}")
+    return change
+
+
+def _check_part(key: str, value: Any, place: str) -> Any:
+    match key:
+        case "fields":
+            return check_values(value, place)
+        case "advertiser" | "campaign":
+            return None if value == "" else check_id(value, place)
+        case "bid":
+            if (bid := check_number(value, place)) < 0:
+                raise InputError(f"{place} must not be negative, and is {value}")
+            return bid
+        case "status":
+            if value not in ("active", "paused"):
+                raise InputError(f"{place} must be active or paused, not {show(value)}")
+            return value
+        case "starts_at" | "ends_at":
+            return check_time(value, place, end_of_day=key == "ends_at")
+        case "targeting":
+            check_rule(value, place)
+            return to_json(value).decode()
+        case "vector":
+            return check_vector(value, place).tobytes()
+    if not isinstance(value, list) or len(value) > MAX_FEATURES:
+        raise InputError(f"{place} must be a list of at most {MAX_FEATURES} names, not {show(value)}")
+    names = (name if type(name) is str and name else check_id(name, f"{place}[{n}]") for n, name in enumerate(value))
+    return to_json(list(dict.fromkeys(names))).decode()
+
+
+def merge(stored: Ad | None, change: Change) -> Ad:
+    """The ad that `change` makes of `stored`."""
+    values = {key: Ad._field_defaults[key] if value is None else value for key, value in change.items()}
+    if change.get("fields") is not None:
+        fields = {**from_json(stored.fields), **change["fields"]} if stored and stored.fields else change["fields"]
+        fields = {name: value for name, value in fields.items() if value is not None}
+        values["fields"] = to_json(fields).decode() if fields else None
+    ad = stored._replace(**values) if stored else Ad(**values)
+    if ad.starts_at is not None and ad.ends_at is not None and ad.ends_at < ad.starts_at:
+        raise InputError(f"ad {ad.id!r}: ends_at {iso_time(ad.ends_at)} is before starts_at {iso_time(ad.starts_at)}")
+    return ad
+
+
+def difference(old: Ad, new: Ad) -> Change:
+    """The least change that makes `new` of `old`."""
+    change: Change = {key: now for key, was, now in zip(Ad._fields, old, new, strict=True) if now != was}
+    if "fields" in change:
+        before, after = from_json(old.fields or "{}"), from_json(new.fields or "{}")
+        change["fields"] = {name: after.get(name) for name in before | after if before.get(name) != after.get(name)}
+    return {"id": new.id, **change}
+
+
+def show(value: Any) -> str:
+    """A value as an error message quotes it."""
+    text = "nothing" if value is None else repr(value)
+    return text if len(text) <= 60 else text[:57] + "..."
+
+
+def _is_finite(value: Any) -> bool:
+    return isinstance(value, float) and math.isfinite(value)

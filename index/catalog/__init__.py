@@ -1,0 +1,1 @@
+"""The catalogue: ads, campaigns, users and the workspace's small state, in SQL."""

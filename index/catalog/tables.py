@@ -1,0 +1,67 @@
+"""The catalogue's tables. A change here needs a migration, and a test compares the two."""
+
+import sqlalchemy as sa
+
+metadata = sa.MetaData()
+
+ads = sa.Table(
+    "ads",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("status", sa.Text, nullable=False),  # active, paused, or deleted: a deleted ad keeps its row for replays
+    sa.Column("bid", sa.Double, nullable=False),
+    sa.Column("advertiser", sa.Text),
+    sa.Column("campaign", sa.Text),
+    sa.Column("starts_at", sa.Double),
+    sa.Column("ends_at", sa.Double),
+    sa.Column("targeting", sa.Text),
+    sa.Column("fields", sa.Text),
+    sa.Column("features", sa.Text),
+    sa.Column("vector", sa.LargeBinary),
+    sa.Column("position", sa.BigInteger, nullable=False, index=True),  # of its last change
+    sa.Column("content_position", sa.BigInteger, nullable=False),  # of its last change to more than status and bid
+)
+
+source_ads = sa.Table(
+    "source_ads",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("record", sa.Text, nullable=False),  # as the source last gave it
+)
+
+campaigns = sa.Table(
+    "campaigns",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("status", sa.Text, nullable=False),
+    sa.Column("bid_multiplier", sa.Double, nullable=False),
+    sa.Column("position", sa.BigInteger, nullable=False, index=True),
+)
+
+users = sa.Table(
+    "users",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("profile", sa.Text),
+    sa.Column("history", sa.Text),  # [[ad, ...], [time, ...]], oldest first
+    sa.Column("erased", sa.Boolean, nullable=False),  # sources and training leave this id out for good
+    sa.Column("profile_digest", sa.Text),  # of what the sources last gave
+    sa.Column("history_digest", sa.Text),
+)
+
+counter = sa.Table("counter", metadata, sa.Column("position", sa.BigInteger, nullable=False))
+
+documents = sa.Table(
+    "documents",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("value", sa.Text, nullable=False),
+)
+
+runs = sa.Table(
+    "runs",
+    metadata,
+    sa.Column("number", sa.Integer, primary_key=True),
+    sa.Column("state", sa.Text, nullable=False, index=True),
+    sa.Column("record", sa.Text, nullable=False),
+)

@@ -1,0 +1,105 @@
+"""Users' profiles and histories. They live here alone, so that one delete erases them."""
+
+import hashlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+import sqlalchemy as sa
+from pydantic_core import from_json, to_json
+
+from index.catalog import tables
+from index.catalog.database import Database, chunks, pages, select_by_id, upsert
+from towers.schema import User
+
+History = tuple[Sequence[str], Sequence[float | None]]
+_ROWS = 5_000
+
+
+class _Row(NamedTuple):
+    id: str
+    profile: str | None = None
+    history: str | None = None
+    erased: bool = False
+    profile_digest: str | None = None
+    history_digest: str | None = None
+
+
+def get_users(connection: sa.Connection, ids: Iterable[str]) -> dict[str, User]:
+    rows = select_by_id(connection, tables.users, ids).values()
+    return {row[0]: _user(row) for row in rows if row[1] is not None or row[2] is not None}
+
+
+def put_user(connection: sa.Connection, user_id: str, user: User) -> None:
+    row = _Row(*select_by_id(connection, tables.users, [user_id]).get(user_id, [user_id]))
+    history = to_json([user.history, user.times]).decode()
+    upsert(connection, tables.users, [row._replace(profile=to_json(user.fields).decode(), history=history)])
+
+
+def erase_user(database: Database, user_id: str) -> None:
+    """Only the id stays, as the note that sources and training must leave this user out."""
+    with database.write() as connection:
+        upsert(connection, tables.users, [_Row(user_id, erased=True)])
+    database.flush_log()
+
+
+def erased_ids(database: Database) -> Sequence[str]:
+    with database.read() as connection:
+        return connection.scalars(sa.select(tables.users.c.id).where(tables.users.c.erased)).all()
+
+
+def all_users(database: Database, rows: int = _ROWS) -> Iterator[dict[str, User]]:
+    """Every user that training may see."""
+    for page in pages(database, tables.users, ~tables.users.c.erased, rows=rows):
+        yield {row[0]: _user(row) for row in page}
+
+
+def load_from_source(
+    database: Database, part: Literal["profile", "history"], values: Iterable[tuple[str, Any]], history_length: int
+) -> None:
+    """Store the profiles or histories that differ from what the source gave before.
+
+    Each chunk is a transaction of its own, so that a pause never waits behind a million users.
+    """
+    for chunk in chunks(values, _ROWS):
+        with database.write() as connection:
+            stored = select_by_id(connection, tables.users, [user_id for user_id, _ in chunk])
+            written = []
+            for user_id, value in chunk:
+                row = _Row(*stored.get(user_id, [user_id]))
+                digest = hashlib.blake2b(text := to_json(value), digest_size=12).hexdigest()
+                if row.erased or digest == getattr(row, f"{part}_digest"):
+                    continue
+                if part == "profile":
+                    written.append(row._replace(profile=text.decode(), profile_digest=digest))
+                else:
+                    history = _splice(from_json(row.history or "[[], []]"), value, history_length)
+                    written.append(row._replace(history=to_json(history).decode(), history_digest=digest))
+            upsert(connection, tables.users, written)
+
+
+def clear_profiles_not_in(database: Database, present: set[str]) -> None:
+    """Forget the profiles that came from the source and are no longer in it."""
+    for page in pages(database, tables.users, tables.users.c.profile_digest.is_not(None), rows=_ROWS):
+        if gone := [row[0] for row in page if row[0] not in present]:
+            with database.write() as connection:
+                cleared = tables.users.update().values(profile=None, profile_digest=None)
+                connection.execute(cleared.where(tables.users.c.id.in_(gone)))
+
+
+def _splice(stored: History, source: History, length: int) -> History:
+    """The source speaks for the span of time that it covers. Stored entries before and after that span stay."""
+    times = [time for time in source[1] if time is not None]
+    timed = [(ad, time) for ad, time in zip(*stored, strict=True) if time is not None] if times else []
+    first, last = min(times, default=0), max(times, default=0)
+    entries = [
+        *(entry for entry in timed if entry[1] < first),
+        *zip(*source, strict=True),
+        *(entry for entry in timed if entry[1] > last),
+    ][-length:]
+    return [ad for ad, _ in entries], [time for _, time in entries]
+
+
+def _user(row: Sequence[Any]) -> User:
+    profile: Mapping[str, Any] = from_json(row[1] or "{}")
+    history, times = from_json(row[2]) if row[2] else ([], [])
+    return User(profile, history, times)

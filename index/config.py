@@ -1,0 +1,74 @@
+"""The settings that decide what a workspace reads, builds and accepts."""
+
+from pydantic import BaseModel, ConfigDict
+from pydantic import Field as Setting
+
+from towers.options import TrainingOptions
+from towers.schema import Field, FieldType, Role, Schema
+from towers.tables import ReadOptions
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Sources(Section):
+    """Files, folders, globs or URLs. A relative path starts at the workspace."""
+
+    ads: str | None = None
+    users: str | None = None
+    events: str | None = None
+    vectors: str | None = None
+    matrix: str | None = None
+    ad_ids: str | None = None
+    feature_names: str | None = None
+    ad_columns: tuple[str, ...] = ()  # the columns of `events` that describe the ad
+    model: str | None = None  # names the model that made `vectors`; their checksum does by default
+
+
+class Columns(Section):
+    user_id: str = "user_id"
+    ad_id: str = "ad_id"
+    label: str | None = None
+    time: str | None = None
+
+
+class FieldSettings(Section):
+    type: FieldType = "categorical"
+    role: Role
+    separator: str | None = None
+
+
+class Build(Section):
+    recall_floor: float = Setting(default=0.98, gt=0, le=1)
+    keep: int = Setting(default=5, ge=1)  # the newest generations to keep, beside those in use
+
+
+class Gates(Section):
+    min_ad_share: float = Setting(default=0.5, ge=0, le=1)
+    min_overlap: float = Setting(default=0.05, ge=0, le=1)
+    max_auc_drop: float = Setting(default=0.05, ge=0)
+    max_calibration_shift: float = Setting(default=0.3, ge=0)
+    max_deleted_share: float = Setting(default=0.3, ge=0, le=1)
+    max_rewritten_share: float = Setting(default=0.5, ge=0, le=1)
+    min_ads: int = Setting(default=20, ge=0)  # a change of fewer ads than this passes the three gates on shares
+
+
+class Overlay(Section):
+    rebuild_at: int = Setting(default=20_000, ge=1)
+    cap: int = Setting(default=100_000, ge=0)
+
+
+class Config(Section):
+    sources: Sources = Sources()
+    columns: Columns = Columns()
+    fields: dict[str, FieldSettings] = {}
+    read: ReadOptions = ReadOptions()
+    training: TrainingOptions = TrainingOptions()
+    build: Build = Build()
+    gates: Gates = Gates()
+    overlay: Overlay = Overlay()
+
+    def to_schema(self) -> Schema:
+        fields = (Field(name, field.type, field.role, field.separator) for name, field in self.fields.items())
+        return Schema(**self.columns.model_dump(), fields=tuple(fields))
