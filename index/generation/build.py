@@ -1,0 +1,171 @@
+"""Writing one generation from the catalogue and the build inputs."""
+
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import scipy.sparse
+import torch
+
+from index.ad_tables import STORED, field_table, stored_table
+from index.catalog.ads import all_ads, count_ads
+from index.catalog.users import all_users
+from index.errors import RejectedError
+from index.files import checksum
+from index.generation.embedder import Embedder, join_postings
+from index.generation.manifest import Manifest, Recipe
+from index.generation.store import Lease
+from index.models import ModelList
+from index.names import Names
+from index.rules import AdValues, Targeting
+from index.search import Queries, build_index
+from index.sources.supplied import VECTORS, store_supplied, supplied_fingerprint
+from index.workspace import Workspace
+from towers.errors import InputError
+from towers.progress import Progress
+from towers.ranker import Ranker
+from towers.schema import Schema, User
+from towers.storage import write_arrow
+
+_INPUT_FOLDERS = ("retrieval", "rankers", "supplied")
+_ROWS = 50_000
+_SAMPLE_USERS = 256
+_UNNAMED = "supplied"
+
+
+def current_recipe(workspace: Workspace, models: ModelList) -> Recipe:
+    """The inputs that a build would take now. Ads that bring their vectors keep them, even beside a trained model."""
+    sources = workspace.config.sources
+    own_vectors = bool(sources.vectors or workspace.database.document("dim"))
+    retrieval = None if own_vectors else models.retrieval
+    return Recipe(
+        columns=workspace.schema,
+        model=retrieval or sources.model or _UNNAMED,
+        retrieval=retrieval,
+        rankers=models.rankers,
+        supplied=supplied_fingerprint(workspace),
+        report=models.report,
+    )
+
+
+def gather_inputs(workspace: Workspace, folder: Path, pinned: Lease | None) -> Recipe:
+    """Copy the models and the supplied files into `folder`. Copies, not links: damage to one must not reach another."""
+    if pinned:
+        for name in _INPUT_FOLDERS:
+            if (pinned.folder / name).exists():
+                shutil.copytree(pinned.folder / name, folder / name)
+        return pinned.manifest.recipe
+    with workspace.models.held():
+        recipe = current_recipe(workspace, workspace.models.current())
+        if recipe.retrieval:
+            shutil.copytree(workspace.models.folder / recipe.retrieval, folder / "retrieval")
+        for name, model in recipe.rankers.items():
+            shutil.copytree(workspace.models.folder / model, folder / "rankers" / name)
+    if recipe.supplied:
+        store_supplied(workspace, folder / "supplied")
+        if recipe.model == _UNNAMED and workspace.config.sources.vectors:
+            recipe.model = f"v-{checksum(folder / 'supplied' / VECTORS)[:12]}"
+    return recipe
+
+
+def load_ranker(folder: Path, name: str, schema: Schema) -> Ranker:
+    """A generation's ranker. The fields that the workspace's ads have are the ad's, and the rest are the user's."""
+    ranker = Ranker.load(folder / "rankers" / name)
+    own = (field.name for field in ranker.fields if field.role == "ad")
+    return ranker.bind({schema.ad_id, *own, *(field.name for field in schema.with_role("ad"))})
+
+
+def write_generation(
+    workspace: Workspace, folder: Path, generation: str, recipe: Recipe, device: torch.device, progress: Progress
+) -> Manifest:
+    """Write everything but the manifest into `folder`, which holds the inputs already."""
+    position = workspace.database.position()
+    embedder = Embedder(folder, recipe, workspace.database.document("dim") or 0)
+    scratch = folder / "vectors.unordered"
+    ads, matrix, embedded = _embed_catalog(workspace, folder, scratch, embedder, recipe.columns, progress)
+    if len(ads) and not (embedded or recipe.rankers):
+        raise InputError(
+            "there is nothing to search the ads by: run `adframe train`, or give the ads vectors or features"
+        )
+    shape = (len(ads), embedder.dim)
+    vectors = np.memmap(scratch, np.float32, "r", shape=shape) if all(shape) else np.zeros(shape, np.float32)
+    floor = workspace.config.build.recall_floor
+    (folder / "search").mkdir()
+    sample = _sample_queries(workspace, embedder)
+    built = build_index(
+        folder / "search", vectors, matrix, device, sample=sample, recall_floor=floor, progress=progress
+    )
+    del vectors, matrix
+    scratch.unlink()
+    _write_ads(folder, ads.take(built.order).combine_chunks(), recipe, progress)
+    return Manifest(
+        id=generation,
+        created_at=time.time(),
+        position=position,
+        ads=shape[0],
+        embedded=embedded,
+        dim=shape[1],
+        recipe=recipe,
+        recall_floor=floor,
+        search=built.report,
+    )
+
+
+def _embed_catalog(
+    workspace: Workspace, folder: Path, scratch: Path, embedder: Embedder, schema: Schema, progress: Progress
+) -> tuple[pa.Table, scipy.sparse.csr_array, int]:
+    """Stream the ads' vectors to `scratch`. Returns the ads, their features, and how many have either."""
+    with workspace.database.read() as connection:
+        total = count_ads(connection)
+    tables, parts, done, embedded = [STORED.empty_table()], [], 0, 0
+    with scratch.open("wb") as file:
+        for ads in all_ads(workspace.database):
+            tables.append(stored := stored_table(ads))
+            vectors, postings = embedder.embed(ads, field_table(stored, schema.ad_id) if embedder.model else stored)
+            if len(faults := np.flatnonzero(~np.isfinite(vectors).all(axis=1))):
+                raise RejectedError(f"the model gives ad {ads[faults[0]].id!r} a vector that is not finite")
+            file.write(vectors.tobytes())
+            parts.append(postings)
+            embedded += int((vectors.any(axis=1) | (np.diff(postings.matrix.indptr) + postings.own_counts > 0)).sum())
+            progress("embedding ads", done := done + len(ads), total)
+    matrix, own_names = join_postings(parts, Names(embedder.feature_names))
+    write_arrow(folder / "own_features.arrow", pa.table({"name": own_names}))
+    return pa.concat_tables(tables), matrix, embedded
+
+
+def _sample_queries(workspace: Workspace, embedder: Embedder) -> Queries | None:
+    """Real users' queries, on which recall is tuned. Nothing of them is stored."""
+    if embedder.model is None:
+        return None
+    users = next(all_users(workspace.database, _SAMPLE_USERS), {})
+    if len(users) < _SAMPLE_USERS // 8:
+        return None
+    made = embedder.model.embed_users([User({}), *users.values()])
+    return Queries(made.vectors, made.offsets, made.features, made.weights)
+
+
+def _write_ads(folder: Path, ads: pa.Table, recipe: Recipe, progress: Progress) -> None:
+    """Everything that is kept by row, in the search index's order."""
+    host = torch.device("cpu")
+    write_arrow(folder / "ads.arrow", ads)
+    rankers = {name: load_ranker(folder, name, recipe.columns) for name in recipe.rankers}
+    encoded: dict[str, list[tuple[np.ndarray, ...]]] = {name: [] for name in rankers}
+
+    def tables() -> Iterator[pa.Table]:
+        for first in range(0, max(len(ads), 1), _ROWS):
+            fields = field_table(ads.slice(first, _ROWS), recipe.columns.ad_id)
+            for name, ranker in rankers.items():
+                encoded[name].append(ranker.encode_ads(fields))
+            yield fields
+            progress("indexing fields", first + len(fields), len(ads))
+
+    for name in ("values", "targeting", "encoded"):
+        (folder / name).mkdir()
+    AdValues.build(tables(), host).save(folder / "values")
+    Targeting.compile(ads["targeting"], host).save(folder / "targeting")
+    for name, parts in encoded.items():
+        for kind, arrays in zip(("ids", "numbers"), zip(*parts, strict=True), strict=True):
+            np.save(folder / "encoded" / f"{name}.{kind}.npy", np.concatenate(arrays))

@@ -1,0 +1,77 @@
+"""The manifest: what a generation holds, and the checksums that prove it whole."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from index.errors import DamagedError
+from index.files import checksums
+from towers.errors import InputError
+from towers.schema import Schema
+from towers.storage import read_document, write_document
+
+FORMAT = 1
+NAME = "manifest.json"
+_KIND = "generation"
+
+
+class GateResult(BaseModel):
+    gate: str
+    passed: bool
+    detail: str
+
+
+class Recipe(BaseModel):
+    """The build inputs: what a rollback pins."""
+
+    columns: Schema
+    model: str  # names the vector space
+    retrieval: str | None = None  # the trained model that makes vectors, if one does
+    rankers: dict[str, str] = {}  # each name's model
+    supplied: str | None = None  # the fingerprint of the files of vectors and features, if there are any
+    report: dict[str, Any] = {}  # of the training
+
+
+class Manifest(BaseModel):
+    id: str
+    created_at: float
+    position: int  # every change to the catalogue up to here is inside
+    ads: int
+    embedded: int  # the ads that have a vector or a feature
+    dim: int
+    recipe: Recipe
+    recall_floor: float
+    search: dict[str, Any]
+    gates: list[GateResult] = []
+    accepted: bool = True  # the gates passed, or were overridden
+    files: dict[str, str] = {}
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    body = manifest.model_dump(mode="json")
+    write_document(folder / NAME, _KIND, FORMAT, {"manifest": body, "checksum": _digest(body)})
+
+
+def read_manifest(folder: Path) -> Manifest:
+    try:
+        document = read_document(folder / NAME, _KIND, FORMAT)
+    except InputError as error:
+        raise DamagedError(f"generation {folder.name}: {error}") from error
+    if document["version"] < 1 or document.get("checksum") != _digest(document.get("manifest")):
+        raise DamagedError(f"generation {folder.name} is damaged: {NAME} does not match its checksum")
+    return Manifest(**document["manifest"])
+
+
+def verify(folder: Path, manifest: Manifest) -> None:
+    found = checksums(folder)
+    for name, expected in manifest.files.items():
+        if found.get(name) != expected:
+            fault = "does not match its checksum" if name in found else "is missing"
+            raise DamagedError(f"generation {manifest.id} is damaged: {name} {fault}")
+
+
+def _digest(body: Any) -> str:
+    return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,83 @@
+"""The workspace's latest trained models, from which the next generation is built."""
+
+import contextlib
+import re
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from filelock import FileLock
+from pydantic import BaseModel
+
+from index.files import clear_staging, staged_folder, write_atomically
+from towers.errors import InputError
+from towers.storage import read_document
+
+FORMAT = 1
+_KIND = "model list"
+
+
+class Saveable(Protocol):
+    def save(self, folder: Path) -> None: ...
+
+
+class ModelList(BaseModel):
+    """Names the folders that hold the current models. A folder never changes, so its name identifies its weights."""
+
+    format: str = _KIND
+    version: int = FORMAT
+    retrieval: str | None = None
+    rankers: dict[str, str] = {}
+    report: dict[str, Any] = {}  # of the training that made `retrieval`
+    trained_on: str | None = None  # the stamp of the sources and settings of that training
+
+
+def check_ranker_name(name: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
+        raise InputError(f"a ranker's name is up to 64 letters, digits, '_', '.' and '-', so {name!r} cannot be one")
+
+
+class ModelStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._list = folder / "current.json"
+
+    def current(self) -> ModelList:
+        return ModelList(**read_document(self._list, _KIND, FORMAT)) if self._list.exists() else ModelList()
+
+    def save(
+        self,
+        rankers: Mapping[str, Saveable],
+        retrieval: Saveable | None = None,
+        report: Mapping[str, Any] | None = None,
+        trained_on: str | None = None,
+    ) -> None:
+        """Replace these models together, and keep the others."""
+        for name in rankers:
+            check_ranker_name(name)
+        with self.held():
+            models = self.current()
+            models.rankers |= {name: self._write(ranker) for name, ranker in rankers.items()}
+            if retrieval is not None:
+                models.retrieval = self._write(retrieval)
+                models.report, models.trained_on = dict(report or {}), trained_on
+            write_atomically(self._list, models.model_dump_json(indent=1))
+            clear_staging(self.folder)
+            for path in self.folder.glob("m-*"):
+                if path.name not in (models.retrieval, *models.rankers.values()):
+                    shutil.rmtree(path)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        """No model is replaced while this lasts."""
+        self.folder.mkdir(exist_ok=True)
+        with FileLock(self.folder / ".lock"):
+            yield
+
+    def _write(self, model: Saveable) -> str:
+        name = f"m-{uuid.uuid4().hex[:12]}"
+        with staged_folder(self.folder / name) as staged:
+            model.save(staged)
+        return name
