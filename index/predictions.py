@@ -1,0 +1,27 @@
+"""Scoring a table with one of the workspace's rankers, with no generation."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from index.rebuild import Job
+from index.serving.rankers import CompiledRanker
+from index.serving.requests import MAX_K
+from towers.errors import InputError
+from towers.ranker import Ranker
+from towers.ranker_files import read_rows
+
+
+def predict_rows(job: Job, name: str, source: str) -> Iterator[np.ndarray]:
+    """A click probability for each row, in parts, through the executor that serves."""
+    store = job.workspace.models
+    with store.held():
+        rankers = store.current().rankers
+        if name not in rankers:
+            raise InputError(f"there is no ranker {name!r}; there are: {', '.join(rankers) or 'none'}")
+        ranker = Ranker.load(store.folder / rankers[name])
+    compiled, done = CompiledRanker(ranker, job.device), 0
+    for table in read_rows(ranker, source, read_options=job.workspace.config.read, warn=job.warn):
+        for first in range(0, len(table), MAX_K):
+            yield compiled.for_rows(ranker.encode_table(table.slice(first, MAX_K)))
+        job.progress("predicting", done := done + len(table), 0)

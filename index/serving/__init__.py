@@ -1,0 +1,1 @@
+"""A generation in memory, with the changes since, answering requests."""

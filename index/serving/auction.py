@@ -1,0 +1,47 @@
+"""From ranked candidates to the ads shown: value, the floor, and the cap on each advertiser."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from index.serving.candidates import View
+from index.serving.requests import Recommend
+
+
+@dataclass(frozen=True)
+class Ranked:
+    """One request's candidates, in the order of retrieval."""
+
+    places: np.ndarray
+    scores: np.ndarray
+    ctr: np.ndarray
+    bids: np.ndarray
+
+    @property
+    def values(self) -> np.ndarray:
+        return self.bids * self.ctr
+
+    def by_value(self) -> np.ndarray:
+        return np.argsort(-self.values, kind="stable")
+
+
+def choose(view: View, ranked: Ranked, request: Recommend) -> np.ndarray:
+    """The positions of the candidates to show, best first. Ads with no advertiser are under no cap."""
+    order = ranked.by_value()
+    if request.min_value is not None:
+        order = order[ranked.values[order] >= request.min_value]
+    if request.per_advertiser is None:
+        return order[: request.k]
+    shown: Counter[str] = Counter()
+    chosen: list[int] = []
+    step = 4 * request.k  # advertisers are read only as far as needed
+    for first in range(0, len(order), step):
+        part = order[first : first + step]
+        for position, advertiser in zip(part.tolist(), view.column("advertiser", ranked.places[part]), strict=True):
+            shown[advertiser] += 1
+            if advertiser is None or shown[advertiser] <= request.per_advertiser:
+                chosen.append(position)
+        if len(chosen) >= request.k:
+            break
+    return np.array(chosen[: request.k], np.int64)

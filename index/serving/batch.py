@@ -1,0 +1,197 @@
+"""Answering a batch of requests from one generation. Requests that can share a pass over the ads do."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from index.catalog.ads import get_ad
+from index.search import Plan
+from index.serving.auction import Ranked, choose
+from index.serving.candidates import Found, View
+from index.serving.explain import explain
+from index.serving.generation import Generation
+from index.serving.requests import Explain, Recommend, Request, Retrieve, Score
+from index.serving.roster import Audience
+from index.serving.users import resolve_user, stored_users, user_id
+from towers.errors import InputError
+from towers.schema import User
+
+Answer = dict[str, Any]
+
+
+@dataclass
+class Tally:
+    """What a batch did, for metrics. A device works behind the host, so its time lands in the stage that waits."""
+
+    seconds: Counter[str] = field(default_factory=Counter)
+    unknown_values: Counter[str] = field(default_factory=Counter)
+    ranked_users: int = 0
+    _mark: float = field(default_factory=time.perf_counter)
+
+    def lap(self, stage: str) -> None:
+        now = time.perf_counter()
+        self.seconds[stage] += now - self._mark  # type: ignore[assignment]
+        self._mark = now
+
+
+def answer_batch(
+    generation: Generation, requests: Sequence[Request], tally: Tally | None = None
+) -> list[Answer | InputError]:
+    """One answer for each request. A request at fault gets its error, and the others are unharmed."""
+    return _Batch(generation, requests, tally or Tally()).run()
+
+
+def answer(generation: Generation, request: Request) -> Answer:
+    (result,) = answer_batch(generation, [request])
+    if isinstance(result, InputError):
+        raise result
+    return result
+
+
+class _Batch:
+    def __init__(self, generation: Generation, requests: Sequence[Request], tally: Tally) -> None:
+        self._generation, self._requests, self._tally = generation, requests, tally
+        self._results: dict[int, Answer | InputError] = {}
+        self._users: dict[int, User] = {}
+        self._rankers: dict[int, str] = {}
+
+    def run(self) -> list[Answer | InputError]:
+        self._admit()
+        self._tally.lap("users")
+        passes: dict[tuple[Plan, int], dict[int, Retrieve]] = defaultdict(dict)
+        with self._generation.overlay.lock, torch.inference_mode():
+            view = View(self._generation.overlay, time.time())
+            for number in self._users:
+                request = self._requests[number]
+                if isinstance(request, Retrieve):
+                    passes[request.plan, request.searched][number] = request
+                elif isinstance(request, Score):
+                    self._finish(number, self._score(view, request, self._users[number], self._rankers[number]))
+                    self._tally.lap("rank")
+            for (plan, k), group in passes.items():
+                self._retrieve(view, group, k, plan)
+        return [self._results[number] for number in range(len(self._requests))]
+
+    def _admit(self) -> None:
+        generation, ids = self._generation, {}
+        for number, request in enumerate(self._requests):
+            try:
+                generation.check(request)
+                if isinstance(request, Score | Recommend) and getattr(request, "route", None) != "retrieve":
+                    self._rankers[number] = generation.ranker(request.ranker)[0]
+                ids[number] = user_id(request, generation.schema)
+            except InputError as error:
+                self._results[number] = error.with_traceback(None)  # a traceback would keep the generation alive
+        stored = stored_users(generation.database, list(ids.values()))
+        for number, key in ids.items():
+            try:
+                self._users[number] = resolve_user(self._requests[number], stored.get(key or ""), generation.schema)
+            except InputError as error:
+                self._results[number] = error.with_traceback(None)
+
+    def _retrieve(self, view: View, group: dict[int, Retrieve], k: int, plan: Plan) -> None:
+        users = [self._users[number] for number in group]
+        queries = self._generation.queries(list(group.values()), users)
+        audiences = [Audience(u.fields, r.filter, r.exclude or ()) for u, r in zip(users, group.values(), strict=True)]
+        self._tally.lap("encode")
+        found = view.search(queries, audiences, k, plan)
+        self._tally.lap("search")
+        ctr = self._rank(view, found, list(group))
+        all_places, all_scores = found.places.cpu().numpy(), found.scores.cpu().numpy()
+        self._tally.lap("rank" if ctr else "search")
+        for query, (number, request) in enumerate(group.items()):
+            count = np.count_nonzero(all_places[query] >= 0)
+            places, scores = all_places[query, :count], all_scores[query, :count]
+            ranked = None
+            if number in self._rankers:
+                ranked = Ranked(places, scores, ctr[query][:count] if count else np.zeros(0), view.bids(places))
+            if isinstance(request, Explain):
+                body = explain(self._generation, view, request, queries[query], audiences[query], places, ranked)
+            elif isinstance(request, Recommend) and ranked:
+                body = {"calibrated": self._calibrated(number), "ads": _recommended(view, ranked, request)}
+            else:
+                listed = zip(view.column("id", places), scores.tolist(), strict=True)
+                body = {"ads": _with_fields(view, request, places, [{"id": i, "score": s} for i, s in listed])}
+            self._finish(number, {"plan": found.plans[query], **body})
+        self._tally.lap("respond")
+
+    def _rank(self, view: View, found: Found, numbers: Sequence[int]) -> dict[int, np.ndarray]:
+        """Click probabilities for the candidates of each query that ranks. They go to the ranker on the device."""
+        by_ranker = defaultdict(list)
+        for query, number in enumerate(numbers):
+            if number in self._rankers and view.starts[-1]:
+                by_ranker[self._rankers[number]].append(query)
+        ctr: dict[int, np.ndarray] = {}
+        width = found.places.shape[1]
+        for name, queries in by_ranker.items():
+            ranker = self._generation.rankers[name]
+            users, unknown = ranker.encode_users([self._users[numbers[query]] for query in queries])
+            self._tally.unknown_values.update(unknown)
+            self._tally.ranked_users += len(queries)
+            places = found.places if len(queries) == len(numbers) else found.places[queries]
+            ads = zip(*(array.split(width) for array in view.encoded(name, places.flatten())), strict=True)
+            scored = [ranker.for_user(users, user, (ids, values)) for user, (ids, values) in enumerate(ads)]
+            ctr |= dict(zip(queries, torch.stack(scored).cpu().numpy().astype(np.float64), strict=True))
+        return ctr
+
+    def _score(self, view: View, request: Score, user: User, name: str) -> Answer:
+        generation, ranker = self._generation, self._generation.rankers[name]
+        body: Answer = {"calibrated": ranker.ranker.calibrated}
+        if request.ads is None:
+            common = {**user.fields, **({"history": list(user.history)} if user.history else {})}
+            rows = [{**common, **row} for row in request.rows or ()]
+            return {**body, "scores": ranker.for_rows(ranker.ranker.encode_rows(rows)).tolist()}
+        users, _ = ranker.encode_users([user])
+        base = view.overlay.base.roster
+        places = base.ids.find(request.ads)
+        in_base = np.flatnonzero(places >= 0)
+        in_base = in_base[base.present[places[in_base]]]
+        scores = np.full(len(places), None, object)
+        if len(in_base):
+            encoded = view.encoded(name, torch.from_numpy(places[in_base]).to(generation.device))
+            scores[in_base] = ranker.for_user(users, 0, encoded).tolist()
+        changed = {}
+        for position in np.setdiff1d(np.arange(len(places)), in_base).tolist():
+            ad = view.overlay.changed(request.ads[position])
+            if request.ads[position] in view.overlay.waiting:
+                with generation.database.read() as connection:
+                    ad = get_ad(connection, request.ads[position])
+            if ad:
+                changed[position] = ad
+        if changed:
+            encoded = generation.maker.encode(name, list(changed.values()))
+            scores[list(changed)] = ranker.for_user(users, 0, encoded).tolist()
+        return {**body, "scores": scores.tolist()}
+
+    def _calibrated(self, number: int) -> bool:
+        return self._generation.rankers[self._rankers[number]].ranker.calibrated
+
+    def _finish(self, number: int, body: Answer) -> None:
+        generation, sent = self._generation, self._requests[number].user
+        body = {"generation": generation.id, "model": generation.manifest.recipe.model, **body}
+        if sent and (unused := generation.unused(sent.fields)):
+            body["warnings"] = [f"user.{name} was ignored: no model or rule uses it" for name in unused]
+        self._results[number] = body
+
+
+def _recommended(view: View, ranked: Ranked, request: Recommend) -> list[Answer]:
+    chosen = choose(view, ranked, request)
+    places = ranked.places[chosen]
+    numbers = (array[chosen].tolist() for array in (ranked.values, ranked.ctr, ranked.bids, ranked.scores))
+    ads = [
+        {"id": ad_id, "value": value, "ctr": ctr, "bid": bid, "score": score}
+        for ad_id, value, ctr, bid, score in zip(view.column("id", places), *numbers, strict=True)
+    ]
+    return _with_fields(view, request, places, ads)
+
+
+def _with_fields(view: View, request: Retrieve, places: np.ndarray, ads: list[Answer]) -> list[Answer]:
+    if request.fields is not None:
+        for ad, fields in zip(ads, view.fields(request.fields, places), strict=True):
+            ad["fields"] = fields
+    return ads

@@ -1,0 +1,128 @@
+"""Why an ad was, or was not, returned for a request."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from pydantic_core import from_json
+
+from index.ads import Ad, iso_time
+from index.bits import read_bits
+from index.rules import failing_clause, passes
+from index.serving.auction import Ranked, choose
+from index.serving.candidates import View
+from index.serving.generation import Generation
+from index.serving.requests import Explain
+from index.serving.roster import Audience
+from index.serving.segment import Query, Segment
+
+Reason = tuple[str, str]
+
+
+def explain(
+    generation: Generation,
+    view: View,
+    request: Explain,
+    query: Query,
+    audience: Audience,
+    places: np.ndarray,
+    ranked: Ranked | None,
+) -> dict[str, Any]:
+    """`places` are what retrieval found for this request, and `ranked` what the ranker made of them."""
+    current = view.overlay.current(request.ad)
+    if current is None:
+        if request.ad in view.overlay.waiting:
+            return _answer(False, [("awaiting_rebuild", "the overlay cannot take this ad; the next rebuild brings it")])
+        return _answer(False, [("not_found", f"the catalogue has no ad {request.ad!r}")])
+    obstacles = list(_obstacles(current[0].stored(current[1]), view, audience))
+    segment, row = view.overlay.searched(request.ad)
+    place = view.starts[view.segments.index(segment)] + row
+    scores, eligible = _all_scores(view, query, audience)
+    body: dict[str, Any] = {"score": float(scores[place]), "parts": _parts(generation, segment, row, query)}
+    if obstacles:
+        return _answer(False, obstacles, **body)
+    ahead = (scores > scores[place]) | ((scores == scores[place]) & (torch.arange(len(scores)) < place))
+    rank = 1 + int((ahead & eligible).sum())
+    position = next(iter(np.flatnonzero(places == place).tolist()), None)
+    if position is None:
+        limit = "k" if ranked is None else "candidates"
+        reason = ("outranked", f"its score ranks {rank:,} among the eligible ads, and {limit} is {request.searched:,}")
+        if rank <= request.searched:
+            reason = ("missed", f"its score ranks {rank:,}, but the faiss plan did not propose it; exact finds it")
+        return _answer(True, [reason], rank=rank, **body)
+    if ranked is None:
+        return _answer(True, [], rank=position + 1, **body)
+    return _answer(True, **_auction(view, request, ranked, position), retrieval_rank=position + 1, **body)
+
+
+def _answer(eligible: bool, reasons: list[Reason], **details: Any) -> dict[str, Any]:
+    return {
+        "eligible": eligible,
+        "returned": not reasons,
+        "reasons": [{"code": code, "detail": detail} for code, detail in reasons],
+        "rank": None,
+        "score": None,
+        "parts": {},
+        **details,
+    }
+
+
+def _obstacles(ad: Ad, view: View, audience: Audience) -> Iterator[Reason]:
+    if ad.status != "active":
+        yield "paused", "the ad's status is paused"
+    campaign = view.overlay.campaigns.get(ad.campaign or "")
+    if campaign and campaign.status != "active":
+        yield "campaign_paused", f"its campaign {campaign.id!r} is paused"
+    if ad.starts_at is not None and view.now < ad.starts_at:
+        yield "not_started", f"its flight starts at {iso_time(ad.starts_at)} (starts_at)"
+    if ad.ends_at is not None and view.now >= ad.ends_at:
+        yield "ended", f"its flight ended at {iso_time(ad.ends_at)} (ends_at)"
+    if ad.targeting and not passes(rule := from_json(ad.targeting), audience.user):
+        yield "targeting", failing_clause(rule, audience.user)
+    attributes = {"id": ad.id, "advertiser": ad.advertiser, "campaign": ad.campaign, "bid": ad.bid}
+    record = from_json(ad.fields or "{}") | {name: value for name, value in attributes.items() if value is not None}
+    if audience.filter and not passes(audience.filter, record):
+        yield "filter", failing_clause(audience.filter, record)
+    if ad.id in audience.exclude:
+        yield "excluded", "the request's exclude names it"
+
+
+def _all_scores(view: View, query: Query, audience: Audience) -> tuple[torch.Tensor, torch.Tensor]:
+    scores, eligible = [], []
+    for segment in view.segments:
+        mask = view.mask(segment, [audience])
+        own = segment.index.scores(segment.queries([query._replace(bid_weight=0)]))[0]
+        scores.append(own + query.bid_weight * segment.roster.boost() if query.bid_weight else own)
+        eligible.append(read_bits(mask, torch.arange(len(own), device=own.device))[0].bool())
+    return torch.cat(scores).cpu(), torch.cat(eligible).cpu()
+
+
+def _parts(generation: Generation, segment: Segment, row: int, query: Query) -> dict[str, Any]:
+    products = query.vector.astype(np.float64) * segment.index.vector(row)
+    split = generation.embedder.model.tower_dim if generation.embedder.model else len(products)
+    columns, weights, places = segment.features_of(query)
+    matched = segment.index.has_features(row, columns)
+    names = [*generation.features.take(query.columns), *query.unknown]
+    features = {names[place]: weight for place, weight in zip(places[matched], weights[matched].tolist(), strict=True)}
+    parts = {"towers": float(products[:split].sum()), "ipnn": float(products[split:].sum())}
+    if query.bid_weight:
+        parts["bid"] = query.bid_weight * float(segment.roster.boost()[row])
+    by_size = dict(sorted(features.items(), key=lambda feature: -abs(feature[1])))
+    return {**parts, "hitmatch": sum(features.values(), 0.0), "features": by_size}
+
+
+def _auction(view: View, request: Explain, ranked: Ranked, position: int) -> dict[str, Any]:
+    """The fate of a candidate. Its rank is its place in the answer, or else its place by value."""
+    value, chosen = float(ranked.values[position]), choose(view, ranked, request).tolist()
+    figures = {"value": value, "ctr": float(ranked.ctr[position]), "bid": float(ranked.bids[position])}
+    if position in chosen:
+        return {"reasons": [], "rank": chosen.index(position) + 1, **figures}
+    rank = ranked.by_value().tolist().index(position) + 1
+    if request.min_value is not None and value < request.min_value:
+        reason = ("min_value", f"its value {value:.6g} is under min_value {request.min_value:g}")
+    elif position not in choose(view, ranked, request.model_copy(update={"k": len(ranked.places)})):
+        reason = ("per_advertiser", f"its advertiser has {request.per_advertiser} ads of higher value (per_advertiser)")
+    else:
+        reason = ("outranked", f"its value ranks {rank:,} among the candidates, and k is {request.k:,}")
+    return {"reasons": [reason], "rank": rank, **figures}

@@ -1,0 +1,136 @@
+"""One generation, loaded on a device and following the catalogue."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from index.ads import show
+from index.errors import ConflictError, ModelMismatchError
+from index.generation.embedder import Embedder
+from index.generation.store import Lease
+from index.names import Names
+from index.serving.overlay import Overlay
+from index.serving.rankers import CompiledRanker, RankerCache
+from index.serving.requests import Request, Retrieve
+from index.serving.segment import Query, SegmentMaker, load_segment
+from index.workspace import Workspace
+from kernels.device import free_bytes, loading
+from towers.errors import InputError
+from towers.schema import User
+from towers.storage import read_arrow
+
+_RESIDENT = ("search/", "targeting/", "encoded/", "rankers/")  # the files that end up in the device's memory
+_HEADROOM = 1.5  # for copies made while loading, and scratch
+
+
+class Generation:
+    """A reference to this object is the lease: its memory and its files are free once the last one is dropped."""
+
+    def __init__(self, workspace: Workspace, lease: Lease, rankers: RankerCache) -> None:
+        self._lease, self.manifest, self.database = lease, lease.manifest, workspace.database
+        self.id, self.device = self.manifest.id, rankers.device
+        folder, recipe = lease.folder, self.manifest.recipe
+        self.schema = recipe.columns
+        self._check_memory()
+        with loading(self.device):
+            self.embedder = Embedder(folder, recipe, self.manifest.dim)
+            own_features = read_arrow(folder / "own_features.arrow")["name"]
+            self.features = Names(pa.chunked_array([self.embedder.feature_names, *own_features.chunks]))
+            self.rankers = {name: rankers.get(folder, recipe, name) for name in recipe.rankers}
+            plain = {name: compiled.ranker for name, compiled in self.rankers.items()}
+            self.maker = SegmentMaker(self.embedder, self.features, plain, self.schema.ad_id, self.device)
+            base = load_segment(folder, list(recipe.rankers), self.device)
+            base.roster.refresh(time.time())
+        self.overlay = Overlay(base, self.manifest.position, self.maker, self.database, workspace.config.overlay.cap)
+        self.overlay.catch_up()
+        model_fields = self.embedder.model.user_fields if self.embedder.model else ()
+        self._read_by_models = {field.name for field in model_fields}.union(*(r.input_names for r in plain.values()))
+        self._read_by_models |= {self.schema.user_id, *([self.schema.time] if self.schema.time else [])}
+
+    def ranker(self, name: str | None) -> tuple[str, CompiledRanker]:
+        """The named ranker; or else `default`, or the only one."""
+        if not self.rankers:
+            raise ConflictError(f"generation {self.id} has no ranker: train or import one, and build again")
+        if name is None:
+            name = next(iter(self.rankers)) if len(self.rankers) == 1 else "default"
+        if name not in self.rankers:
+            raise InputError(f"ranker: there is no {show(name)}; name one of {', '.join(self.rankers)}")
+        return name, self.rankers[name]
+
+    def check(self, request: Request) -> None:
+        """Refuse what this generation cannot answer."""
+        if request.model not in (None, self.manifest.recipe.model):
+            raise ModelMismatchError(f"model: {show(request.model)} was named, but {self.manifest.recipe.model} serves")
+        if not isinstance(request, Retrieve):
+            return
+        if request.vector is not None and len(request.vector) != self.manifest.dim:
+            raise InputError(f"vector has {len(request.vector)} numbers, but the ads' vectors have {self.manifest.dim}")
+        if request.vector is None and request.features is None and not self.embedder.model and self.manifest.embedded:
+            raise InputError("vector or features is needed: the ads bring their own, so no tower here can embed a user")
+
+    def queries(self, requests: list[Retrieve], users: list[User]) -> list[Query]:
+        raw = [request.vector is None and request.features is None for request in requests]
+        model = self.embedder.model
+        made = model.embed_users([u for u, r in zip(users, raw, strict=True) if r]) if model and any(raw) else None
+        queries, number = [], 0
+        for request, is_raw in zip(requests, raw, strict=True):
+            if made is not None and is_raw:
+                span = slice(made.offsets[number], made.offsets[number + 1])
+                queries.append(
+                    Query(made.vectors[number], made.features[span], made.weights[span], {}, request.bid_weight)
+                )
+                number += 1
+            else:
+                queries.append(self._sent_query(request))
+        return queries
+
+    def unused(self, fields: Iterable[str]) -> list[str]:
+        """The user fields that no model and no rule reads. Call it under the overlay's lock."""
+        others = [name for name in fields if name not in self._read_by_models]
+        return [name for name in others if not any(name in roster.targeting.fields for roster in self.overlay.rosters)]
+
+    def describe_fields(self) -> dict[str, Any]:
+        with self.overlay.lock:
+            rosters = self.overlay.rosters
+        model = self.embedder.model
+        readers = {"retrieval": (*model.user_fields, *model.ad_fields)} if model else {}
+        readers |= {f"ranker:{name}": compiled.ranker.fields for name, compiled in self.rankers.items()}
+        fields: dict[tuple[str, bool], dict[str, Any]] = {}
+        for reader, read in readers.items():
+            for field in read:
+                entry: dict[str, Any] = {"name": field.name, "type": field.type, "role": field.role, "used_by": []}
+                fields.setdefault((field.name, field.role == "ad"), entry)["used_by"].append(reader)
+        for name in sorted(set().union(*(roster.targeting.fields for roster in rosters))):
+            entry = {"name": name, "type": None, "role": "rules_only", "used_by": []}
+            fields.setdefault((name, False), entry)["used_by"].append("targeting")
+        return {
+            "user_id": self.schema.user_id,
+            "time": self.schema.time,
+            "dim": self.manifest.dim,
+            "fields": list(fields.values()),
+            "filter_fields": sorted({"id", "advertiser", "campaign", "bid"}.union(*(r.values.fields for r in rosters))),
+            "rankers": {name: {"calibrated": c.ranker.calibrated} for name, c in self.rankers.items()},
+        }
+
+    def _sent_query(self, request: Retrieve) -> Query:
+        vector = (
+            np.zeros(self.manifest.dim, np.float32) if request.vector is None else np.array(request.vector, np.float32)
+        )
+        features = request.features or {}
+        names, weights = list(features), np.fromiter(features.values(), np.float32, len(features))
+        columns = self.features.find(names)
+        known = columns >= 0
+        unknown = {names[place]: features[names[place]] for place in np.flatnonzero(~known).tolist()}
+        return Query(vector, columns[known], weights[known], unknown, request.bid_weight)
+
+    def _check_memory(self) -> None:
+        files = (self._lease.folder / name for name in self.manifest.files if name.startswith(_RESIDENT))
+        needed, free = _HEADROOM * sum(path.stat().st_size for path in files), free_bytes(self.device)
+        if needed > free:
+            raise ConflictError(
+                f"generation {self.id} needs about {needed / 2**20:,.0f} MiB on {self.device}, "
+                f"and {free / 2**20:,.0f} MiB are free"
+            )

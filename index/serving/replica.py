@@ -1,0 +1,198 @@
+"""What one process serves: the active generation and the canary, kept in step with the workspace."""
+
+import logging
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from random import random
+from typing import NamedTuple
+
+import torch
+
+from index.errors import ConflictError, DamagedError, NotFoundError, RejectedError, UnavailableError
+from index.lifecycle import Canary, State
+from index.rebuild import failed_gates
+from index.serving.batch import answer_batch
+from index.serving.generation import Generation
+from index.serving.rankers import Precision, RankerCache
+from index.serving.requests import Recommend, Request, Retrieve
+from index.workspace import Workspace
+from kernels.device import loading
+from towers.errors import InputError
+
+log = logging.getLogger("adframe")
+_RETRY_SECONDS = 30
+
+
+class Arms(NamedTuple):
+    active: Generation
+    canary: Generation | None = None
+    share: float = 0.0
+
+    def pick(self, request: Request) -> Generation:
+        """The same key stays on the same arm, and a larger share only adds keys to the canary."""
+        if self.canary is None or request.canary is not None:
+            return self.canary if self.canary and request.canary else self.active
+        key = request.routing_key or (request.user.fields.get(self.active.schema.user_id) if request.user else None)
+        draw = random() if key is None else zlib.crc32(str(key).encode()) * 0x9E3779B1 % 2**32 / 2**32
+        return self.canary if draw < self.share else self.active
+
+
+class Replica:
+    """A swap loads, checks and warms a generation beside the serving one, and then moves the reference `arms`.
+
+    Whoever answers a request reads `arms` once, and so holds one generation throughout.
+    """
+
+    def __init__(self, workspace: Workspace, device: torch.device, precision: Precision = "float32") -> None:
+        self.workspace, self.device = workspace, device
+        self._rankers = RankerCache(device, precision)
+        self._swapping = threading.Lock()
+        self._publishing = (
+            threading.Lock()
+        )  # no change is acknowledged between a generation's last replay and its debut
+        self._failed: dict[str, float] = {}
+        self.arms = Arms(self._load_first())
+        self._current_at = time.monotonic()
+        self.follow()
+
+    def catch_up(self) -> None:
+        """Apply the catalogue's changes. Once this returns, no request that starts can miss them."""
+        with self._publishing:
+            started = time.monotonic()
+            for generation in self.generations():
+                generation.overlay.catch_up()
+            self._current_at = started
+
+    def staleness(self) -> float:
+        """Seconds since the moment up to which every change is known to be applied."""
+        return time.monotonic() - self._current_at
+
+    def compact(self) -> None:
+        for generation in self.generations():
+            generation.overlay.compact()
+
+    def generations(self) -> list[Generation]:
+        return [generation for generation in self.arms[:2] if isinstance(generation, Generation)]
+
+    def follow(self) -> None:
+        """Serve what the workspace says, which another process may have changed. On failure the old one serves on."""
+        with self._swapping:
+            state = self.workspace.lifecycle.state()
+            active = self._try_load(state.active) or self.arms.active
+            canary = self._try_load(state.canary.generation) if state.canary else None
+            arms = Arms(active, canary, state.canary.share if state.canary and canary else 0.0)
+            if arms != self.arms:
+                self._publish(arms)
+
+    def swap(self, generation: str, *, force: bool = False) -> None:
+        with self._swapping:
+            check_accepted(self.workspace, generation, force=force)
+            loaded = self._load(generation)
+            self.workspace.lifecycle.swap(generation)
+            self._activate(loaded)
+
+    def activate_build(self, generation: str, began: State, *, scheduled: bool) -> None:
+        with self._swapping:
+            loaded = self._load(generation)
+            self.workspace.lifecycle.activate_build(generation, began, scheduled=scheduled)
+            self._activate(loaded)
+
+    def roll_back(self) -> str:
+        with self._swapping:
+            state = self.workspace.lifecycle.state()
+            loaded = self._load(rollback_target(self.workspace, state))
+            self.workspace.lifecycle.roll_back(loaded.id, state)
+            self._publish(Arms(loaded))
+            return loaded.id
+
+    def set_canary(self, canary: Canary | None, *, force: bool = False) -> None:
+        with self._swapping:
+            if canary:
+                check_accepted(self.workspace, canary.generation, force=force)
+            loaded = self._load(canary.generation) if canary else None
+            self.workspace.lifecycle.set_canary(canary)
+            self._publish(Arms(self.arms.active, loaded, canary.share if canary else 0.0))
+
+    def _activate(self, generation: Generation) -> None:
+        self._publish(Arms(generation) if generation is self.arms.canary else self.arms._replace(active=generation))
+
+    def _publish(self, arms: Arms) -> None:
+        with self._publishing:
+            for generation in (arms.active, arms.canary):
+                if generation:
+                    generation.overlay.catch_up()
+            self.arms = arms
+        log.info("serving", extra={"generation": arms.active.id, "canary": arms.canary.id if arms.canary else None})
+
+    def _load(self, generation: str) -> Generation:
+        return next((held for held in self.generations() if held.id == generation), None) or self._load_anew(generation)
+
+    def _load_anew(self, generation: str) -> Generation:
+        lease = self.workspace.generations.lease(generation)
+        try:
+            loaded = Generation(self.workspace, lease, self._rankers)
+            with loading(self.device):
+                answer_batch(loaded, list(_warm_up_requests(loaded)))
+        except (ConflictError, UnavailableError):
+            raise
+        except (InputError, OSError, MemoryError, torch.OutOfMemoryError) as error:
+            raise ConflictError(f"generation {generation} cannot be loaded: {error}") from error
+        return loaded
+
+    def _try_load(self, generation: str | None) -> Generation | None:
+        held = any(loaded.id == generation for loaded in self.generations())
+        if generation is None or (not held and time.monotonic() < self._failed.get(generation, 0)):
+            return None
+        try:
+            return self._load(generation)
+        except InputError as error:
+            self._failed = {generation: time.monotonic() + _RETRY_SECONDS}
+            log.error("%s; generation %s serves on", error, self.arms.active.id)
+            return None
+
+    def _load_first(self) -> Generation:
+        state = self.workspace.lifecycle.state()
+        if state.active is None:
+            raise ConflictError(f"{self.workspace.root} has no generation to serve: run `adframe build` first")
+        faults = []
+        for generation in (state.active, *reversed(state.history)):
+            try:
+                loaded = self._load_anew(generation)
+            except (DamagedError, NotFoundError) as error:
+                faults.append(str(error))
+                continue
+            if faults:
+                log.critical("WARNING: %s. Serving the last good generation, %s, in its place", faults[0], generation)
+                self.workspace.lifecycle.fall_back(state.active, generation)
+            return loaded
+        raise DamagedError(f"{faults[0]}, and no earlier one can serve: run `adframe build`, then `adframe swap`")
+
+
+def check_accepted(workspace: Workspace, generation: str, *, force: bool) -> None:
+    manifest = workspace.generations.manifest(generation)
+    state = workspace.lifecycle.state()
+    if not (manifest.accepted or force or generation in (state.active, *state.history)):
+        raise RejectedError(f"{failed_gates(manifest)}; force overrides them")
+
+
+def rollback_target(workspace: Workspace, state: State) -> str:
+    """The latest earlier generation that retention has kept."""
+    kept = set(workspace.generations.ids())
+    target = next((generation for generation in reversed(state.history) if generation in kept), None)
+    if target is None:
+        raise ConflictError(f"there is no earlier generation than {state.active} to roll back to")
+    return target
+
+
+def _warm_up_requests(generation: Generation) -> Iterator[Request]:
+    """One of each usual kind, so that no caller waits for a compiler or a first allocation."""
+    dim = generation.manifest.dim
+    query = (
+        {} if generation.embedder.model else {"vector": [1.0] * dim if dim else None, "features": dict[str, float]()}
+    )
+    for plan in ("faiss", "exact"):
+        yield Retrieve.model_validate({**query, "plan": plan})
+        for ranker in generation.rankers:
+            yield Recommend.model_validate({**query, "plan": plan, "ranker": ranker})

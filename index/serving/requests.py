@@ -1,0 +1,127 @@
+"""The questions that a generation answers, with their limits. The HTTP routes take these as their bodies."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
+
+from index.ads import MAX_DIM, MAX_FEATURES, MAX_MAGNITUDE, check_id, check_time, check_values, show
+from index.rules import check_rule
+from towers.errors import InputError
+
+MAX_K = 10_000
+MAX_EXCLUDED = 100_000
+MAX_HISTORY = 10_000
+DEFAULT_CANDIDATES = 1_000
+
+
+class SentUser(NamedTuple):
+    fields: dict[str, Any]
+    history: list[str]
+    times: list[float | None]
+
+
+def check_user(value: Any, place: str = "user") -> SentUser:
+    if not isinstance(value, dict):
+        raise InputError(f"{place} must be an object of raw fields, not {show(value)}")
+    fields = dict(value)
+    entries = fields.pop("history", None)
+    entries = [] if entries is None else entries
+    if not isinstance(entries, list) or len(entries) > MAX_HISTORY:
+        raise InputError(f"{place}.history must be a list of at most {MAX_HISTORY} entries, not {show(entries)}")
+    history, times = [], []
+    for number, entry in enumerate(entries):
+        if not isinstance(entry, dict) or len(entry) != 1 + ("time" in entry) or "ad" not in entry:
+            raise InputError(f'{place}.history[{number}] must be {{"ad": ID}}, with "time" if known, not {show(entry)}')
+        history.append(check_id(entry["ad"], f"{place}.history[{number}].ad"))
+        times.append(check_time(entry["time"], f"{place}.history[{number}].time") if "time" in entry else None)
+    return SentUser(check_values(fields, place), history, times)
+
+
+def _checked(check: Callable[[Any], Any], schema: dict[str, Any]) -> tuple[Any, ...]:
+    return PlainValidator(check), WithJsonSchema(schema)
+
+
+def _rule(value: Any) -> dict[str, Any]:
+    check_rule(value, "filter")
+    return value
+
+
+Id = Annotated[str, *_checked(lambda value: check_id(value, "an id"), {"type": ["string", "integer"]})]
+Number = Annotated[float, Field(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE, allow_inf_nan=False)]
+UserBody = Annotated[SentUser, *_checked(check_user, {"type": "object", "description": "Raw fields and `history`."})]
+Rule = Annotated[dict[str, Any], *_checked(_rule, {"type": "object", "description": "A rule over the ad's fields."})]
+Row = Annotated[dict[str, Any], AfterValidator(lambda row: check_values(row, "a row"))]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+class Request(Body):
+    user: UserBody | None = None
+    model: str | None = Field(default=None, description="The model that `vector` was made for. 409 if another serves.")
+    routing_key: Id | None = Field(default=None, description="Picks the canary's arm; the user's id does by default.")
+    canary: bool | None = Field(default=None, description="Picks the arm outright.")
+
+
+class Retrieve(Request):
+    vector: list[Number] | None = Field(default=None, min_length=1, max_length=MAX_DIM)
+    features: dict[str, Number] | None = Field(default=None, max_length=MAX_FEATURES, description="Name to weight.")
+    k: int = Field(default=100, ge=1, le=MAX_K)
+    filter: Rule | None = None
+    exclude: list[Id] | None = Field(default=None, max_length=MAX_EXCLUDED)
+    plan: Literal["faiss", "exact"] = "faiss"
+    fields: list[str] | None = Field(default=None, max_length=1_000, description="The ad fields to return.")
+    bid_weight: float = Field(default=0, ge=0, le=1e6, description="Adds this times ln(bid) to every ad's score.")
+
+    @property
+    def searched(self) -> int:
+        """How many ads retrieval must find."""
+        return self.k
+
+
+class Recommend(Retrieve):
+    k: int = Field(default=10, ge=1, le=MAX_K)
+    candidates: int | None = Field(
+        default=None, ge=1, le=MAX_K, description="1,000 by default, or `k` if that is more."
+    )
+    ranker: str | None = None
+    per_advertiser: int | None = Field(default=None, ge=1)
+    min_value: Number | None = None
+
+    @property
+    def searched(self) -> int:
+        return self.candidates or max(DEFAULT_CANDIDATES, self.k)
+
+
+class Explain(Recommend):
+    ad: Id
+    k: int = Field(default=100, ge=1, le=MAX_K, description="That of the route explained, by default.")
+    route: Literal["retrieve", "recommend"] | None = Field(
+        None, description="`recommend` by default if the body has a key that only that route takes."
+    )
+
+    @model_validator(mode="after")
+    def _settle_route(self) -> Self:
+        ranking = self.model_fields_set & {"candidates", "ranker", "per_advertiser", "min_value"}
+        self.route = self.route or ("recommend" if ranking else "retrieve")
+        if self.route == "recommend" and "k" not in self.model_fields_set:
+            self.k = Recommend.model_fields["k"].default
+        return self
+
+    @property
+    def searched(self) -> int:
+        return super().searched if self.route == "recommend" else self.k
+
+
+class Score(Request):
+    ads: list[Id] | None = Field(default=None, max_length=MAX_K)
+    rows: list[Row] | None = Field(default=None, max_length=MAX_K, description="Raw fields, laid over those of `user`.")
+    ranker: str | None = None
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if (self.ads is None) == (self.rows is None):
+            raise InputError("send either ads (ids, with user) or rows (raw fields)")
+        return self

@@ -1,0 +1,121 @@
+"""A searchable set of ads: the generation's own, or some that have changed since."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import scipy.sparse
+import torch
+
+from index.ad_tables import field_table, stored_table
+from index.ads import Ad
+from index.generation.embedder import Embedder, join_postings
+from index.names import Names
+from index.rules import AdValues, Targeting
+from index.search import Queries, SearchIndex
+from index.serving.roster import Roster
+from towers.ranker import Ranker
+
+Encoded = tuple[torch.Tensor, torch.Tensor]
+"""A ranker's ids and numbers for each ad."""
+
+
+class Query(NamedTuple):
+    """One request's side of the score."""
+
+    vector: np.ndarray
+    columns: np.ndarray  # features that the generation knows
+    weights: np.ndarray
+    unknown: Mapping[str, float]  # features that only a changed ad could have
+    bid_weight: float
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    roster: Roster
+    index: SearchIndex
+    encoded: Mapping[str, Encoded]
+    columns: np.ndarray | None = None  # the generation's features that these ads have, sorted; None for all of them
+    new_features: Names | None = None  # numbered after `columns`
+
+    def features_of(self, query: Query) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A query's features in this segment's numbering, their weights, and their places among known then unknown."""
+        if self.columns is None or self.new_features is None:
+            return query.columns, query.weights, np.arange(len(query.columns))
+        local = self.columns.searchsorted(query.columns)
+        local[self.columns.searchsorted(query.columns, "right") == local] = -1
+        weights = query.weights
+        if query.unknown and len(self.new_features):
+            new = self.new_features.find(list(query.unknown))
+            local = np.concatenate([local, np.where(new < 0, -1, new + len(self.columns))])
+            weights = np.concatenate([weights, np.array(list(query.unknown.values()), np.float32)])
+        places = np.flatnonzero(local >= 0)
+        return local[places], weights[places], places
+
+    def queries(self, queries: Sequence[Query]) -> Queries:
+        features = [self.features_of(query) for query in queries]
+        boosted = any(query.bid_weight for query in queries)
+        return Queries(
+            np.array([query.vector for query in queries]),
+            np.cumsum([0, *(len(columns) for columns, _, _ in features)]),
+            np.concatenate([columns for columns, _, _ in features]),
+            np.concatenate([weights for _, weights, _ in features]),
+            np.array([query.bid_weight for query in queries], np.float32) if boosted else None,
+        )
+
+
+def load_segment(folder: Path, rankers: Sequence[str], device: torch.device) -> Segment:
+    """The generation's own ads. Their table stays on the disk, and is read as rows are asked for."""
+    with pa.memory_map(str(folder / "ads.arrow")) as source:
+        ads = pa.ipc.open_file(source).read_all()
+    roster = Roster(ads, Targeting.load(folder / "targeting", device), AdValues.load(folder / "values", device), device)
+    encoded = {
+        name: _encoded([np.load(folder / "encoded" / f"{name}.{kind}.npy") for kind in ("ids", "numbers")], device)
+        for name in rankers
+    }
+    return Segment(roster, SearchIndex.load(folder / "search", device), encoded)
+
+
+@dataclass(frozen=True)
+class SegmentMaker:
+    """Makes segments of changed ads with one generation's models."""
+
+    embedder: Embedder
+    features: Names
+    rankers: Mapping[str, Ranker]
+    id_name: str
+    device: torch.device
+
+    def roster(self, ads: Sequence[Ad]) -> Roster:
+        stored = stored_table(ads)
+        return self._roster(stored, field_table(stored, self.id_name))
+
+    def segment(self, ads: Sequence[Ad]) -> Segment:
+        stored = stored_table(ads)
+        fields = field_table(stored, self.id_name)
+        vectors, postings = self.embedder.embed(ads, fields)
+        matrix, new_features = join_postings([postings], self.features)
+        used, local = np.unique(matrix.indices, return_inverse=True)
+        compact = scipy.sparse.csr_array((matrix.data, local, matrix.indptr), (len(ads), len(used)))
+        return Segment(
+            self._roster(stored, fields),
+            SearchIndex.from_arrays(vectors, compact, self.device),
+            {name: _encoded(ranker.encode_ads(fields), self.device) for name, ranker in self.rankers.items()},
+            used[used < len(self.features)].astype(np.int64),
+            Names(new_features),
+        )
+
+    def encode(self, ranker: str, ads: Sequence[Ad]) -> Encoded:
+        return _encoded(self.rankers[ranker].encode_ads(field_table(stored_table(ads), self.id_name)), self.device)
+
+    def _roster(self, stored: pa.Table, fields: pa.Table) -> Roster:
+        targeting = Targeting.compile(stored["targeting"], self.device)
+        return Roster(stored, targeting, AdValues.build([fields], self.device), self.device)
+
+
+def _encoded(arrays: Sequence[np.ndarray], device: torch.device) -> Encoded:
+    ids, numbers = (torch.from_numpy(array).to(device) for array in arrays)
+    return ids, numbers

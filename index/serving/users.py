@@ -1,0 +1,33 @@
+"""A request's user: what was sent, laid over what is stored."""
+
+from collections.abc import Sequence
+
+from index.ads import check_id, check_time
+from index.catalog.database import Database
+from index.catalog.users import get_users
+from index.serving.requests import Request, SentUser
+from towers.schema import Schema, User
+
+_NOBODY = SentUser({}, [], [])
+
+
+def user_id(request: Request, schema: Schema) -> str | None:
+    value = request.user.fields.get(schema.user_id) if request.user else None
+    return None if value in (None, "") else check_id(value, f"user.{schema.user_id}")
+
+
+def stored_users(database: Database, ids: Sequence[str | None]) -> dict[str, User]:
+    """Read for each batch and never cached, so an erased user is gone from the next request."""
+    wanted = {key for key in ids if key is not None}
+    if not wanted:
+        return {}
+    with database.read() as connection:
+        return get_users(connection, wanted)
+
+
+def resolve_user(request: Request, stored: User | None, schema: Schema) -> User:
+    sent = request.user or _NOBODY
+    now = check_time(sent.fields.get(schema.time), f"user.{schema.time}") if schema.time else None
+    if stored is None:
+        return User(sent.fields, sent.history, sent.times, now)
+    return User({**stored.fields, **sent.fields}, [*stored.history, *sent.history], [*stored.times, *sent.times], now)
