@@ -1,0 +1,116 @@
+"""The build subprocess, from both sides. Its crashes, memory and CPU time stay out of serving."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from index.config import Config
+from index.errors import RejectedError, UnavailableError
+from index.generation.manifest import GateResult
+from index.rebuild import Job, failed_gates
+from index.workspace import Workspace
+from kernels.device import DeviceError, select_device
+from scheduler.runs import RunState
+from towers.errors import InputError
+from towers.progress import silent
+
+_NICENESS = 5  # requests come first, yet a build still gets a quarter of a busy core
+
+
+class Order(BaseModel):
+    root: Path
+    config: Config
+    device: str
+    train: bool
+    force: bool
+    keep_inputs: bool
+
+
+class Outcome(BaseModel):
+    state: RunState
+    generation: str | None = None
+    error: str | None = None
+    gates: list[GateResult] = []
+    warnings: list[str] = []
+
+
+def build_apart(order: Order, time_limit: float, stopping: threading.Event) -> Outcome:
+    """Run the order in a child process, and end it at the time limit or once `stopping` is set."""
+    # -P and this path, since the working folder may hold an `app` or an `index` of its own.
+    path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
+    deadline = time.monotonic() + time_limit
+    with (
+        tempfile.TemporaryFile() as errors,
+        tempfile.TemporaryFile() as output,
+        subprocess.Popen(
+            [sys.executable, "-P", "-m", "scheduler.builder"],
+            stdin=subprocess.PIPE,
+            stdout=output,
+            stderr=errors,
+            env={**os.environ, "PYTHONPATH": path},
+            start_new_session=True,  # Ctrl-C is for the server, which then ends the child itself
+        ) as child,
+    ):
+        try:
+            os.setpriority(os.PRIO_PROCESS, child.pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
+            assert child.stdin
+            child.stdin.write(order.model_dump_json().encode() + b"\n")
+            child.stdin.flush()
+            while child.poll() is None:
+                if stopping.wait(0.05):
+                    return Outcome(state="failed", error="the server stopped during the build")
+                if time.monotonic() > deadline:
+                    return Outcome(
+                        state="failed", error=f"the build passed rebuilds.time_limit_seconds ({time_limit:g})"
+                    )
+        finally:
+            child.kill()
+        output.seek(0)
+        errors.seek(0)
+        if child.returncode == 0 and (lines := output.read().splitlines()):
+            return Outcome.model_validate_json(lines[-1])
+        how = f"was killed by signal {-child.returncode}" if child.returncode < 0 else "crashed"
+        return Outcome(
+            state="failed", error=f"the build {how}. {errors.read().decode(errors='replace')[-1000:]}".strip()
+        )
+
+
+def carry_out(order: Order) -> Outcome:
+    warnings: dict[str, None] = {}
+    try:
+        with Workspace(order.root, order.config) as workspace:
+            job = Job(workspace, select_device(order.device), silent, warnings.setdefault, order.force)
+            if order.train:
+                job.train()
+            manifest = job.build(keep_inputs=order.keep_inputs)
+    except (InputError, UnavailableError, DeviceError, OSError) as error:
+        state: RunState = "rejected" if isinstance(error, RejectedError) else "failed"
+        return Outcome(state=state, error=str(error), warnings=list(warnings))
+    return Outcome(
+        state="succeeded" if manifest.accepted else "rejected",
+        generation=manifest.id,
+        error=None if manifest.accepted else failed_gates(manifest),
+        gates=manifest.gates,
+        warnings=list(warnings),
+    )
+
+
+def _end_with_parent() -> None:
+    os.read(sys.stdin.fileno(), 1)  # returns when the parent's end closes, however the parent died
+    os._exit(1)
+
+
+def _main() -> None:
+    order = Order.model_validate_json(sys.stdin.readline())
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    print(carry_out(order).model_dump_json(), flush=True)
+
+
+if __name__ == "__main__":
+    _main()
