@@ -1,0 +1,187 @@
+"""The shapes of the service's answers. They describe the OpenAPI document, and the client returns them."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+
+class Served(BaseModel):
+    generation: str
+    model: str
+    request_id: str
+    warnings: list[str] = []
+
+
+class RetrievedAd(BaseModel):
+    id: str
+    score: float
+    fields: dict[str, Any] | None = None
+
+
+class Retrieved(Served):
+    plan: Literal["faiss", "exact"]
+    ads: list[RetrievedAd]
+
+
+class Scored(Served):
+    calibrated: bool
+    scores: list[float | None]
+
+
+class RecommendedAd(RetrievedAd):
+    value: float
+    ctr: float
+    bid: float
+
+
+class Recommended(Served):
+    plan: Literal["faiss", "exact"]
+    calibrated: bool
+    ads: list[RecommendedAd]
+
+
+class Reason(BaseModel):
+    code: str
+    detail: str
+
+
+class Explained(Served):
+    plan: Literal["faiss", "exact"]
+    eligible: bool
+    returned: bool
+    reasons: list[Reason]
+    rank: int | None
+    score: float | None
+    parts: dict[str, float | dict[str, float]]
+    retrieval_rank: int | None = None
+    value: float | None = None
+    ctr: float | None = None
+    bid: float | None = None
+
+
+class UsedField(BaseModel):
+    name: str
+    type: str | None
+    role: str
+    used_by: list[str]
+
+
+class Fields(Served):
+    user_id: str
+    time: str | None
+    dim: int
+    fields: list[UsedField]
+    filter_fields: list[str]
+    rankers: dict[str, dict[str, bool]]
+
+
+class Ready(BaseModel):
+    status: str
+    generation: str
+    model: str
+    ads: int
+    device: str
+    backends: dict[str, str]
+    staleness_seconds: float
+
+
+class StoredAd(BaseModel):
+    id: str
+    fields: dict[str, Any]
+    advertiser: str | None
+    campaign: str | None
+    bid: float
+    status: Literal["active", "paused"]
+    starts_at: str | None
+    ends_at: str | None
+    targeting: dict[str, Any] | None
+    vector: list[float] | None
+    features: list[str] | None
+
+
+class AdCounts(BaseModel):
+    created: int
+    updated: int
+    unchanged: int
+    deleted: int
+
+
+class Deleted(BaseModel):
+    deleted: str
+
+
+class StoredCampaign(BaseModel):
+    id: str
+    status: Literal["active", "paused"]
+    bid_multiplier: float
+
+
+class Gate(BaseModel):
+    gate: str
+    passed: bool
+    detail: str
+
+
+class Rebuild(BaseModel):
+    id: str
+    state: Literal["queued", "running", "succeeded", "skipped", "rejected", "failed"]
+    generation: str | None
+    error: str | None
+    trigger: Literal["request", "schedule", "overlay"]
+    activate: bool
+    train: bool
+    force: bool
+    attempt: int
+    due_at: str
+    started_at: str | None
+    finished_at: str | None
+    gates: list[Gate]
+    warnings: list[str]
+
+
+class Rebuilds(BaseModel):
+    rebuilds: list[Rebuild]
+
+
+class GenerationEntry(BaseModel):
+    """One whose manifest cannot be read has only `id` and `error`."""
+
+    id: str
+    error: str | None = None
+    created_at: str | None = None
+    model: str | None = None
+    ads: int | None = None
+    position: int | None = None
+    rankers: list[str] = []
+    search: dict[str, Any] = {}
+    accepted: bool = False
+    gates: list[Gate] = []
+
+
+class Canary(BaseModel):
+    generation: str | None
+    share: float
+
+
+class Generations(BaseModel):
+    active: str | None
+    previous: str | None
+    pinned: bool
+    canary: Canary | None
+    generations: list[GenerationEntry]
+
+
+class Activated(BaseModel):
+    active: str
+    generation: str
+    pinned: bool
+
+
+class Schedule(BaseModel):
+    every_seconds: float | None
+    cron: str | None
+    timezone: str
+    paused: bool
+    train_cron: str | None
+    next_runs: list[str]
+    next_trainings: list[str]

@@ -1,0 +1,42 @@
+"""The `adframe` command. Each command imports its work when it runs, so that `--help` is quick."""
+
+import os
+import sys
+
+import typer
+
+from app.cli import ads, doctor, lifecycle, rankers, serving, workspace
+
+
+def build_cli() -> typer.Typer:
+    cli = typer.Typer(
+        help="Ad retrieval and ranking.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    commands = (
+        *(serving.demo, workspace.init, workspace.train, workspace.evaluate, workspace.build, serving.serve),
+        *(lifecycle.generations, lifecycle.swap, lifecycle.rollback, doctor.doctor),
+    )
+    for command in commands:
+        cli.command()(command)
+    cli.add_typer(ads.commands, name="ads")
+    cli.add_typer(rankers.commands, name="ranker")
+    return cli
+
+
+def main(arguments: list[str] | None = None) -> None:
+    try:
+        build_cli()(arguments, prog_name="adframe")
+    except Exception as error:
+        from index.errors import UnavailableError
+        from kernels.device import DeviceError
+        from towers.errors import InputError
+
+        if not isinstance(error, InputError | DeviceError | UnavailableError | OSError) or os.environ.get(
+            "ADFRAME_DEBUG"
+        ):
+            raise
+        sys.exit(f"error: {error}")

@@ -1,0 +1,27 @@
+"""The arguments and flags that several commands take."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The workspace.", show_default=False)]
+Table = Annotated[str, typer.Argument(metavar="F", help="A file, folder, glob or URL.", show_default=False)]
+Device = Annotated[str | None, typer.Option(metavar="auto|cpu|cuda[:N]", help="Where to compute; auto by default.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
+Force = Annotated[bool, typer.Option("--force", help="Override the gates.")]
+Ignore = Annotated[list[str] | None, typer.Option(metavar="C,..", help="Columns to leave out.")]
+Read = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A [read] setting, such as separator=';'.")]
+
+
+def names(lists: Sequence[str] | None) -> tuple[str, ...]:
+    """The names in a flag that is repeated, separated by commas, or both."""
+    return tuple(name.strip() for text in lists or () for name in text.split(",") if name.strip())
+
+
+def read_settings(pairs: Sequence[str] | None) -> dict[str, str] | None:
+    for pair in pairs or ():
+        if "=" not in pair:
+            raise typer.BadParameter(f"{pair!r} is not KEY=VALUE", param_hint="--read")
+    return {key.removeprefix("read."): value for key, _, value in (pair.partition("=") for pair in pairs or ())} or None

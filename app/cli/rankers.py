@@ -1,0 +1,102 @@
+"""`adframe ranker`: named rankers, which are part of every later generation."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from app.cli.options import AsJson, Device, Folder, Ignore, Read, Table, names, read_settings
+
+if TYPE_CHECKING:
+    from index.rebuild import Job
+
+commands = typer.Typer(help="Train, import and run click models.", no_args_is_help=True)
+Name = Annotated[str, typer.Option(metavar="N", help="The name by which requests choose it.")]
+
+
+@commands.command()
+def train(
+    folder: Folder,
+    source: Table,
+    label: Annotated[str, typer.Option(metavar="C", help="The column that says whether a row is a click.")],
+    name: Name = "default",
+    model: Literal["dcn", "dcnv2", "widedeep", "deepfm"] = "dcnv2",
+    ignore: Ignore = None,
+    ad_columns: Annotated[list[str] | None, typer.Option(metavar="C,..", help="The columns of the ad.")] = None,
+    read: Read = None,
+    as_json: AsJson = False,
+    device: Device = None,
+) -> None:
+    """Train on a flat click table, such as Criteo or Avazu."""
+    from app.cli.terminal import print_figures, print_json
+    from towers.errors import InputError
+    from towers.ranker_training import RankerOptions, train_flat
+
+    with _adding(folder, name, device=device, read=read_settings(read)) as job:
+        config = job.workspace.config
+        ranker = train_flat(
+            source,
+            label=label,
+            ignore=names(ignore),
+            read_options=config.read,
+            options=RankerOptions(model=model, seed=config.training.seed),
+            device=job.device,
+            progress=job.progress,
+            warn=job.warn,
+        )
+        if unknown := set(names(ad_columns)) - set(ranker.input_names):
+            raise InputError(f"--ad-columns: the ranker has no field {min(unknown)!r}")
+        job.workspace.models.save({name: ranker.bind(names(ad_columns))})
+    (print_json if as_json else print_figures)(ranker.report)
+
+
+@commands.command("import")
+def import_ranker(
+    folder: Folder,
+    checkpoint: Annotated[Path, typer.Argument(metavar="FOLDER", show_default=False)],
+    name: Name = "default",
+    device: Device = None,
+) -> None:
+    """Read a FuxiCTR checkpoint with its feature map, vocabulary and YAML, or a saved adframe ranker."""
+    from towers.fuxictr import import_checkpoint
+
+    with _adding(folder, name, device=device or "cpu") as job:
+        ranker = import_checkpoint(checkpoint)
+        job.workspace.models.save({name: ranker})
+    print(f"The ranker {name} has {len(ranker.fields)} fields, and is part of the next generation.")
+
+
+@commands.command()
+def predict(folder: Folder, source: Table, name: Name = "default", read: Read = None, device: Device = None) -> None:
+    """Print each row's click probability, as CSV with the header `p`."""
+    from app.cli.terminal import job_in
+    from index.predictions import predict_rows
+
+    with job_in(folder, device=device, read=read_settings(read)) as job:
+        header = "p\n"
+        for part in predict_rows(job, name, source):
+            sys.stdout.write(header + "".join(f"{p:.9g}\n" for p in part.tolist()))
+            header = ""
+        sys.stdout.write(header)
+
+
+@contextlib.contextmanager
+def _adding(folder: Path, name: str, **flags: Any) -> Iterator["Job"]:
+    """A ranker needs no ads, so a folder that is not yet a workspace becomes an empty one."""
+    from app.cli.terminal import job_in
+    from app.settings import FILE
+    from app.settings_file import render_settings
+    from index.config import Config
+    from index.files import write_atomically
+    from index.models import check_ranker_name
+
+    check_ranker_name(name)
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        folder.mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / FILE, render_settings(Config()))
+        typer.echo(f"{folder} is now a workspace with no ads.", err=True)
+    with job_in(folder, **flags) as job:
+        yield job

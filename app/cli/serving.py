@@ -1,0 +1,78 @@
+"""The commands that serve."""
+
+import json
+import signal
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from app.cli.options import Device, Folder
+
+Host = Annotated[str | None, typer.Option(help="The address to listen on; 127.0.0.1 by default.")]
+Port = Annotated[int | None, typer.Option(min=0, max=65535, help="8000 by default.")]
+_REQUEST = {"user": {"user_id": "u5", "country": "DE", "placement": "search"}, "k": 2}
+
+
+def serve(
+    folder: Folder,
+    host: Host = None,
+    port: Port = None,
+    workers: Annotated[int | None, typer.Option(min=1, help="Processes, each with its own copy; 1 by default.")] = None,
+    device: Device = None,
+) -> None:
+    """Serve the active generation, and run the schedule."""
+    from app import server
+
+    server.serve(folder, {"host": host, "port": port, "workers": workers, "device": device})
+
+
+def demo(
+    host: Host = None,
+    port: Port = None,
+    folder: Annotated[Path | None, typer.Option("--dir", help="Keep the workspace here, and reuse it.")] = None,
+    device: Device = None,
+) -> None:
+    """Simulate a small ad marketplace, train on it, build, and serve."""
+    from app import server
+    from app.service import TOKEN_FILE
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the temporary workspace is removed
+    with tempfile.TemporaryDirectory(prefix="adframe-demo-") as scratch:
+        root = folder or Path(scratch)
+        print(f"The demo's advertisers, ads and people are simulated. Its workspace is {root}.", flush=True)
+        _prepare(root, device)
+
+        def invite(url: str) -> None:
+            print(f"\nServing at {url}. Try:\n\n  curl {url}/v1/recommend -d '{json.dumps(_REQUEST)}'\n")
+            token = root / TOKEN_FILE
+            print(
+                f"The console is at {url}/console." + (f" Its token is in {token}." if token.exists() else ""),
+                flush=True,
+            )
+
+        server.serve(root, {"host": host, "port": port, "device": device, "workers": 1}, invite)
+
+
+def _prepare(root: Path, device: str | None) -> None:
+    from app.cli.terminal import Terminal, job_in
+    from app.creation import Hints, create_workspace
+    from app.marketplace import write_marketplace
+    from app.settings import FILE
+    from index.config import Sources
+    from kernels.device import select_device
+    from towers.tables import ReadOptions
+
+    select_device(device or "auto")
+    if not (root / FILE).exists():
+        data = root / "simulated"
+        write_marketplace(data)
+        sources = Sources(ads=str(data / "ads.jsonl"), users=str(data / "users.csv"), events=str(data / "events.csv"))
+        with Terminal() as terminal:
+            create_workspace(root, sources, Hints(), ReadOptions(), terminal.progress, terminal.warn)
+    with job_in(root, device=device) as job:
+        if job.workspace.lifecycle.state().active is None:
+            job.train()
+            job.workspace.lifecycle.start_with(job.build().id)

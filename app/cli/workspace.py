@@ -1,0 +1,119 @@
+"""The commands that lead from files to a generation."""
+
+from typing import Annotated, Literal
+
+import typer
+
+from app.cli.options import AsJson, Device, Folder, Force, Ignore, Read, names, read_settings
+
+
+def _file(about: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar="F", help=about)
+
+
+def _column(about: str) -> typer.models.OptionInfo:
+    return typer.Option(metavar="C", help=about)
+
+
+def init(
+    folder: Folder,
+    ads: Annotated[str | None, _file("A table of ads.")] = None,
+    events: Annotated[str | None, _file("A log of impressions or clicks.")] = None,
+    users: Annotated[str | None, _file("A table of profiles.")] = None,
+    user_id: Annotated[str | None, _column("The user's id, in every table.")] = None,
+    ad_id: Annotated[str | None, _column("The ad's id, in every table.")] = None,
+    label: Annotated[str | None, _column("Whether an event is a click.")] = None,
+    time: Annotated[str | None, _column("When an event happened.")] = None,
+    ad_columns: Annotated[list[str] | None, typer.Option(metavar="C,..", help="The events' columns of the ad.")] = None,
+    ignore: Ignore = None,
+    vectors: Annotated[str | None, _file("Your own ad vectors (.npy).")] = None,
+    matrix: Annotated[str | None, _file("Your own 0/1 ads x features matrix (SciPy .npz).")] = None,
+    ad_ids: Annotated[str | None, _file("The id of each of their rows, one a line.")] = None,
+    feature_names: Annotated[str | None, _file("The name of each of the matrix's columns, one a line.")] = None,
+    read: Read = None,
+    device: Device = None,
+) -> None:
+    """Make a workspace: infer the fields, write adframe.toml, and load the ads and users."""
+    from pydantic import ValidationError
+
+    from app.cli.terminal import Terminal
+    from app.creation import Hints, create_workspace
+    from app.faults import describe_faults
+    from index.config import Config, Sources
+    from kernels.device import select_device
+
+    select_device(device or "cpu")
+    try:
+        options = Config.model_validate({"read": read_settings(read) or {}}).read
+    except ValidationError as error:
+        raise typer.BadParameter(describe_faults(error), param_hint="--read") from None
+    sources = Sources(
+        ads=ads,
+        users=users,
+        events=events,
+        vectors=vectors,
+        matrix=matrix,
+        ad_ids=ad_ids,
+        feature_names=feature_names,
+        ad_columns=names(ad_columns),
+    )
+    with Terminal() as terminal:
+        hints = Hints(user_id, ad_id, label, time, names(ignore))
+        lines = create_workspace(folder, sources, hints, options, terminal.progress, terminal.warn)
+    print("\n".join(lines))
+
+
+def train(
+    folder: Folder,
+    since: Annotated[str | None, typer.Option(metavar="T", help="Leave out the events before this time.")] = None,
+    until: Annotated[str | None, typer.Option(metavar="T", help="Leave out those from this time on.")] = None,
+    force: Force = False,
+    as_json: AsJson = False,
+    device: Device = None,
+) -> None:
+    """Train the retrieval model and the ranker `default`, for the next build."""
+    from app.cli.terminal import job_in, print_figures, print_json
+    from index.ads import check_time
+
+    span = check_time(since, "--since"), check_time(until, "--until", end_of_day=True)
+    with job_in(folder, force=force, device=device) as job:
+        report = job.train(*span)
+    (print_json if as_json else print_figures)(report)
+
+
+def evaluate(
+    folder: Folder,
+    split: Annotated[
+        Literal["user", "time"], typer.Option(help="Hold out each user's last fifth of events, or the log's.")
+    ] = "user",
+    keep_repeats: Annotated[bool, typer.Option("--keep-repeats", help="Count ads that a user has met before.")] = False,
+    as_json: AsJson = False,
+    device: Device = None,
+) -> None:
+    """Fit afresh on the earlier events, and measure on the later ones, beside baselines."""
+    from app.cli.terminal import job_in, print_figures, print_json
+
+    with job_in(folder, device=device) as job:
+        figures = job.evaluate(split=split, keep_repeats=keep_repeats)
+    (print_json if as_json else print_figures)(figures)
+
+
+def build(folder: Folder, force: Force = False, as_json: AsJson = False, device: Device = None) -> None:
+    """Build a generation and print its id. A workspace's first one becomes active."""
+    from app.cli.terminal import job_in, print_json
+    from app.listing import describe_generation
+    from index.errors import RejectedError
+    from index.rebuild import failed_gates
+
+    with job_in(folder, force=force, device=device) as job:
+        manifest = job.build()
+        if not manifest.accepted:
+            raise RejectedError(f"{failed_gates(manifest)}; `adframe swap --force` serves it all the same")
+        active = job.workspace.lifecycle.start_with(manifest.id)
+        entry = describe_generation(job.workspace, manifest.id)
+    if not active:
+        typer.echo(f"To serve it: adframe swap {folder} {manifest.id}", err=True)
+    if as_json:
+        print_json({"generation": manifest.id, "active": active, **entry.model_dump(exclude={"id", "error"})})
+    else:
+        print(manifest.id)

@@ -1,0 +1,105 @@
+"""Making a workspace from a user's files."""
+
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+
+from app.settings import FILE
+from app.settings_file import render_settings
+from index.catalog.ads import count_ads
+from index.config import Columns, Config, FieldSettings, Sources
+from index.files import write_atomically
+from index.sources.supplied import store_supplied, supplied_fingerprint
+from index.sources.sync import sync_sources
+from index.workspace import Workspace
+from towers.errors import InputError
+from towers.inference import infer_schema
+from towers.progress import Progress
+from towers.tables import ReadOptions, read_batches
+
+_FILES = ("ads", "users", "events", "vectors", "matrix", "ad_ids", "feature_names")
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What the user said about the columns. The rest is inferred."""
+
+    user_id: str | None = None
+    ad_id: str | None = None
+    label: str | None = None
+    time: str | None = None
+    ignore: Sequence[str] = ()
+
+
+def create_workspace(
+    root: Path, sources: Sources, hints: Hints, read: ReadOptions, progress: Progress, warn: Callable[[str], None]
+) -> list[str]:
+    """Returns what was inferred and loaded, as lines to show. A failure leaves nothing behind."""
+    if (root / FILE).exists() or (root / "catalog.db").exists():
+        raise InputError(f"{root} is a workspace already: edit its {FILE}, or choose another folder")
+    if sources.ad_columns and not sources.events:
+        raise InputError("--ad-columns names columns of the events, so it needs --events")
+    if sources.feature_names and not sources.matrix:
+        raise InputError("--feature-names names the columns of a matrix, so it needs --matrix")
+    ads_sample, users, events = (_sample(source, read) for source in (sources.ads, sources.users, sources.events))
+    inferred = infer_schema(
+        ads=ads_sample, users=users, events=events, ad_columns=sources.ad_columns, **dataclasses.asdict(hints)
+    )
+    schema = inferred.schema
+    config = Config(
+        sources=sources.model_copy(update={name: _portable(getattr(sources, name), root) for name in _FILES}),
+        columns=Columns(user_id=schema.user_id, ad_id=schema.ad_id, label=schema.label, time=schema.time),
+        fields={f.name: FieldSettings(type=f.type, role=f.role, separator=f.separator) for f in schema.fields},
+        read=read,
+    )
+    for warning in inferred.warnings:
+        warn(warning)
+    before = set(root.iterdir()) if root.exists() else None
+    root.mkdir(parents=True, exist_ok=True)
+    try:
+        with Workspace(root, config) as workspace:
+            if supplied_fingerprint(workspace):
+                with tempfile.TemporaryDirectory(dir=root) as scratch:
+                    store_supplied(workspace, Path(scratch) / "supplied")  # so that a wrong file is found now
+            sync_sources(workspace, force=False, progress=progress, warn=warn)
+            with workspace.database.read() as connection:
+                ads = count_ads(connection)
+        write_atomically(root / FILE, render_settings(config))
+    except BaseException:
+        for path in set(root.glob("catalog.db*")) - (before or set()):
+            path.unlink()
+        if before is None:
+            shutil.rmtree(root)
+        raise
+    return [*_summary(config), *inferred.notes, f"Loaded {ads:,} ads. The settings are in {root / FILE}."]
+
+
+def _summary(config: Config) -> Iterator[str]:
+    if config.sources.events:
+        meanings = {"user_id": "user id", "ad_id": "ad id", "label": "label", "time": "time"}
+        yield "columns: " + ", ".join(f"{meanings[key]} = {name or 'none'}" for key, name in config.columns)
+    for role in dict.fromkeys(field.role for field in config.fields.values()):
+        fields = (f"{name} ({field.type})" for name, field in config.fields.items() if field.role == role)
+        yield f"{role} fields: {', '.join(fields)}"
+
+
+def _sample(source: str | None, read: ReadOptions) -> pa.Table | None:
+    if source is None:
+        return None
+    sample = next(iter(read_batches(source, read)), None)
+    if sample is None:
+        raise InputError(f"{source} has no rows")
+    return sample
+
+
+def _portable(source: str | None, root: Path) -> str | None:
+    """A file inside the workspace is named from there, so that the folder can move. Links stay links."""
+    if source is None or "://" in source:
+        return source
+    path = Path(source).expanduser().absolute()
+    return str(path.relative_to(root.absolute()) if path.is_relative_to(root.absolute()) else path)

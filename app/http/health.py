@@ -1,0 +1,34 @@
+"""Health, readiness and metrics."""
+
+from fastapi import APIRouter, Request
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.responses import PlainTextResponse, Response
+
+from app import answers
+from app.http.routing import documented, reply, service_of
+from index.errors import UnavailableError
+
+router = APIRouter(tags=["health"])
+
+
+@router.get("/healthz", **documented(dict[str, str]))
+async def healthz(request: Request) -> Response:
+    """503 when the device or a thread has failed, and the process should be restarted."""
+    if fault := service_of(request).fault():
+        raise UnavailableError(fault)
+    return reply({"status": "ok"})
+
+
+@router.get("/readyz", **documented(answers.Ready))
+async def readyz(request: Request) -> Response:
+    """Whether requests can be answered, and with which generation, device and back ends."""
+    service = service_of(request)
+    if fault := service.fault():
+        raise UnavailableError(fault)
+    return reply({"status": "ready", **service.describe()})
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+def metrics(request: Request) -> Response:
+    """Prometheus metrics."""
+    return Response(service_of(request).metrics.exposition(), media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,125 @@
+"""The admin routes for rebuilds, generations, the canary and the schedule."""
+
+from typing import Any
+
+from fastapi import APIRouter
+from pydantic import Field
+from starlette.responses import Response
+
+from app import answers
+from app.http.routing import Bytes, Here, documented, reply
+from app.listing import list_generations
+from index.ads import iso_time
+from index.lifecycle import Canary
+from index.serving.requests import Body
+from scheduler.runs import Run
+from scheduler.schedule import Kept
+
+router = APIRouter(prefix="/admin", tags=["lifecycle"])
+
+
+class RebuildBody(Body):
+    activate: bool = True
+    train: bool = False
+    force: bool = Field(default=False, description="Overrides the gates.")
+
+
+class SwapBody(Body):
+    generation: str
+    force: bool = Field(default=False, description="Takes a generation that failed its gates.")
+
+
+class CanaryBody(SwapBody):
+    share: float = Field(ge=0, le=1)
+
+
+class ScheduleBody(Body):
+    """An absent key keeps its value. An interval replaces a cron, and a cron an interval."""
+
+    every_seconds: float | None = Field(default=None, ge=1)
+    cron: str | None = None
+    timezone: str = "UTC"
+    paused: bool = False
+    train_cron: str | None = None
+    next_runs: list[str] = Field(default=[], exclude=True, description="Ignored, so that an answer can be sent back.")
+    next_trainings: list[str] = Field(default=[], exclude=True, description="Ignored too.")
+
+
+@router.post("/rebuilds", **documented(answers.Rebuild, RebuildBody, status=202, required=False))
+def start_rebuild(service: Here, body: Bytes) -> Response:
+    """Queue a rebuild. It builds even if nothing has changed."""
+    asked = RebuildBody.model_validate_json(body or b"{}")
+    return reply(_rebuild(service.manager.runs.add(Run(**asked.model_dump()))), 202)
+
+
+@router.get("/rebuilds", **documented(answers.Rebuilds))
+def list_rebuilds(service: Here) -> Response:
+    """The history, newest first."""
+    return reply({"rebuilds": [_rebuild(run) for run in service.manager.runs.latest()]})
+
+
+@router.get("/rebuilds/{id}", **documented(answers.Rebuild))
+def read_rebuild(service: Here, id: str) -> Response:
+    return reply(_rebuild(service.manager.runs.get(id)))
+
+
+@router.get("/generations", **documented(answers.Generations))
+def generations(service: Here) -> Response:
+    """`active` is what this process serves."""
+    active = service.replica.arms.active.id
+    return reply(list_generations(service.workspace).model_copy(update={"active": active}))
+
+
+@router.post("/swap", **documented(answers.Activated, SwapBody))
+def swap(service: Here, body: Bytes) -> Response:
+    """Serve this generation, and lift the pin. If it cannot be loaded, the old one serves on."""
+    asked = SwapBody.model_validate_json(body)
+    service.replica.swap(asked.generation, force=asked.force)
+    return reply(answers.Activated(active=asked.generation, generation=asked.generation, pinned=False))
+
+
+@router.post("/rollback", **documented(answers.Activated))
+def roll_back(service: Here, body: Bytes) -> Response:
+    """Serve the previous generation, and pin its models, vectors and matrix."""
+    Body.model_validate_json(body or b"{}")
+    generation = service.replica.roll_back()
+    return reply(answers.Activated(active=generation, generation=generation, pinned=True))
+
+
+@router.get("/canary", **documented(answers.Canary))
+def read_canary(service: Here) -> Response:
+    return reply(service.workspace.lifecycle.state().canary or answers.Canary(generation=None, share=0))
+
+
+@router.put("/canary", **documented(answers.Canary, CanaryBody))
+def set_canary(service: Here, body: Bytes) -> Response:
+    """Send a share of the requests to a second generation."""
+    asked = CanaryBody.model_validate_json(body)
+    service.replica.set_canary(Canary(generation=asked.generation, share=asked.share), force=asked.force)
+    return read_canary(service)
+
+
+@router.delete("/canary", **documented(answers.Canary))
+def end_canary(service: Here) -> Response:
+    service.replica.set_canary(None)
+    return read_canary(service)
+
+
+@router.get("/schedule", **documented(answers.Schedule))
+def read_schedule(service: Here) -> Response:
+    return reply(_schedule(service.manager.schedule.read()))
+
+
+@router.put("/schedule", **documented(answers.Schedule, ScheduleBody))
+def set_schedule(service: Here, body: Bytes) -> Response:
+    changes = ScheduleBody.model_validate_json(body).model_dump(exclude_unset=True)
+    return reply(_schedule(service.manager.schedule.update(changes)))
+
+
+def _rebuild(run: Run) -> dict[str, Any]:
+    return {key: iso_time(value) if key.endswith("_at") else value for key, value in run.model_dump().items()}
+
+
+def _schedule(kept: Kept) -> answers.Schedule:
+    times = {"next_runs": kept.next_runs("rebuild"), "next_trainings": kept.next_runs("train")}
+    return answers.Schedule.model_validate({**dict(kept.schedule), "every_seconds": kept.schedule.interval, **times})

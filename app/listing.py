@@ -1,0 +1,31 @@
+"""A workspace's generations, as the admin route and the command both show them."""
+
+from app import answers
+from index.ads import iso_time
+from index.workspace import Workspace
+from towers.errors import InputError
+
+
+def list_generations(workspace: Workspace) -> answers.Generations:
+    """Oldest first."""
+    state, ids = workspace.lifecycle.state(), workspace.generations.ids()
+    return answers.Generations(
+        active=state.active,
+        previous=next((generation for generation in reversed(state.history) if generation in ids), None),
+        pinned=state.pinned,
+        canary=answers.Canary(**state.canary.model_dump()) if state.canary else None,
+        generations=[describe_generation(workspace, generation) for generation in ids],
+    )
+
+
+def describe_generation(workspace: Workspace, generation: str) -> answers.GenerationEntry:
+    try:
+        manifest = workspace.generations.manifest(generation)
+    except InputError as error:
+        return answers.GenerationEntry(id=generation, error=str(error))
+    return answers.GenerationEntry(
+        **manifest.model_dump(include={"id", "ads", "position", "search", "accepted", "gates"}),
+        created_at=iso_time(manifest.created_at),
+        model=manifest.recipe.model,
+        rankers=list(manifest.recipe.rankers),
+    )

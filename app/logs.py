@@ -1,0 +1,31 @@
+"""Logs as JSON, one object a line."""
+
+import logging
+import sys
+from pathlib import Path
+
+from pydantic_core import to_json
+
+from index.ads import iso_time
+
+_STANDARD = {*logging.makeLogRecord({}).__dict__, "message", "color_message"}
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        entry = {"time": iso_time(record.created), "level": record.levelname.lower(), "message": record.getMessage()}
+        entry |= {key: value for key, value in record.__dict__.items() if key not in _STANDARD}
+        if record.exc_info:
+            entry["traceback"] = self.formatException(record.exc_info)
+        return to_json(entry, fallback=str).decode()
+
+
+def configure_logging(root: Path) -> None:
+    """Everything goes to standard error, and the audit log to the workspace's `audit.log` as well."""
+    errors, audit = logging.StreamHandler(sys.stderr), logging.FileHandler(root / "audit.log", "a", "utf-8", delay=True)
+    for handler in (errors, audit):
+        handler.setFormatter(JsonFormatter())
+    logging.basicConfig(handlers=[errors], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    logging.getLogger("adframe").setLevel(logging.INFO)
+    logging.getLogger("adframe.audit").handlers = [audit]

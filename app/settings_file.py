@@ -1,0 +1,65 @@
+"""Writing a new workspace's commented `adframe.toml`."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+
+from app.settings import FORMAT, Settings
+from index.config import Config
+
+_SECTIONS = {
+    "sources": "Every rebuild reads those that have changed. A relative path starts at this folder.",
+    "columns": "With no label, every event is a click. With no time, the events are in order.",
+    "read": "How tables are read. Whatever is not set is detected.",
+    "training": "What `adframe train` fits.",
+    "build": "The recall that the faiss plan is tuned to, and how many generations are kept.",
+    "gates": "What a build or a source must pass to reach traffic.",
+    "overlay": "How many new or edited ads start a rebuild, and how many are searched before it.",
+    "schedule": 'When `adframe serve` rebuilds: every_seconds (3600 by default), or cron = "0 * * * *".',
+    "rebuilds": 'How those rebuilds run. device = "cpu" keeps them off a serving GPU.',
+    "limits": "Past these, a request is refused.",
+}
+_FIELDS = """\
+# A field's type is categorical, numeric, multi (a set of values) or history (a sequence of ad ids).
+# Its role is ad, user, context (of the event), rules_only (kept for rules, unseen by models) or ignore."""
+
+
+def render_settings(config: Config) -> str:
+    """What `config` sets, and every other setting as a comment that holds its default."""
+    defaults = Settings.model_construct()
+    lines = [
+        "# A variable such as ADFRAME_PORT or ADFRAME_SCHEDULE__EVERY_SECONDS overrides this file, and a flag both.",
+        f"format = {FORMAT}",
+        *(
+            f"# {name} = {_toml(getattr(defaults, name))}"
+            for name in ("device", "precision", "host", "port", "workers")
+        ),
+    ]
+    for name, about in _SECTIONS.items():
+        default = _values(getattr(defaults, name))
+        chosen = _values(getattr(config, name)) if hasattr(config, name) else default
+        lines += ["", f"# {about}", f"[{name}]", *_entries(chosen, {} if name == "columns" else default)]
+    lines += ["", _FIELDS]
+    for name, field in config.fields.items():
+        key = name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name)
+        lines += ["", f"[fields.{key}]", *_entries(_values(field), {})]
+    return "\n".join(lines) + "\n"
+
+
+def _values(section: Any) -> dict[str, Any]:
+    return section.model_dump() if isinstance(section, BaseModel) else dataclasses.asdict(section)
+
+
+def _entries(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in values.items():
+        if value not in (None, ()):
+            yield f"{'# ' if value == defaults.get(key) else ''}{key} = {_toml(value)}"
+
+
+def _toml(value: Any) -> str:
+    """JSON spells these strings, numbers, booleans and lists as TOML does, but for one control character."""
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
