@@ -1,53 +1,145 @@
 """The two plans behind one interface."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
 
-from index.search.queries import Hits, Plan, Queries
+from index.search import storage
+from index.search.arrange import invert, read_vectors
+from index.search.storage import Setting
+from kernels.search.contents import MOST_RESULTS, Contents, Probe, Queries
+from kernels.search.faiss_index import describe_faiss
+from kernels.search.inverted_list import has_features
+from kernels.search.launch import ceil_div
+from kernels.search.searcher import make_searcher
+
+Plan = Literal["faiss", "exact"]
+
+
+@dataclass(frozen=True)
+class Hits:
+    """Best first, equal scores by ascending row. Past the eligible count, rows are -1 and scores -inf."""
+
+    rows: Tensor  # int64 [b, k]
+    scores: Tensor  # float32 [b, k]
+    plans: list[str]  # what really ran for each query
 
 
 class SearchIndex:
-    def __init__(self, vectors: np.ndarray, matrix: scipy.sparse.csr_array, device: torch.device) -> None:
-        self._vectors, self._device = np.array(vectors, np.float32), device
-        ones = np.ones(len(matrix.indices), np.float32)
-        self._matrix = scipy.sparse.csr_array((ones, matrix.indices, matrix.indptr), shape=matrix.shape)
-        self.size, self.dim = self._vectors.shape
-        self.backends = {"hitmatch": "scipy", "scan": "torch"}
+    """Immutable, and safe from several threads."""
+
+    def __init__(self, contents: Contents, settings: Sequence[Setting] = ()) -> None:
+        self.contents, self.settings = contents, tuple(settings)
+        self.size, self.dim = contents.vectors.size, contents.vectors.dim
+        self.device = contents.vectors.halves.device
+        self._searcher = make_searcher(contents)
+        self.backends = {"hitmatch": self._searcher.backend, "scan": self._searcher.backend}
+        if (lists := contents.lists) is not None:
+            self.backends["faiss"] = f"{describe_faiss(self.device)} {'Flat' if lists.flat else f'IVF{len(lists)}'}"
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
-        return cls(np.load(folder / "vectors.npy"), scipy.sparse.load_npz(folder / "matrix.npz"), device)
+        return cls(*storage.read(folder, device))
 
     @classmethod
     def from_arrays(cls, vectors: np.ndarray, matrix: scipy.sparse.csr_array, device: torch.device) -> Self:
-        return cls(vectors, matrix, device)
-
-    def scores(self, queries: Queries) -> Tensor:
-        shape = (len(queries), self._matrix.shape[1])
-        weights = scipy.sparse.csr_array((queries.weights, queries.features, queries.offsets), shape=shape)
-        dense = queries.vectors.astype(np.float64) @ self._vectors.T + (self._matrix @ weights.T).T.toarray()
-        return torch.from_numpy(dense.astype(np.float32)).to(self._device)
+        """An index in memory with the rows in the given order. Both plans run `exact` on it."""
+        check_rows(vectors, matrix)
+        return cls(Contents(read_vectors(vectors, device), invert(matrix, device)))
 
     def search(
         self, queries: Queries, k: int, *, plan: Plan, mask: Tensor | None = None, boost: Tensor | None = None
     ) -> Hits:
-        scores = self.scores(queries)
-        if boost is not None and queries.boost_weights is not None:
-            scores += torch.from_numpy(queries.boost_weights).to(self._device)[:, None] * boost
+        """The k best eligible rows of each query. On a GPU, the tensors are ready in the current stream's order.
+
+        `mask` is int32 [1 or b, ceil(size / 32)], with bit `i % 32` of word `i // 32` set if row `i` is eligible.
+        `boost` is float32 [size], finite, and counts where the queries have boost weights.
+        """
+        if plan not in ("faiss", "exact"):
+            raise ValueError(f"unknown plan {plan!r}: use faiss or exact")
+        probe = next((setting.probe for setting in self.settings if k <= setting.k), None) if plan == "faiss" else None
+        rows, scores, scanned = self.run(queries, k, probe, mask, boost)
+        whole = probe is not None and probe.lists == len(self.contents.lists or ())
+        return Hits(rows, scores, ["faiss" if whole or count is not None else "exact" for count in scanned])
+
+    def run(
+        self, queries: Queries, k: int, probe: Probe | None, mask: Tensor | None = None, boost: Tensor | None = None
+    ) -> tuple[Tensor, Tensor, list[int | None]]:
+        """A search with a given probe, as tuning needs: rows, scores, and how many rows each narrowed query scanned."""
+        count, slots = self._count(queries), self._searcher.slots
+        if not 1 <= k <= MOST_RESULTS:
+            raise ValueError(f"k must be from 1 to {MOST_RESULTS}, not {k}")
         if mask is not None:
-            row = torch.arange(self.size, device=self._device)
-            scores = scores.masked_fill((mask[:, row // 32] >> (row % 32)) & 1 == 0, -torch.inf)
-        scores, rows = torch.nn.functional.pad(scores, (0, k), value=-torch.inf).sort(descending=True, stable=True)
-        scores, rows = scores[:, :k].contiguous(), rows[:, :k]
-        return Hits(rows.masked_fill(scores == -torch.inf, -1), scores, ["exact"] * len(queries))
+            words = ceil_div(self.size, 32)
+            mask = self._checked("mask", mask, torch.int32, (1, words), (count, words))
+        if queries.boost_weights is None:
+            boost = None
+        if boost is not None:
+            boost = self._checked("boost", boost, torch.float32, (self.size,))
+        rows = torch.empty((count, k), dtype=torch.int64, device=self.device)
+        scores = torch.empty((count, k), dtype=torch.float32, device=self.device)
+        if not self.size or not count:
+            return rows.fill_(-1), scores.fill_(-torch.inf), [None] * count
+        if count <= slots:
+            return rows, scores, self._searcher.search(queries, k, probe, mask, boost, rows, scores)
+        scanned = []
+        for start in range(0, count, slots):
+            part = slice(start, start + slots)
+            own = mask[part] if mask is not None and len(mask) > 1 else mask
+            scanned += self._searcher.search(
+                queries.part(start, part.stop), k, probe, own, boost, rows[part], scores[part]
+            )
+        return rows, scores, scanned
+
+    def scores(self, queries: Queries) -> Tensor:
+        """Every row's score as `search` reports it, without the boost: float32 [b, size]."""
+        count, slots = self._count(queries), self._searcher.slots
+        if not self.size or not count:
+            return torch.empty((count, self.size), dtype=torch.float32, device=self.device)
+        return torch.cat(
+            [self._searcher.scores(queries.part(start, start + slots)) for start in range(0, count, slots)]
+        )
 
     def vector(self, row: int) -> np.ndarray:
-        return self._vectors[row].copy()
+        """The row's vector as it is scored, which is in half precision."""
+        return self.contents.vectors.decode(slice(self._row(row), row + 1))[0].cpu().numpy()
 
     def has_features(self, row: int, features: np.ndarray) -> np.ndarray:
-        return np.isin(features, self._matrix.indices[self._matrix.indptr[row] : self._matrix.indptr[row + 1]])
+        if len(features) and not 0 <= np.min(features) <= np.max(features) < self.contents.postings.columns:
+            raise ValueError("a feature is no column of the index")
+        return has_features(self.contents.postings, self._row(row), features)
+
+    def _row(self, row: int) -> int:
+        if not 0 <= row < self.size:
+            raise IndexError(f"row {row} is not among the index's {self.size}")
+        return int(row)
+
+    def _count(self, queries: Queries) -> int:
+        count, dim = queries.vectors.shape
+        if dim != self.dim:
+            raise ValueError(f"the queries have {dim} dimensions, and the index has {self.dim}")
+        if len(queries.offsets) != count + 1 or (
+            queries.boost_weights is not None and len(queries.boost_weights) != count
+        ):
+            raise ValueError(f"{count} queries need {count + 1} offsets, and {count} boost weights or none")
+        return count
+
+    def _checked(self, name: str, tensor: Tensor, dtype: torch.dtype, *shapes: tuple[int, ...]) -> Tensor:
+        """The kernels take addresses, so nothing else would notice a tensor of the wrong kind."""
+        if tensor.dtype != dtype or tensor.device != self.device or tensor.shape not in shapes:
+            raise ValueError(
+                f"the {name} must be {dtype} {list(shapes[-1])} on {self.device}, "
+                f"not {tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+            )
+        return tensor.contiguous()
+
+
+def check_rows(vectors: np.ndarray, matrix: scipy.sparse.csr_array) -> None:
+    if vectors.ndim != 2 or len(vectors) != matrix.shape[0]:
+        raise ValueError(f"the vectors' shape {vectors.shape} does not fit a matrix of {matrix.shape[0]} rows")

@@ -1,0 +1,1 @@
+"""Retrieval beside its peers, on the `ads-N` workload."""

@@ -1,0 +1,91 @@
+"""An index's files: `search.json` and plain NumPy arrays, the same from either device."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from index.search.arrange import flat_lists
+from kernels.search.contents import Contents, Lists, Probe
+from kernels.search.inverted_list import InvertedList
+from kernels.search.vectors import encode, padded_shape
+from towers.errors import InputError
+
+VERSION = 1
+_MANIFEST = "search.json"
+_COPY_BYTES = 1 << 24  # short copies leave a GPU's copy engine free for the index that is serving
+
+
+class Setting(NamedTuple):
+    """How the faiss plan searches for up to `k` rows. With no probe, `exact` runs instead."""
+
+    k: int
+    probe: Probe | None
+
+
+def kind(contents: Contents) -> str:
+    return "ivf" if contents.lists is not None and not contents.lists.flat else "flat"
+
+
+def write(folder: Path, contents: Contents, settings: Sequence[Setting]) -> None:
+    vectors, postings, lists = contents.vectors, contents.postings, contents.lists
+    arrays = {"halves": vectors.halves, "scales": vectors.scales, "offsets": postings.offsets, "words": postings.words}
+    if lists is not None and lists.radii is not None:
+        spread = torch.from_numpy(lists.spread)
+        arrays |= {"centroids": lists.centroids, "starts": lists.starts, "radii": lists.radii, "spread": spread}
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, array in arrays.items():
+        np.save(folder / f"{name}.npy", array.cpu().numpy())
+    manifest = {
+        "version": VERSION,
+        "size": vectors.size,
+        "dim": vectors.dim,
+        "kind": kind(contents),
+        "settings": [{"k": k, "probe": probe and probe._asdict()} for k, probe in settings],
+    }
+    (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+
+
+def read(folder: Path, device: torch.device) -> tuple[Contents, list[Setting]]:
+    manifest = json.loads((folder / _MANIFEST).read_text())
+    if manifest["version"] > VERSION:
+        raise InputError(
+            f"{folder / _MANIFEST} has format version {manifest['version']}, and this release reads up to {VERSION}: "
+            "upgrade adframe"
+        )
+
+    def load(name: str, dtype: type, *shape: int) -> Tensor:
+        return _load(folder / f"{name}.npy", np.dtype(dtype), shape, device)
+
+    size, dim = manifest["size"], manifest["dim"]
+    rows, width = padded_shape(size, dim)
+    vectors = encode(size, dim, load("halves", np.float16, rows, width), load("scales", np.float32, rows))
+    postings = InvertedList(size, load("offsets", np.int32), load("words", np.int32))
+    if manifest["kind"] == "ivf":
+        starts, spread = load("starts", np.int32), load("spread", np.float32, dim, dim).cpu().numpy()
+        centroids = load("centroids", np.float32, len(starts) - 1, width)
+        lists: Lists | None = Lists(centroids, starts, load("radii", np.float32, size), spread)
+    else:
+        lists = flat_lists(vectors)
+    settings = [Setting(entry["k"], entry["probe"] and Probe(**entry["probe"])) for entry in manifest["settings"]]
+    return Contents(vectors, postings, lists), settings
+
+
+def _load(path: Path, dtype: np.dtype, shape: tuple[int, ...], device: torch.device) -> Tensor:
+    """Read a piece at a time, so that the host never holds a second copy. An empty `shape` allows any length."""
+    with path.open("rb") as file:
+        np.lib.format.read_magic(file)
+        found, _, found_dtype = np.lib.format.read_array_header_1_0(file)
+        if found_dtype != dtype or found != (shape or found[:1]):
+            raise InputError(f"{path} holds {found_dtype} {list(found)}, where the index needs {dtype} {list(shape)}")
+        tensor = torch.empty(found, dtype=getattr(torch, dtype.name), device=device)
+        for piece in tensor.view(-1).split(_COPY_BYTES // dtype.itemsize):
+            values = np.fromfile(file, dtype, len(piece))
+            if len(values) != len(piece):
+                raise InputError(f"{path} is cut short")
+            piece.copy_(torch.from_numpy(values))
+    return tensor

@@ -1,0 +1,167 @@
+"""The one buffer from which both devices' kernels read a batch of queries."""
+
+import math
+
+import numpy as np
+from numba import njit
+
+from kernels.search.contents import Contents, Queries
+from kernels.search.vectors import SLACK_RATIO
+
+# Kernels work in a unit of each query's own, in which no score can overflow and few can underflow.
+RECORD = np.dtype(
+    [
+        ("mask", np.uint64),  # these four are device addresses, so that one CUDA graph serves every call
+        ("boost", np.uint64),
+        ("rows", np.uint64),
+        ("scores", np.uint64),
+        ("unscale", np.float64),  # from the query's unit back to the caller's
+        ("first", np.int32),  # its terms are terms[first:last]
+        ("last", np.int32),
+        ("k", np.int32),
+        ("vector_scale", np.float32),  # the query's vector is vectors[q] * vector_scale
+        ("code_step", np.float32),  # and nearly codes[q] * code_step
+        ("slack", np.float32),  # times a row's slack, it bounds the error of their 8-bit product
+        ("hit_unit", np.float32),  # the worth of 1 in the fixed-point HitMatch sum
+        ("boost_weight", np.float32),
+        ("list_scale", np.float32),  # the worth of 1 in a product of vectors[q] and a centroid
+        ("reach", np.float32),  # times a row's radius, it is how far the row may score above its list's centroid
+    ]
+)
+_ROUNDING_ROOM = 1.01  # widens the proven bound to cover float32 rounding, which is a hundredth of this room
+_TOP_EXPONENT = 99
+
+
+class Batch:
+    """Views of one byte buffer that holds up to `slots` queries."""
+
+    def __init__(self, buffer: np.ndarray, slots: int, contents: Contents) -> None:
+        self._contents, width = contents, contents.vectors.width
+        records, vectors, codes, terms = np.split(buffer, self.starts(slots, width)[1:])
+        self.records = records.view(RECORD)
+        self.vectors = vectors.view(np.float32).reshape(slots, width)
+        self.codes = codes.view(np.int8).reshape(slots, width)
+        self.terms = terms.view(np.int32).reshape(-1, 2)  # feature, fixed-point weight
+
+    @staticmethod
+    def starts(slots: int, width: int) -> tuple[int, int, int, int]:
+        """The byte at which the records, the vectors, the codes and the 8-byte terms begin."""
+        records = slots * RECORD.itemsize
+        return 0, records, records + 4 * slots * width, records + 5 * slots * width
+
+    def pack(
+        self,
+        queries: Queries,
+        k: int,
+        *,
+        boosted: bool = False,
+        margin: float = 0.0,
+        addresses: tuple[int, int, int, int, int] = (0, 0, 0, 0, 0),
+    ) -> None:
+        """`addresses` are the mask's, the bytes between its rows, the boost's, and those of the rows and scores."""
+        given = queries.boost_weights if boosted else None
+        problem = _pack(
+            np.ascontiguousarray(queries.vectors, np.float32),
+            np.ascontiguousarray(queries.offsets, np.int64),
+            np.ascontiguousarray(queries.features, np.int64),
+            np.ascontiguousarray(queries.weights, np.float32),
+            np.zeros(len(queries), np.float32) if given is None else np.ascontiguousarray(given, np.float32),
+            (k, self._contents.postings.columns, *addresses),
+            self._contents.vectors.unit,
+            self._contents.spread,
+            margin,
+            self.records,
+            self.vectors,
+            self.codes,
+            self.terms,
+        )
+        if problem:
+            raise ValueError(f"a query has {_PROBLEMS[problem]}")
+
+
+_PROBLEMS = {1: "offsets that do not fit its features", 2: "a feature that is no column", 3: "NaN or infinity in it"}
+
+
+@njit(cache=True, nogil=True)
+def _exponent_above(value: float) -> int:
+    return math.frexp(value)[1]
+
+
+@njit(cache=True, nogil=True)
+def _pack(
+    given: np.ndarray,
+    offsets: np.ndarray,
+    features: np.ndarray,
+    weights: np.ndarray,
+    boost_weights: np.ndarray,
+    numbers: tuple[int, int, int, int, int, int, int],
+    unit: float,
+    spread: np.ndarray,
+    margin: float,
+    records: np.ndarray,
+    vectors: np.ndarray,
+    codes: np.ndarray,
+    terms: np.ndarray,
+) -> int:
+    k, columns, mask, mask_stride, boost, rows, scores = numbers
+    count, dim = given.shape
+    for q in range(count, len(records)):
+        records[q].k = records[q].first = records[q].last = 0
+    for q in range(count):
+        first, last = offsets[q], offsets[q + 1]
+        if not 0 <= first <= last <= min(len(features), len(weights)):
+            return 1
+        weight_sum = largest = squares = 0.0
+        for term in range(first, last):
+            if not 0 <= features[term] < columns:
+                return 2
+            weight_sum += abs(np.float64(weights[term]))
+        for column in range(dim):
+            value = np.float64(given[q, column])
+            largest = max(largest, abs(value))
+            squares += value * value
+        length = math.sqrt(squares)
+        bound = (
+            length * max(unit * math.sqrt(dim), 1.0) + weight_sum + abs(boost_weights[q]) * 2.0 ** (_TOP_EXPONENT + 1)
+        )
+        if not math.isfinite(bound):
+            return 3
+        scale = math.ldexp(1.0, _TOP_EXPONENT - _exponent_above(bound))
+
+        # A power of two keeps weights such as 0.5 exact, and the sum of all their sizes fits 31 bits.
+        hit_unit = math.ldexp(1.0, _exponent_above(weight_sum * 1.001) - 31)
+        for term in range(first, last):
+            terms[term, 0] = features[term]
+            terms[term, 1] = np.rint(weights[term] / hit_unit)
+
+        power = math.ldexp(1.0, _exponent_above(largest))
+        step, lost = largest / 127, 0.0
+        for column in range(dim):
+            value = np.float64(given[q, column])
+            code = np.rint(value / step) if largest else 0.0
+            vectors[q, column], codes[q, column] = value / power, code
+            lost += (value - code * step) ** 2
+
+        record = records[q]
+        record.mask, record.boost = mask + q * mask_stride, boost
+        record.rows, record.scores = rows + 8 * q * k, scores + 4 * q * k
+        record.unscale, record.first, record.last, record.k = 1 / scale, first, last, k
+        record.vector_scale = power * scale if largest else 0.0
+        record.code_step = step * scale
+        record.slack = (length + SLACK_RATIO * math.sqrt(lost)) * _ROUNDING_ROOM * scale
+        record.hit_unit = hit_unit * scale if weight_sum else 0.0
+        record.boost_weight = boost_weights[q] * scale
+        record.list_scale = record.vector_scale * unit
+        record.reach = margin * _deviation(vectors[q], spread) * record.list_scale if margin else 0.0
+    return 0
+
+
+@njit(cache=True, nogil=True, fastmath=True)
+def _deviation(vector: np.ndarray, spread: np.ndarray) -> float:
+    variance = 0.0
+    for row in range(len(spread)):
+        product = np.float32(0)
+        for column in range(len(spread)):
+            product += spread[row, column] * vector[column]
+        variance += product * vector[row]
+    return math.sqrt(max(variance, 0.0))

@@ -1,0 +1,112 @@
+"""What a searcher holds, and what it is asked."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernels.search.inverted_list import InvertedList
+from kernels.search.vectors import Vectors
+
+MOST_RESULTS = 10_000
+MOST_LISTS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Lists:
+    """The rows as Faiss sees them: runs of rows around centroids, in the unit of the vectors.
+
+    In a flat index each row is its own list, and there are no radii.
+    """
+
+    centroids: Tensor  # float32 [lists, width]
+    starts: Tensor  # int32 [lists + 1]
+    radii: Tensor | None  # float32 [size]: each row's distance from its centroid
+    spread: np.ndarray  # float32 [dim, dim]: the covariance of the directions from centroids to their rows
+
+    @property
+    def flat(self) -> bool:
+        return self.radii is None
+
+    def __len__(self) -> int:
+        return len(self.centroids)
+
+    def owners(self) -> Tensor:
+        return torch.repeat_interleave(self.starts.diff())
+
+    def places(self, padded_rows: int) -> Tensor:
+        """int32: each row's list in the lower half, and its radius as a bfloat16 in the upper. All zero if flat."""
+        places = self.starts.new_zeros(padded_rows)
+        if self.radii is not None:
+            places[: len(self.radii)] = self.radii.bfloat16().float().view(torch.int32) | self.owners()
+        return places
+
+
+@dataclass(frozen=True)
+class Contents:
+    vectors: Vectors
+    postings: InvertedList
+    lists: Lists | None = None
+
+    @property
+    def spread(self) -> np.ndarray:
+        return NO_SPREAD if self.lists is None else self.lists.spread
+
+
+NO_SPREAD = np.zeros((0, 0), np.float32)
+
+
+@dataclass(frozen=True)
+class Queries:
+    """A batch on the host. Query `q` weighs `features[offsets[q]:offsets[q + 1]]`, which are distinct columns."""
+
+    vectors: np.ndarray  # float32 [b, d]
+    offsets: np.ndarray  # int64 [b + 1]
+    features: np.ndarray  # int64 [nnz]
+    weights: np.ndarray  # float32 [nnz]
+    boost_weights: np.ndarray | None = None  # float32 [b]: adds boost_weights[q] * boost[row]
+
+    def __len__(self) -> int:
+        return len(self.vectors)
+
+    def part(self, start: int, stop: int) -> Self:
+        offsets = self.offsets[start : stop + 1]
+        terms = slice(offsets[0], offsets[-1])
+        boost_weights = None if self.boost_weights is None else self.boost_weights[start:stop]
+        return type(self)(
+            self.vectors[start:stop], offsets - offsets[0], self.features[terms], self.weights[terms], boost_weights
+        )
+
+
+class Probe(NamedTuple):
+    """How the faiss plan narrows a search."""
+
+    lists: int  # Faiss's nearest lists, which are scanned whole
+    margin: float  # how many standard deviations above its centroid another row is allowed to score
+
+
+class Searcher(Protocol):
+    """One device's kernels over some contents. Safe from several threads."""
+
+    backend: str
+    slots: int  # the most queries in one call
+
+    def search(
+        self,
+        queries: Queries,
+        k: int,
+        probe: Probe | None,
+        mask: Tensor | None,
+        boost: Tensor | None,
+        rows: Tensor,
+        scores: Tensor,
+    ) -> list[int | None]:
+        """Fill `rows` and `scores`. For each query, the rows scanned if the probe narrowed it, and otherwise None."""
+
+    def hitmatch(self, queries: Queries) -> Tensor:
+        """The fixed-point HitMatch sums, int32 [b, size], valid until the next call."""
+
+    def scores(self, queries: Queries) -> Tensor:
+        """Every row's score, float32 [b, size]."""

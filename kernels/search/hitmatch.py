@@ -1,0 +1,47 @@
+"""HitMatch on a CPU: the sum of each query's fixed-point weights over the features that a row has."""
+
+import numpy as np
+from numba import njit
+
+from kernels.search.inverted_list import TILE
+
+_TILES_TOGETHER = 4
+
+
+@njit(cache=True, nogil=True)
+def add_postings(
+    records: np.ndarray,
+    terms: np.ndarray,
+    offsets: np.ndarray,
+    words: np.ndarray,
+    tiles: int,
+    row_bits: int,
+    hits: np.ndarray,
+    start: int,
+    stop: int,
+) -> None:
+    """Fill `hits[:, start:stop]`, where `start` is the first row of a tile."""
+    places, last_tile = words.view(np.uint16), (stop + TILE - 1) // TILE
+    for q in range(len(records)):
+        for first_tile in range(start // TILE, last_tile, _TILES_TOGETHER):
+            hits[q, first_tile * TILE : min(stop, (first_tile + _TILES_TOGETHER) * TILE)] = 0
+            for term in range(records[q].first, records[q].last):
+                feature, weight = terms[term, 0], terms[term, 1]
+                record = np.int64(offsets[feature])
+                if offsets[feature + 1] - record <= 2 * tiles:
+                    continue
+                base = np.uint64(2 * (record + tiles + 1))
+                for tile in range(first_tile, min(first_tile + _TILES_TOGETHER, last_tile)):
+                    sums = hits[q, tile * TILE :]
+                    for posting in range(base + words[record + tile], base + words[record + tile + 1]):
+                        sums[places[posting]] += weight
+        for term in range(records[q].first, records[q].last):
+            record = np.int64(offsets[terms[term, 0]])
+            length = offsets[terms[term, 0] + 1] - record
+            if length > 2 * tiles:
+                continue
+            for bit in range(0, 32 * length - row_bits + 1, row_bits):
+                pair = np.int64(words[record + bit // 32]) | np.int64(words[record + bit // 32 + 1]) << 32
+                row = ((pair >> (bit % 32)) & ((1 << row_bits) - 1)) - 1
+                if start <= row < stop:
+                    hits[q, row] += terms[term, 1]

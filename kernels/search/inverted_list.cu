@@ -1,0 +1,59 @@
+// Builds the inverted list from chunks of rows whose postings have been sorted by feature.
+
+#include "inverted_list.cuh"
+
+// A warp copies one stored row's features, and notes the row beside each.
+extern "C" __global__ void list_postings(const long long* indptr, const int* indices, const long long* order,
+                                         const long long* starts, int first_row, int rows, int* features, int* owners) {
+    int row = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
+    if (row >= rows) return;
+    row += first_row;
+    long long from = indptr[order[row]], to = starts[row] - starts[first_row], count = starts[row + 1] - starts[row];
+    for (long long i = threadIdx.x % 32; i < count; i += 32) {
+        features[to + i] = indices[from + i];
+        owners[to + i] = row;
+    }
+}
+
+// Run before placing, it makes cursors[f] + i the place in f's list of sorted posting i. Run after, it undoes that
+// and counts the chunk in.
+extern "C" __global__ void move_cursors(const int* features, int count, int after, int* cursors) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= count) return;
+    int feature = features[i];
+    if (after && (i == count - 1 || features[i + 1] != feature)) cursors[feature] += i + 1;
+    if (!after && (i == 0 || features[i - 1] != feature)) cursors[feature] -= i;
+}
+
+extern "C" __global__ void place_postings(const int* features, const long long* sorting, const int* owners, int count,
+                                          const int* cursors, const unsigned* offsets, int tiles, int row_bits,
+                                          unsigned* words) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= count) return;
+    int feature = features[i];
+    unsigned row = owners[sorting[i]], place = cursors[feature] + i;
+    unsigned* record = words + offsets[feature];
+    if (is_frequent(offsets[feature + 1] - offsets[feature], tiles)) {
+        ((unsigned short*)(record + tiles + 1))[place] = row % TILE;
+        bool ends_tile = i == count - 1 || features[i + 1] != feature || owners[sorting[i + 1]] / TILE != row / TILE;
+        if (ends_tile) record[row / TILE + 1] = place + 1;
+    } else {
+        unsigned bit = place * row_bits;
+        unsigned long long shifted = (unsigned long long)(row + 1) << (bit % 32);
+        atomicOr(record + bit / 32, (unsigned)shifted);
+        if (shifted >> 32) atomicOr(record + bit / 32 + 1, (unsigned)(shifted >> 32));
+    }
+}
+
+// A tile with no posting ends where the one before it does.
+extern "C" __global__ void close_directories(const unsigned* offsets, const long long* frequent, int count, int tiles,
+                                             unsigned* words) {
+    int i = blockIdx.x * blockDim.x + threadIdx.x;
+    if (i >= count) return;
+    unsigned* directory = words + offsets[frequent[i]];
+    unsigned end = 0;
+    for (int tile = 1; tile <= tiles; ++tile) {
+        if (directory[tile]) end = directory[tile];
+        else directory[tile] = end;
+    }
+}

@@ -1,0 +1,23 @@
+"""The search kernels, compiled once a process."""
+
+import functools
+from pathlib import Path
+
+import torch
+
+from kernels.cuda import Kernel, read_source
+from kernels.device import DeviceError
+
+THREADS = 256
+
+
+@functools.cache
+def kernel(file: str, name: str, device: torch.device, **constants: int) -> Kernel:
+    if (found := torch.cuda.get_device_capability(device)) < (8, 0):
+        raise DeviceError(f"search needs a GPU of compute capability 8.0 or later, not {found}; use --device cpu")
+    options = [f"-D{constant}={value}" for constant, value in constants.items()]
+    return Kernel(read_source(Path(__file__).with_name(file)), name, device, options)
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)

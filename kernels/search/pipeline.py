@@ -1,0 +1,138 @@
+"""The kernels of a search on a GPU, in their order, and the memory through which they pass their results."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernels.search.contents import Contents
+from kernels.search.faiss_index import MOST_PROBES, NearestLists
+from kernels.search.inverted_list import TILE
+from kernels.search.launch import THREADS, ceil_div, kernel
+
+TALLY = np.dtype([("threshold", "f4"), ("probe_threshold", "f4"), ("scanned", "u4"), ("counts", "u4", 3)])
+_SCAN_BLOCKS = 256  # two for each multiprocessor of an H100; their 65,536 buckets are the most that are folded
+_SELECT_THREADS = 1024
+_CANDIDATE_ROOM = 1 << 15
+_SPARE = 256  # keys past k that cost less to put in order than to cut off
+_SMALL_GRID = 1024  # blocks shared among the queries, where the amount of work is known only on the device
+_TILE_THREADS = 512
+_MOST_GRID_ROWS = 65535
+
+
+class Inputs(NamedTuple):
+    """The device addresses of a packed batch's parts."""
+
+    queries: np.uint64
+    vectors: np.uint64
+    codes: np.uint64
+    terms: np.uint64
+
+
+class Pipeline:
+    """Launches on the current stream, and allocates nothing after it is made, so it can be captured in a graph."""
+
+    def __init__(self, contents: Contents, slots: int, faiss_stream: int) -> None:
+        self._vectors, self._postings, self._lists = contents.vectors, contents.postings, contents.lists
+        self._device = self._vectors.halves.device
+        padded = len(self._vectors.halves)
+        words = padded // 32
+        self._size, self._words, self._width = (
+            np.int32(self._vectors.size),
+            np.int32(words),
+            np.int32(self._vectors.width),
+        )
+        self._room = np.int32(min(_CANDIDATE_ROOM, padded))
+        self._scan_blocks = min(_SCAN_BLOCKS, ceil_div(padded, THREADS))
+
+        def empty(count: int, dtype: torch.dtype) -> Tensor:
+            return torch.empty((slots, count), dtype=dtype, device=self._device)
+
+        self.hits = empty(padded, torch.int32)
+        self.tallies = empty(TALLY.itemsize, torch.uint8)
+        self.host_tallies = torch.empty(slots * TALLY.itemsize, dtype=torch.uint8, pin_memory=True).numpy().view(TALLY)
+        self._masks = empty(words, torch.int32)
+        self._wanted = torch.empty_like(self._masks[0])
+        self._uppers, self._groups = empty(4 * words, torch.float32), empty(4 * words, torch.int32)
+        self._buckets = empty(self._scan_blocks * THREADS, torch.float32)
+        self._candidates, self._kept = empty(int(self._room), torch.int64), empty(int(self._room), torch.int64)
+        if self._lists is not None:
+            self._faiss = NearestLists(self._lists.centroids, faiss_stream)
+            self._nearest, self._nearest_scores = empty(MOST_PROBES, torch.int64), empty(MOST_PROBES, torch.float32)
+            self._list_scores = empty(len(self._lists), torch.float32)
+            self._places = self._lists.places(padded)
+
+    def hitmatch(self, inputs: Inputs, slots: int) -> None:
+        postings = self._postings
+        lookup = (inputs.queries, inputs.terms, postings.offsets, postings.words, np.int32(postings.tiles))
+        sums = (np.int64(self.hits.shape[1]), self.hits)
+        grid = (slots, min(postings.tiles, _MOST_GRID_ROWS), ceil_div(postings.tiles, _MOST_GRID_ROWS))
+        kernel("hitmatch.cu", "add_frequent", self._device)(
+            grid, (_TILE_THREADS,), *lookup, *sums, shared_bytes=4 * TILE
+        )
+        self._launch("hitmatch.cu", "add_rare", (256, slots), *lookup, np.int32(postings.row_bits), *sums, threads=128)
+
+    def open_first_rows(self, inputs: Inputs, slots: int, probes: int) -> None:
+        """Mark every eligible row for the scan or, with probes, those in the lists that Faiss finds."""
+        shape, masks = (self._size, self._words), (self._masks, self._wanted)
+        grid: tuple[int, ...] = (ceil_div(int(self._words), THREADS),)
+        self._launch(
+            "propose.cu", "reset_masks", grid, inputs.queries, np.int32(slots), *shape, np.int32(not probes), *masks
+        )
+        if not probes or self._lists is None:
+            return
+        self._faiss.find(int(inputs.vectors), slots, probes, self._nearest_scores.data_ptr(), self._nearest.data_ptr())
+        nearest = (self._nearest, np.int32(probes), self._lists.starts)
+        grid = (ceil_div(32 * probes, THREADS), slots)
+        self._launch("propose.cu", "open_lists", grid, inputs.queries, *nearest, *shape, *masks)
+        if not self._lists.flat:
+            centroids = (self._lists.centroids, np.int32(len(self._lists)), self._width)
+            grid = (ceil_div(32 * len(self._lists), THREADS), slots)
+            self._launch("propose.cu", "score_lists", grid, inputs.vectors, *centroids, self._list_scores)
+
+    def open_within_reach(self, inputs: Inputs, slots: int, probes: int) -> None:
+        assert self._lists is not None
+        # In a flat index, the last product that Faiss found bounds all those that it left out.
+        scores = self._nearest_scores.view(-1)[probes - 1 :] if self._lists.flat else self._list_scores
+        stride = np.int32(probes if self._lists.flat else len(self._lists))
+        grid = (ceil_div(4 * int(self._words), THREADS),)
+        rows = (self._places, scores, stride, self.hits, self._size, self._words)
+        out = (self.tallies, self._masks, self._wanted)
+        self._launch("propose.cu", "open_within_reach", grid, inputs.queries, np.int32(slots), *rows, *out)
+
+    def scan(self, inputs: Inputs, slots: int) -> None:
+        """Bound the marked rows' scores, and find each query's threshold."""
+        vectors = self._vectors
+        scan = kernel(
+            "scan.cu", "scan", self._device, WIDTH=vectors.width, SETS=ceil_div(slots, 8), ALONE=int(slots == 1)
+        )
+        rows = (vectors.codes, vectors.steps, self.hits, self._masks, self._wanted, self._words)
+        scan((self._scan_blocks,), (THREADS,), inputs.queries, inputs.codes, *rows, self._uppers, self._buckets)
+        buckets = (self._buckets, np.int32(self._buckets.shape[1]), self.tallies)
+        self._launch("select.cu", "find_threshold", (slots,), inputs.queries, *buckets, threads=_SELECT_THREADS)
+
+    def select(self, inputs: Inputs, slots: int) -> None:
+        """Score in full the rows that may reach the threshold, and write the best where the queries say."""
+        queries, words, room, tallies = inputs.queries, self._words, self._room, self.tallies
+        grid = (min(ceil_div(int(words), THREADS), 2 * _SMALL_GRID // slots), slots)
+        self._launch(
+            "select.cu", "collect_groups", grid, queries, self._masks, self._uppers, words, tallies, self._groups
+        )
+        grid = (min(ceil_div(int(words), 2), max(_SMALL_GRID // 2 // slots, 64)), slots)
+        groups = (self._masks, self._groups, words, room, tallies, self.hits, self._candidates)
+        self._launch("select.cu", "rescore", grid, *self._full_precision(inputs), *groups)
+        found = (self._candidates, self._groups, self.hits, words, room, np.int32(_SPARE), tallies, self._kept)
+        self._launch("select.cu", "keep_best", (slots,), queries, *found, threads=_SELECT_THREADS)
+        grid = (min(int(words), max(_SMALL_GRID // 4 // slots, 40)), slots)
+        self._launch("select.cu", "write_in_order", grid, queries, self._kept, room, tallies, threads=512)
+
+    def score_all(self, inputs: Inputs, scores: Tensor) -> None:
+        grid = (ceil_div(4 * scores.shape[1], THREADS), len(scores))
+        self._launch("select.cu", "score_all", grid, *self._full_precision(inputs), self.hits, self._words, scores)
+
+    def _full_precision(self, inputs: Inputs) -> tuple[object, ...]:
+        return inputs.queries, inputs.vectors, self._vectors.halves, self._vectors.scales, self._width
+
+    def _launch(self, file: str, name: str, grid: tuple[int, ...], *arguments: object, threads: int = THREADS) -> None:
+        kernel(file, name, self._device)(grid, (threads,), *arguments)

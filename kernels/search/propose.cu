@@ -1,0 +1,95 @@
+// Which rows the scan reads: `masks` has a bit for each query and row, and `wanted` is their union over the queries.
+// The exact plan opens every eligible row. The faiss plan opens the lists that Faiss found, scans them for a
+// threshold, and then opens the rows that HitMatch lifts to within reach of it.
+
+#include "batch.cuh"
+
+__device__ inline unsigned eligible_rows(const Query& query, int word, int size) {
+    const unsigned present = size - 32 * word >= 32 ? FULL_WARP : (1u << (size - 32 * word)) - 1;
+    return query.mask ? __ldg(query.mask + word) & present : present;
+}
+
+extern "C" __global__ void reset_masks(const Query* __restrict__ queries, int slots, int size, int words, int open,
+                                       unsigned* __restrict__ masks, unsigned* __restrict__ wanted) {
+    const int word = blockIdx.x * blockDim.x + threadIdx.x;
+    if (word >= words) return;
+    unsigned anyone = 0;
+#pragma unroll 4
+    for (long long q = 0; q < slots; ++q) {
+        if (queries[q].k == 0) continue;
+        const unsigned mask = open ? eligible_rows(queries[q], word, size) : 0;
+        masks[q * words + word] = mask;
+        anyone |= mask;
+    }
+    wanted[word] = anyone;
+}
+
+// A warp opens one of the lists that Faiss found.
+extern "C" __global__ void open_lists(const Query* queries, const long long* nearest, int probes, const int* starts,
+                                      int size, int words, unsigned* masks, unsigned* wanted) {
+    const long long q = blockIdx.y;
+    const int probe = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+    if (queries[q].k == 0 || probe >= probes || nearest[q * probes + probe] < 0) return;
+    const int begin = starts[nearest[q * probes + probe]], end = starts[nearest[q * probes + probe] + 1];
+    for (int word = begin / 32 + threadIdx.x % 32; 32 * word < end; word += 32) {
+        unsigned mask = eligible_rows(queries[q], word, size);
+        if (begin > 32 * word) mask &= FULL_WARP << (begin - 32 * word);
+        if (end < 32 * word + 32) mask &= (1u << (end - 32 * word)) - 1;
+        if (mask) atomicOr(masks + q * words + word, mask), atomicOr(wanted + word, mask);
+    }
+}
+
+// A warp multiplies one centroid by one query.
+extern "C" __global__ void score_lists(const float* vectors, const float* centroids, int lists, int width,
+                                       float* list_scores) {
+    const long long q = blockIdx.y, list = (blockIdx.x * blockDim.x + threadIdx.x) / 32;
+    if (list >= lists) return;
+    float sum = 0;
+    for (int column = threadIdx.x % 32; column < width; column += 32)
+        sum += vectors[q * width + column] * centroids[list * width + column];
+    for (int distance = 16; distance; distance /= 2) sum += __shfl_xor_sync(FULL_WARP, sum, distance);
+    if (threadIdx.x % 32 == 0) list_scores[q * lists + list] = sum;
+}
+
+// A thread takes eight rows. `places` holds a row's list in its lower half and its radius, a bfloat16, in the upper.
+extern "C" __global__ void open_within_reach(const Query* __restrict__ queries, int slots, const uint4* __restrict__ places,
+                                             const float* __restrict__ list_scores, int list_stride,
+                                             const int4* __restrict__ hits, int size, int words, Tally* tallies,
+                                             unsigned char* __restrict__ masks, unsigned char* __restrict__ wanted) {
+    __shared__ float thresholds[32];
+    if (threadIdx.x < slots) {
+        thresholds[threadIdx.x] = tallies[threadIdx.x].threshold;
+        if (blockIdx.x == 0) tallies[threadIdx.x].probe_threshold = thresholds[threadIdx.x];
+    }
+    __syncthreads();
+    const long long group = blockIdx.x * blockDim.x + threadIdx.x, groups = 4ll * words;
+    if (group >= groups) return;
+    const uint4 low = places[2 * group], high = places[2 * group + 1];
+    const unsigned place[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
+    float boosts[8] = {};
+    if (const float* boost = queries[0].boost) {
+#pragma unroll
+        for (int i = 0; i < 8; ++i)
+            if (8 * group + i < size) boosts[i] = boost[8 * group + i];
+    }
+    unsigned anyone = 0;
+#pragma unroll 2
+    for (int q = 0; q < slots; ++q) {
+        const Query& query = queries[q];
+        const unsigned eligible = query.k ? eligible_rows(query, group / 4, size) >> (group % 4 * 8) & 0xff : 0;
+        if (!eligible) continue;
+        const int4 a = hits[2 * (q * groups + group)], b = hits[2 * (q * groups + group) + 1];
+        const int hit[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+        unsigned mask = 0;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+            const float dense = list_scores[q * list_stride + (place[i] & 0xffff)] * query.list_scale +
+                                upper_bfloat(place[i]) * query.reach;
+            mask |= (sparse_score(hit[i], query.hit_unit, boosts[i], query.boost_weight) + dense >= thresholds[q]) << i;
+        }
+        mask &= eligible;
+        if (mask) masks[q * groups + group] |= mask;
+        anyone |= mask;
+    }
+    if (anyone) wanted[group] |= anyone;
+}

@@ -1,0 +1,110 @@
+"""The 8-bit pass on a CPU: a proven lower and upper bound on the score of every row that a mask lets through."""
+
+import numpy as np
+from numba import njit
+
+from kernels.search.simd import code_product, prefetch_row, trailing_zeros
+
+_BLOCK_WORDS = 32  # 1,024 rows, whose codes stay in the cache while every query of the batch reads them
+_AHEAD = 16  # rows between a prefetch and its use
+
+
+@njit(cache=True, nogil=True, inline="always")
+def sparse_score(hit: int, hit_unit: float, boost: float, boost_weight: float) -> float:
+    """The score less the inner product. Rounding is monotonic, so bounds that add this same value stay bounds."""
+    return np.float32(hit) * hit_unit + boost * boost_weight
+
+
+@njit(cache=True, nogil=True, inline="always")
+def upper_bfloat(pair: int) -> float:
+    return np.uint32(pair & 0xFFFF0000).view(np.float32)  # type: ignore[return-value]
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _replace_least(heap: np.ndarray, value: float) -> None:
+    """The heap starts at 1 and ends with an infinity, so every parent has two children to compare."""
+    at, last = np.uint64(1), np.uint64(len(heap) - 2)
+    while at + at <= last:
+        child = at + at + np.uint64(heap[at + at + np.uint64(1)] < heap[at + at])
+        if heap[child] >= value:
+            break
+        heap[at], at = heap[child], child
+    heap[at] = value
+
+
+@njit(cache=True, nogil=True)
+def scan(
+    records: np.ndarray,
+    query_codes: np.ndarray,
+    codes: np.ndarray,
+    steps: np.ndarray,
+    hits: np.ndarray,
+    boost: np.ndarray,
+    masks: np.ndarray,
+    floors: np.ndarray,
+    k: int,
+    found: np.ndarray,
+    uppers: np.ndarray,
+    start: int,
+    stop: int,
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Scan rows `start` to `stop`, where k rows somewhere are known to score `floors[q]` or more.
+
+    Rows that may be among the best are listed from `found[q, start]`, with their upper bounds. For each query it
+    returns the k greatest lower bounds, the number of rows listed, and the number scanned.
+    """
+    count = len(records)
+    heaps, listed, scanned = np.empty((count, k + 2), np.float32), np.zeros(count, np.int64), np.zeros(count, np.int64)
+    for q in range(count):
+        heaps[q, :], heaps[q, k + 1] = floors[q], np.inf
+    rows, last_word = np.zeros(32 * _BLOCK_WORDS + _AHEAD, np.uint32), (stop + 31) // 32
+    for block in range(start // 32, last_word, _BLOCK_WORDS):
+        for q in range(count):
+            taken = _set_bits(masks[q % len(masks)], block, min(block + _BLOCK_WORDS, last_word), rows)
+            record, heap, sums, end = records[q], heaps[q], hits[q], start + listed[q]
+            code_step, slack, hit_unit, boost_weight = (
+                record.code_step,
+                record.slack,
+                record.hit_unit,
+                record.boost_weight,
+            )
+            least = heap[1]
+            for i in range(min(taken, _AHEAD)):
+                prefetch_row(codes, rows[i])
+            for i in range(taken):
+                row = rows[i]
+                prefetch_row(codes, rows[i + _AHEAD])
+                step = upper_bfloat(steps[row] << 16) * code_step
+                dense, error = (
+                    np.float32(code_product(codes, row, query_codes, q)) * step,
+                    upper_bfloat(steps[row]) * slack,
+                )
+                sparse = sparse_score(sums[row], hit_unit, boost[row] if len(boost) else np.float32(0), boost_weight)
+                upper = sparse + (dense + error)
+                if upper >= least:
+                    found[q, end], uppers[q, end] = row, upper
+                    end += 1
+                    lower = sparse + (dense - error)
+                    if lower > least:
+                        _replace_least(heap, lower)
+                        least = heap[1]
+            listed[q] = end - start
+            scanned[q] += taken
+    return heaps[:, 1 : k + 1], listed, scanned
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _set_bits(mask: np.ndarray, first_word: int, last_word: int, rows: np.ndarray) -> int:
+    taken = 0
+    for word in range(first_word, last_word):
+        bits = np.int64(mask[word])
+        if bits == 0xFFFFFFFF:
+            for bit in range(32):
+                rows[np.uint64(taken + bit)] = 32 * word + bit
+            taken += 32
+            continue
+        while bits:
+            rows[np.uint64(taken)] = 32 * word + trailing_zeros(bits)
+            taken += 1
+            bits &= bits - 1
+    return taken

@@ -1,0 +1,239 @@
+// From the scan's bounds to each query's k best rows, in order. A group is eight neighbouring rows.
+
+#include "batch.cuh"
+
+#define SELECT_THREADS 1024
+#define DIGIT_BITS 11
+#define FOLDED_BUCKETS (32 * SELECT_THREADS)
+
+// Unsigned numbers in the order of the floats. No score maps to 0.
+__device__ inline unsigned to_ordered(float value) {
+    unsigned bits = __float_as_uint(value);
+    return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+__device__ inline float from_ordered(unsigned key) { return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
+
+// Greater is better: by score, then by the lower row.
+__device__ inline u64 row_key(unsigned ordered_score, unsigned row) { return (u64)ordered_score << 32 | ~row; }
+
+// Radix selection by one block among the keys, k or more, that `for_each` shows to its threads. It returns the k-th
+// greatest, or stops early at a value that no more than `enough` keys reach.
+template <class Key, class ForEach>
+__device__ Key kth_greatest(ForEach for_each, unsigned k, unsigned enough) {
+    __shared__ unsigned counts[2 * SELECT_THREADS], warp_sums[32], chosen[3];
+    Key prefix = 0, settled = 0;
+    unsigned above = 0;
+    for (int left = 8 * sizeof(Key); left > 0;) {
+        left = max(left - DIGIT_BITS, 0);
+        counts[threadIdx.x] = counts[threadIdx.x + SELECT_THREADS] = 0;
+        __syncthreads();
+        for_each([&](Key key) {
+            if ((key & settled) == prefix) atomicAdd(counts + (unsigned)((key & ~settled) >> left), 1u);
+        });
+        __syncthreads();
+        const unsigned digit = 2 * (SELECT_THREADS - threadIdx.x) - 1, high = counts[digit], low = counts[digit - 1];
+        const unsigned through = above + block_prefix_sum(high + low, warp_sums), before = through - high - low;
+        if (before < k && k <= through) {
+            const bool in_high = k <= before + high;
+            chosen[0] = in_high ? digit : digit - 1;
+            chosen[1] = in_high ? before : before + high;
+            chosen[2] = in_high ? before + high : through;
+        }
+        __syncthreads();
+        prefix |= (Key)chosen[0] << left;
+        settled = ~(Key)0 << left;
+        above = chosen[1];
+        if (chosen[2] <= enough) break;
+    }
+    return prefix;
+}
+
+// The k-th greatest bucket, which k different rows are proven to reach; minus infinity if fewer are filled.
+extern "C" __global__ void __launch_bounds__(SELECT_THREADS)
+find_threshold(const Query* queries, const float4* buckets, int bucket_count, Tally* tallies) {
+    const int q = blockIdx.x, quads = bucket_count / 4;
+    if (queries[q].k == 0) return;
+    const float4 none = make_float4(MINUS_INFINITY, MINUS_INFINITY, MINUS_INFINITY, MINUS_INFINITY);
+    unsigned keys[32];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+        const int at = i * SELECT_THREADS + threadIdx.x, twin = at + FOLDED_BUCKETS / 4;
+        const float4 a = at < quads ? buckets[q * quads + at] : none, b = twin < quads ? buckets[q * quads + twin] : none;
+        keys[4 * i] = to_ordered(fmaxf(a.x, b.x));
+        keys[4 * i + 1] = to_ordered(fmaxf(a.y, b.y));
+        keys[4 * i + 2] = to_ordered(fmaxf(a.z, b.z));
+        keys[4 * i + 3] = to_ordered(fmaxf(a.w, b.w));
+    }
+    const auto for_each = [&](auto visit) {
+#pragma unroll
+        for (int i = 0; i < 32; ++i) visit(keys[i]);
+    };
+    const unsigned threshold = kth_greatest<unsigned>(for_each, queries[q].k, 0);
+    if (threadIdx.x == 0) {
+        Tally& tally = tallies[q];
+        tally.threshold = from_ordered(threshold);
+        tally.scanned = tally.groups = tally.candidates = 0;
+    }
+}
+
+// Lists the groups whose upper bound reaches the threshold. They lie close together, and the list spreads them out.
+extern "C" __global__ void collect_groups(const Query* queries, const unsigned* masks, const float4* uppers, int words,
+                                          Tally* tallies, int* groups) {
+    const long long q = blockIdx.y;
+    if (queries[q].k == 0) return;
+    const float threshold = tallies[q].threshold;
+    const int lane = threadIdx.x % 32;
+    unsigned scanned = 0;
+    for (int word = blockIdx.x * blockDim.x + threadIdx.x; word - lane < words; word += gridDim.x * blockDim.x) {
+        const unsigned mask = word < words ? masks[q * words + word] : 0;
+        unsigned reaching = 0;
+        if (mask) {
+            const float4 four = uppers[q * words + word];
+            const float upper[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+            for (int i = 0; i < 4; ++i) reaching |= ((mask >> 8 * i & 0xff) && upper[i] >= threshold) << i;
+            scanned += __popc(mask);
+        }
+        if (!__any_sync(FULL_WARP, reaching)) continue;
+        const unsigned through = warp_prefix_sum(__popc(reaching));
+        unsigned at = lane == 31 ? atomicAdd(&tallies[q].groups, through) : 0;
+        at = __shfl_sync(FULL_WARP, at, 31) + through - __popc(reaching);
+        for (; reaching; reaching &= reaching - 1) groups[4 * q * words + at++] = 4 * word + __ffs(reaching) - 1;
+    }
+    __shared__ unsigned warp_sums[32];
+    scanned = block_prefix_sum(scanned, warp_sums);
+    if (threadIdx.x == blockDim.x - 1 && scanned) atomicAdd(&tallies[q].scanned, scanned);
+}
+
+__device__ inline float2 widen(unsigned two_halves) {
+    float2 pair;
+    asm("{ .reg .b16 x, y; mov.b32 {x, y}, %2; cvt.f32.f16 %0, x; cvt.f32.f16 %1, y; }"
+        : "=f"(pair.x), "=f"(pair.y)
+        : "r"(two_halves));
+    return pair;
+}
+
+// A row's full score in the query's unit. Four neighbouring lanes share the row, and every lane must call this.
+__device__ inline float full_score(const Query& query, const float4* vector, const uint4* halves, const float* scales,
+                                   int width, long long row, bool eligible, int hit) {
+    float sum = 0;
+    if (eligible && query.vector_scale != 0) {
+#pragma unroll 4
+        for (int column = threadIdx.x % 4; column < width / 8; column += 4) {
+            const uint4 packed = halves[row * (width / 8) + column];
+            const float2 a = widen(packed.x), b = widen(packed.y), c = widen(packed.z), d = widen(packed.w);
+            const float4 low = vector[2 * column], high = vector[2 * column + 1];
+            sum = fmaf(b.y, low.w, fmaf(b.x, low.z, fmaf(a.y, low.y, fmaf(a.x, low.x, sum))));
+            sum = fmaf(d.y, high.w, fmaf(d.x, high.z, fmaf(c.y, high.y, fmaf(c.x, high.x, sum))));
+        }
+    }
+    const float scale = scales[row] * query.vector_scale, boost = eligible && query.boost ? query.boost[row] : 0;
+    sum += __shfl_xor_sync(FULL_WARP, sum, 1);
+    sum += __shfl_xor_sync(FULL_WARP, sum, 2);
+    return __fadd_rn(sparse_score(hit, query.hit_unit, boost, query.boost_weight), __fmul_rn(sum, scale));
+}
+
+// Saturates instead of overflowing. CuPy compiles with denormals flushed, which this conversion must not do.
+__device__ inline float reported_score(const Query& query, float score) {
+    const double largest = 3.4028234663852886e38, value = fmin(fmax(score * query.unscale, -largest), largest);
+    float reported;
+    asm("cvt.rn.f32.f64 %0, %1;" : "=f"(reported) : "d"(value));
+    return reported;
+}
+
+// A warp scores a group. Rows that reach the threshold go into `candidates` while there is room, and every row's
+// ordered score (or 0) replaces its HitMatch sum, for when there is not.
+extern "C" __global__ void rescore(const Query* queries, const float4* vectors, const uint4* halves, const float* scales,
+                                   int width, const unsigned char* masks, const int* groups, int words, int room,
+                                   Tally* tallies, int* hits, u64* candidates) {
+    const long long q = blockIdx.y;
+    const Query query = queries[q];
+    if (query.k == 0) return;
+    const float threshold = tallies[q].threshold;
+    const unsigned count = tallies[q].groups, lane = threadIdx.x % 32;
+    for (unsigned i = (blockIdx.x * blockDim.x + threadIdx.x) / 32; i < count; i += gridDim.x * blockDim.x / 32) {
+        const long long group = groups[4 * q * words + i], row = 8 * group + lane / 4;
+        const bool eligible = masks[4 * q * words + group] >> (lane / 4) & 1, leads = lane % 4 == 0;
+        int* hit = hits + 32 * q * words + row;
+        const float score = full_score(query, vectors + q * width / 4, halves, scales, width, row, eligible, leads ? *hit : 0);
+        const bool reaches = leads && eligible && score >= threshold;
+        if (leads) *hit = reaches ? to_ordered(score) : 0;
+        const unsigned reaching = __ballot_sync(FULL_WARP, reaches);
+        unsigned at = lane == 0 && reaching ? atomicAdd(&tallies[q].candidates, __popc(reaching)) : 0;
+        at = __shfl_sync(FULL_WARP, at, 0) + __popc(reaching & ((1u << lane) - 1));
+        if (reaches && at < room) candidates[q * room + at] = row_key(to_ordered(score), row);
+    }
+}
+
+// Keeps the best candidates: k of them or all, and at most `spare` more.
+extern "C" __global__ void __launch_bounds__(SELECT_THREADS)
+keep_best(const Query* queries, const u64* candidates, const int* groups, const uint4* scores, int words, int room,
+          int spare, Tally* tallies, u64* kept) {
+    __shared__ unsigned kept_count;
+    const long long q = blockIdx.x;
+    const unsigned k = queries[q].k, count = tallies[q].candidates, group_count = tallies[q].groups;
+    if (k == 0) return;
+    const auto for_each = [&](auto visit) {
+        if (count <= room) {
+            for (unsigned i = threadIdx.x; i < count; i += SELECT_THREADS) visit(candidates[q * room + i]);
+            return;
+        }
+#pragma unroll 4
+        for (unsigned i = threadIdx.x; i < 2 * group_count; i += SELECT_THREADS) {
+            const unsigned quad = 2 * groups[4 * q * words + i / 2] + i % 2;
+            const uint4 four = scores[8 * q * words + quad];
+            const unsigned ordered[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll
+            for (int j = 0; j < 4; ++j)
+                if (ordered[j]) visit(row_key(ordered[j], 4 * quad + j));
+        }
+    };
+    if (threadIdx.x == 0) kept_count = 0;
+    __syncthreads();
+    const u64 least = count > k + spare ? kth_greatest<u64>(for_each, k, k + spare) : 0;
+    for_each([&](u64 key) {
+        if (key >= least) kept[q * room + atomicAdd(&kept_count, 1u)] = key;
+    });
+    __syncthreads();
+    if (threadIdx.x == 0) tallies[q].kept = kept_count;
+}
+
+// A key's place is the number of greater keys. Counting them takes the whole GPU, where a sort would take one block.
+extern "C" __global__ void write_in_order(const Query* queries, const u64* kept, int room, const Tally* tallies) {
+    __shared__ unsigned places[32];
+    const Query& query = queries[blockIdx.y];
+    if (query.k == 0) return;
+    const u64* keys = kept + (long long)blockIdx.y * room;
+    const unsigned count = tallies[blockIdx.y].kept, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    for (unsigned first = 32 * blockIdx.x; first < count; first += 32 * gridDim.x) {
+        const u64 key = first + lane < count ? keys[first + lane] : 0;
+        if (warp == 0) places[lane] = 0;
+        __syncthreads();
+        unsigned greater = 0;
+        for (unsigned others = 32 * warp; others < count; others += blockDim.x) {
+            const u64 other = others + lane < count ? keys[others + lane] : 0;
+#pragma unroll
+            for (int i = 0; i < 32; ++i) greater += __shfl_sync(FULL_WARP, other, i) > key;
+        }
+        atomicAdd(places + lane, greater);
+        __syncthreads();
+        if (warp == 0 && key && places[lane] < query.k) {
+            query.rows[places[lane]] = ~(unsigned)key;
+            query.scores[places[lane]] = reported_score(query, from_ordered(key >> 32));
+        }
+    }
+    for (int place = count + blockIdx.x * blockDim.x + threadIdx.x; place < query.k; place += gridDim.x * blockDim.x) {
+        query.rows[place] = -1;
+        query.scores[place] = MINUS_INFINITY;
+    }
+}
+
+// Every row's score, exactly as a search reports it.
+extern "C" __global__ void score_all(const Query* queries, const float4* vectors, const uint4* halves,
+                                     const float* scales, int width, const int* hits, int words, float* scores) {
+    const long long q = blockIdx.y, row = ((long long)blockIdx.x * blockDim.x + threadIdx.x) / 4, at = 32 * q * words + row;
+    if (row >= 32ll * words) return;
+    const float score = full_score(queries[q], vectors + q * width / 4, halves, scales, width, row, true, hits[at]);
+    if (threadIdx.x % 4 == 0) scores[at] = reported_score(queries[q], score);
+}
