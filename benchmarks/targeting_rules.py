@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 LISTED = {"device": 12, "language": 40, "country": 200, "segment": 1_000, "city": 10_000}
 RANGED = {"days_since_visit": 365, "minute": 1_440, "income": 100_000}
 POPULAR = 4  # users hold one of a listed field's first values; the others only lengthen the lists
-_CHUNK = 100_000
+CHUNK = 100_000  # rules that share a seed
 
 
 def make_users(count: int, seed: int = 0) -> list[dict[str, Any]]:
@@ -30,10 +30,10 @@ def make_rules(count: int, eligible: float, seed: int = 0) -> pa.ChunkedArray:
     """The JSON text of `count` rules, of which a user meets about the share `eligible`."""
 
     def chunk(start: int) -> pa.Array:
-        return _rules(np.random.default_rng([seed, start]), min(_CHUNK, count - start), eligible)
+        return _rules(np.random.default_rng([seed, start]), min(CHUNK, count - start), eligible)
 
     with ThreadPoolExecutor(8) as pool:
-        return pa.chunked_array(pool.map(chunk, range(0, count, _CHUNK)), pa.string())
+        return pa.chunked_array(pool.map(chunk, range(0, count, CHUNK)), pa.string())
 
 
 def _rules(random: np.random.Generator, count: int, eligible: float) -> pa.Array:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kernels.masks.programs import ATOM_SHIFT, FLIP, LANES, NEGATE, POP, POSTINGS, PUSH, STACK, Programs
+from kernels.search.threads import row_spans, run_spans
 
 u32 = np.uint32
 _SQUARES = 128  # transposed side by side, in vector registers
@@ -21,12 +22,19 @@ class CpuRules:
         _mark_atoms(jobs, postings, ranges, marks)
         live_words = live.numpy().view(u32)[0]
         masks = np.empty((users, len(live_words)), u32)
-        for first in range(0, users, 32):
-            if users - first == 1:
-                _mask_one(_run_one(marks[first], steps, groups), rule_of_row, live_words, masks[first])
-            else:
-                answers = _run_many(_by_atom(marks[first : first + 32]), steps, groups)
-                _mask_many(answers, rule_of_row, live_words, masks[first : first + 32])
+        # The threads share out steps, not rules, since the longest rules come first.
+        group_at = groups.searchsorted
+        spans = [
+            (int(group_at(begin // LANES)), int(group_at(end // LANES))) for begin, end in row_spans(steps.size, 1)
+        ]
+        answers = np.empty((len(groups) - 1, LANES), np.uint8 if users == 1 else u32)
+        if users == 1:
+            run_spans(spans, _run_one, marks[0], steps, groups, answers)
+            _mask_one(answers.reshape(-1), rule_of_row, live_words, masks[0])
+        else:
+            for first in range(0, users, 32):
+                run_spans(spans, _run_many, _by_atom(marks[first : first + 32]), steps, groups, answers)
+                _mask_many(answers.reshape(-1), rule_of_row, live_words, masks[first : first + 32])
         return torch.from_numpy(masks.view(np.int32))
 
 
@@ -46,11 +54,12 @@ def _mark_atoms(jobs: np.ndarray, postings: np.ndarray, ranges: np.ndarray, mark
 
 
 @numba.njit(cache=True, nogil=True)
-def _run_one(marks: np.ndarray, steps: np.ndarray, groups: np.ndarray) -> np.ndarray:
+def _run_one(
+    marks: np.ndarray, steps: np.ndarray, groups: np.ndarray, answers: np.ndarray, begin: int, end: int
+) -> None:
     """For one user, the value is bit 0 of a word and the stack lies above it, so that no step branches."""
-    answers = np.empty((len(groups) - 1, LANES), np.uint8)
     states, fetched = np.empty(LANES, u32), np.empty(LANES, u32)
-    for group in range(len(groups) - 1):
+    for group in range(begin, end):
         states[:] = 1
         for line in range(groups[group], groups[group + 1]):
             for lane in range(LANES):
@@ -63,7 +72,6 @@ def _run_one(marks: np.ndarray, steps: np.ndarray, groups: np.ndarray) -> np.nda
                 states[lane] = (u32(state) & (met | ~1)) ^ ((step & FLIP) >> 1)
         for lane in range(LANES):
             answers[group, lane] = states[lane] & 1
-    return answers.reshape(-1)
 
 
 @numba.njit(cache=True, nogil=True)
@@ -106,11 +114,13 @@ def _by_atom(marks: np.ndarray) -> np.ndarray:
 
 
 @numba.njit(cache=True, nogil=True)
-def _run_many(marks: np.ndarray, steps: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    answers = np.full((len(groups) - 1, LANES), 0xFFFFFFFF, u32)
+def _run_many(
+    marks: np.ndarray, steps: np.ndarray, groups: np.ndarray, answers: np.ndarray, begin: int, end: int
+) -> None:
     stacks, depths, fetched = np.empty((STACK, LANES), u32), np.zeros(LANES, np.int64), np.empty(LANES, u32)
-    for group in range(len(groups) - 1):
+    for group in range(begin, end):
         values = answers[group]
+        values[:] = 0xFFFFFFFF
         for line in range(groups[group], groups[group + 1]):
             flags = 0
             for lane in range(LANES):
@@ -126,7 +136,6 @@ def _run_many(marks: np.ndarray, steps: np.ndarray, groups: np.ndarray) -> np.nd
             for lane in range(LANES):
                 step = steps[line, lane]
                 values[lane] = (values[lane] & (fetched[lane] ^ -(step & NEGATE))) ^ -((step & FLIP) >> 1)
-    return answers.reshape(-1)
 
 
 @numba.njit(cache=True, nogil=True)

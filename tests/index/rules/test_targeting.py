@@ -9,8 +9,10 @@ import pyarrow as pa
 import pytest
 import torch
 
+from benchmarks.targeting_rules import make_rules, make_users
 from index.rules import MAX_DEPTH, Targeting, check_rule, pieces
 from index.rules.language import MAX_CLAUSES
+from kernels.search import threads
 from tests.index.rules.cases import BIG, compiled, meets, packed, random_rule, random_user, unpacked
 from towers.errors import InputError
 
@@ -176,3 +178,16 @@ def test_it_is_freed_without_the_garbage_collector(device):
         assert masker() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("eligible", [0.3, 0.01])
+def test_the_benchmark_rules_on_three_threads(device, monkeypatch, eligible):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(threads, "_LEAST_WORK", 1)
+    texts, users = make_rules(34_000, eligible), make_users(3)
+    targeting = Targeting.compile(texts, device)
+    masks = answers(targeting, len(texts), users, device)
+    assert np.array_equal(masks[:, ::17], expected([json.loads(text) for text in texts.to_pylist()[::17]], users))
+    assert np.array_equal(answers(targeting, len(texts), users[:1], device), masks[:1])
+    assert masks.mean(axis=1) == pytest.approx([eligible] * 3, rel=0.2)
+    assert len(texts.unique()) == pytest.approx(0.9 * len(texts), rel=0.01)

@@ -1,0 +1,141 @@
+"""Search with a targeting rule on every ad, beside the same search with none. Evaluating the rules is timed."""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from benchmarks.report import publish
+from benchmarks.retrieval.workload import Workload
+from benchmarks.targeting_rules import CHUNK, make_rules, make_users
+from benchmarks.timing import median_seconds
+from index.files import staged_folder
+from index.rules import Targeting, passes
+from index.search import Hits, Plan, Queries, SearchIndex, build_index
+from kernels.device import select_device
+from kernels.masks import full_mask
+
+K = 1000
+BATCHES = {1: 32, 32: 4}  # users in a batch: batches to rotate through
+_CHECKED_RULES = 2_000
+_SCORE_TOLERANCE = 4e-3  # 1e-3 x |user| x |ad|
+
+Batch = tuple[Queries, list[dict[str, Any]]]
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks targeting", description=__doc__)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--ads", type=int, help="10,000,000 on a GPU and 1,000,000 on a CPU by default")
+    parser.add_argument("--eligible", type=float, nargs="+", default=[0.3, 0.01, 0.0001], help="shares of the ads")
+    parser.add_argument("--folder", type=Path, help="keep the index and compiled rules here, and reuse what is there")
+    parser.add_argument("--repeats", type=int, default=30)
+    options = parser.parse_args(arguments)
+    device = select_device(options.device)
+    size = options.ads or (10_000_000 if device.type == "cuda" else 1_000_000)
+    workload, rows = Workload(size, device), []
+    batches = {
+        users: [(workload.queries(users, seed=seed), make_users(users, seed)) for seed in range(1, count + 1)]
+        for users, count in BATCHES.items()
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.folder or Path(scratch)
+        index = SearchIndex.load(prepare_index(folder, workload), device)
+        for eligible in options.eligible:
+            targeting = Targeting.load(prepare_rules(folder, size, eligible), device)
+            _check_rules(targeting, size, eligible, device)
+            for users, rotation in batches.items():
+                rows.append(
+                    {"ads": size, "users": users} | _measure(index, targeting, rotation, device, options.repeats)
+                )
+    publish("targeting", rows, device)
+
+
+def prepare_index(folder: Path, workload: Workload) -> Path:
+    path = folder / f"index-{workload.size}-{workload.device.type}"
+    if not path.exists():
+        with staged_folder(path) as staged:
+            build_index(staged, *workload.arrays(), workload.device, sample=workload.queries(256))
+    return path
+
+
+def prepare_rules(folder: Path, size: int, eligible: float) -> Path:
+    path = folder / f"rules-{size}-{eligible}"
+    if not path.exists():
+        rules, started = make_rules(size, eligible), time.perf_counter()
+        targeting = Targeting.compile(rules, torch.device("cpu"))
+        print(f"compiled {size:,} rules ({rules.nbytes / 1e6:,.0f} MB) in {time.perf_counter() - started:.1f} s")
+        with staged_folder(path) as staged:
+            targeting.save(staged)
+    return path
+
+
+def _check_rules(targeting: Targeting, size: int, eligible: float, device: torch.device) -> None:
+    rules = [json.loads(text) for text in make_rules(min(size, CHUNK), eligible)[:_CHECKED_RULES].to_pylist()]
+    users, live = make_users(4), full_mask(size, device)
+    together = targeting.mask(users, live)
+    for user, mask in zip(users, together, strict=True):
+        if _flags(mask, len(rules)).tolist() != [passes(rule, user) for rule in rules]:
+            raise AssertionError("the compiled rules disagree with the plain evaluator")
+        if not torch.equal(mask, targeting.mask([user], live)[0]):
+            raise AssertionError("a user's mask depends on the batch")
+
+
+def _measure(
+    index: SearchIndex, targeting: Targeting, batches: list[Batch], device: torch.device, repeats: int
+) -> dict[str, Any]:
+    live = full_mask(index.size, device)
+
+    def mask(step: int) -> Tensor:
+        return targeting.mask(batches[step % len(batches)][1], live)
+
+    def search(step: int, plan: Plan, targeted: bool) -> Hits:
+        return index.search(batches[step % len(batches)][0], K, plan=plan, mask=mask(step) if targeted else None)
+
+    shares, recalls, plans = [], [], []
+    for step, (queries, _) in enumerate(batches):
+        exact, faiss = search(step, "exact", True), search(step, "faiss", True)
+        plans += faiss.plans
+        for query, (scores, words) in enumerate(zip(index.scores(queries), mask(step), strict=True)):
+            flags = _flags(words, index.size)
+            best = scores[flags].topk(min(K, int(flags.sum()))).values
+            found, proposed = (_eligible_rows(hits.rows[query], flags, len(best)) for hits in (exact, faiss))
+            if not torch.allclose(scores[found], best, rtol=0, atol=_SCORE_TOLERANCE):
+                raise AssertionError("the exact plan disagrees with scoring every eligible ad")
+            shares.append(float(flags.sum()) / index.size)
+            recalls.append(float(torch.isin(found, proposed).float().mean()) if len(found) else 1.0)
+
+    calls = {
+        "untargeted": lambda step: search(step, "exact", False),
+        "rules": mask,
+        "exact": lambda step: search(step, "exact", True),
+        "faiss": lambda step: search(step, "faiss", True),
+    }
+    seconds = median_seconds(calls, device, repeats=repeats)
+    return {
+        "eligible %": 100 * float(np.mean(shares)),
+        "untargeted exact us": 1e6 * seconds["untargeted"],
+        "rules alone us": 1e6 * seconds["rules"],
+        "rules + exact us": 1e6 * seconds["exact"],
+        "over untargeted": seconds["exact"] / seconds["untargeted"],
+        "rules + faiss us": 1e6 * seconds["faiss"],
+        "faiss recall": float(np.mean(recalls)),
+        "ran as faiss %": 100 * plans.count("faiss") / len(plans),
+    }
+
+
+def _eligible_rows(rows: Tensor, flags: Tensor, count: int) -> Tensor:
+    rows = rows[rows >= 0]
+    if len(rows.unique()) != count or len(rows) != count or not flags[rows].all():
+        raise AssertionError("an answer is short, or holds an ineligible or repeated ad")
+    return rows
+
+
+def _flags(words: Tensor, size: int) -> Tensor:
+    return (words[:, None] >> torch.arange(32, dtype=torch.int32, device=words.device) & 1).bool().view(-1)[:size]
