@@ -60,8 +60,8 @@ def plan_model(
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
         probes = [[_probe(x, rows) for x in inputs] for rows in PROBE_ROWS]
         shapes = [Shape((1, *x.shape[1:]), 0, x.dtype) for x in inputs]
-        traced, nesting = trace(lambda *flat: evaluating(*signature.nest(flat)), probes)
-        graph, outputs = lower(traced, signature.shared, inputs[0].device)
+        with trace(lambda *flat: evaluating(*signature.nest(flat)), probes) as (traced, nesting):
+            graph, outputs = lower(traced, signature.shared, inputs[0].device)
         return make_plan(graph, shapes, outputs, target=target, precision=precision, options=options), nesting
 
 

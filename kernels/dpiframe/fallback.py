@@ -13,25 +13,29 @@ from kernels.dpiframe.trace import PROBE_ROWS, Sized
 
 @dataclass(frozen=True)
 class Shape:
-    """How a [rows, width] matrix becomes a tensor whose rows follow each other on `axis`, and back."""
+    """How a [rows, width] matrix becomes a tensor whose `axis` is (outer, rows, the rest) flattened, and back."""
 
     one_row: tuple[int, ...]
     axis: int
     dtype: torch.dtype
-
-    def at(self, rows: int) -> tuple[int, ...]:
-        return tuple(size * rows if axis == self.axis else size for axis, size in enumerate(self.one_row))
+    outer: int = 1
 
     def arrange(self, matrix: Tensor) -> Tensor:
-        return matrix.view(len(matrix), *self.one_row).movedim(0, self.axis).reshape(self.at(len(matrix)))
+        cells = matrix.view(len(matrix), *self.one_row).unflatten(self.axis + 1, self._parts())
+        return cells.movedim(0, self.axis + 1).flatten(self.axis, self.axis + 2)
 
     def by_row(self, tensor: Tensor, rows: int) -> Tensor:
-        return tensor.unflatten(self.axis, (rows, self.one_row[self.axis])).movedim(self.axis, 0)
+        """A view with the rows first, and each row's elements in order."""
+        outer, inner = self._parts()
+        return tensor.unflatten(self.axis, (outer, rows, inner)).movedim(self.axis + 1, 0)
+
+    def _parts(self) -> tuple[int, int]:
+        return self.outer, self.one_row[self.axis] // self.outer
 
 
 @dataclass(frozen=True)
 class Fallback:
-    """One call. Each `Shape` among the arguments takes the next input. `results` maps places in the answer to shapes."""
+    """One call. Each `Shape` among the arguments takes the next input. `results` has shapes by place in the answer."""
 
     operator: Callable[..., Any]
     arguments: Any  # (positional, keywords)

@@ -22,7 +22,7 @@ _COMPARISONS = {"lt": ("olt", "slt"), "le": ("ole", "sle"), "eq": ("oeq", "eq"),
 
 
 def generate(launches: list[Launch], library_lanes: int) -> str:
-    """A module with `step<N>` for each fused launch. `library_lanes` is the length of SLEEF's vectors, or 0 without it."""
+    """A module with `step<N>` for each fused launch. `library_lanes` is the length of SLEEF's vectors, or 0."""
     declarations: dict[str, None] = {}
     functions = [
         _Function(launch, library_lanes, declarations).text(f"step{number}")

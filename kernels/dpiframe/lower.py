@@ -14,7 +14,8 @@ from kernels.dpiframe.operators import MOVES, OPERATORS
 from kernels.dpiframe.rows import DTYPES, NotFusibleError, Rows, elements_of, lookup
 from kernels.dpiframe.trace import PROBE_ROWS, Sized, UnsupportedError
 
-_ROW_SHIFT = 40  # while elements are moved, the bits above this hold their row, counted from 1; constants have 0
+# Added to each row's elements while they are moved, to see that none changes its row. Constants get none.
+_TAGS = np.arange(1, PROBE_ROWS[0] + 1)[:, None] << 40
 _VIEWS = ("view", "_unsafe_view", "_reshape_alias")
 _FACTORIES = ("new_zeros", "new_ones", "new_full", "new_empty")  # take nothing but a type from their tensor
 
@@ -39,7 +40,7 @@ def lower(traced: fx.Graph, shared: Sequence[bool], device: torch.device) -> tup
         rows = lowering.value(output)
         if not isinstance(rows, Rows) or not rows.elements.size:
             raise UnsupportedError("an output is empty, or has no row for each row of the batch")
-        shapes.append(_shape(output))
+        shapes.append(rows.form)
         layout = Layout(np.arange(rows.elements.size), rows.elements.size)
         graph.outputs.append(graph.add("output", shapes[number].dtype, layout.pitch, [rows.elements.ravel()], layout))
         graph.outputs[number].shared = False
@@ -110,7 +111,10 @@ class _Lowering:
                 if not _all_overwritten(node) and not torch.equal(rows, rows[:1].expand_as(rows)):
                     raise UnsupportedError("it uses the position of a row in the batch")
                 self.values[node] = Rows(
-                    self.graph, elements_of(self.graph, rows[0], shape.dtype), shape.axis, shape.dtype
+                    self.graph,
+                    elements_of(self.graph, rows[0].reshape(shape.one_row), shape.dtype),
+                    shape.axis,
+                    shape.dtype,
                 )
         return self.values[node]
 
@@ -145,21 +149,23 @@ class _Lowering:
         rest = fx.node.map_aggregate(rest, lambda leaf: leaf.at(PROBE_ROWS[0]) if isinstance(leaf, Sized) else leaf)
         operator: Any = node.target
         answer = tagged[0].reshape(rest[0]) if name in _VIEWS else operator(*tagged, *rest, **node.kwargs)
-        results = {}
-        for place, shape in shapes.items():
-            rows = shape.by_row(answer if isinstance(answer, Tensor) else answer[place], PROBE_ROWS[0]).numpy()
-            elements, varying = rows[0] & ((1 << _ROW_SHIFT) - 1), rows[0] >> _ROW_SHIFT != 0
-            if any((row != elements + varying * (number << _ROW_SHIFT)).any() for number, row in enumerate(rows, 1)):
-                raise UnsupportedError(f"{node.target} mixes the rows of a batch")
-            results[place] = Rows(self.graph, elements, shape.axis, dtype)
-        return results
+        parts = [answer] if isinstance(answer, Tensor) else answer
+        return {place: self._untagged(node, parts[place], shape) for place, shape in shapes.items()}
 
     def _tagged(self, value: Any, dtype: torch.dtype) -> Tensor:
-        elements = elements_of(self.graph, value, dtype)
+        elements = torch.from_numpy(np.array(elements_of(self.graph, value, dtype)))
         if not isinstance(value, Rows):
-            return torch.from_numpy(np.array(elements))
-        rows = [elements + (number << _ROW_SHIFT) for number in range(1, PROBE_ROWS[0] + 1)]
-        return torch.from_numpy(np.concatenate(rows, value.axis))
+            return elements
+        return value.form.arrange(elements.flatten() + torch.from_numpy(_TAGS))
+
+    def _untagged(self, node: fx.Node, moved: Tensor, shape: Shape) -> Rows:
+        size = shape.one_row[shape.axis]
+        for outer in (outer for outer in range(1, size + 1) if size % outer == 0):
+            rows = replace(shape, outer=outer).by_row(moved, len(_TAGS)).flatten(1).numpy()
+            elements = rows[0] % _TAGS[0]
+            if (rows == elements + (rows[0] >= _TAGS[0]) * _TAGS).all():
+                return Rows(self.graph, elements.reshape(shape.one_row), shape.axis, shape.dtype, outer)
+        raise UnsupportedError(f"{node.target} mixes the rows of a batch")
 
     def _index_table(self, node: fx.Node, name: str, indices: list[fx.Node]) -> dict[int, Rows]:
         """`table[ids]` and `table.index_select(0, ids)` are lookups too. The first may count from the end."""
@@ -182,14 +188,20 @@ class _Lowering:
             if not isinstance(value, Rows):
                 return value
             operands.append(value)
-            return Shape(value.shape, value.axis, value.dtype)
+            return value.form
 
         operator: Any = node.target
-        call = Fallback(operator, fx.node.map_arg((node.args, node.kwargs), argument), shapes)
+        arguments = fx.node.map_arg((node.args, node.kwargs), argument)
         if torch.Tag.dynamic_output_shape in operator.tags and _name(node) != "index":
             raise UnsupportedError(f"the shape that {operator} gives depends on the data")
-        inputs = [Shape(x.shape, x.axis, x.dtype) for x in operands]
-        if not all(x.elements.size for x in operands) or not call.keeps_rows_apart(inputs, self.graph.device):
+        outer = max((x.outer for x in operands), default=1)
+        shapes = {place: replace(s, outer=1 if s.one_row[s.axis] % outer else outer) for place, s in shapes.items()}
+        call, inputs = Fallback(operator, arguments, shapes), [x.form for x in operands]
+        if (
+            not inputs
+            or not all(x.elements.size for x in operands)
+            or not call.keeps_rows_apart(inputs, self.graph.device)
+        ):
             raise UnsupportedError(f"{operator} mixes the rows of a batch, or has an empty input")
         copies = []
         for x in operands:
@@ -202,7 +214,9 @@ class _Lowering:
         results = {}
         for place, shape in shapes.items():
             result = self.graph.add("result", shape.dtype, int(np.prod(shape.one_row)), [step.elements], place)
-            results[place] = Rows(self.graph, result.elements.reshape(shape.one_row), shape.axis, shape.dtype)
+            results[place] = Rows(
+                self.graph, result.elements.reshape(shape.one_row), shape.axis, shape.dtype, shape.outer
+            )
         return results
 
 

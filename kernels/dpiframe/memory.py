@@ -17,7 +17,7 @@ _POOL_ALIGNMENT = 64
 class Buffer:
     """A matrix with `pitch` cells for each row of the batch, or for just one if it is shared.
 
-    `number` counts within its place. In the pool it is an offset in bytes. A local buffer lasts for one row of one step.
+    `number` counts within its place. In the pool it is an offset in bytes. A local buffer lasts for one row of a step.
     """
 
     place: Literal["input", "output", "work", "local", "pool"]

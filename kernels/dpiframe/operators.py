@@ -136,7 +136,7 @@ def _embedding_bag(
     padding_idx: int = -1,
 ) -> tuple[Rows]:
     """Bags of one fixed length. `offsets` arrives as the step between them."""
-    if not isinstance(offsets, int) or ids.shape[0] % offsets:
+    if not isinstance(offsets, int) or ids.shape[0] % offsets or ids.outer > 1:
         raise NotFusibleError
     bags = replace(ids, elements=ids.elements.reshape(-1, offsets))
     vectors = lookup(weight, bags)

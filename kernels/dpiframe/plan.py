@@ -59,6 +59,11 @@ class Plan:
     pool: bytes = b""
     tables: list[torch.Tensor] = field(default_factory=list)  # the pool holds their addresses
 
+    def tensors(self) -> list[torch.Tensor]:
+        """The weights that its launches read."""
+        dense = [launch.detail for launch in self.launches if launch.kind == "product"]
+        return [*self.tables, *(x for layer in dense for x in (layer.weight, layer.bias) if x is not None)]
+
     def __str__(self) -> str:
         kinds = Counter(launch.kind for launch in self.launches)
         streams = len({launch.stream for launch in self.launches})

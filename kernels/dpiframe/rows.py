@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kernels.dpiframe.fallback import Shape
 from kernels.dpiframe.graph import Dense, Elements, Graph
 
 DTYPES = (torch.float32, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
@@ -22,16 +23,21 @@ class NotFusibleError(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Rows:
-    """`elements` has the tensor's shape at a batch of one. In a larger batch, the rows follow each other on `axis`."""
+    """`elements` has the tensor's shape at a batch of one. `axis` and `outer` place the batch, as in `Shape`."""
 
     graph: Graph
     elements: Elements
     axis: int
     dtype: torch.dtype
+    outer: int = 1
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.elements.shape
+
+    @property
+    def form(self) -> Shape:
+        return Shape(self.shape, self.axis, self.dtype, self.outer)
 
     def axes(self, dims: int | Sequence[int] | None) -> list[int]:
         """These dimensions, counted from the front. They must lie within a row."""
@@ -63,9 +69,9 @@ class Rows:
         if operand.shape[1] > 1:
             operand = self.graph.add(op, _computed(dtype), len(operand), [operand]).elements
         if keepdim:
-            return Rows(self.graph, operand.reshape(kept), self.axis, dtype)
+            return replace(self, elements=operand.reshape(kept), dtype=dtype)
         axis = self.axis - sum(axis < self.axis for axis in axes)
-        return Rows(self.graph, operand.reshape(kept).squeeze(tuple(axes)), axis, dtype)
+        return replace(self, elements=operand.reshape(kept).squeeze(tuple(axes)), axis=axis, dtype=dtype)
 
     def mean(self, dims: int | Sequence[int] | None, keepdim: bool = True) -> "Rows":
         return self.reduce("sum", dims, keepdim) / int(np.prod([self.shape[axis] for axis in self.axes(dims)]))
@@ -99,7 +105,7 @@ def apply(op: str, *operands: Any, floating: bool = False) -> Rows:
     dtype = torch.float32 if floating else torch.int64
     batched = [operand for operand in operands if isinstance(operand, Rows)]
     first = batched[0]
-    if len({(len(x.shape) - x.axis, x.shape[x.axis]) for x in batched}) > 1:
+    if len({(len(x.shape) - x.axis, x.shape[x.axis], x.outer) for x in batched}) > 1:
         raise NotFusibleError
     dtypes = [torch.int64 if op == "where" and place == 0 else dtype for place in range(len(operands))]
     arrays = np.broadcast_arrays(*(elements_of(first.graph, x, to) for x, to in zip(operands, dtypes, strict=True)))
@@ -163,4 +169,4 @@ def _node(op: str, dtype: torch.dtype, like: Rows, operands: Sequence[Elements])
     for part in (shared, ~shared):
         if part.any():
             elements[part] = graph.add(op, _computed(dtype), int(part.sum()), [x[part] for x in operands]).elements
-    return Rows(graph, elements, like.axis, dtype)
+    return replace(like, elements=elements, dtype=dtype)

@@ -23,7 +23,7 @@ _FEW_TOTALS, _LONG_TOTAL = 8, 32  # so few sums, each so long, are taken one at 
 class Address:
     """Where turn `r` and item `i` of a loop find their vector, in cells from the row's start:
 
-    base + r * per_turn + i // period * per_period + i % period * per_item, plus `table[r * table_turn + i]` if it has one.
+    base + r * per_turn + i // period * per_period + i % period * per_item + table[r * table_turn + i]
     """
 
     base: int = 0
@@ -48,6 +48,7 @@ class Value:
     cells: list[Elements] = field(default_factory=list)  # [turns, width] for each address
     addresses: list[Address] = field(default_factory=list)
     literal: Any = None
+    alignment: int = 1  # of every row of a lookup's tables, in cells
 
 
 @dataclass
@@ -164,7 +165,7 @@ class StageBuilder:
             tables = [self.graph.tables[number] for number in numbers]
             value.buffer = self.memory.constant(_entries(tables))
             value.cells = [entries.reshape(columns.shape), places & 0xFFFFFFFF]
-            value.literal = int(np.gcd.reduce([n for t in tables for n in (t.data_ptr() // 4, t.stride(0), 4)]))
+            value.alignment = int(np.gcd.reduce([n for t in tables for n in (t.data_ptr() // 4, t.stride(0), 4)]))
         else:
             value.operands = [self._read(operand[columns]) for operand in node.operands]
         self._values[key] = value

@@ -4,7 +4,8 @@ The model really runs, so Python that looks at shapes needs no support. It runs 
 between the two graphs is what depends on the batch.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,19 +43,29 @@ def overwrite(old: Tensor, written: Tensor, places: Tensor) -> Tensor:
     return torch.where(places >= 0, written.flatten()[places], old)
 
 
-def trace(forward: Callable[..., Any], probes: Sequence[Sequence[Tensor]]) -> tuple[fx.Graph, pytree.TreeSpec]:
+@contextmanager
+def trace(
+    forward: Callable[..., Any], probes: Sequence[Sequence[Tensor]]
+) -> Iterator[tuple[fx.Graph, pytree.TreeSpec]]:
     """The graph, and how its outputs nest.
 
-    A node's `meta` has `values`, its result in each run, and `varies`, whether it depends on the inputs.
+    A node's `meta` has `values`, its result in each run, and `varies`, whether it depends on the inputs. Both are
+    dropped afterwards: a graph has cycles, and would hold the weights until the garbage collector ran.
     """
-    (graph, nesting), (other, _) = (_Recorder().record(forward, inputs) for inputs in probes)
-    if [node.target for node in graph.nodes] != [node.target for node in other.nodes]:
-        raise UnsupportedError("its operators change with the batch size")
-    for node, twin in zip(graph.nodes, other.nodes, strict=True):
-        node.meta["values"] = (node.meta.pop("value", None), twin.meta.get("value"))
-        if node.meta["varies"]:
-            node.args, node.kwargs = _compare(node.args, twin.args), _compare(node.kwargs, twin.kwargs)
-    return graph, nesting
+    first, second = _Recorder(), _Recorder()
+    try:
+        nesting = first.record(forward, probes[0])
+        second.record(forward, probes[1])
+        if [node.target for node in first.graph.nodes] != [node.target for node in second.graph.nodes]:
+            raise UnsupportedError("its operators change with the batch size")
+        for node, twin in zip(first.graph.nodes, second.graph.nodes, strict=True):
+            node.meta["values"] = (node.meta.pop("value", None), twin.meta.get("value"))
+            if node.meta["varies"]:
+                node.args, node.kwargs = _compare(node.args, twin.args), _compare(node.kwargs, twin.kwargs)
+        yield first.graph, nesting
+    finally:
+        for node in (*first.graph.nodes, *second.graph.nodes):
+            node.meta.clear()
 
 
 def _compare(first: Any, second: Any) -> Any:
@@ -84,7 +95,7 @@ class _Recorder(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping it would import it, which takes seconds
 
-    def record(self, forward: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[fx.Graph, pytree.TreeSpec]:
+    def record(self, forward: Callable[..., Any], inputs: Sequence[Tensor]) -> pytree.TreeSpec:
         for number, tensor in enumerate(inputs):
             self._bind(tensor, self.graph.placeholder(f"input{number}"), varies=True)
         with _ValueGuard(self), self:
@@ -93,7 +104,7 @@ class _Recorder(TorchDispatchMode):
         if not outputs or not all(isinstance(output, Tensor) for output in outputs):
             raise UnsupportedError("it returns something other than tensors")
         self.graph.output([self._node(output) for output in outputs]).meta["varies"] = False
-        return self.graph, nesting
+        return nesting
 
     def varies(self, tensor: Tensor) -> bool:
         return id(tensor) in self.known and self.known[id(tensor)][1].meta["varies"]

@@ -1,0 +1,1 @@
+"""The DPIFrame executor beside its peers."""

@@ -1,0 +1,62 @@
+"""The other ways to run a click model, each in its best form."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from benchmarks.ctr.cases import Inputs
+from towers.ctr import FieldEmbeddings
+
+Call = Callable[..., Tensor]
+
+
+class OneTable(nn.Module):
+    """All fields' tables end to end, which PyTorch looks up in one kernel."""
+
+    offsets: Tensor
+
+    def __init__(self, fields: FieldEmbeddings) -> None:
+        super().__init__()
+        weights = list(fields.parameters())
+        self.table = nn.Embedding.from_pretrained(torch.cat(weights))
+        sizes = torch.tensor([0] + [len(weight) for weight in weights[:-1]], device=weights[0].device)
+        self.register_buffer("offsets", sizes.cumsum(0).int())
+
+    def forward(self, ids: Tensor, *empty: Tensor) -> Tensor:
+        return self.table(ids + self.offsets)
+
+
+def with_one_table(model: nn.Module) -> nn.Module:
+    twin = copy.deepcopy(model)
+    for name, child in twin.named_children():
+        if isinstance(child, FieldEmbeddings):
+            setattr(twin, name, OneTable(child))
+    return twin
+
+
+def in_graph(model: Call, example: Inputs) -> Call:
+    """The model in a CUDA graph. A call copies the ids in and the result out, which the next would overwrite."""
+    ids, graph, stream = example[0].clone(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        for _ in range(2):
+            model(ids, *example[1:])
+    with torch.cuda.graph(graph, stream=stream):
+        result = model(ids, *example[1:])
+
+    def call(new_ids: Tensor, *empty: Tensor, keep: Any = model) -> Tensor:
+        ids.copy_(new_ids)
+        graph.replay()
+        return result.clone()
+
+    return call
+
+
+def torch_compiled(model: nn.Module, example: Inputs, *, one_table: bool, half: bool) -> Call:
+    """`torch.compile` in a graph of our own, which has less overhead than its `reduce-overhead` mode."""
+    twin = with_one_table(model) if one_table else copy.deepcopy(model)
+    torch.compiler.reset()
+    return in_graph(torch.compile(twin.half() if half else twin, dynamic=False, fullgraph=True), example)

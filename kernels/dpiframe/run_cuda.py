@@ -1,0 +1,216 @@
+"""Running a plan on a GPU.
+
+The first kernel is launched directly, with the call's own addresses. The rest is one CUDA graph for each bucket of
+batch sizes, which the host launches while that kernel runs.
+"""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernels.cuda import Kernel
+from kernels.dpiframe import driver
+from kernels.dpiframe.fallback import Fallback
+from kernels.dpiframe.generate_cuda import generate
+from kernels.dpiframe.plan import Plan
+from kernels.dpiframe.products import SCRATCH_BYTES, ProductLaunch
+from kernels.dpiframe.schedule import MAX_STREAMS
+
+_USUAL_ROWS = 2048  # the buffers that every model has; larger ones are made when a larger batch comes
+_CAPTURE = threading.Lock()
+_EARLY = True
+
+
+def bucket_of(rows: int) -> int:
+    """Powers of two, and from 512 on, where padding starts to cost time, the halves between them."""
+    power = max(8, 1 << (rows - 1).bit_length())
+    return power * 3 // 4 if power > 512 and rows <= power * 3 // 4 else power
+
+
+class _Turn:
+    """Orders the calls that use the same buffers: on the host by a lock, and on the device across streams."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.last: Any = None  # the stream of the latest call
+
+    def move_to(self, stream: Any) -> None:
+        if self.last is not None and self.last != stream:
+            stream.wait_stream(self.last)
+        self.last = stream
+
+
+class _Streams:
+    """Streams that nobody else is given, as those of PyTorch's pool are. A capture would swallow another's work."""
+
+    def __init__(self, device: torch.device) -> None:
+        import cupy
+
+        with cupy.cuda.Device(device.index):
+            self._owned = [cupy.cuda.Stream(non_blocking=True) for _ in range(MAX_STREAMS)]
+        self.all = [torch.cuda.ExternalStream(stream.ptr, device) for stream in self._owned]
+        self.turn = _Turn()  # for plans with PyTorch's operators, whose scratch memory belongs to these streams
+
+
+@functools.cache
+def _capture_streams(device: torch.device) -> _Streams:
+    return _Streams(device)
+
+
+@dataclass
+class _Bucket:
+    first: driver.KernelLaunch
+    launches: list[Callable[[int], None]]
+    graph: Any = None
+    executable: ctypes.c_void_p | None = None
+
+
+class CudaRunner:
+    max_rows = 16384
+
+    def __init__(self, plan: Plan, device: torch.device, *, graphs: bool) -> None:
+        self._plan, self._device, self._index, self._graphs = plan, device, device.index, graphs
+        source, self._forms = generate(plan)
+        self._kernels = {number: Kernel(source, form.name, device) for number, form in self._forms.items()}
+        self._foreign = any(launch.kind == "torch" for launch in plan.launches)
+        with _CAPTURE:
+            self._streams = _capture_streams(device) if graphs else _Streams(device)
+        self._turn = self._streams.turn if self._foreign else _Turn()
+        self._driver, self._context = driver.library(), driver.primary_context(device.index)
+        self._popped = ctypes.pointer(ctypes.c_void_p())
+        self._pool = torch.frombuffer(bytearray(plan.pool or b"\0"), dtype=torch.uint8).to(device)
+        self._record = torch.empty(1 + len(plan.inputs) + len(plan.outputs), dtype=torch.int64, device=device)
+        streams = {launch.stream for launch in plan.launches if launch.kind == "product"}
+        self._scratch = {stream: torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device) for stream in streams}
+        self._work: dict[int, list[Tensor]] = {}
+        self._buckets: dict[int, _Bucket] = {}
+        self._by_rows: dict[int, _Bucket] = {}
+        self._graph_pool = torch.cuda.graph_pool_handle()
+        self._stream = -1
+        with self._turn.lock:
+            self._use_current_stream()
+
+    def warm(self, rows: int) -> None:
+        with self._turn.lock:
+            self._use_current_stream()
+            self._bucket(rows)
+
+    def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rows: int) -> None:
+        stream, cuda = torch._C._cuda_getCurrentRawStream(self._index), self._driver
+        with self._turn.lock:
+            if stream != self._stream or self._foreign:
+                self._use_current_stream()
+            bucket = self._by_rows.get(rows) or self._bucket(rows)
+            bucket.first.set_record(rows, *map(Tensor.data_ptr, inputs), *map(Tensor.data_ptr, outputs))
+            cuda.cuCtxPushCurrent_v2(self._context)
+            try:
+                bucket.first(stream)
+                if bucket.executable:
+                    driver.check(cuda.cuGraphLaunch(bucket.executable, ctypes.c_void_p(stream)))
+                elif len(bucket.launches) > 1:
+                    self._enqueue(bucket, self._turn.last)
+            finally:
+                cuda.cuCtxPopCurrent_v2(self._popped)
+
+    def _use_current_stream(self) -> None:
+        """The allocator is told too, so that memory which is freed during a call is not given out before it ends."""
+        stream = torch.cuda.current_stream(self._device)
+        self._turn.move_to(stream)
+        if stream.cuda_stream != self._stream:
+            self._stream = stream.cuda_stream
+            held = [self._pool, self._record, *self._scratch.values(), *self._plan.tensors()]
+            for tensor in (*held, *(buffer for work in self._work.values() for buffer in work)):
+                tensor.record_stream(stream)
+
+    def _bucket(self, rows: int) -> _Bucket:
+        size = bucket_of(rows)
+        if size not in self._buckets:
+            with torch.cuda.device(self._device), torch.inference_mode(False), torch.no_grad():
+                self._buckets[size] = self._prepare(size)
+        self._by_rows[rows] = self._buckets[size]
+        return self._buckets[size]
+
+    def _prepare(self, size: int) -> _Bucket:
+        capacity = max(_USUAL_ROWS, 1 << (size - 1).bit_length())
+        if capacity not in self._work:
+            self._work[capacity] = [
+                torch.zeros(1 if buffer.shared else capacity, buffer.pitch, dtype=buffer.dtype, device=self._device)
+                for buffer in self._plan.work
+            ]
+        torch.cuda.current_stream().query()  # makes the device's context this thread's
+        launches = [self._launch(number, size, self._work[capacity]) for number in range(len(self._plan.launches))]
+        bucket = _Bucket(launches[0], launches)
+        if self._graphs and len(launches) > 1:
+            with _CAPTURE:
+                self._capture(bucket, self._work[capacity])
+        return bucket
+
+    def _launch(self, number: int, size: int, work: list[Tensor]) -> Any:
+        launch = self._plan.launches[number]
+        rows = 1 if launch.shared else size
+        buffers = [work[buffer.number] for buffer in launch.buffers if buffer.place == "work"]
+        if launch.kind == "product":
+            return ProductLaunch(launch.detail, buffers[0], buffers[1], rows, self._scratch[launch.stream])
+        if launch.kind == "torch":
+            reads, writes = ([work[b.number][:rows] for b in side] for side in (launch.reads, launch.writes))
+            return functools.partial(_run_fallback, launch.detail, rows, reads, writes)
+        words = [tensor.data_ptr() for tensor in (self._pool, self._record, *buffers)]
+        early = _EARLY and number > 0 and not self._foreign and torch.cuda.get_device_capability() >= (9, 0)
+        record = 0 if number else len(self._record)
+        return driver.KernelLaunch(
+            self._kernels[number].handle, self._forms[number], rows, words, record=record, early=early
+        )
+
+    def _capture(self, bucket: _Bucket, work: list[Tensor]) -> None:
+        caller, stream = self._turn.last, self._streams.all[0]
+        if self._foreign:
+            for buffer in work:  # zero is a valid index, and what another step left there may not be
+                buffer.zero_()
+        stream.wait_stream(caller)
+        self._enqueue(
+            bucket, stream, libraries_only=True
+        )  # they set themselves up on first use, which a capture forbids
+        caller.wait_stream(stream)
+        bucket.graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(stream):
+            bucket.graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
+            try:
+                self._enqueue(bucket, stream)
+            finally:
+                bucket.graph.capture_end()
+        bucket.executable = ctypes.c_void_p(bucket.graph.raw_cuda_graph_exec())
+        driver.check(self._driver.cuGraphUpload(bucket.executable, ctypes.c_void_p(caller.cuda_stream)))
+
+    def _enqueue(self, bucket: _Bucket, main: Any, *, libraries_only: bool = False) -> None:
+        """Every launch but the first, which has gone to `main` already."""
+        launches = self._plan.launches
+        streams = [main, *self._streams.all[1:]]
+        sides = {launch.stream for launch in launches} - {0}
+        awaited = {n for launch in launches for n in launch.after if launches[n].stream != launch.stream}
+        events = {}
+        for side in sides:
+            streams[side].wait_stream(main)
+        for number, launch in enumerate(launches[1:], 1):
+            stream = streams[launch.stream]
+            for earlier in launch.after:
+                if earlier and launches[earlier].stream != launch.stream:
+                    stream.wait_event(events[earlier])
+            if launch.kind == "torch":
+                with torch.cuda.stream(stream):
+                    bucket.launches[number](stream.cuda_stream)
+            elif launch.kind == "product" or not libraries_only:
+                bucket.launches[number](stream.cuda_stream)
+            if number in awaited:
+                events[number] = stream.record_event()
+        for side in sides:
+            main.wait_stream(streams[side])
+
+
+def _run_fallback(call: Fallback, rows: int, reads: list[Tensor], writes: list[Tensor], stream: int) -> None:
+    call.run(rows, reads, writes)
