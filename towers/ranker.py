@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
 from torch import nn
 
@@ -17,6 +18,7 @@ from towers.ctr.graph import GraphModel, record_graph
 from towers.encoder import Encoded, Encoder
 from towers.errors import InputError
 from towers.schema import Field, User
+from towers.tables.arrays import is_list, list_lengths, lists_of, whole
 
 HISTORY = "history"
 """The name of the field that a user's clicked ads feed."""
@@ -67,6 +69,7 @@ class Ranker:
         self.input_names = tuple(dict.fromkeys(coder.source for coder in encoder.coders))
         self.slots: tuple[Slot, ...] = _slotted(module)[0].slots
         self._users, self._ads = split_sides(encoder)
+        self._reads_history = HISTORY in self.input_names
         history = self._users.layout.get(HISTORY)
         self._history_width = history.width if history and history.field.type == "history" else 0
 
@@ -115,9 +118,14 @@ class Ranker:
         )
 
     def encode_rows(self, rows: Sequence[Mapping[str, Any]]) -> Inputs:
+        """Raw cells. A history may also be written as a request's is, with each ad under the key `ad`."""
+        if self._reads_history:
+            rows = [{**row, HISTORY: _ads_of(row.get(HISTORY))} for row in rows]
         return Inputs(*self._users.encode_records(rows), *self._ads.encode_records(rows))
 
     def encode_table(self, table: pa.Table) -> Inputs:
+        if self._reads_history and HISTORY in table.column_names:
+            table = table.set_column(table.column_names.index(HISTORY), HISTORY, _ad_lists(table[HISTORY]))
         return Inputs(*self._users.encode_table(table), *self._ads.encode_table(table))
 
     def count_unknown(self, user_ids: np.ndarray, ad_ids: np.ndarray | None = None) -> dict[str, int]:
@@ -151,6 +159,7 @@ class Ranker:
         folder = Path(folder)
         document = storage.read_document(folder / "ranker.json", "ranker", _VERSION)
         encoder, tensors = Encoder.load(folder), storage.read_tensors(folder / "weights.safetensors")
+        encoder.warm()
         try:
             architecture, slots = document["architecture"], slots_of(encoder, document["summed"])
             module = restore_module(architecture, slots, tensors)
@@ -176,6 +185,20 @@ def restore_module(
     with torch.no_grad():
         module.eval()(*example_inputs(slots, 2))
     return module
+
+
+def _ads_of(history: Any) -> Any:
+    if not isinstance(history, list):
+        return history
+    return [entry.get("ad") if isinstance(entry, dict) else entry for entry in history]
+
+
+def _ad_lists(column: pa.ChunkedArray) -> pa.Array:
+    """`_ads_of` for a column."""
+    lists = whole(column)
+    if is_list(lists.type) and pa.types.is_struct(lists.type.value_type) and "ad" in lists.type.value_type.names:
+        return lists_of(pc.struct_field(lists.flatten(), "ad"), list_lengths(lists))
+    return lists
 
 
 def _slotted(module: nn.Module) -> list[FieldEmbeddings | GraphModel]:

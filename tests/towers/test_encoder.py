@@ -110,7 +110,7 @@ def test_absent_columns_and_no_rows(encoder):
 def test_missing_can_have_an_id_of_its_own():
     encoder = Encoder.fit(FIELDS[:1], [TRAINING], min_count=2, learn_missing=True)
     assert encoder.encode_records([{}, {"city": "rare"}]).ids[:, 0].tolist() == [5, UNKNOWN]
-    assert encoder.layout["city"].counts.tolist() == [0, 0, 3, 2, 2, 0]
+    assert encoder.layout["city"].vocabulary.to_pylist() == [None, None, "3", "007", "NA", None]
 
 
 def test_numbers_become_normal_scores_whatever_their_unit():

@@ -127,10 +127,13 @@ class Files:
 
 
 ROWS = [  # raw cells, and what FuxiCTR makes of them
-    ({"code": "7.0", "count": "100", "price": "7", "age": "40", "seen": "a|b||x", "hour": "14102100"}, (2, 2, 2, 1.5, [2, 0, 3], 2)),
+    (
+        {"code": "7.0", "count": "100", "price": "7", "age": "40", "seen": "a|b||x", "hour": "14102100"},
+        (2, 2, 2, 1.5, [2, 0, 3], 2),
+    ),
     ({"code": 7, "count": 3, "price": 1, "age": 10.0, "seen": ["b", "a"], "hour": 14102623}, (1, 1, -1, 0, [2, 1], 1)),
     ({"code": "07", "count": "", "price": None, "hour": "soon"}, (3, 3, 0.5, -0.5, [0], 3)),
-]  # fmt: skip
+]
 
 
 @pytest.fixture

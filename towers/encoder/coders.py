@@ -25,16 +25,15 @@ _SHORT_COLUMN = 256
 
 
 class Vocabulary:
-    """Texts, each with its id and with how often training saw it."""
+    """Texts, each with its id."""
 
     def __init__(self, table: pa.Table) -> None:
-        self.table = table.combine_chunks()  # columns: value, id, count
+        self.table = table.combine_chunks()  # columns: value, id
 
     @classmethod
-    def of(cls, values: Any, ids: Any, counts: Any = None) -> "Vocabulary":
-        counts = np.zeros(len(ids), np.int64) if counts is None else counts
-        schema = pa.schema({"value": pa.large_string(), "id": pa.int32(), "count": pa.int64()})
-        return cls(pa.table([values, ids, counts], schema=schema))
+    def of(cls, values: Any, ids: Any) -> "Vocabulary":
+        schema = pa.schema({"value": pa.large_string(), "id": pa.int32()})
+        return cls(pa.table([values, ids], schema=schema))
 
     @cached_property
     def ids(self) -> dict[str, int]:

@@ -47,14 +47,6 @@ class FieldLayout:
         places[table["id"].to_numpy()] = np.arange(len(table))
         return table["value"].combine_chunks().take(pa.array(places, mask=places < 0))
 
-    @property
-    def counts(self) -> np.ndarray:
-        """How often fitting saw each id's text."""
-        counts = np.zeros(self.size, np.int64)
-        if self.coder.vocabulary is not None:
-            counts[self.coder.vocabulary.table["id"].to_numpy()] = self.coder.vocabulary.table["count"].to_numpy()
-        return counts
-
 
 class Encoder:
     """Immutable, and safe to share between threads. Any value gives ids in range and finite numbers."""

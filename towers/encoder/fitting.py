@@ -51,7 +51,7 @@ class ValueCounter:
         table = self._commonest(self._limit).filter(pc.field("count") >= min_count)
         table = table.sort_by([("count", "descending"), ("value", "ascending")])
         size = UNKNOWN + 1 + len(table)
-        vocabulary = Vocabulary.of(table["value"], np.arange(UNKNOWN + 1, size, dtype=np.int32), table["count"])
+        vocabulary = Vocabulary.of(table["value"], np.arange(UNKNOWN + 1, size, dtype=np.int32))
         if self._field.type == "categorical":
             own_id = learn_missing and self._missing >= max(min_count, 1)
             missing = size if own_id else PADDING
