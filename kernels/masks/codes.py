@@ -42,8 +42,7 @@ class CodeColumn:
         met = np.zeros(32 * -(-len(codes) // 32), np.bool_)
         _match_codes(codes.numpy(), low, span, np.zeros(0, np.uint8) if table is None else table, met)
         if rows is not None:
-            met, hits = np.zeros(32 * self._words, np.bool_), met[: len(codes)]
-            met[rows.numpy()[hits]] = True
+            met = _any_by_row(met, rows.numpy(), 32 * self._words)
         mask.numpy()[0] = np.packbits(met, bitorder="little").view("<i4")
         return mask
 
@@ -71,3 +70,11 @@ def _match_codes(codes: np.ndarray, low: int, span: int, table: np.ndarray, met:
         place = np.uint32(codes[at] - low)
         inside = place < np.uint32(span)
         met[at] = (table[np.uint32((place >> 3) * inside)] >> (place & 7)) & inside
+
+
+@numba.njit(cache=True, nogil=True)
+def _any_by_row(met: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
+    found = np.zeros(size, np.bool_)
+    for at in range(len(rows)):
+        found[np.uint32(rows[at])] |= met[at]
+    return found
