@@ -69,7 +69,7 @@ def group_into_lists(vectors: Vectors, progress: Progress = silent) -> tuple[Vec
     offsets = centroids.square().sum(1) / -2
     for part in _chunks(size, max(vectors.dim, count // 4), device):
         rows = vectors.decode(part, vectors.unit)
-        owners[part] = _argmax(torch.addmm(offsets, rows, centroids.T))
+        owners[part] = torch.addmm(offsets, rows, centroids.T).max(1).indices
         radii[part] = rows.sub_(centroids[owners[part]]).norm(dim=1)
         progress("assigning lists", part.stop, size)
     directions = torch.nn.functional.normalize(sample - centroids[owners[chosen.to(device)]], eps=1e-30)
@@ -79,10 +79,6 @@ def group_into_lists(vectors: Vectors, progress: Progress = silent) -> tuple[Vec
     sizes = owners.bincount(minlength=count)
     starts = torch.nn.functional.pad(sizes[sizes > 0].cumsum(0), (1, 0)).int()
     return vectors.take(order), Lists(_pad(centroids[sizes > 0], vectors.width), starts, radii[order], spread), order
-
-
-def _argmax(scores: Tensor) -> Tensor:
-    return scores.max(1).indices
 
 
 def _chunks(size: int, width: int, device: torch.device) -> Iterator[slice]:

@@ -63,10 +63,13 @@ class SearchIndex:
         """
         if plan not in ("faiss", "exact"):
             raise ValueError(f"unknown plan {plan!r}: use faiss or exact")
-        probe = next((setting.probe for setting in self.settings if k <= setting.k), None) if plan == "faiss" else None
+        probe = self.probe_for(k) if plan == "faiss" else None
         rows, scores, scanned = self.run(queries, k, probe, mask, boost)
         whole = probe is not None and probe.lists == len(self.contents.lists or ())
         return Hits(rows, scores, ["faiss" if whole or count is not None else "exact" for count in scanned])
+
+    def probe_for(self, k: int) -> Probe | None:
+        return next((setting.probe for setting in self.settings if k <= setting.k), None)
 
     def run(
         self, queries: Queries, k: int, probe: Probe | None, mask: Tensor | None = None, boost: Tensor | None = None
@@ -105,6 +108,11 @@ class SearchIndex:
         return torch.cat(
             [self._searcher.scores(queries.part(start, start + slots)) for start in range(0, count, slots)]
         )
+
+    def hitmatch(self, queries: Queries) -> None:
+        """Run the HitMatch kernels and nothing after them, so that they can be timed."""
+        for start in range(0, self._count(queries) if self.size else 0, slots := self._searcher.slots):
+            self._searcher.hitmatch(queries if len(queries) <= slots else queries.part(start, start + slots))
 
     def vector(self, row: int) -> np.ndarray:
         """The row's vector as it is scored, which is in half precision."""

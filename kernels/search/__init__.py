@@ -1,1 +1,1 @@
-"""Top-k search by inner product plus HitMatch. Each `.cu` file has its Numba twin in the `.py` file of the same name."""
+"""Top-k search by inner product plus HitMatch. Each `.cu` file has a Numba twin of the same name."""

@@ -105,8 +105,8 @@ class Searcher(Protocol):
     ) -> list[int | None]:
         """Fill `rows` and `scores`. For each query, the rows scanned if the probe narrowed it, and otherwise None."""
 
-    def hitmatch(self, queries: Queries) -> Tensor:
-        """The fixed-point HitMatch sums, int32 [b, size], valid until the next call."""
+    def hitmatch(self, queries: Queries) -> None:
+        """Sum every row's features into the searcher's own memory, as a search does first."""
 
     def scores(self, queries: Queries) -> Tensor:
         """Every row's score, float32 [b, size]."""

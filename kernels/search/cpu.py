@@ -63,10 +63,9 @@ class CpuSearcher:
                 write_best(found, self._full_scores(q, boosts, found), best_rows, best_scores)
         return [int(total) if floor > -np.inf else None for floor, total in zip(floors, scanned, strict=True)]
 
-    def hitmatch(self, queries: Queries) -> Tensor:
+    def hitmatch(self, queries: Queries) -> None:
         with self._lock:
             self._hitmatch(queries, row_spans(self._size, len(queries)))
-        return torch.from_numpy(self._hits[: len(queries), : self._size])
 
     def scores(self, queries: Queries) -> Tensor:
         rows = np.arange(self._size, dtype=np.int32)

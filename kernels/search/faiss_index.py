@@ -68,7 +68,7 @@ class NearestLists:
         self._index.search(rows[:1], 1)  # cuBLAS sets itself up here, and not while a graph is captured
 
     def find(self, vectors: int, count: int, probes: int, scores: int, lists: int) -> None:
-        """Takes addresses on the device: of float32 [count, width], float32 [count, probes] and int64 [count, probes]."""
+        """Takes addresses on the device: float32 [count, width] in; float32 and int64 [count, probes] out."""
         floats = self._faiss.cast_integer_to_float_ptr
         self._index.search_c(
             count, floats(vectors), probes, floats(scores), self._faiss.cast_integer_to_idx_t_ptr(lists)

@@ -67,12 +67,11 @@ class GpuSearcher:
             tallies = self._pipeline.host_tallies[:count].tolist()
         return [scanned if threshold > -np.inf else None for _, threshold, scanned, _ in tallies]
 
-    def hitmatch(self, queries: Queries) -> Tensor:
+    def hitmatch(self, queries: Queries) -> None:
         slots = _slots_for(len(queries))
         with self._lock, self._context:
             stream = self._send(queries)
             self._replay(("hitmatch", slots), stream, lambda: self._pipeline.hitmatch(self._inputs, slots))
-        return self._pipeline.hits[: len(queries), : self._contents.vectors.size]
 
     def scores(self, queries: Queries) -> Tensor:
         scores = torch.empty((len(queries), self._padded), dtype=torch.float32, device=self._device)

@@ -7,6 +7,7 @@ Feature `f`'s record is `words[offsets[f]:offsets[f + 1]]`, and its length tells
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -76,7 +77,7 @@ def _build_with_cuda(indptr: Tensor, indices: Tensor, columns: int, order: Tenso
     cuts = torch.searchsorted(starts, torch.arange(0, len(indices), _CHUNK_POSTINGS, device=device))
     cuts = torch.nn.functional.pad(cuts, (0, 1), value=rows)
     edges, cursors = torch.stack([cuts, starts[cuts]], 1).tolist(), counts.zero_()
-    for (first, begin), (last, end) in zip(edges, edges[1:], strict=False):
+    for (first, begin), (last, end) in pairwise(edges):
         features, owners = torch.empty((2, end - begin), dtype=torch.int32, device=device)
         source = (indptr, indices, order, starts, np.int32(first), np.int32(last - first))
         _launch("list_postings", 32 * (last - first), *source, features, owners)
