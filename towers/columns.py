@@ -21,6 +21,7 @@ from towers.tables.arrays import (
     lists_of,
     map_distinct,
     matching,
+    parse_floats,
     plain,
     shortest_floats,
     whole,
@@ -68,10 +69,9 @@ def number_column(column: Column) -> np.ndarray:
     """`as_number` of every cell, as float64 with NaN for None."""
     array = plain(column)
     if types.is_string(array.type):
-        try:
-            array = array.cast(pa.float64())
-        except pa.ArrowInvalid:
-            array = pc.if_else(matching(array, NUMBER.pattern), array, NO_TEXT).cast(pa.float64())
+        if (parsed := parse_floats(array)) is None:
+            parsed = pc.if_else(matching(array, NUMBER.pattern), array, NO_TEXT).cast(pa.float64())
+        array = parsed
     elif not (types.is_integer(array.type) or types.is_floating(array.type)):
         return np.full(len(array), np.nan)
     numbers = array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
@@ -118,9 +118,10 @@ def time_column(column: Column, *, end_of_day: bool = False, day_first: bool | N
     if types.is_timestamp(array.type):
         return _seconds(array)
     array = plain(array)
-    seconds = number_column(array)
-    if (~np.isnan(seconds)).sum() == len(array) - array.null_count and (epoch := _epoch(seconds)) is not None:
-        return epoch
+    if not types.is_string(array.type) or parse_floats(array) is not None:
+        numbers = number_column(array)
+        if np.isnan(numbers).sum() == array.null_count and (epoch := _epoch(numbers)) is not None:
+            return epoch
     if types.is_string(array.type):
         for zone, suffix in ((None, ""), ("UTC", "(Z|[-+][0-9]{2}:[0-9]{2})")):
             if pc.all(pc.or_(matching(array, _ISO_CLOCK + suffix), array.is_null())).as_py():

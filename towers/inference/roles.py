@@ -13,11 +13,12 @@ from towers.inference.keys import AD_ID, USER_ID, could_be_label, find_id, find_
 from towers.inference.kinds import find_respelling, infer_kind
 from towers.inference.leaks import find_leak
 from towers.schema import AD_ATTRIBUTES, Field, Role, Schema
-from towers.tables.arrays import Column, python_values
+from towers.tables.arrays import Column, python_values, spread
 from towers.tables.jsonl import records_table
 from towers.tables.names import find_column, name_key, vocabulary
 from towers.tables.places import notes_of, place_of
 
+_SAMPLE_ROWS = 50_000
 _LEARNED_ATTRIBUTES = ("advertiser", "campaign")
 _LOOKALIKES = {
     "advertiser": vocabulary("advertiserid advertisername"),
@@ -169,10 +170,11 @@ class _Survey:
     def _add(self, column: Column, name: str, role: Role, title: str, labels: np.ndarray | None) -> None:
         if not self._is_free(name, title):
             return
+        column = spread(column, _SAMPLE_ROWS)
         kind = infer_kind(column, name, None if role == "ad" else self.ad_ids, in_log=title not in ("ads", "users"))
         if find_column(self.ignored, name):
             role = "ignore"
-        elif labels is not None and (leak := find_leak(column, labels)):
+        elif labels is not None and (leak := find_leak(column, spread(labels, _SAMPLE_ROWS))):
             role = "ignore"
             self.warnings.append(f"{title}: {name} gives the label away, so it is ignored: {leak}")
         elif kind.unfit:

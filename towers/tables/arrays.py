@@ -92,6 +92,20 @@ def _bytes_text(value: bytes) -> str:
         return value.hex()
 
 
+def parse_floats(text: pa.Array) -> pa.Array | None:
+    """The cells as float64, if all are numbers. Arrow spends 0.8 µs on each that is not, so a few are tried first."""
+    try:
+        text[:32].cast(pa.float64())
+        return text.cast(pa.float64())
+    except pa.ArrowInvalid:
+        return None
+
+
+def spread(column: Column, size: int) -> Column:
+    """At most `size` cells, drawn evenly from the whole column."""
+    return column if len(column) <= size else column.take(np.linspace(0, len(column) - 1, size).astype(np.int64))
+
+
 def shortest_floats(column: Column) -> Column:
     """Float32 widened as it prints, so that a stored 0.1 equals the 0.1 of a request. Other types are unchanged."""
     return column.cast(pa.string()).cast(pa.float64()) if types.is_float32(column.type) else column

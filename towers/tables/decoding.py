@@ -31,7 +31,12 @@ def text_blocks(
     stream: io.BufferedReader, name: str, encoding: str | None, note: Callable[[str], None]
 ) -> Iterator[str]:
     """Whole lines, a few megabytes at a time, each ending in `\\n`."""
-    declared = _marked_encoding(stream.peek()) or encoding
+    # One setting serves all of a workspace's files, so `encoding` is only for those that show no encoding of their own.
+    declared = _marked_encoding(stream.peek())
+    if encoding and b"\0" in "\n".encode(encoding):
+        wide = codecs.lookup(encoding).name
+        wide += "" if wide.endswith("e") else "-le"
+        declared, encoding = declared or (wide if b"\0" in stream.peek() else None), None
     if _is_no_table(stream.peek()[:1000].decode(declared or "latin-1", "replace")):
         raise InputError(f"{name}: is not a table: give CSV, TSV, JSON Lines, Parquet or an Excel workbook")
     codecs.register_error(_ESCAPE, _escape)
@@ -40,8 +45,9 @@ def text_blocks(
     while block := reader.read(BLOCK_CHARACTERS) + reader.readline():
         if not block.isascii():
             if only_ascii and not declared and _UNDECODED.search(block):
-                code_page = _guess_code_page(block, name, line)
-                note(f"{name}: is not UTF-8, and was read as {code_page}; set read.encoding if that is wrong")
+                code_page = encoding or _guess_code_page(block, name, line)
+                if not encoding:
+                    note(f"{name}: is not UTF-8, and was read as {code_page}; set read.encoding if that is wrong")
             if code_page:
                 block = block.encode(errors="surrogateescape").decode(code_page, _ESCAPE)
             if bad := _UNDECODED.search(block):

@@ -11,12 +11,11 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import partial
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from towers.errors import InputError
-from towers.tables.arrays import count, map_distinct, matching, whole
+from towers.tables.arrays import count, map_distinct, matching, parse_floats, spread, whole
 from towers.tables.names import name_words, names_a_code, names_a_list, names_an_id
 from towers.tables.options import ReadOptions
 from towers.tables.places import Batch
@@ -41,6 +40,7 @@ _DIGITS = {
 _EITHER_WAY = r"-?[1-9][0-9]{0,2}[.,][0-9]{3}"
 _YEAR_LAST = r"\d\d?[-/.] ?\d\d?[-/.] ?\d{4}([T ,].*)?|\d\d?/\d\d?/\d\d( .*)?|\d\d[-.]\d\d[-.]\d\d \d.*"
 _LIST = re.compile(r"[0-9]+(, ?[0-9]+){2,}|[0-9]+( [0-9]+)+")
+_MOMENT_NAME = re.compile(r"(.* )?(date|at|timestamp|datetime)|((event|click|start|end|date) )?time")
 _SERIALS = (36_526, 73_051)  # the years 2000 to 2099 as spreadsheets count days
 
 
@@ -54,6 +54,7 @@ class Speller:
         self._others: set[str] = set()
         self._voted: set[tuple[str, str]] = set()
         self._day_first: dict[str, bool | None] = {}
+        self._dates: dict[str, bool] = {}
         self._serials: dict[str, bool] = {}
 
     def rewrite(self, batch: Batch, fractions: Collection[str] = ()) -> Batch:
@@ -66,12 +67,14 @@ class Speller:
                 self._voted.add((batch.file, name))
         for name, column in numbers.items():
             mark = "." if name in fractions else self._settle_mark(column, name, batch)
-            if mark == "," or not _is_plain(column):
+            if mark == "," or parse_floats(column) is None:
                 columns[name] = self._rewrite_numbers(column, name, mark, batch)
-            if self._serials.setdefault(name, _holds_serials(columns[name], name)):
+            if name not in self._serials:
+                self._serials[name] = _holds_serials(columns[name], name)
+            if self._serials[name]:
                 self._note(f"{batch.file}, column {name}: read as dates that a spreadsheet counts in days")
                 columns[name] = map_distinct(columns[name], _serial_date)
-        dates = {name: column for name, column in columns.items() if _are_dates(column, name)}
+        dates = {name: column for name, column in columns.items() if self._holds_dates(column, name)}
         for name in dates:
             day_first = self._settle_order(name, dates, batch)
             columns[name] = map_distinct(dates[name], partial(_iso_date, day_first=day_first))
@@ -109,6 +112,11 @@ class Speller:
         if name not in self._others and (names_a_code(name) or names_a_list(name) or not _are_numbers(column)):
             self._others.add(name)
         return name not in self._others and column.null_count < len(column)
+
+    def _holds_dates(self, column: pa.Array, name: str) -> bool:
+        if name not in self._dates and len(sample := _sample(column)):
+            self._dates[name] = is_most(count(matching(sample, _YEAR_LAST)), len(sample)) and not names_a_code(name)
+        return self._dates.get(name, False)
 
     def _settle_order(self, name: str, dates: dict[str, pa.Array], batch: Batch) -> bool | None:
         if self._options.day_first is not None:
@@ -158,8 +166,7 @@ def _composed(column: pa.Array, name: str) -> pa.Array:
 
 
 def _sample(column: pa.Array) -> pa.Array:
-    present = column.drop_null()
-    sample = present.take(np.arange(0, len(present), len(present) // _SAMPLE + 1))
+    sample = spread(column.drop_null(), _SAMPLE)
     return sample.filter(pc.invert(matching(sample, MISSING_WORDS)))
 
 
@@ -168,13 +175,10 @@ def is_most(part: int, total: int) -> bool:
     return part >= min(0.8 * total, max(total - 1, 2))
 
 
-def _are_dates(column: pa.Array, name: str) -> bool:
-    sample = _sample(column)
-    return len(sample) > 0 and is_most(count(matching(sample, _YEAR_LAST)), len(sample)) and not names_a_code(name)
-
-
 def _are_numbers(column: pa.Array) -> bool:
     """Whether it could be a column of numbers in one currency. Ranges, versions and lists of numbers are not."""
+    if parse_floats(column) is not None:
+        return True
     sample = _sample(column)
     if not is_most(count(matching(sample, _LOOSE_NUMBER)), len(sample)):
         return False
@@ -186,14 +190,6 @@ def _are_numbers(column: pa.Array) -> bool:
         and len(currencies) < 2
         and not any(map(_LIST.fullmatch, unread))
     )
-
-
-def _is_plain(column: pa.Array) -> bool:
-    try:
-        column.cast(pa.float64())
-    except pa.ArrowInvalid:
-        return False
-    return True
 
 
 def _decimal_mark(column: pa.Array) -> str | None:
@@ -219,11 +215,8 @@ def _respell(cell: str, mark: str) -> str | None:
 
 
 def _holds_serials(column: pa.Array, name: str) -> bool:
-    last = name_words(name)[-1:]
-    if last not in (["date"], ["at"], ["time"], ["timestamp"], ["datetime"]) or not _is_plain(column):
-        return False
-    days = column.cast(pa.float64())
-    if last == ["time"] and name_words(name)[:-1] not in ([], ["event"], ["click"], ["start"], ["end"], ["date"]):
+    """The name must be a moment's: `start_time` is, and `dwell_time` is not."""
+    if not _MOMENT_NAME.fullmatch(" ".join(name_words(name))) or (days := parse_floats(column)) is None:
         return False
     return _SERIALS[0] <= pc.min(days).as_py() and pc.max(days).as_py() < _SERIALS[1]
 

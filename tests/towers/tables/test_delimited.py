@@ -46,7 +46,10 @@ def test_one_table_however_it_was_saved(read, content):
     [
         ("cp1251", "Москва, Санкт-Петербург, Новосибирск, Екатеринбург, Нижний Новгород, Казань, Челябинск, Самара"),
         ("cp932", "東京都の新しいお店, 大阪のおすすめレストラン, 名古屋のホテルを予約する, 北海道でスキーをしませんか"),
-        ("gb18030", "北京的新商店, 上海最好的中国餐厅, 我们在广州有一个大市场, 深圳的电子产品不是很贵, 成都人的生活"),
+        (
+            "gb18030",
+            "北京的新商店, 上海最好的中国餐厅, 我们在广州有一个大市场, 深圳的电子产品不是很贵, 西安的历史博物馆",
+        ),
         ("cp1250", "Łódź, Kraków, Wrocław, Poznań, Gdańsk, Białystok, Częstochowa, Toruń, Rzeszów, Elbląg, Płock"),
         ("mac_roman", "Köln, Düsseldorf, São Paulo, Orléans, Málaga, Zürich"),
     ],
@@ -61,6 +64,11 @@ def test_other_scripts_are_detected_and_other_latin_code_pages_asked_for(read, e
             read(content)
     else:
         assert read(content)["city"] == cities
+
+
+@pytest.mark.parametrize("encoding", ["cp1250", "utf-16"])
+def test_the_encoding_setting_leaves_a_utf8_file_alone(read, encoding):
+    assert read(PLAIN, encoding=encoding) == COLUMNS
 
 
 def test_a_code_page_that_shows_late_is_still_found(save, small_blocks):
