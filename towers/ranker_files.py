@@ -5,8 +5,10 @@ from functools import cache
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from towers.columns import conform
+from towers.encoder import PADDING
 from towers.encoder.imported import ImportedCoder
 from towers.errors import InputError
 from towers.inference import infer_flat
@@ -17,6 +19,8 @@ from towers.tables.options import DETECT
 from towers.tables.places import notes_of
 
 _BATCH_ROWS = 100_000
+_FEWEST_CELLS, _CHECKED_CELLS = 20, 256  # for the warning that a column is wholly unknown
+_FEWEST_IDS = 3  # a table of this size may have no known value at all
 
 
 class FlatTable:
@@ -65,4 +69,27 @@ def read_rows(
             warn(f"{source}: has no column {', '.join(absent)}; read as missing")
         conform(batch, checked, source=str(source), options=read_options, warn=warn)  # reports words among numbers
         raw = next(written) if exact else batch
-        yield pa.table({name: (raw if name in exact else batch)[column] for name, column in found.items() if column})
+        columns = {
+            name: raw[column] if name in exact and not _is_padded(raw[column]) else batch[column]
+            for name, column in found.items()
+            if column
+        }
+        if strange := _wholly_unknown(ranker, columns):
+            warn(f"{source}: the ranker knows none of the first values of {', '.join(strange)}; check their spelling")
+        yield pa.table(columns)
+
+
+def _is_padded(column: pa.ChunkedArray) -> bool:
+    """A space before every cell belongs to the separator."""
+    return pa.types.is_string(column.type) and bool(pc.all(pc.starts_with(column, " ")).as_py())
+
+
+def _wholly_unknown(ranker: Ranker, columns: dict[str, pa.ChunkedArray]) -> list[str]:
+    names = []
+    for coder in ranker.encoder.coders:
+        if coder.unknown is not None and coder.source in columns and coder.size > _FEWEST_IDS:
+            ids = coder.encode_column(columns[coder.source].drop_null().slice(0, _CHECKED_CELLS))
+            ids = ids[ids != PADDING]
+            if len(ids) >= _FEWEST_CELLS and (ids == coder.unknown).all():
+                names.append(coder.field.name)
+    return names

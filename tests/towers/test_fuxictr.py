@@ -162,9 +162,10 @@ def test_no_value_breaks_an_imported_ranker(files, value):
     assert 0 <= score_rows(ranker, [dict.fromkeys(ranker.input_names, value)])[0] <= 1
 
 
-def test_a_file_keeps_its_texts_and_has_its_numbers_respelled(files):
+@pytest.mark.parametrize("separator", [";", "; "])
+def test_a_file_keeps_its_texts_and_has_its_numbers_respelled(files, separator):
     ranker, path = import_checkpoint(files.write()), files.root / "rows.csv"
-    path.write_text("Code;count;price;age;seen;hour\n7.0;100;7,0;40;a|b||x;14102100\n")
+    path.write_text("Code;count;price;age;seen;hour\n7.0;100;7,0;40;a|b||x;14102100\n".replace(";", separator))
     (table,) = read_rows(ranker, path, warn=lambda message: None)
     assert ranker.predict(table)[0] == pytest.approx(files.reference(*ROWS[0][1]), abs=1e-6)
 

@@ -209,6 +209,9 @@ def test_rows_to_score_are_read_as_people_save_them(ranker, tmp_path):
     expected = pa.table({"brand": ["b1", "b2"], "price": [12.5, None], "city": ["c0", "c1"]})
     np.testing.assert_allclose(ranker.predict(table)[-2:], ranker.predict(expected), atol=1e-6)
     assert re.search("no column history.*line 10, column price: 'ask'", " ".join(warnings))
+    path.write_text("brand,city\n" + "B1,c0\n" * 20)
+    next(read_rows(ranker, path, warn=warnings.append))
+    assert "knows none of the first values of brand;" in warnings[-1]
     path.write_text("a,b\n1,2\n")
     with pytest.raises(InputError, match="none of the columns that the ranker reads: city, brand"):
         next(read_rows(ranker, path, warn=warnings.append))
