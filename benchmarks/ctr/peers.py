@@ -1,6 +1,8 @@
 """The other ways to run a click model, each in its best form."""
 
 import copy
+import io
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -20,7 +22,7 @@ class OneTable(nn.Module):
 
     def __init__(self, fields: FieldEmbeddings) -> None:
         super().__init__()
-        weights = list(fields.parameters())
+        weights: list[Tensor] = list(fields.parameters())
         self.table = nn.Embedding.from_pretrained(torch.cat(weights))
         sizes = torch.tensor([0] + [len(weight) for weight in weights[:-1]], device=weights[0].device)
         self.register_buffer("offsets", sizes.cumsum(0).int())
@@ -60,3 +62,15 @@ def torch_compiled(model: nn.Module, example: Inputs, *, one_table: bool, half: 
     twin = with_one_table(model) if one_table else copy.deepcopy(model)
     torch.compiler.reset()
     return in_graph(torch.compile(twin.half() if half else twin, dynamic=False, fullgraph=True), example)
+
+
+def onnx_runtime(model: nn.Module, example: Inputs) -> Call:
+    import onnxruntime
+
+    exported, options = io.BytesIO(), onnxruntime.SessionOptions()
+    names = [f"input{number}" for number in range(len(example))]
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(model, example, exported, input_names=names, dynamo=False)  # type: ignore[arg-type]
+    options.intra_op_num_threads = torch.get_num_threads()
+    session = onnxruntime.InferenceSession(exported.getvalue(), options, providers=["CPUExecutionProvider"])
+    return lambda ids, *empty: torch.from_numpy(session.run(None, {names[0]: ids.numpy()})[0])

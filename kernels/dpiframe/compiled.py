@@ -6,10 +6,13 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.guards import TensorGuards
 from torch.utils import _pytree as pytree
 
-from kernels.dpiframe.fallback import Shape
 from kernels.dpiframe.plan import Plan
+
+
+_IDS = (torch.int32, torch.int64)
 
 
 class Runner(Protocol):
@@ -17,7 +20,7 @@ class Runner(Protocol):
 
     def warm(self, rows: int) -> None: ...
 
-    def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rows: int) -> None: ...
+    def __call__(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]: ...
 
 
 class Signature:
@@ -84,16 +87,10 @@ class Executor(Compiled):
         self, plan: Plan, runner: Runner, signature: Signature, nesting: pytree.TreeSpec, device: torch.device
     ) -> None:
         self.plan, self._runner, self._signature, self._nesting, self._device = plan, runner, signature, nesting, device
-        self._expected = [
-            (shape.one_row[1:], shape.dtype, shared)
-            for shape, shared in zip(plan.inputs, signature.shared, strict=True)
-        ]
         self._batched = signature.shared.index(False)
         self._count = len(plan.inputs) if signature.plain else -1
-        self._results = [
-            (shape.one_row[1:] if _rows_first(shape) else shape.one_row, shape.dtype) for shape in plan.outputs
-        ]
-        self._simple = nesting.is_leaf() and _rows_first(plan.outputs[0])
+        self._simple = nesting.is_leaf() and plan.outputs[0].rows_first
+        self._known: dict[int, Callable[..., bool]] = {}  # by batch size: are these inputs like the last good ones?
 
     def warm(self, *batch_sizes: int) -> None:
         for rows in batch_sizes:
@@ -107,34 +104,32 @@ class Executor(Compiled):
         inputs: Any = arguments
         if keywords or len(arguments) != self._count:
             inputs = self._signature.flatten(arguments, keywords)
-        device = self._device
         try:
             rows = inputs[self._batched].shape[0]
-            for x, (shape, dtype, shared) in zip(inputs, self._expected, strict=True):
-                if (
-                    x.shape != (1 if shared else rows, *shape)
-                    or x.dtype is not dtype
-                    or x.device != device
-                    or not x.is_contiguous()
-                ):
-                    raise ValueError
-        except (AttributeError, IndexError, ValueError):
-            inputs, rows = self._conform(inputs)
-        outputs = [torch.empty((rows, *shape), dtype=dtype, device=device) for shape, dtype in self._results]
-        if rows > self._runner.max_rows:
-            self._run_pieces(inputs, outputs, rows)
-        elif rows:
-            self._runner(inputs, outputs, rows)
+            known = self._known[rows](*inputs)
+        except (AttributeError, LookupError):
+            known = False
+        outputs = self._runner(inputs, rows) if known else self._run_checked(inputs)
         if self._simple:
             return outputs[0]
         arranged = [shape.arrange(output) for shape, output in zip(self.plan.outputs, outputs, strict=True)]
         return pytree.tree_unflatten(arranged, self._nesting)
 
-    def _run_pieces(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rows: int) -> None:
-        for first in range(0, rows, self._runner.max_rows):
-            piece = slice(first, min(rows, first + self._runner.max_rows))
-            parts = [x if shared else x[piece] for x, shared in zip(inputs, self._signature.shared, strict=True)]
-            self._runner(parts, [output[piece] for output in outputs], piece.stop - first)
+    def _run_checked(self, given: Sequence[Any]) -> list[Tensor]:
+        inputs, rows = self._conform(given)
+        most = self._runner.max_rows
+        if not rows:
+            return [shape.empty(0, self._device) for shape in self.plan.outputs]
+        if rows <= most:
+            self._known[rows] = TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+            return self._runner(inputs, rows)
+        pieces = []
+        for first in range(0, rows, most):
+            parts = [
+                x if once else x[first : first + most] for x, once in zip(inputs, self._signature.shared, strict=True)
+            ]
+            pieces.append(self._runner(parts, min(most, rows - first)))
+        return [torch.cat(parts) for parts in zip(*pieces, strict=True)]
 
     def _conform(self, inputs: Sequence[Any]) -> tuple[list[Tensor], int]:
         """Make the inputs contiguous and of the example's types, or say what is wrong with one."""
@@ -143,7 +138,8 @@ class Executor(Compiled):
             if not isinstance(x, Tensor) or not x.dim():
                 raise TypeError(f"{name} must be a tensor with a row for each row of the batch")
         rows, conformed = len(inputs[self._batched]), []
-        for name, x, (shape, dtype, shared) in zip(names, inputs, self._expected, strict=True):
+        for name, x, form, shared in zip(names, inputs, self.plan.inputs, self._signature.shared, strict=True):
+            shape, dtype = form.one_row[1:], form.dtype
             if x.shape != (expected := (1 if shared else rows, *shape)):
                 why = "it is shared, so it has one row" if shared else f"{names[self._batched]} has {rows} rows"
                 raise ValueError(f"{name} has shape {list(x.shape)}, and must have {list(expected)}: {why}")
@@ -155,13 +151,6 @@ class Executor(Compiled):
                 x = x.clamp(-(2**31), 2**31 - 1)
             conformed.append(x.to(dtype).contiguous())
         return conformed, rows
-
-
-_IDS = (torch.int32, torch.int64)
-
-
-def _rows_first(shape: Shape) -> bool:
-    return shape.axis == 0 and shape.one_row[0] == 1
 
 
 class Uncompiled(Compiled):

@@ -20,6 +20,14 @@ class Shape:
     dtype: torch.dtype
     outer: int = 1
 
+    @property
+    def rows_first(self) -> bool:
+        return self.axis == 0 and self.one_row[0] == 1
+
+    def empty(self, rows: int, device: torch.device) -> Tensor:
+        """A matrix to fill. If the rows come first, it has the tensor's shape already."""
+        return torch.empty(rows, *self.one_row[self.rows_first :], dtype=self.dtype, device=device)
+
     def arrange(self, matrix: Tensor) -> Tensor:
         cells = matrix.view(len(matrix), *self.one_row).unflatten(self.axis + 1, self._parts())
         return cells.movedim(0, self.axis + 1).flatten(self.axis, self.axis + 2)

@@ -144,8 +144,8 @@ class _Lowering:
         if any(isinstance(leaf, torch.dtype) for leaf in node.args):
             raise NotFusibleError
         _refuse_fixed_slice(node, name)
-        tagged = fx.node.map_arg(node.args[:data], lambda source: self._tagged(self.value(source), dtype))
-        rest = fx.node.map_arg(node.args[data:], lambda index: index.meta["values"][0].cpu())
+        tagged: Any = fx.node.map_arg(node.args[:data], lambda source: self._tagged(self.value(source), dtype))
+        rest: Any = fx.node.map_arg(node.args[data:], lambda index: index.meta["values"][0].cpu())
         rest = fx.node.map_aggregate(rest, lambda leaf: leaf.at(PROBE_ROWS[0]) if isinstance(leaf, Sized) else leaf)
         operator: Any = node.target
         answer = tagged[0].reshape(rest[0]) if name in _VIEWS else operator(*tagged, *rest, **node.kwargs)

@@ -14,6 +14,7 @@ from kernels.dpiframe.plan import Plan
 
 # Waking the other threads costs about as much as computing this many numbers.
 _PARALLEL_NUMBERS = 50_000
+_CPU = torch.device("cpu")
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
@@ -79,13 +80,14 @@ class CpuRunner:
     def warm(self, rows: int) -> None:
         """Everything was compiled with the plan."""
 
-    def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rows: int) -> None:
-        work = [torch.empty(1 if b.shared else rows, b.pitch, dtype=b.dtype, device="cpu") for b in self._plan.work]
+    def __call__(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
+        outputs = [shape.empty(rows, _CPU) for shape in self._plan.outputs]
+        work = [torch.empty(1 if b.shared else rows, b.pitch, dtype=b.dtype, device=_CPU) for b in self._plan.work]
         tensors = [*inputs, *outputs, *work]
         for launch, slots, task in self._steps:
             count = 1 if launch.shared else rows
             if launch.kind == "fused":
-                self._run_kernel(*task, count, [tensors[slot].data_ptr() for slot in slots])
+                self._run_kernel(task, count, [tensors[slot].data_ptr() for slot in slots])
             elif launch.kind == "product":
                 source, result = tensors[slots[0]], tensors[slots[1]]
                 if launch.detail.repeat > 1:
@@ -94,8 +96,10 @@ class CpuRunner:
             else:
                 matrices = [tensors[slot] for slot in slots]
                 task.run(count, matrices[: len(launch.reads)], matrices[len(launch.reads) :])
+        return outputs
 
-    def _run_kernel(self, kernel: Any, word_array: Any, size: int, rows: int, addresses: list[int]) -> None:
+    def _run_kernel(self, task: tuple[Any, Any, int], rows: int, addresses: list[int]) -> None:
+        kernel, word_array, size = task
         words = word_array(rows, 0, 0, self._pool.data_ptr(), *addresses)
         if self._team is not None and rows * size > _PARALLEL_NUMBERS and (threads := torch.get_num_threads()) > 1:
             self._team(kernel, words, threads, 0)  # PyTorch's own OpenMP threads, which the products keep awake

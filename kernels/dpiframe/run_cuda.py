@@ -93,6 +93,8 @@ class CudaRunner:
         self._by_rows: dict[int, _Bucket] = {}
         self._graph_pool = torch.cuda.graph_pool_handle()
         self._stream = -1
+        self._last_form: tuple[int, ...] = ()
+        self._ready: dict[tuple[int, ...], list[Tensor]] = {}
         with self._turn.lock:
             self._use_current_stream()
 
@@ -101,12 +103,14 @@ class CudaRunner:
             self._use_current_stream()
             self._bucket(rows)
 
-    def __call__(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], rows: int) -> None:
+    def __call__(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
         stream, cuda = torch._C._cuda_getCurrentRawStream(self._index), self._driver
+        form = (rows, stream, torch.is_inference_mode_enabled())
         with self._turn.lock:
             if stream != self._stream or self._foreign:
                 self._use_current_stream()
             bucket = self._by_rows.get(rows) or self._bucket(rows)
+            outputs = self._ready.pop(form, None) or [shape.empty(rows, self._device) for shape in self._plan.outputs]
             bucket.first.set_record(rows, *map(Tensor.data_ptr, inputs), *map(Tensor.data_ptr, outputs))
             cuda.cuCtxPushCurrent_v2(self._context)
             try:
@@ -117,6 +121,10 @@ class CudaRunner:
                     self._enqueue(bucket, self._turn.last)
             finally:
                 cuda.cuCtxPopCurrent_v2(self._popped)
+            if form == self._last_form:  # likely the next call's too, whose outputs are made while the GPU works
+                self._ready = {form: [*map(torch.empty_like, outputs)]}
+            self._last_form = form
+        return outputs
 
     def _use_current_stream(self) -> None:
         """The allocator is told too, so that memory which is freed during a call is not given out before it ends."""
@@ -193,7 +201,7 @@ class CudaRunner:
         streams = [main, *self._streams.all[1:]]
         sides = {launch.stream for launch in launches} - {0}
         awaited = {n for launch in launches for n in launch.after if launches[n].stream != launch.stream}
-        events = {}
+        events: dict[int, Any] = {}
         for side in sides:
             streams[side].wait_stream(main)
         for number, launch in enumerate(launches[1:], 1):

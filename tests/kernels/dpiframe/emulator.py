@@ -57,7 +57,8 @@ class Emulator:
         self.pool = torch.frombuffer(bytearray(plan.pool or b"\0"), dtype=torch.uint8).clone()
         self.work = [torch.zeros(1 if b.shared else self.max_rows, b.pitch, dtype=b.dtype) for b in plan.work]
 
-    def __call__(self, inputs, outputs, rows):
+    def __call__(self, inputs, rows):
+        outputs = [shape.empty(rows, "cpu").fill_(1) for shape in self.plan.outputs]
         call = [rows, *(x.data_ptr() for x in (*inputs, *outputs))]
         record = torch.zeros(len(call), dtype=torch.int64)
         for number, launch in enumerate(self.plan.launches):
@@ -75,3 +76,4 @@ class Emulator:
                 words = torch.tensor([x.data_ptr() for x in (self.pool, record, *work)] + (call if number == 0 else []))
                 run = getattr(self.library, f"run_{form.name}")
                 run(ctypes.c_void_p(words.data_ptr()), size // form.rows, form.team, form.rows)
+        return outputs
