@@ -21,7 +21,7 @@ from towers.tables.names import find_column
 from towers.tables.options import DETECT, ReadOptions
 from towers.tables.parts import Part, list_parts, open_part, random_access
 from towers.tables.places import Batch, with_origin
-from towers.tables.spelling import Speller
+from towers.tables.spelling import Speller, with_iso_dates
 from towers.tables.workbook import workbook_batch
 
 _MAGIC = {b"PAR1\x15": "parquet", b"PK\x03\x04": "excel", b"\xd0\xcf\x11\xe0": "excel"}
@@ -71,6 +71,8 @@ def read_records(
         else:
             where, (lines, records) = f"{part.name}, line", piece
         for line, record in zip(lines, records, strict=True):
+            if options.day_first is not None:
+                record = with_iso_dates(record, options.day_first)
             yield f"{where} {line}", part.partition | record if part.partition else record
     if note:
         for message in reading.notes:

@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from datetime import datetime, timedelta
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -149,6 +150,14 @@ def day_order(dates: pa.Array) -> bool | None:
     return days >= months if days or months else None
 
 
+def with_iso_dates(record: dict[str, Any], day_first: bool) -> dict[str, Any]:
+    """For a row of JSON or Parquet, whose text is respelled only where `read.day_first` asks for it."""
+    return {
+        key: _iso_date(value, day_first) if isinstance(value, str) and _names_a_moment(key) else value
+        for key, value in record.items()
+    }
+
+
 def _shows_order(dates: pa.Array, day_first: bool) -> pa.Array:
     day, month = "(1[3-9]|2[0-9]|3[01])", "(0?[1-9]|1[0-2])"
     return matching(dates, "{}[-/.] ?{}[-/.].*".format(*((day, month) if day_first else (month, day))))
@@ -214,9 +223,14 @@ def _respell(cell: str, mark: str) -> str | None:
     return signs.replace("()", "-") + digits
 
 
+@lru_cache(maxsize=1024)
+def _names_a_moment(name: str) -> bool:
+    """`start_time` does, and `dwell_time` does not."""
+    return bool(_MOMENT_NAME.fullmatch(" ".join(name_words(name))))
+
+
 def _holds_serials(column: pa.Array, name: str) -> bool:
-    """The name must be a moment's: `start_time` is, and `dwell_time` is not."""
-    if not _MOMENT_NAME.fullmatch(" ".join(name_words(name))) or (days := parse_floats(column)) is None:
+    if not _names_a_moment(name) or (days := parse_floats(column)) is None:
         return False
     return _SERIALS[0] <= pc.min(days).as_py() and pc.max(days).as_py() < _SERIALS[1]
 

@@ -76,6 +76,11 @@ def test_broken_json_names_its_line(read, content, message):
         read(content, "t.jsonl")
 
 
+def test_the_setting_settles_a_date_in_json(save):
+    path = save('{"id": "01/02/2024", "ends_at": "01/02/2024"}\n')
+    assert records(path, day_first=True) == [{"id": "01/02/2024", "ends_at": "2024-02-01"}]
+
+
 def test_parquet_keeps_its_types_and_gives_plain_records(tmp_path):
     table = pa.table(
         {
