@@ -120,7 +120,7 @@ class CpuSearcher:
         results = run_spans(spans, scan, records, query_codes, *rows, floors, k, self._found, self._uppers)
         heaps, listed, scanned = zip(*results, strict=True)
         thresholds = heaps[0][:, 0] if len(heaps) == 1 else np.partition(np.hstack(heaps), -k)[:, -k]
-        return np.ascontiguousarray(thresholds), listed, sum(scanned)
+        return np.ascontiguousarray(thresholds), listed, np.add.reduce(scanned)
 
     def _full_scores(self, q: int, boosts: np.ndarray, rows: np.ndarray) -> np.ndarray:
         return full_scores(self._batch.records, q, self._batch.vectors, *self._halves, self._hits, boosts, rows)

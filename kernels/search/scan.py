@@ -3,25 +3,25 @@
 import numpy as np
 from numba import njit
 
-from kernels.search.simd import code_product, prefetch_row, trailing_zeros
+from kernels.search.simd import four_code_products, prefetch_row, trailing_zeros
 
 _BLOCK_WORDS = 32  # 1,024 rows, whose codes stay in the cache while every query of the batch reads them
 _AHEAD = 16  # rows between a prefetch and its use
 
 
 @njit(cache=True, nogil=True, inline="always")
-def sparse_score(hit: int, hit_unit: float, boost: float, boost_weight: float) -> float:
+def sparse_score(hit: int, hit_unit: np.float32, boost: np.float32, boost_weight: np.float32) -> np.float32:
     """The score less the inner product. Rounding is monotonic, so bounds that add this same value stay bounds."""
     return np.float32(hit) * hit_unit + boost * boost_weight
 
 
 @njit(cache=True, nogil=True, inline="always")
-def upper_bfloat(pair: int) -> float:
-    return np.uint32(pair & 0xFFFF0000).view(np.float32)  # type: ignore[return-value]
+def upper_bfloat(pair: int) -> np.float32:
+    return np.uint32(pair & 0xFFFF0000).view(np.float32)
 
 
 @njit(cache=True, nogil=True, inline="always")
-def _replace_least(heap: np.ndarray, value: float) -> None:
+def _replace_least(heap: np.ndarray, value: np.float32) -> None:
     """The heap starts at 1 and ends with an infinity, so every parent has two children to compare."""
     at, last = np.uint64(1), np.uint64(len(heap) - 2)
     while at + at <= last:
@@ -57,28 +57,24 @@ def scan(
     heaps, listed, scanned = np.empty((count, k + 2), np.float32), np.zeros(count, np.int64), np.zeros(count, np.int64)
     for q in range(count):
         heaps[q, :], heaps[q, k + 1] = floors[q], np.inf
-    rows, last_word = np.zeros(32 * _BLOCK_WORDS + _AHEAD, np.uint32), (stop + 31) // 32
+    rows, last_word = np.zeros(32 * _BLOCK_WORDS, np.uint32), (stop + 31) // 32
+    products = np.empty(32 * _BLOCK_WORDS, np.int32)
     for block in range(start // 32, last_word, _BLOCK_WORDS):
         for q in range(count):
             taken = _set_bits(masks[q % len(masks)], block, min(block + _BLOCK_WORDS, last_word), rows)
             record, heap, sums, end = records[q], heaps[q], hits[q], start + listed[q]
-            code_step, slack, hit_unit, boost_weight = (
-                record.code_step,
-                record.slack,
-                record.hit_unit,
-                record.boost_weight,
-            )
+            code_step, slack = record.code_step, record.slack
+            hit_unit, boost_weight = record.hit_unit, record.boost_weight
             least = heap[1]
-            for i in range(min(taken, _AHEAD)):
-                prefetch_row(codes, rows[i])
+            for i in range(0, taken, 4):
+                if q == 0 or len(masks) > 1:
+                    for ahead in range(i + _AHEAD if i else 0, min(i + _AHEAD + 4, taken)):
+                        prefetch_row(codes, rows[np.uint64(ahead)])
+                four_code_products(codes, rows, i, query_codes, q, products)
             for i in range(taken):
                 row = rows[i]
-                prefetch_row(codes, rows[i + _AHEAD])
-                step = upper_bfloat(steps[row] << 16) * code_step
-                dense, error = (
-                    np.float32(code_product(codes, row, query_codes, q)) * step,
-                    upper_bfloat(steps[row]) * slack,
-                )
+                dense = np.float32(products[i]) * (upper_bfloat(steps[row] << 16) * code_step)
+                error = upper_bfloat(steps[row]) * slack
                 sparse = sparse_score(sums[row], hit_unit, boost[row] if len(boost) else np.float32(0), boost_weight)
                 upper = sparse + (dense + error)
                 if upper >= least:

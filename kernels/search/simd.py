@@ -27,38 +27,44 @@ def _pick(builder: Any, vector: Any, lanes: range) -> Any:
     return builder.shuffle_vector(vector, vector, ir.Constant(ir.VectorType(_INT32, len(lanes)), list(lanes)))
 
 
-def _sum_lanes(builder: Any, vector: Any, add: Any) -> Any:
-    while (count := vector.type.count) > 1:
-        vector = add(_pick(builder, vector, range(count // 2)), _pick(builder, vector, range(count // 2, count)))
-    return builder.extract_element(vector, _INT32(0))
+def _add_pairs(builder: Any, first: Any, second: Any) -> Any:
+    """A vector of the sums of neighbouring lanes: those of `first`, and then those of `second`."""
+    count = first.type.count
+    even, odd = (ir.VectorType(_INT32, count)(list(range(start, 2 * count, 2))) for start in (0, 1))
+    return builder.add(builder.shuffle_vector(first, second, even), builder.shuffle_vector(first, second, odd))
 
 
 @intrinsic
-def code_product(typing_context: Any, codes: Any, row: Any, queries: Any, q: Any) -> Any:
-    """`codes[row] @ queries[q]` for int8 and int16 matrices whose width is a multiple of 64.
+def four_code_products(typing_context: Any, codes: Any, rows: Any, at: Any, queries: Any, q: Any, out: Any) -> Any:
+    """`out[at:at + 4] = codes[rows[at:at + 4]] @ queries[q]`, for int8 and int16 widths that are multiples of 32.
 
     Adding neighbouring products first is the shape that LLVM turns into one instruction (`vpmaddwd` on x86).
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        left, width = _row_start(context, builder, signature.args[0], *arguments[:2])
-        right, _ = _row_start(context, builder, signature.args[2], *arguments[2:])
+        numbers, results = (context.make_array(signature.args[i])(context, builder, arguments[i]).data for i in (1, 5))
+        query, width = _row_start(context, builder, signature.args[3], *arguments[3:5])
+        four = builder.zext(_load(builder, numbers, arguments[2], _INT32, 4), ir.VectorType(width.type, 4))
+        chosen = [builder.extract_element(four, _INT32(i)) for i in range(4)]
+        starts = [_row_start(context, builder, signature.args[0], arguments[0], row)[0] for row in chosen]
         wide = ir.VectorType(_INT32, 16)
-        total = cgutils.alloca_once_value(builder, ir.Constant(ir.VectorType(_INT32, 8), None))
-        with cgutils.for_range_slice(builder, width.type(0), width, width.type(64)) as (column, _):
-            for part in range(0, 64, 16):
-                at = builder.add(column, width.type(part))
-                products = builder.mul(
-                    builder.sext(_load(builder, left, at, _INT8, 16), wide),
-                    builder.sext(_load(builder, right, at, ir.IntType(16), 16), wide),
-                )
-                pairs = builder.add(
-                    _pick(builder, products, range(0, 16, 2)), _pick(builder, products, range(1, 16, 2))
-                )
-                builder.store(builder.add(builder.load(total), pairs), total)
-        return _sum_lanes(builder, builder.load(total), builder.add)
+        totals = [cgutils.alloca_once_value(builder, ir.VectorType(_INT32, 8)(None)) for _ in starts]
+        with cgutils.for_range_slice(builder, width.type(0), width, width.type(32)) as (column, _):
+            for offset in (column, builder.add(column, width.type(16))):
+                right = builder.sext(_load(builder, query, offset, ir.IntType(16), 16), wide)
+                for start, total in zip(starts, totals, strict=True):
+                    products = builder.mul(builder.sext(_load(builder, start, offset, _INT8, 16), wide), right)
+                    pairs = builder.add(*(_pick(builder, products, range(first, 16, 2)) for first in (0, 1)))
+                    builder.store(builder.add(builder.load(total), pairs), total)
+        a, b, c, d = (
+            builder.add(*(_pick(builder, builder.load(total), range(first, first + 4)) for first in (0, 4)))
+            for total in totals
+        )
+        sums = _add_pairs(builder, _add_pairs(builder, a, b), _add_pairs(builder, c, d))
+        builder.store(sums, builder.bitcast(builder.gep(results, [arguments[2]]), sums.type.as_pointer()), align=4)
+        return context.get_dummy_value()
 
-    return types.int32(codes, types.int64, queries, types.int64), generate
+    return types.void(codes, rows, types.int64, queries, types.int64, out), generate
 
 
 @intrinsic
@@ -81,7 +87,10 @@ def half_product(typing_context: Any, halves: Any, row: Any, queries: Any, q: An
                 builder.fmul(small, floats([2.0**112] * 32)), _load(builder, right, column, _FLOAT, 32)
             )
             builder.store(builder.fadd(builder.load(total), products), total)
-        return _sum_lanes(builder, builder.load(total), builder.fadd)
+        sums = builder.load(total)
+        for half in (16, 8, 4, 2, 1):
+            sums = builder.fadd(_pick(builder, sums, range(half)), _pick(builder, sums, range(half, 2 * half)))
+        return builder.extract_element(sums, _INT32(0))
 
     return types.float32(halves, types.int64, queries, types.int64), generate
 
