@@ -19,18 +19,21 @@ TARGETS = 32  # of a query, at most
 HORIZON = 0.25  # targets reach this far ahead, as a share of the clicks so far
 MIN_HORIZON = 4
 NEGATIVES = 2048  # a catalogue up to this size gets the full softmax
-USER_POWER = 0.5
-LEAN = 1.0
-TARGET_POWER = 0.0
+USER_DAMPING = 0.5  # a user with four times the clicks is drawn twice as often
+HALF_LIFE = 0.5  # of a click's chance of being drawn, as a share of the log
+TREND_HALF_LIFE = 0.04
+TREND_SHRINK = 3.0  # clicks
 # What a request may lack is hidden from this share of the queries, so that the model has met the case.
 HIDE_FIELD, HIDE_PROFILE, HIDE_HISTORY, HIDE_TIMES, HIDE_NOW = 0.1, 0.1, 0.03, 0.1, 0.5
+HIDE_ID = 0.05  # of the ads, so that one that is new gets a fair vector from its fields
 
 
 class Batch(NamedTuple):
     ids: np.ndarray  # the encoded user fields of each query
     tallies: Tallies
     ads: scipy.sparse.csr_array  # the features of the ads that compete
-    log_chances: np.ndarray  # of each of those being there
+    as_new: np.ndarray  # whether the ad tower must do without the id
+    log_chances: np.ndarray  # of each ad being there
     queries: np.ndarray  # for each target: its query, its place among the ads, and its weight
     places: np.ndarray
     weights: np.ndarray
@@ -67,25 +70,30 @@ class Sampler:
     def __init__(self, examples: Examples, ends: np.ndarray, random: np.random.Generator) -> None:
         self._examples, self._ends, self._random = examples, ends, random
         clicks, encoder = examples.clicks, examples.inputs.encoder
-        self._lengths = ends - clicks.offsets[:-1]
-        weights = self._lengths**USER_POWER
-        self._cumulative = weights.cumsum() / weights.sum()
-        owners = clicks.owners()
+        owners, ads = clicks.owners(), examples.matrix.shape[0]
         visible = np.arange(len(owners)) < ends[owners]
-        shares = np.bincount(
-            clicks.ads, visible * (weights / self._lengths.clip(min=1))[owners], examples.matrix.shape[0]
-        )
-        self._shares = shares / shares.sum()
+        times = np.sort(clicks.times[visible])
+        ages = 1 - times.searchsorted(clicks.times, "right") / len(times)  # as a share of the log
+        weights = visible * np.diff(clicks.offsets)[owners] ** -USER_DAMPING * 0.5 ** (ages / HALF_LIFE)
+        self._cumulative = weights.cumsum()
+        self._counts = np.bincount(clicks.ads, weights, ads) * (len(times) / weights.sum())
+        self._latest_counts = np.bincount(clicks.ads, visible * 0.5 ** (ages / TREND_HALF_LIFE), ads)
+        self._shares = self._counts / len(times)
         self._negatives = _negative_chances(self._shares)
         self._context = encoder.select(
             field.name for field in encoder.fields if field.name in clicks.columns.column_names
         )
         self._fields = np.arange(len(encoder.coders)).repeat([coder.width for coder in encoder.coders])
 
+    def popularity(self) -> tuple[np.ndarray, np.ndarray]:
+        """Two logarithms for each ad: its clicks over the mean, and its latest clicks over what those imply."""
+        counts, usual = self._counts + 1, self._shares * self._latest_counts.sum()
+        return np.log(counts / counts.mean()), np.log((self._latest_counts + TREND_SHRINK) / (usual + TREND_SHRINK))
+
     def draw(self, size: int) -> Batch:
         random, offsets = self._random, self._examples.clicks.offsets
-        users = self._cumulative.searchsorted(random.random(size), "right").clip(max=len(self._lengths) - 1)
-        anchors = offsets[users] + (random.random(size) ** (1 / LEAN) * self._lengths[users]).astype(np.int64)
+        anchors = self._cumulative.searchsorted((1 - random.random(size)) * self._cumulative[-1])
+        users = offsets.searchsorted(anchors, "right") - 1
         ids, histories, firsts = self._examples.queries(users, anchors)
         horizon = MIN_HORIZON + (HORIZON * (firsts - offsets[users])).astype(np.int64)
         lasts = np.minimum(anchors + horizon, self._ends[users])
@@ -101,7 +109,8 @@ class Sampler:
             nows=np.where(hidden(HIDE_NOW), np.nan, histories.nows),
             longest_pauses=np.where(hidden(HIDE_TIMES), -1.0, histories.longest_pauses),
         )
-        return self._batch(ids, histories, anchors, firsts, lasts)
+        batch = self._batch(ids, histories, anchors, firsts, lasts)
+        return batch._replace(as_new=random.random(len(batch.as_new)) < HIDE_ID)
 
     def held_out(self, users: np.ndarray) -> Batch:
         """These users at the end of what may be drawn, with their later clicks as targets."""
@@ -127,11 +136,12 @@ class Sampler:
         chosen = np.flatnonzero(random.random(len(self._negatives), np.float32) < self._negatives)
         ads, places = np.unique(np.append(clicks.ads[targets], chosen), return_inverse=True)
         chances = 1 - (1 - self._negatives[ads]) * np.exp(-len(targets) * self._shares[ads])
-        weights = np.bincount(queries)[queries] ** (TARGET_POWER - 1.0)
+        weights = 1 / np.bincount(queries)[queries]
         return Batch(
             ids,
             tally(histories, self._examples.links),
             self._examples.matrix[ads],
+            np.zeros(len(ads), bool),
             np.log(chances).astype(np.float32),
             queries,
             places[: len(targets)],
@@ -140,7 +150,7 @@ class Sampler:
 
 
 def _negative_chances(shares: np.ndarray) -> np.ndarray:
-    """The chance of each ad being drawn to compete. One that nobody clicked has a chance too, and so learns its place."""
+    """The chance of each ad being drawn to compete. One that nobody clicked has a chance too."""
     if len(shares) <= NEGATIVES:
         return np.ones(len(shares))
     return (NEGATIVES * (0.7 * shares + 0.3 / len(shares))).clip(max=1)

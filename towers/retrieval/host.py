@@ -70,9 +70,9 @@ def _embed(  # type: ignore[no-untyped-def]
             values[profile + pace] = math.sqrt(totals[user, pace])
             values[profile + PACES + pace] = math.sqrt(totals[user, pace]) / field_share
         for entry in range(offsets[user], offsets[user + 1]):
-            if counts[entry, RECENT + PACES - 1] >= FAINT and rows[features[entry]] > 0:
-                pool = profile + (PACES if kinds[features[entry]] else 0)
-                for pace in range(PACES):
+            for pace in range(PACES):
+                if counts[entry, RECENT + pace] >= np.float32(FAINT) and rows[features[entry]] > 0:
+                    pool = profile + (PACES if kinds[features[entry]] else 0)
                     _add(fields[pool + pace], counts[entry, RECENT + pace], table[rows[features[entry]]])
         outputs = np.zeros(len(bias), np.float32)
         _add(outputs, 1.0, bias)

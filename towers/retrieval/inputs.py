@@ -11,6 +11,7 @@ from towers.encoder import Encoder
 from towers.retrieval.crosses import Links
 from towers.retrieval.features import RANGES, AdFeatures
 from towers.retrieval.model import Inputs
+from towers.retrieval.neighbours import Neighbours
 from towers.schema import Field
 
 MIN_CLICKS = 3  # for a feature to have an embedding
@@ -21,7 +22,7 @@ _ROWS_AT_ONCE = 250_000
 
 
 def fit_inputs(
-    joiner: Joiner, clicks: Clicks, neighbours: tuple[np.ndarray, ...], history_length: int
+    joiner: Joiner, clicks: Clicks, neighbours: Neighbours, history_length: int
 ) -> tuple[Inputs, scipy.sparse.csr_array]:
     """The inputs, and the features of the log's ads."""
     schema = joiner.schema
@@ -30,7 +31,8 @@ def fit_inputs(
     counts = np.bincount(clicks.ads, minlength=len(joiner.ads)) @ matrix
     embedded = np.argsort(-counts, kind="stable")[: min(MAX_EMBEDDED, np.count_nonzero(counts >= MIN_CLICKS))]
     rows = np.zeros(len(counts), np.int32)
-    rows[embedded] = np.arange(1, len(embedded) + 1)
+    rows[: len(joiner.ads)] = 1  # rarely clicked ads share a row, which tells them from new ads
+    rows[embedded] = np.arange(2, len(embedded) + 2)
     links = Links(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), *neighbours, _reach(clicks, matrix))
     listed = history_field(joiner, clicks)
     encoder = _fit_encoder(joiner, clicks, [field for field in joiner.user_fields if field != listed])

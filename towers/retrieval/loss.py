@@ -14,7 +14,9 @@ from towers.retrieval.network import Network, bags_of
 def scores_of(network: Network, inputs: Inputs, batch: Batch) -> Tensor:
     """[ads, queries]: towers + IPNN + HitMatch."""
     ads, tallies, kinds = batch.ads, batch.tallies, inputs.features.kinds
-    bags = bags_of(ads, inputs.rows[ads.indices], kinds[ads.indices], network.shape.kinds)
+    rows = inputs.rows[ads.indices]
+    rows[ads.indptr[:-1][batch.as_new]] = 0  # an ad's first feature is its id
+    bags = bags_of(ads, rows, kinds[ads.indices], network.shape.kinds)
     tallied_rows, tallied_kinds = inputs.rows[tallies.features], kinds[tallies.features]
     scores = network.embed_ads(bags) @ network.embed_users(batch.ids, tallies, tallied_rows, tallied_kinds).T
     if not network.shape.hitmatch:

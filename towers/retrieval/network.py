@@ -13,7 +13,8 @@ from towers.retrieval.crosses import COLUMNS, PACES, RECENT, Tallies
 
 GATE_WIDTH = 16
 POOLS = 2 * PACES  # the history, at each pace, as its ads' ids and as their fields
-FAINT = 0.05  # a feature whose slowest fading count is below this is left out of the pools
+FAINT = 0.15  # a fading count below this is left out of its pool
+POPULARITY = 0.7
 DROPOUT = 0.4
 
 
@@ -36,29 +37,35 @@ class Shape:
 
 
 class Bags(NamedTuple):
-    """Ads' features as rows of the embedding table: a bag for each ad and kind."""
+    """Weighted rows of a table, each with the number of the sum that it goes into."""
 
     rows: np.ndarray
-    offsets: np.ndarray
-    shares: np.ndarray
+    bags: np.ndarray
+    weights: np.ndarray
+    size: int
 
 
 class Network(nn.Module):
     """Row 0 of the table stands for every feature that has no embedding, and is never given a weight."""
 
+    popularity: Tensor
+    trend: Tensor
     user_starts: Tensor
     user_members: Tensor
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-        self.shape, width, hidden = shape, shape.width, 2 * shape.dim
+        self.shape, width = shape, shape.width
         user_fields = len(shape.user_sizes) + POOLS
         self.table = nn.Parameter(0.1 * torch.randn(shape.embedded + 1, width))
         self.appeal = nn.Parameter(torch.zeros(shape.embedded + 1, 1))
+        # Counted, not learned: gradient steps would take long to get there, and longer to follow the latest clicks.
+        self.register_buffer("popularity", torch.zeros(shape.embedded + 1, 1))
+        self.register_buffer("trend", torch.zeros(shape.embedded + 1, 1))
         self.habit = nn.Parameter(torch.zeros(shape.embedded + 1))  # how far a click on the feature foretells another
         self.user_table = nn.Parameter(torch.zeros(sum(shape.user_sizes), width))
-        self.user_tower = Tower(user_fields * width, hidden, shape.tower_dim - 1)
-        self.ad_tower = Tower(shape.kinds * width, hidden, shape.tower_dim - 1)
+        self.user_tower = Tower(user_fields * width, shape.dim, shape.tower_dim - 1)
+        self.ad_tower = Tower(shape.kinds * width, width, shape.tower_dim - 1)
         # IPNN's weight for each pair of fields is user_mix.T @ ad_mix.
         self.user_mix = nn.Parameter(0.3 * torch.randn(shape.ipnn_rank, user_fields))
         self.ad_mix = nn.Parameter(torch.randn(shape.ipnn_rank, shape.kinds))
@@ -74,12 +81,9 @@ class Network(nn.Module):
 
     def embed_ads(self, bags: Bags) -> Tensor:
         """[ads, dim]. The first component is the ad's appeal to everyone, and the user's is 1."""
-        rows, offsets, shares = map(self.tensor, bags)
-        fields = functional.embedding_bag(rows, self.table, offsets, mode="sum", per_sample_weights=shares)
-        fields = fields.view(-1, self.shape.kinds, self.shape.width)
-        appeal = functional.embedding_bag(
-            rows, self.appeal, offsets[:: self.shape.kinds], mode="sum", per_sample_weights=shares
-        )
+        kinds = self.shape.kinds
+        fields = self.sum_bags(self.table, bags).view(-1, kinds, self.shape.width)
+        appeal = self.sum_bags(self.appeal + POPULARITY * self.popularity + self.trend, bags).view(-1, kinds).sum(1, keepdim=True)
         return torch.cat([appeal, self.ad_tower(fields.flatten(1)), _mixed(self.ad_mix, fields)], 1)
 
     def embed_users(self, ids: np.ndarray, tallies: Tallies, rows: np.ndarray, kinds: np.ndarray) -> Tensor:
@@ -89,13 +93,12 @@ class Network(nn.Module):
         shares = shares / shares.sum(2, keepdim=True).clamp(min=1)
         profile = shares @ functional.embedding(values + self.user_starts, self.user_table)
 
-        kept = np.flatnonzero((rows > 0) & (tallies.counts[:, RECENT + PACES - 1] >= FAINT))
-        users = tallies.offsets.searchsorted(kept, "right") - 1
-        weights = tallies.counts[kept, RECENT : RECENT + PACES] / np.sqrt(tallies.totals[users])
-        weights[kinds[kept] > 0] /= np.sqrt(max(self.shape.kinds - 1, 1))
-        terms = self.tensor(weights)[:, :, None] * self.table.index_select(0, self.tensor(rows[kept]))[:, None, :]
-        pools = terms.new_zeros(2 * len(ids), PACES, self.shape.width)
-        pools = pools.index_add(0, self.tensor(2 * users + (kinds[kept] > 0)), terms)
+        entries, paces = np.nonzero((tallies.counts[:, RECENT : RECENT + PACES] >= FAINT) & (rows > 0)[:, None])
+        users, of_field = np.arange(len(ids)).repeat(np.diff(tallies.offsets))[entries], kinds[entries] > 0
+        weights = tallies.counts[entries, RECENT + paces] / np.sqrt(tallies.totals[users, paces])
+        weights[of_field] /= np.sqrt(max(self.shape.kinds - 1, 1))
+        bags = Bags(rows[entries], users * POOLS + of_field * PACES + paces, weights, len(ids) * POOLS)
+        pools = self.sum_bags(self.table, bags)
 
         fields = torch.cat([profile, pools.view(len(ids), POOLS, -1)], 1)
         fields = functional.dropout(fields, DROPOUT, self.training)
@@ -113,8 +116,13 @@ class Network(nn.Module):
             weights.append(hidden.relu_() @ self.gate_out[kind])
         return torch.cat(weights)
 
+    def sum_bags(self, table: Tensor, bags: Bags) -> Tensor:
+        """Not `embedding_bag`, whose backward pass sorts, and takes twice as long on a CPU."""
+        terms = table.index_select(0, self.tensor(bags.rows)).mul_(self.tensor(bags.weights).view(-1, 1))
+        return table.new_zeros(bags.size, table.shape[1]).index_add_(0, self.tensor(bags.bags), terms)
+
     def tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.table.device)
+        return torch.from_numpy(array.astype(np.int64) if array.dtype == np.int32 else array).to(self.table.device)
 
 
 class Tower(nn.Module):
@@ -131,11 +139,11 @@ class Tower(nn.Module):
 
 
 def bags_of(matrix: scipy.sparse.csr_array, rows: np.ndarray, kinds: np.ndarray, kind_count: int) -> Bags:
-    """`rows` and `kinds` are those of `matrix.indices`. The values of a multi-valued field share a weight of 1."""
+    """A bag for each ad and kind, whose values share a weight of 1. `rows` and `kinds` follow `matrix.indices`."""
     ads = matrix.shape[0]
     bag = np.arange(ads).repeat(np.diff(matrix.indptr)) * kind_count + kinds
-    sizes = np.bincount(bag, minlength=ads * kind_count)
-    return Bags(rows.astype(np.int64), sizes.cumsum() - sizes, ((rows > 0) / sizes[bag]).astype(np.float32))
+    kept = rows > 0
+    return Bags(rows[kept], bag[kept], 1 / np.bincount(bag)[bag[kept]].astype(np.float32), ads * kind_count)
 
 
 def _mixed(mix: Tensor, fields: Tensor) -> Tensor:

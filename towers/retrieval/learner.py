@@ -1,0 +1,77 @@
+"""The retrieval network under training."""
+
+import copy
+from typing import Any
+
+import numpy as np
+import torch
+
+from towers.options import TrainingOptions
+from towers.retrieval.batches import Batch
+from towers.retrieval.loss import loss_of
+from towers.retrieval.model import Inputs
+from towers.retrieval.network import Network, Shape
+
+IPNN_RANK = 2
+RATE, GATE_RATE, TOWER_RATE = 0.01, 0.02, 0.002
+TOWER_DECAY = 1.5
+PRIORS = {"table": 200.0, "user_table": 100.0, "appeal": 10.0, "habit": 100.0}
+"""The pull of each table towards zero, against the whole log: it matters for rare values and small logs."""
+AVERAGING = 0.03  # each step's share of the running average
+
+
+class Learner:
+    """What gets judged and kept is `average`, a running average of the weights, which needs no learning-rate schedule."""
+
+    def __init__(self, inputs: Inputs, clicks: int, options: TrainingOptions, device: torch.device) -> None:
+        width, rank, coders = options.dim // (2 * IPNN_RANK), IPNN_RANK * options.ipnn, inputs.encoder.coders
+        shape = Shape(
+            width=width,
+            tower_dim=options.dim - rank * width,
+            ipnn_rank=rank,
+            hitmatch=options.hitmatch,
+            kinds=len(inputs.features.sizes),
+            embedded=int(inputs.rows.max()),
+            user_sizes=[coder.size for coder in coders],
+            user_widths=[coder.width for coder in coders],
+        )
+        self._inputs, self._network, self.steps = inputs, Network(shape).to(device), 0
+        self.average = copy.deepcopy(self._network).eval().requires_grad_(False)
+        named = dict(self._network.named_parameters())
+        groups: list[dict[str, Any]] = [
+            {"params": [named.pop(name)], "weight_decay": prior / clicks} for name, prior in PRIORS.items()
+        ]
+        towers = [named.pop(name) for name in list(named) if "tower" in name]
+        groups.append({"params": towers, "lr": TOWER_RATE, "weight_decay": TOWER_DECAY, "decoupled_weight_decay": True})
+        groups.append({"params": list(named.values()), "lr": GATE_RATE})
+        self._optimizer = torch.optim.Adam(groups, lr=RATE, fused=True)
+
+    def learn(self, batch: Batch) -> None:
+        self._optimizer.zero_grad()
+        loss_of(self._network, self._inputs, batch).backward()
+        self._optimizer.step()
+        self.steps += 1
+        for average, current in zip(self.average.parameters(), self._network.parameters(), strict=True):
+            average.lerp_(current.detach(), max(AVERAGING, 4 / (self.steps + 3)))
+
+    def loss(self, batches: list[Batch]) -> float:
+        """The mean over the batches' queries."""
+        losses = [loss_of(self.average, self._inputs, batch).item() for batch in batches]
+        return float(np.average(losses, weights=[len(batch.ids) for batch in batches]))
+
+    def set_popularity(self, shares: np.ndarray, trend: np.ndarray) -> None:
+        """Both are logarithms, one for each ad. Ads that share a row of the tables get their mean."""
+        rows, size = self._inputs.rows[: len(shares)], len(self.average.popularity)
+        members = np.bincount(rows, minlength=size).clip(min=1)
+        for network in (self._network, self.average):
+            for buffer, values in ((network.popularity, shares), (network.trend, trend)):
+                buffer.copy_(torch.from_numpy(np.bincount(rows, values, size) / members)[:, None])
+
+    def snapshot(self) -> list[Any]:
+        parts = self._network, self.average, self._optimizer
+        return copy.deepcopy([self.steps, *(part.state_dict() for part in parts)])
+
+    def restore(self, snapshot: list[Any]) -> None:
+        self.steps = snapshot[0]
+        for part, saved in zip((self._network, self.average, self._optimizer), snapshot[1:], strict=True):
+            part.load_state_dict(saved)
