@@ -11,7 +11,7 @@ from benchmarks.retrieval.workload import DIM, Workload
 from benchmarks.timing import median_seconds
 from index.search import Queries, SearchIndex
 from index.search.arrange import group_into_lists, read_vectors
-from index.search.tuning import recall_of, tune
+from index.search.tuning import recall_of, scanned_share, tune
 from kernels.search.contents import Contents
 from kernels.search.inverted_list import build_inverted_list
 
@@ -76,7 +76,7 @@ class Case:
         moved = {
             "HitMatch": postings + sums,
             "exact": postings + 2 * sums + _ROW_BYTES * index.size,
-            "faiss": postings + 2 * sums + 4 * index.size * narrowed + _ROW_BYTES * min(scanned * batch, index.size),
+            "faiss": postings + 2 * sums + index.size * (4 * narrowed + _ROW_BYTES * min(scanned * batch, 1)),
         }
         for job, size in moved.items():
             against = (
@@ -88,7 +88,7 @@ class Case:
             yield (
                 row
                 | {"GB/s": size / seconds[job] / 1e9}
-                | ({"recall": recall, "scanned": scanned / index.size} if job == "faiss" else {})
+                | ({"recall": recall, "scanned": scanned} if job == "faiss" else {})
             )
 
     def _check(self, queries: Queries, prepared: Any) -> None:
@@ -100,13 +100,12 @@ class Case:
         torch.testing.assert_close(self.index.search(queries, K, plan="exact").scores, best, rtol=0, atol=4e-3)
 
     def _faiss_quality(self, batches: Sequence[Queries]) -> tuple[float, float, float]:
-        """Its recall, the rows that a query scans, and the share of queries that it narrows."""
-        index, probe = self.index, self.index.probe_for(K)
-        runs = [index.run(queries, K, probe) for queries in batches]
-        truth = torch.cat([index.search(queries, K, plan="exact").scores for queries in batches])
-        counts = [count for run in runs for count in run[2]]
-        scanned = float(np.mean([index.size if count is None else count for count in counts]))
-        return recall_of(torch.cat([run[1] for run in runs]), truth), scanned, 1 - counts.count(None) / len(counts)
+        """Its recall, the share of the rows that a query scans, and the share of queries that it narrows."""
+        found = [self.index.search(queries, K, plan="faiss") for queries in batches]
+        truth = torch.cat([self.index.search(queries, K, plan="exact").scores for queries in batches])
+        scanned = float(np.mean([scanned_share(hits, self.index.size) for hits in found]))
+        narrowed = float(np.mean([plan == "faiss" for hits in found for plan in hits.plans]))
+        return recall_of(torch.cat([hits.scores for hits in found]), truth), scanned, narrowed
 
     def faiss_alone(self, batches: Sequence[int]) -> Iterator[Row]:
         for ivf in (False, True):

@@ -1,7 +1,6 @@
 """The two plans behind one interface."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
@@ -13,22 +12,13 @@ from torch import Tensor
 from index.search import storage
 from index.search.arrange import invert, read_vectors
 from index.search.storage import Setting
-from kernels.search.contents import MOST_RESULTS, Contents, Probe, Queries
+from kernels.search.contents import MOST_RESULTS, Contents, Hits, Probe, Queries
 from kernels.search.faiss_index import describe_faiss
 from kernels.search.inverted_list import has_features
 from kernels.search.launch import ceil_div
 from kernels.search.searcher import make_searcher
 
 Plan = Literal["faiss", "exact"]
-
-
-@dataclass(frozen=True)
-class Hits:
-    """Best first, equal scores by ascending row. Past the eligible count, rows are -1 and scores -inf."""
-
-    rows: Tensor  # int64 [b, k]
-    scores: Tensor  # float32 [b, k]
-    plans: list[str]  # what really ran for each query
 
 
 class SearchIndex:
@@ -56,25 +46,20 @@ class SearchIndex:
     def search(
         self, queries: Queries, k: int, *, plan: Plan, mask: Tensor | None = None, boost: Tensor | None = None
     ) -> Hits:
-        """The k best eligible rows of each query. On a GPU, the tensors are ready in the current stream's order.
+        """The k best eligible rows of each query. On a GPU it is queued on the current stream, and does not wait.
 
         `mask` is int32 [1 or b, ceil(size / 32)], with bit `i % 32` of word `i // 32` set if row `i` is eligible.
         `boost` is float32 [size], finite, and counts where the queries have boost weights.
         """
         if plan not in ("faiss", "exact"):
             raise ValueError(f"unknown plan {plan!r}: use faiss or exact")
-        probe = self.probe_for(k) if plan == "faiss" else None
-        rows, scores, scanned = self.run(queries, k, probe, mask, boost)
-        whole = probe is not None and probe.lists == len(self.contents.lists or ())
-        return Hits(rows, scores, ["faiss" if whole or count is not None else "exact" for count in scanned])
+        probe = next((setting.probe for setting in self.settings if k <= setting.k), None) if plan == "faiss" else None
+        return self.search_with(probe, queries, k, mask, boost)
 
-    def probe_for(self, k: int) -> Probe | None:
-        return next((setting.probe for setting in self.settings if k <= setting.k), None)
-
-    def run(
-        self, queries: Queries, k: int, probe: Probe | None, mask: Tensor | None = None, boost: Tensor | None = None
-    ) -> tuple[Tensor, Tensor, list[int | None]]:
-        """A search with a given probe, as tuning needs: rows, scores, and how many rows each narrowed query scanned."""
+    def search_with(
+        self, probe: Probe | None, queries: Queries, k: int, mask: Tensor | None = None, boost: Tensor | None = None
+    ) -> Hits:
+        """The faiss plan with a probe of the caller's, as tuning needs; `exact` with none."""
         count, slots = self._count(queries), self._searcher.slots
         if not 1 <= k <= MOST_RESULTS:
             raise ValueError(f"k must be from 1 to {MOST_RESULTS}, not {k}")
@@ -87,18 +72,17 @@ class SearchIndex:
             boost = self._checked("boost", boost, torch.float32, (self.size,))
         rows = torch.empty((count, k), dtype=torch.int64, device=self.device)
         scores = torch.empty((count, k), dtype=torch.float32, device=self.device)
-        if not self.size or not count:
-            return rows.fill_(-1), scores.fill_(-torch.inf), [None] * count
-        if count <= slots:
-            return rows, scores, self._searcher.search(queries, k, probe, mask, boost, rows, scores)
-        scanned = []
+        if not self.size:
+            return Hits(rows.fill_(-1), scores.fill_(-torch.inf))
+        hits = Hits(rows, scores, probe and torch.empty(count, dtype=torch.int32, device=self.device))
+        if 0 < count <= slots:
+            self._searcher.search(queries, probe, mask, boost, hits)
+            return hits
         for start in range(0, count, slots):
-            part = slice(start, start + slots)
-            own = mask[part] if mask is not None and len(mask) > 1 else mask
-            scanned += self._searcher.search(
-                queries.part(start, part.stop), k, probe, own, boost, rows[part], scores[part]
-            )
-        return rows, scores, scanned
+            stop = start + slots
+            own = mask[start:stop] if mask is not None and len(mask) > 1 else mask
+            self._searcher.search(queries.part(start, stop), probe, own, boost, hits.part(start, stop))
+        return hits
 
     def scores(self, queries: Queries) -> Tensor:
         """Every row's score as `search` reports it, without the boost: float32 [b, size]."""

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from index.search.search_index import SearchIndex
 from index.search.storage import Setting
-from kernels.search.contents import MOST_RESULTS, Lists, Probe, Queries
+from kernels.search.contents import MOST_RESULTS, Hits, Lists, Probe, Queries
 from kernels.search.faiss_index import MOST_PROBES
 from kernels.search.launch import ceil_div
 from kernels.search.vectors import Vectors
@@ -46,7 +46,7 @@ def tune(
     tuning, measuring = queries.part(0, half), queries.part(half, 2 * half) if len(queries) > 1 else queries
     progress("tuning", 0, len(_RANGES))
     probes = _flat_probes(lists) if lists.flat else _list_probes(index, lists, tuning, floor)
-    truth = index.run(measuring, min(MOST_RESULTS, index.size), None)[1]
+    truth = index.search_with(None, measuring, min(MOST_RESULTS, index.size)).scores
     settings, measured = [], []
     for k, probe in zip(_RANGES, probes, strict=True):
         probe, recall, share = _verify(index, measuring, truth, min(k, index.size), probe, floor)
@@ -64,6 +64,12 @@ def recall_of(scores: Tensor, true_scores: Tensor) -> float:
     return int((scores >= last).sum()) / int(wanted.sum()) if wanted.any() else 1.0
 
 
+def scanned_share(hits: Hits, size: int) -> float:
+    if hits.scanned is None:
+        return 1.0
+    return float(hits.scanned.where(hits.scanned >= 0, size).double().mean()) / size
+
+
 def _verify(
     index: SearchIndex, queries: Queries, truth: Tensor, k: int, probe: Probe | None, floor: float
 ) -> tuple[Probe | None, float, float]:
@@ -72,11 +78,11 @@ def _verify(
         if probe is None:
             break
         widened = Probe(probe.lists, probe.margin + extra)
-        _, scores, scanned = index.run(queries, k, widened)
-        share = float(np.mean([index.size if count is None else count for count in scanned])) / index.size
+        hits = index.search_with(widened, queries, k)
+        share = scanned_share(hits, index.size)
         if share > _WORTHWHILE_SHARE and probe.margin:
             break
-        if (recall := recall_of(scores, truth[:, :k])) >= floor:
+        if (recall := recall_of(hits.scores, truth[:, :k])) >= floor:
             return widened, recall, share
     return None, 1.0, 1.0
 
@@ -120,7 +126,8 @@ def _needs(index: SearchIndex, lists: Lists, queries: Queries, mask: Tensor | No
     """For each true result: its list's rank, how far it scores above its centroid, its score, and its deviation."""
     assert lists.radii is not None
     vectors, device = index.contents.vectors, index.device
-    rows, scores, _ = index.run(queries, min(MOST_RESULTS, index.size // (1 if mask is None else 16)), None, mask)
+    hits = index.search_with(None, queries, min(MOST_RESULTS, index.size // (1 if mask is None else 16)), mask)
+    rows, scores = hits.rows, hits.scores
     given = torch.tensor(queries.vectors, dtype=torch.float64, device=device)
     lengths = given.norm(dim=1, keepdim=True).clamp_min(1e-300)
     directions = (given / lengths).float()

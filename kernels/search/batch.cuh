@@ -11,15 +11,16 @@ struct Query {
     const float* boost;
     long long* rows;
     float* scores;
+    int* scanned;
     double unscale;
     int first, last, k;
     float vector_scale, code_step, slack, hit_unit, boost_weight, list_scale, reach;
 };
 
-// What one query's kernels hand to each other. Mirrors TALLY in pipeline.py.
+// What one query's kernels hand to each other.
 struct Tally {
-    float threshold;        // at least k eligible rows score this or more
-    float probe_threshold;  // the threshold that the probed lists alone gave
+    float threshold;    // at least k eligible rows score this or more
+    unsigned narrowed;  // whether Faiss's lists held k eligible rows, or were all the lists
     unsigned scanned, groups, candidates, kept;
 };
 

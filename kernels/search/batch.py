@@ -11,10 +11,11 @@ from kernels.search.vectors import SLACK_RATIO
 # Kernels work in a unit of each query's own, in which no score can overflow and few can underflow.
 RECORD = np.dtype(
     [
-        ("mask", np.uint64),  # these four are device addresses, so that one CUDA graph serves every call
+        ("mask", np.uint64),  # these five are device addresses, so that one CUDA graph serves every call
         ("boost", np.uint64),
         ("rows", np.uint64),
         ("scores", np.uint64),
+        ("scanned", np.uint64),
         ("unscale", np.float64),  # from the query's unit back to the caller's
         ("first", np.int32),  # its terms are terms[first:last]
         ("last", np.int32),
@@ -56,9 +57,9 @@ class Batch:
         *,
         boosted: bool = False,
         margin: float = 0.0,
-        addresses: tuple[int, int, int, int, int] = (0, 0, 0, 0, 0),
+        addresses: tuple[int, ...] = (0,) * 6,
     ) -> None:
-        """`addresses` are the mask's, the bytes between its rows, the boost's, and those of the rows and scores."""
+        """`addresses` are the bytes between the mask's rows, and then those that a record holds, in its order."""
         given = queries.boost_weights if boosted else None
         problem = _pack(
             np.ascontiguousarray(queries.vectors, np.float32),
@@ -94,7 +95,7 @@ def _pack(
     features: np.ndarray,
     weights: np.ndarray,
     boost_weights: np.ndarray,
-    numbers: tuple[int, int, int, int, int, int, int],
+    numbers: tuple[int, ...],
     unit: float,
     spread: np.ndarray,
     margin: float,
@@ -103,7 +104,7 @@ def _pack(
     codes: np.ndarray,
     terms: np.ndarray,
 ) -> int:
-    k, columns, mask, mask_stride, boost, rows, scores = numbers
+    k, columns, mask_stride, mask, boost, rows, scores, scanned = numbers
     count, dim = given.shape
     for q in range(count, len(records)):
         records[q].k = records[q].first = records[q].last = 0
@@ -145,6 +146,7 @@ def _pack(
         record = records[q]
         record.mask, record.boost = mask + q * mask_stride, boost
         record.rows, record.scores = rows + 8 * q * k, scores + 4 * q * k
+        record.scanned = scanned + 4 * q if scanned else 0
         record.unscale, record.first, record.last, record.k = 1 / scale, first, last, k
         record.vector_scale = power * scale if largest else 0.0
         record.code_step = step * scale

@@ -80,6 +80,26 @@ class Queries:
         )
 
 
+@dataclass(frozen=True)
+class Hits:
+    """Best first, equal scores by ascending row. Past the eligible count, rows are -1 and scores -inf."""
+
+    rows: Tensor  # int64 [b, k]
+    scores: Tensor  # float32 [b, k]
+    scanned: Tensor | None = None  # int32 [b]: the rows that the faiss plan read, or -1 where `exact` ran instead
+
+    @property
+    def plans(self) -> list[str]:
+        """What really ran for each query. On a GPU this waits for the search, so read it last."""
+        if self.scanned is None:
+            return ["exact"] * len(self.rows)
+        return ["exact" if count < 0 else "faiss" for count in self.scanned.tolist()]
+
+    def part(self, start: int, stop: int) -> Self:
+        scanned = None if self.scanned is None else self.scanned[start:stop]
+        return type(self)(self.rows[start:stop], self.scores[start:stop], scanned)
+
+
 class Probe(NamedTuple):
     """How the faiss plan narrows a search."""
 
@@ -94,16 +114,9 @@ class Searcher(Protocol):
     slots: int  # the most queries in one call
 
     def search(
-        self,
-        queries: Queries,
-        k: int,
-        probe: Probe | None,
-        mask: Tensor | None,
-        boost: Tensor | None,
-        rows: Tensor,
-        scores: Tensor,
-    ) -> list[int | None]:
-        """Fill `rows` and `scores`. For each query, the rows scanned if the probe narrowed it, and otherwise None."""
+        self, queries: Queries, probe: Probe | None, mask: Tensor | None, boost: Tensor | None, out: Hits
+    ) -> None:
+        """Fill `out`, which has `scanned` if there is a probe."""
 
     def hitmatch(self, queries: Queries) -> None:
         """Sum every row's features into the searcher's own memory, as a search does first."""

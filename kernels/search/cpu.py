@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kernels.search.batch import Batch
-from kernels.search.contents import Contents, Probe, Queries
+from kernels.search.contents import Contents, Hits, Probe, Queries
 from kernels.search.faiss_index import NearestLists
 from kernels.search.hitmatch import add_postings
 from kernels.search.propose import open_lists, open_within_reach
@@ -38,16 +38,9 @@ class CpuSearcher:
             self._faiss, self._places = NearestLists(lists.centroids), lists.places(padded).numpy().view(np.uint32)
 
     def search(
-        self,
-        queries: Queries,
-        k: int,
-        probe: Probe | None,
-        mask: Tensor | None,
-        boost: Tensor | None,
-        rows: Tensor,
-        scores: Tensor,
-    ) -> list[int | None]:
-        count = len(queries)
+        self, queries: Queries, probe: Probe | None, mask: Tensor | None, boost: Tensor | None, out: Hits
+    ) -> None:
+        count, k = out.rows.shape
         eligible = self._everything if mask is None else mask.numpy().view(np.uint32) & self._everything
         boosts = _NO_BOOST if boost is None else boost.numpy()
         spans, floors = row_spans(self._size, count), np.full(count, -np.inf, np.float32)
@@ -57,11 +50,13 @@ class CpuSearcher:
             if probe is not None:
                 masks, floors = self._propose(records, probe.lists, eligible, boosts, spans)
             thresholds, listed, scanned = self._scan(records, boosts, masks, floors, spans)
-            for q, (best_rows, best_scores) in enumerate(zip(rows.numpy(), scores.numpy(), strict=True)):
+            for q, (best_rows, best_scores) in enumerate(zip(out.rows.numpy(), out.scores.numpy(), strict=True)):
                 parts = [slice(start, start + counts[q]) for (start, _), counts in zip(spans, listed, strict=True)]
                 found = np.concatenate([self._found[q, part][self._uppers[q, part] >= thresholds[q]] for part in parts])
                 write_best(found, self._full_scores(q, boosts, found), best_rows, best_scores)
-        return [int(total) if floor > -np.inf else None for floor, total in zip(floors, scanned, strict=True)]
+        if probe is not None and out.scanned is not None:
+            probed_all = probe.lists == len(self._contents.lists or ())
+            out.scanned.numpy()[:] = np.where(probed_all | (floors > -np.inf), scanned, -1)
 
     def hitmatch(self, queries: Queries) -> None:
         with self._lock:

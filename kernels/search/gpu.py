@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from kernels.search.batch import Batch
-from kernels.search.contents import Contents, Probe, Queries
-from kernels.search.pipeline import TALLY, Inputs, Pipeline
+from kernels.search.contents import Contents, Hits, Probe, Queries
+from kernels.search.pipeline import Inputs, Pipeline
 
 _MOST_SLOTS = 32
-_MOST_SUMS = 1 << 30  # a batch's HitMatch sums take at most 4 GiB, so a very large index takes fewer queries at once
+_SLOT_BYTES_PER_ROW = 5.125  # a query's HitMatch sums, mask, upper bounds and list of groups
+_FREE_SHARE = 0.7
 _FIRST_TERMS = 1 << 15
 
 
@@ -27,7 +28,7 @@ class GpuSearcher:
         self._contents = contents
         self._device = contents.vectors.halves.device
         self._padded = len(contents.vectors.halves)
-        self.slots = min(_MOST_SLOTS, 1 << max(0, (_MOST_SUMS // max(self._padded, 1)).bit_length() - 1))
+        self.slots = _slots_that_fit(self._padded, self._device)
         self._lock = threading.Lock()
         self._graphs: dict[Hashable, Any] = {}
         self._context = self._cuda.Device(self._device.index or 0)
@@ -45,27 +46,16 @@ class GpuSearcher:
             self._done.synchronize()
 
     def search(
-        self,
-        queries: Queries,
-        k: int,
-        probe: Probe | None,
-        mask: Tensor | None,
-        boost: Tensor | None,
-        rows: Tensor,
-        scores: Tensor,
-    ) -> list[int | None]:
-        count = len(queries)
-        masking = (0, 0) if mask is None else (mask.data_ptr(), 4 * mask.stride(0) if len(mask) > 1 else 0)
-        addresses = (*masking, 0 if boost is None else boost.data_ptr(), rows.data_ptr(), scores.data_ptr())
-        slots, probes = _slots_for(count), probe.lists if probe else 0
+        self, queries: Queries, probe: Probe | None, mask: Tensor | None, boost: Tensor | None, out: Hits
+    ) -> None:
+        count, k = out.rows.shape
+        mask_stride = 4 * mask.shape[1] if mask is not None and mask.shape[0] > 1 else 0
+        tensors = (mask, boost, out.rows, out.scores, out.scanned)
+        addresses = (mask_stride, *[0 if tensor is None else tensor.data_ptr() for tensor in tensors])
+        slots, (probes, margin) = _slots_for(count), probe or (0, 0.0)
         with self._lock, self._context:
-            stream = self._send(queries, k, probe.margin if probe else 0.0, addresses)
+            stream = self._send(queries, k, boosted=boost is not None, margin=margin, addresses=addresses)
             self._replay(("search", slots, probes), stream, lambda: self._search(slots, probes))
-            if probe is None:
-                return [None] * count
-            self._done.synchronize()
-            tallies = self._pipeline.host_tallies[:count].tolist()
-        return [scanned if threshold > -np.inf else None for _, threshold, scanned, _ in tallies]
 
     def hitmatch(self, queries: Queries) -> None:
         slots = _slots_for(len(queries))
@@ -93,15 +83,13 @@ class GpuSearcher:
         self._inputs = Inputs(*(np.uint64(self._staged.data_ptr() + start) for start in starts))
         self._fixed_bytes = starts[-1]
 
-    def _send(
-        self, queries: Queries, k: int = 1, margin: float = 0.0, addresses: tuple[int, int, int, int, int] = (0,) * 5
-    ) -> int:
+    def _send(self, queries: Queries, k: int = 1, **options: Any) -> int:
         """Copy the batch in on the caller's stream, once the search before it has finished with the buffers."""
         self._done.synchronize()
         terms = len(queries.features)
         if terms > len(self._batch.terms):
             self._stage(2 * terms)
-        self._batch.pack(queries, k, boosted=addresses[2] != 0, margin=margin, addresses=addresses)
+        self._batch.pack(queries, k, **options)
         stream, runtime = torch.cuda.current_stream(self._device).cuda_stream, self._cuda.runtime
         size = self._fixed_bytes + 8 * terms
         runtime.memcpyAsync(self._staged.data_ptr(), self._pinned.data_ptr(), size, runtime.memcpyHostToDevice, stream)
@@ -135,10 +123,15 @@ class GpuSearcher:
             pipeline.open_within_reach(inputs, slots, probes)
             pipeline.scan(inputs, slots)
         pipeline.select(inputs, slots)
-        if probes:
-            runtime = self._cuda.runtime
-            host, device = pipeline.host_tallies.ctypes.data, pipeline.tallies.data_ptr()
-            runtime.memcpyAsync(host, device, slots * TALLY.itemsize, runtime.memcpyDeviceToHost, self._main.ptr)
+
+
+def _slots_that_fit(rows: int, device: torch.device) -> int:
+    """An index that nearly fills its GPU takes fewer queries at a time."""
+    if _MOST_SLOTS * _SLOT_BYTES_PER_ROW * rows < 1 << 28:
+        return _MOST_SLOTS
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    fitting = int(_FREE_SHARE * (torch.cuda.mem_get_info(device)[0] + cached) / (_SLOT_BYTES_PER_ROW * rows))
+    return min(_MOST_SLOTS, _slots_for(fitting // 2 + 1))
 
 
 def _slots_for(count: int) -> int:

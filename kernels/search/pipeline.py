@@ -11,7 +11,7 @@ from kernels.search.faiss_index import MOST_PROBES, NearestLists
 from kernels.search.inverted_list import TILE
 from kernels.search.launch import THREADS, ceil_div, kernel
 
-TALLY = np.dtype([("threshold", "f4"), ("probe_threshold", "f4"), ("scanned", "u4"), ("counts", "u4", 3)])
+_TALLY_WORDS = 6
 _SCAN_BLOCKS = 256  # two for each multiprocessor of an H100; their 65,536 buckets are the most that are folded
 _SELECT_THREADS = 1024
 _CANDIDATE_ROOM = 1 << 15
@@ -49,9 +49,8 @@ class Pipeline:
         def empty(count: int, dtype: torch.dtype) -> Tensor:
             return torch.empty((slots, count), dtype=dtype, device=self._device)
 
-        self.hits = empty(padded, torch.int32)
-        self.tallies = empty(TALLY.itemsize, torch.uint8)
-        self.host_tallies = torch.empty(slots * TALLY.itemsize, dtype=torch.uint8, pin_memory=True).numpy().view(TALLY)
+        self._hits = empty(padded, torch.int32)
+        self._tallies = empty(_TALLY_WORDS, torch.int32)
         self._masks = empty(words, torch.int32)
         self._wanted = torch.empty_like(self._masks[0])
         self._uppers, self._groups = empty(4 * words, torch.float32), empty(4 * words, torch.int32)
@@ -66,7 +65,7 @@ class Pipeline:
     def hitmatch(self, inputs: Inputs, slots: int) -> None:
         postings = self._postings
         lookup = (inputs.queries, inputs.terms, postings.offsets, postings.words, np.int32(postings.tiles))
-        sums = (np.int64(self.hits.shape[1]), self.hits)
+        sums = (np.int64(self._hits.shape[1]), self._hits)
         grid = (slots, min(postings.tiles, _MOST_GRID_ROWS), ceil_div(postings.tiles, _MOST_GRID_ROWS))
         kernel("hitmatch.cu", "add_frequent", self._device)(
             grid, (_TILE_THREADS,), *lookup, *sums, shared_bytes=4 * TILE
@@ -97,8 +96,8 @@ class Pipeline:
         scores = self._nearest_scores.view(-1)[probes - 1 :] if self._lists.flat else self._list_scores
         stride = np.int32(probes if self._lists.flat else len(self._lists))
         grid = (ceil_div(4 * int(self._words), THREADS),)
-        rows = (self._places, scores, stride, self.hits, self._size, self._words)
-        out = (self.tallies, self._masks, self._wanted)
+        rows = (self._places, scores, stride, self._hits, self._size, self._words)
+        out = (np.int32(probes == len(self._lists)), self._tallies, self._masks, self._wanted)
         self._launch("propose.cu", "open_within_reach", grid, inputs.queries, np.int32(slots), *rows, *out)
 
     def scan(self, inputs: Inputs, slots: int) -> None:
@@ -107,29 +106,29 @@ class Pipeline:
         scan = kernel(
             "scan.cu", "scan", self._device, WIDTH=vectors.width, SETS=ceil_div(slots, 8), ALONE=int(slots == 1)
         )
-        rows = (vectors.codes, vectors.steps, self.hits, self._masks, self._wanted, self._words)
+        rows = (vectors.codes, vectors.steps, self._hits, self._masks, self._wanted, self._words)
         scan((self._scan_blocks,), (THREADS,), inputs.queries, inputs.codes, *rows, self._uppers, self._buckets)
-        buckets = (self._buckets, np.int32(self._buckets.shape[1]), self.tallies)
+        buckets = (self._buckets, np.int32(self._buckets.shape[1]), self._tallies)
         self._launch("select.cu", "find_threshold", (slots,), inputs.queries, *buckets, threads=_SELECT_THREADS)
 
     def select(self, inputs: Inputs, slots: int) -> None:
         """Score in full the rows that may reach the threshold, and write the best where the queries say."""
-        queries, words, room, tallies = inputs.queries, self._words, self._room, self.tallies
+        queries, words, room, tallies = inputs.queries, self._words, self._room, self._tallies
         grid = (min(ceil_div(int(words), THREADS), 2 * _SMALL_GRID // slots), slots)
         self._launch(
             "select.cu", "collect_groups", grid, queries, self._masks, self._uppers, words, tallies, self._groups
         )
         grid = (min(ceil_div(int(words), 2), max(_SMALL_GRID // 2 // slots, 64)), slots)
-        groups = (self._masks, self._groups, words, room, tallies, self.hits, self._candidates)
+        groups = (self._masks, self._groups, words, room, tallies, self._hits, self._candidates)
         self._launch("select.cu", "rescore", grid, *self._full_precision(inputs), *groups)
-        found = (self._candidates, self._groups, self.hits, words, room, np.int32(_SPARE), tallies, self._kept)
+        found = (self._candidates, self._groups, self._hits, words, room, np.int32(_SPARE), tallies, self._kept)
         self._launch("select.cu", "keep_best", (slots,), queries, *found, threads=_SELECT_THREADS)
         grid = (min(int(words), max(_SMALL_GRID // 4 // slots, 40)), slots)
         self._launch("select.cu", "write_in_order", grid, queries, self._kept, room, tallies, threads=512)
 
     def score_all(self, inputs: Inputs, scores: Tensor) -> None:
         grid = (ceil_div(4 * scores.shape[1], THREADS), len(scores))
-        self._launch("select.cu", "score_all", grid, *self._full_precision(inputs), self.hits, self._words, scores)
+        self._launch("select.cu", "score_all", grid, *self._full_precision(inputs), self._hits, self._words, scores)
 
     def _full_precision(self, inputs: Inputs) -> tuple[object, ...]:
         return inputs.queries, inputs.vectors, self._vectors.halves, self._vectors.scales, self._width

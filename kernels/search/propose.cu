@@ -54,12 +54,13 @@ extern "C" __global__ void score_lists(const float* vectors, const float* centro
 // A thread takes eight rows. `places` holds a row's list in its lower half and its radius, a bfloat16, in the upper.
 extern "C" __global__ void open_within_reach(const Query* __restrict__ queries, int slots, const uint4* __restrict__ places,
                                              const float* __restrict__ list_scores, int list_stride,
-                                             const int4* __restrict__ hits, int size, int words, Tally* tallies,
-                                             unsigned char* __restrict__ masks, unsigned char* __restrict__ wanted) {
+                                             const int4* __restrict__ hits, int size, int words, int probed_all,
+                                             Tally* tallies, unsigned char* __restrict__ masks,
+                                             unsigned char* __restrict__ wanted) {
     __shared__ float thresholds[32];
     if (threadIdx.x < slots) {
         thresholds[threadIdx.x] = tallies[threadIdx.x].threshold;
-        if (blockIdx.x == 0) tallies[threadIdx.x].probe_threshold = thresholds[threadIdx.x];
+        if (blockIdx.x == 0) tallies[threadIdx.x].narrowed = probed_all || thresholds[threadIdx.x] > MINUS_INFINITY;
     }
     __syncthreads();
     const long long group = blockIdx.x * blockDim.x + threadIdx.x, groups = 4ll * words;

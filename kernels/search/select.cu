@@ -227,6 +227,8 @@ extern "C" __global__ void write_in_order(const Query* queries, const u64* kept,
         query.rows[place] = -1;
         query.scores[place] = MINUS_INFINITY;
     }
+    if (query.scanned && blockIdx.x == 0 && threadIdx.x == 0)
+        *query.scanned = tallies[blockIdx.y].narrowed ? (int)tallies[blockIdx.y].scanned : -1;
 }
 
 // Every row's score, exactly as a search reports it.
