@@ -1,3 +1,4 @@
+import shutil
 from pathlib import Path
 
 import pytest
@@ -29,3 +30,23 @@ def reference_data():
     if not folder.is_dir():
         pytest.skip("the reference data sets are not on this machine")
     return folder
+
+
+@pytest.fixture(scope="session")
+def trained_template(tmp_path_factory):
+    from app.marketplace import write_marketplace
+    from tests import workspaces
+
+    root = tmp_path_factory.mktemp("trained")
+    write_marketplace(root / "data", ads=300, users=150, events=6_000)
+    workspaces.create(root, ads=root / "data/ads.jsonl", users=root / "data/users.csv", events=root / "data/events.csv")
+    with workspaces.opened(root, training={"epochs": 2, "dim": 16}) as workspace:
+        workspaces.job_for(workspace).train()
+        workspaces.build(workspace)
+    return root
+
+
+@pytest.fixture
+def trained(trained_template, tmp_path):
+    """A workspace of a small simulated market, trained and built, for this test alone."""
+    return shutil.copytree(trained_template, tmp_path / "trained")

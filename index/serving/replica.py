@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+import traceback
 import zlib
 from collections.abc import Iterator
 from random import random
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from index.errors import ConflictError, DamagedError, NotFoundError, RejectedError, UnavailableError
+from index.errors import ConflictError, DamagedError, NotFoundError, RejectedError
 from index.lifecycle import Canary, State
 from index.rebuild import failed_gates
 from index.serving.batch import answer_batch
@@ -130,16 +131,18 @@ class Replica:
         return next((held for held in self.generations() if held.id == generation), None) or self._load_anew(generation)
 
     def _load_anew(self, generation: str) -> Generation:
-        lease = self.workspace.generations.lease(generation)
         try:
-            loaded = Generation(self.workspace, lease, self._rankers)
-            with loading(self.device):
-                answer_batch(loaded, list(_warm_up_requests(loaded)))
-        except (ConflictError, UnavailableError):
-            raise
+            return self._warmed(Generation(self.workspace, self.workspace.generations.lease(generation), self._rankers))
         except (InputError, OSError, MemoryError, torch.OutOfMemoryError) as error:
+            traceback.clear_frames(error.__traceback__)  # or what was loaded would wait for the garbage collector
+            if isinstance(error, ConflictError | NotFoundError):
+                raise
             raise ConflictError(f"generation {generation} cannot be loaded: {error}") from error
-        return loaded
+
+    def _warmed(self, generation: Generation) -> Generation:
+        with loading(self.device):
+            answer_batch(generation, list(_warm_up_requests(generation)))
+        return generation
 
     def _try_load(self, generation: str | None) -> Generation | None:
         held = any(loaded.id == generation for loaded in self.generations())

@@ -99,7 +99,7 @@ class Explain(Recommend):
     ad: Id
     k: int = Field(default=100, ge=1, le=MAX_K, description="That of the route explained, by default.")
     route: Literal["retrieve", "recommend"] | None = Field(
-        None, description="`recommend` by default if the body has a key that only that route takes."
+        default=None, description="`recommend` by default if the body has a key that only that route takes."
     )
 
     @model_validator(mode="after")

@@ -1,0 +1,125 @@
+"""Servers on loopback for tests: in a thread of this process, or as the command itself."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import httpx
+import uvicorn
+
+from app.http.application import create_application
+from app.service import Service
+from app.settings import load_settings
+from scheduler import builder, manager
+from tests.workspaces import wait_until
+
+TOKEN = "a-test-token"
+REPOSITORY = Path(__file__).resolve().parents[2]
+
+
+def client_of(port, token=TOKEN):
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    return httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=120, trust_env=False)
+
+
+@contextlib.contextmanager
+def serving(root, **flags):
+    """Yields a client that holds the admin token, with the `service` as an attribute."""
+    limits = {"deadline_seconds": 120, "wait_seconds": 120, **flags.pop("limits", {})}
+    service = Service(root, load_settings(root, {"device": "cpu", "admin_token": TOKEN, "limits": limits, **flags}))
+    server = uvicorn.Server(uvicorn.Config(create_application(service), log_config=None, ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener, client_of(listener.getsockname()[1]) as client:
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            wait_until(lambda: server.started)
+            client.service = service
+            yield client
+        finally:
+            server.should_exit = True
+            thread.join()
+
+
+def build_in_this_process(monkeypatch):
+    """Saves the seconds that a subprocess takes to start, in tests that are not about it."""
+    monkeypatch.setattr(manager, "build_apart", lambda order, *_: builder.carry_out(order))
+
+
+def command(*arguments):
+    return [sys.executable, "-m", "app", *map(str, arguments)]
+
+
+def environment(**variables):
+    path = os.pathsep.join(filter(None, [str(REPOSITORY), os.environ.get("PYTHONPATH")]))
+    return {**os.environ, "PYTHONPATH": path, "ADFRAME_ADMIN_TOKEN": TOKEN, **variables}
+
+
+@contextlib.contextmanager
+def server_process(root, *flags, device="cpu", **variables):
+    """`adframe serve` itself. Yields a client, with the `process` and a reader of its `log` as attributes."""
+    log_path = root / "server.log"
+
+    def log():
+        return [json.loads(line) for line in log_path.read_text().splitlines(keepends=True) if line.endswith("}\n")]
+
+    def ready():
+        assert process.poll() is None, log_path.read_text()
+        return any(entry["message"] == "ready" for entry in log())
+
+    arguments = command("serve", root, "--port", 0, "--device", device, *flags)
+    with log_path.open("w") as file, subprocess.Popen(arguments, stderr=file, env=environment(**variables)) as process:
+        try:
+            wait_until(ready, 240)
+            with client_of(next(entry["url"] for entry in log() if "url" in entry).rsplit(":", 1)[1]) as client:
+                client.process, client.log = process, log
+                yield client
+        finally:
+            process.terminate()
+
+
+def ok(response, status=200):
+    assert response.status_code == status, response.text
+    return response.json()
+
+
+def problem(response, status, *words):
+    body = ok(response, status)
+    assert response.headers["content-type"] == "application/problem+json"
+    assert body["status"] == status
+    assert body["code"]
+    assert all(word in body["detail"] for word in words), body["detail"]
+    return body
+
+
+def rebuild(client, **body):
+    run = ok(client.post("/admin/rebuilds", json=body), 202)["id"]
+    return wait_until(lambda: (found := ok(client.get(f"/admin/rebuilds/{run}")))["finished_at"] and found, 240)
+
+
+@contextlib.contextmanager
+def traffic(client, route, body, threads=2):
+    """Sends requests for as long as the block runs, and collects the responses."""
+    responses, stop = [], threading.Event()
+
+    def send():
+        with client_of(client.base_url.port) as own:
+            while not stop.wait(0.002):
+                try:
+                    responses.append(own.post(route, json=body))
+                except httpx.HTTPError as error:
+                    responses.append(httpx.Response(599, text=repr(error)))
+
+    senders = [threading.Thread(target=send) for _ in range(threads)]
+    for sender in senders:
+        sender.start()
+    try:
+        yield responses
+    finally:
+        stop.set()
+        for sender in senders:
+            sender.join()

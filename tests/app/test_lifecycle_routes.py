@@ -1,0 +1,241 @@
+"""Rebuilds, swaps, rollbacks, the canary and the schedule over HTTP."""
+
+import gc
+import shutil
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import scipy.sparse
+
+from app import answers
+from kernels.device import used_bytes
+from tests.app.servers import build_in_this_process, ok, problem, rebuild, serving, traffic
+from tests.workspaces import assert_top, build, ids_of, opened, wait_until
+
+ONLY_FIRST = {"features": {"0": 1.0}, "k": 10}
+
+
+@pytest.fixture(autouse=True)
+def quick_builds(monkeypatch):
+    build_in_this_process(monkeypatch)
+
+
+@pytest.fixture
+def client(supplied):
+    with serving(supplied[0]) as client:
+        yield client
+
+
+def mark_ads(root, first):
+    """Replace the matrix with one in which ten ads, from `first` on, have feature 0. Returns their ids."""
+    matrix = np.zeros((200, 12), bool)
+    matrix[first : first + 10, 0] = True
+    scipy.sparse.save_npz(root / "in/matrix.npz", scipy.sparse.csr_array(matrix))
+    return {f"a{row}" for row in range(first, first + 10)}
+
+
+def marked(client, **more):
+    return set(ids_of(ok(client.post("/v1/retrieve", json=ONLY_FIRST | more))))
+
+
+def scheduled(client, state):
+    """Lets the schedule run until a run ends in `state`."""
+    before = {run["id"] for run in ok(client.get("/admin/rebuilds"))["rebuilds"]}
+    ok(client.put("/admin/schedule", json={"every_seconds": 1, "paused": False}))
+
+    def finished():
+        runs = answers.Rebuilds(**ok(client.get("/admin/rebuilds"))).rebuilds
+        return next((run for run in runs if run.id not in before and run.state == state), None)
+
+    run = wait_until(finished, 60)
+    ok(client.put("/admin/schedule", json={"paused": True}))
+    return run
+
+
+def test_a_rollback_pins_the_matrix_but_not_the_catalogue(client, supplied):
+    root = supplied[0]
+    assert scheduled(client, "skipped").generation is None
+    good = mark_ads(root, 0)
+    scheduled(client, "succeeded")
+    assert marked(client) == good
+    bad = mark_ads(root, 50)
+    assert rebuild(client)["state"] == "succeeded"
+    assert marked(client) == bad
+    ok(client.patch("/admin/ads/a0", json={"status": "paused"}))
+    assert ok(client.post("/admin/rollback"))["active"] == "g000002"
+    assert marked(client, k=9) == good - {"a0"}
+    refreshed = scheduled(client, "succeeded").generation
+    listing = answers.Generations(**ok(client.get("/admin/generations")))
+    assert (listing.active, listing.pinned, listing.previous) == (refreshed, True, "g000001")
+    assert marked(client, k=9) == good - {"a0"}
+    scheduled(client, "skipped")
+    assert ok(client.post("/admin/rollback"))["active"] == "g000001"
+    problem(client.post("/admin/rollback"), 409, "no earlier")
+    assert rebuild(client)["state"] == "succeeded"
+    assert marked(client) == bad
+    assert not ok(client.get("/admin/generations"))["pinned"]
+
+
+def test_a_rollback_during_a_build_is_not_undone(client, monkeypatch):
+    from scheduler import builder, manager
+
+    rebuild(client)
+
+    def meddling(order, *_):
+        ok(client.post("/admin/rollback"))
+        return builder.carry_out(order)
+
+    monkeypatch.setattr(manager, "build_apart", meddling)
+    assert rebuild(client)["state"] == "rejected"
+    assert ok(client.get("/readyz"))["generation"] == "g000001"
+
+
+def test_gates_reject_and_force_overrides(client, supplied):
+    root, vectors, _ = supplied
+    np.save(root / "in/vectors.npy", np.where(np.arange(200)[:, None] == 7, np.nan, vectors))
+    run = rebuild(client, force=True)
+    assert (run["state"], run["generation"]) == ("rejected", None)
+    assert "a7" in run["error"]
+    np.save(root / "in/vectors.npy", vectors * 0)
+    run = rebuild(client)
+    assert run["state"] == "rejected"
+    assert [gate["gate"] for gate in run["gates"] if not gate["passed"]] == ["answers"]
+    problem(client.post("/admin/swap", json={"generation": run["generation"]}), 409, "min_overlap")
+    ok(client.put("/admin/ads/new", json={}))
+    refreshed = scheduled(client, "succeeded").generation  # with the old vectors
+    reply = ok(client.post("/v1/retrieve", json={"vector": vectors[0].tolist()}))
+    assert reply["generation"] == refreshed
+    assert_top(reply, {f"a{row}": score for row, score in enumerate(vectors @ vectors[0])} | {"new": 0}, 100)
+    assert rebuild(client, force=True)["state"] == "succeeded"
+    problem(client.post("/v1/retrieve", json={"vector": vectors[0].tolist(), "model": reply["model"]}), 409)
+
+
+def test_every_damaged_file_is_refused_and_the_old_generation_serves_on(trained):
+    with opened(trained) as workspace:
+        second = build(workspace)
+    with serving(trained) as client:
+        for path in (path for path in (trained / "generations" / second).rglob("*") if path.is_file()):
+            whole = path.read_bytes()
+            middle = len(whole) // 2
+            for damaged in (whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :], whole[:middle]):
+                path.write_bytes(damaged)
+                problem(client.post("/admin/swap", json={"generation": second}), 409, path.name)
+            path.write_bytes(whole)
+        problem(client.post("/admin/swap", json={"generation": "../models"}), 404)
+        assert ok(client.post("/v1/recommend", json={}))["generation"] == "g000001"
+        ok(client.post("/admin/swap", json={"generation": second}))
+
+
+def test_two_hundred_swaps_under_load(supplied, device):
+    """No request fails or mixes generations, and good and bad swaps leave nothing behind."""
+    root = supplied[0]
+    with opened(root) as workspace:
+        expected = {}
+        for first in (0, 50, 100):
+            ids = mark_ads(root, first)
+            expected[build(workspace)] = ids
+    *good, bad = expected
+    (root / "generations" / bad / "ads.arrow").write_bytes(b"")
+    with serving(root, device=str(device)) as client:
+        ok(client.post("/admin/swap", json={"generation": good[1]}))
+        replica, loaded, used = client.service.replica, [], []
+        gc.disable()
+        try:
+            with traffic(client, "/v1/retrieve", ONLY_FIRST) as responses:
+                for swap in range(200):
+                    ok(client.post("/admin/swap", json={"generation": good[swap % 2]}))
+                    assert replica.arms.active.id == good[swap % 2]
+                    loaded.append(weakref.ref(replica.arms.active.overlay.base.index))
+                    if swap % 4 == 0:
+                        problem(client.post("/admin/swap", json={"generation": bad}), 409)
+                    used.append((used_bytes(device), psutil.Process().num_fds()))
+            wait_until(lambda: sum(reference() is not None for reference in loaded) == 1, 10)
+        finally:
+            gc.enable()
+    replies = [ok(response) for response in responses]
+    assert {reply["generation"] for reply in replies} == set(good)
+    assert all(set(ids_of(reply)) == expected[reply["generation"]] for reply in replies)
+    (early_bytes, early_files), (late_bytes, late_files) = np.min(used[20:60], axis=0), np.min(used[-40:], axis=0)
+    assert late_bytes < 1.05 * early_bytes + 2**25
+    assert late_files < early_files + 20
+
+
+def test_swaps_and_rebuilds_at_once_take_one_order(client):
+    with ThreadPoolExecutor(4) as pool:
+        runs = list(pool.map(lambda _: rebuild(client, activate=False), range(3)))
+        built = {run["generation"] for run in runs}
+        assert built == {"g000002", "g000003", "g000004"}
+        assert ok(client.get("/readyz"))["generation"] == "g000001"
+        for response in pool.map(lambda one: client.post("/admin/swap", json={"generation": one}), [*built] * 3):
+            ok(response)
+    assert ok(client.get("/readyz"))["generation"] == client.service.workspace.lifecycle.state().active
+
+
+def test_the_canary_takes_a_stable_share(client, supplied):
+    ids = mark_ads(supplied[0], 0)
+    canary = rebuild(client, activate=False)["generation"]
+
+    def arms(share):
+        assert ok(client.put("/admin/canary", json={"generation": canary, "share": share}))["share"] == share
+        bodies = (ONLY_FIRST | ({"routing_key": key} if key % 2 else {"user": {"user_id": key}}) for key in range(200))
+        return [ok(client.post("/v1/retrieve", json=body))["generation"] == canary for body in bodies]
+
+    fifth, half = arms(0.2), arms(0.5)
+    assert 20 < sum(fifth) < 60 < 75 < sum(half) < 125
+    assert all(later for earlier, later in zip(fifth, half, strict=True) if earlier)
+    ok(client.patch("/admin/ads/a0", json={"status": "paused"}))
+    assert marked(client, canary=True, k=9) == ids - {"a0"}
+    scheduled(client, "succeeded")
+    assert marked(client, canary=False, k=9) != ids - {"a0"}
+    assert 'arm="canary",route="/v1/retrieve",status="200"' in client.get("/metrics").text
+    assert ok(client.delete("/admin/canary")) == ok(client.get("/admin/canary")) == {"generation": None, "share": 0}
+    assert ok(client.post("/v1/retrieve", json=ONLY_FIRST | {"canary": True}))["generation"] != canary
+
+
+def test_a_generation_too_large_for_the_memory_is_refused(client, monkeypatch):
+    second = rebuild(client, activate=False)["generation"]
+    monkeypatch.setattr("index.serving.generation.free_bytes", lambda device: 100)
+    problem(client.post("/admin/swap", json={"generation": second}), 409, "MiB")
+
+
+def test_the_last_good_generation_serves_if_the_active_one_is_damaged(supplied, caplog):
+    root = supplied[0]
+    with opened(root) as workspace:
+        for _ in range(2):
+            workspace.lifecycle.swap(build(workspace))
+    shutil.rmtree(root / "generations/g000003/search")
+    with serving(root) as client:
+        assert ok(client.get("/admin/generations"))["active"] == "g000002"
+    assert any(record.levelname == "CRITICAL" and "g000003" in record.message for record in caplog.records)
+
+
+def test_the_schedule_is_checked_and_outlasts_a_restart(supplied):
+    with serving(supplied[0]) as client:
+        assert ok(client.get("/admin/schedule"))["every_seconds"] == 3600
+        for body, word in (
+            ({"cron": "0 3 31 2 *"}, "cron"),
+            ({"timezone": "Mars"}, "Mars"),
+            ({"every_seconds": 0.5}, "every"),
+        ):
+            problem(client.put("/admin/schedule", json=body), 422, word)
+        stored = ok(client.put("/admin/schedule", json={"cron": "0 3 1 1 *", "timezone": "Asia/Tokyo"}))
+        assert [run[4:] for run in stored["next_runs"]] == ["-01-01T03:00:00+09:00"] * 5
+        assert ok(client.put("/admin/schedule", json=stored)) == stored
+    with serving(supplied[0]) as client:
+        assert ok(client.get("/admin/schedule")) == stored
+    with serving(supplied[0], schedule={"every_seconds": 77}) as client:
+        assert ok(client.get("/admin/schedule"))["every_seconds"] == 77
+
+
+def test_retraining_changes_the_model_and_a_rebuild_does_not(trained):
+    with serving(trained, training={"epochs": 2, "dim": 16, "seed": 1}, gates={"max_auc_drop": 1}) as client:
+        models = [ok(client.get("/readyz"))["model"]]
+        for train in (False, True):
+            run = rebuild(client, train=train)
+            assert run["state"] == "succeeded", run
+            models.append(ok(client.post("/v1/recommend", json={}))["model"])
+    assert models[0] == models[1] != models[2]
+    assert {"auc", "calibration", "answers"} <= {gate["gate"] for gate in run["gates"]}

@@ -1,0 +1,47 @@
+import threading
+
+import pytest
+import sqlalchemy as sa
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from index.catalog import tables
+from index.catalog.ads import changed_ads
+from index.errors import DamagedError
+from tests.workspaces import create, opened, write_ads
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    create(tmp_path)
+    with opened(tmp_path) as workspace:
+        yield workspace
+
+
+def test_the_migrations_make_the_declared_tables(workspace):
+    with workspace.database.read() as connection:
+        assert compare_metadata(MigrationContext.configure(connection), tables.metadata) == []
+
+
+def test_a_newer_catalogue_is_refused_by_name(workspace):
+    with workspace.database.write() as connection:
+        connection.execute(sa.text("UPDATE alembic_version SET version_num = '99'"))
+    with pytest.raises(DamagedError, match="catalogue has format 99"):
+        opened(workspace.root)
+
+
+def test_a_follower_misses_no_change_of_concurrent_writers(workspace):
+    def write(writer):
+        for number in range(25):
+            write_ads(workspace, [{"id": f"{writer}-{number}"}, {"id": "shared", "fields": {f"{writer}-{number}": 1}}])
+
+    writers = [threading.Thread(target=write, args=(writer,)) for writer in range(4)]
+    for writer in writers:
+        writer.start()
+    seen, position, running = {}, 0, True
+    while running:
+        running = any(writer.is_alive() for writer in writers)
+        latest = workspace.database.position()
+        seen |= {change.ad.id: change.ad for page in changed_ads(workspace.database, position) for change in page}
+        position = latest
+    assert (len(seen), len(seen["shared"].to_record()["fields"])) == (101, 100)

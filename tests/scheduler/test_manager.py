@@ -1,0 +1,98 @@
+import contextlib
+import threading
+
+import psutil
+import pytest
+
+from index.serving.replica import Replica
+from scheduler import manager as manager_module
+from scheduler.builder import Order, Outcome, build_apart
+from scheduler.manager import Manager, Rebuilds
+from scheduler.runs import Run, Runs
+from scheduler.schedule import Schedule
+from tests.workspaces import CPU, build, create, opened, wait_until, write_ads, write_supplied
+
+PAUSED = Schedule(paused=True)
+
+
+@pytest.fixture
+def workspace(tmp_path):
+    create(tmp_path, **write_supplied(tmp_path / "in")[0])
+    with opened(tmp_path) as workspace:
+        build(workspace)
+        yield workspace
+
+
+@contextlib.contextmanager
+def managing(workspace, schedule=PAUSED, **settings):
+    manager = Manager(Replica(workspace, CPU), schedule, Rebuilds(**settings), lambda run: None)
+    manager.start()
+    try:
+        yield manager
+    finally:
+        manager.stop()
+
+
+def order_for(workspace):
+    return Order(
+        root=workspace.root, config=workspace.config, device="cpu", train=False, force=False, keep_inputs=False
+    )
+
+
+def test_with_two_processes_each_scheduled_run_happens_once_and_the_lease_passes_on(workspace):
+    every_second, runs = Schedule(every_seconds=1), Runs(workspace.database)
+    with contextlib.ExitStack() as first:
+        first.enter_context(managing(workspace, every_second))
+        wait_until(lambda: runs.latest())
+        with managing(workspace, every_second):
+            wait_until(lambda: len(runs.latest(None, "skipped")) >= 4)
+            times = [run.due_at for run in runs.latest()]
+            assert times[0] - times[-1] > len(times) - 3  # a second apart, where two clocks would give two a second
+            first.close()
+            count = len(runs.latest())
+            wait_until(lambda: len(runs.latest(None, "skipped")) > count + 1)
+
+
+def test_a_failed_scheduled_run_is_retried_with_back_off(workspace, monkeypatch):
+    monkeypatch.setattr(manager_module, "build_apart", lambda *_: Outcome(state="failed", error="a fault"))
+    write_ads(workspace, [{"id": "new"}])
+    with managing(workspace, retries=2, retry_seconds=0.2) as manager:
+        manager.runs.add(Run(trigger="schedule"))
+        wait_until(lambda: len(manager.runs.latest(None, "failed")) == 3)
+    third, second, first = manager.runs.latest()
+    assert [run.attempt for run in (first, second, third)] == [1, 2, 3]
+    assert second.started_at - first.finished_at >= 0.2
+    assert third.started_at - second.finished_at >= 0.4
+
+
+def test_a_run_that_a_dead_process_left_is_marked_failed(workspace):
+    runs = Runs(workspace.database)
+    run = runs.add(Run())
+    runs.save(run.model_copy(update={"state": "running"}))
+    with managing(workspace):
+        wait_until(lambda: runs.get(run.id).state == "failed")
+
+
+def test_waiting_automatic_runs_are_one_and_skips_push_out_no_history(workspace):
+    runs = Runs(workspace.database)
+    assert len({runs.add(Run(trigger="schedule")).id for _ in range(3)}) == 1
+    runs.save(runs.next_due().model_copy(update={"state": "failed"}))
+    for _ in range(110):
+        runs.save(runs.add(Run(trigger="schedule")).model_copy(update={"state": "skipped"}))
+    assert [run.state for run in runs.latest()] == ["skipped"] * 100 + ["failed"]
+
+
+def test_a_build_past_its_time_limit_is_ended(workspace):
+    before = set(psutil.Process().children())
+    outcome = build_apart(order_for(workspace), 0.05, threading.Event())
+    assert (outcome.state, "time_limit_seconds" in outcome.error) == ("failed", True)
+    assert set(psutil.Process().children()) <= before
+
+
+def test_a_killed_build_is_reported(workspace):
+    before = set(psutil.Process().children())
+    killer = threading.Thread(target=lambda: wait_until(lambda: set(psutil.Process().children()) - before).pop().kill())
+    killer.start()
+    outcome = build_apart(order_for(workspace), 100, threading.Event())
+    killer.join()
+    assert (outcome.state, "signal 9" in outcome.error) == ("failed", True)
