@@ -60,7 +60,8 @@ def evaluate(
 
 def _judge_ranker(ranker: Ranker, holdout: Holdout, seed: int) -> dict[str, float]:
     """Where the log has only clicks, they are told from sampled ads, and calibration means nothing."""
-    source, parts = RankerRows(holdout.joiner, holdout.clicks, seed=seed + 1), []
+    source = RankerRows(holdout.joiner, holdout.clicks, seed=seed + 1)
+    parts = [(np.empty(0), np.empty(0), np.empty(0, np.uint64), np.empty(0, np.int32))]
     shown, clicked = np.zeros((2, len(holdout.joiner.ads)))
     for events in holdout.joiner.events():
         held, known = holdout.held[events.first : events.first + len(events.ads)], events.ads >= 0
@@ -68,7 +69,7 @@ def _judge_ranker(ranker: Ranker, holdout: Holdout, seed: int) -> dict[str, floa
             parts.append((table[LABEL].to_numpy(), ranker.predict(table), users, ads))
         for counts, rows in ((shown, known), (clicked, known & events.clicked)):
             counts += np.bincount(events.ads[rows & ~held], minlength=len(counts))
-    labels, chances, users, ads = map(np.concatenate, zip(*parts or [[np.empty(0, int)] * 4], strict=True))
+    labels, chances, users, ads = map(np.concatenate, zip(*parts, strict=True))
     if source.sampled:
         shown += source.expected_negatives(clicked.sum())
     rate = clicked.sum() / shown.sum()

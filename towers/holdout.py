@@ -90,7 +90,7 @@ class Holdout:
 
     def _fields(self) -> dict[int, dict[str, object]]:
         """Each judged user's profile, and the context of their first later click."""
-        fields = {}
+        fields: dict[int, dict[str, object]] = {}
         for events in self.joiner.events():
             rows = np.flatnonzero((self._firsts >= events.first) & (self._firsts < events.first + len(events.ads)))
             records = self.joiner.user_columns(events.table.take(self._firsts[rows] - events.first)).to_pylist()

@@ -13,7 +13,7 @@ _KEYS = ("\0users", "\0ads", "\0times", "\0clicked")  # no field has these names
 
 
 class Timeline:
-    """The events whose ad is known. They are dealt into periods with equal numbers of clicks, and each is sorted alone."""
+    """The events whose ad is known. They are dealt into periods with as many clicks, each sorted alone."""
 
     def __init__(self, joiner: Joiner, clicks: Clicks, file: IO[bytes], *, period: int = _EVENTS_AT_ONCE) -> None:
         periods = -(-clicks.counts["events"] // period)

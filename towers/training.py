@@ -60,7 +60,7 @@ def train(
             progress=progress,
             calibrated=not rows.sampled,
         )
-    found |= {name: ranker.report.get(name) for name in ("auc", "logloss", "calibration")}
+    ranked = ("auc", "logloss", "calibration") if ranker.calibrated else ("auc", "logloss")
     report = {
         "events": counts["events"],
         "clicks": counts["clicks"],
@@ -70,7 +70,7 @@ def train(
         "events_with_no_profile": counts["no_profile"],
         "events_with_no_time": counts["no_time"],
         "calibrated": ranker.calibrated,
-        **figures(found if ranker.calibrated else found | {"calibration": None}),
+        **figures({**found, "calibration": None} | {name: ranker.report[name] for name in ranked}),
     }
     return Trained(retrieval, ranker, report | {"warnings": _warnings(report, clicks)})
 

@@ -27,10 +27,10 @@ LENGTH = 13  # of the whole history
 PAUSE = 14  # hours from the history's end to now
 TIMED = 15
 REACH = 16  # how many users have clicked the feature
-COLUMNS = 17
+COLUMNS = 17  # with the habit they make a multiple of three, as the gate on the host needs
 
-_FLOORS = np.array([0.05] * 6 + [0.01] * 3 + [0.5, 0.5, 1, 1, 1, 1, 1, 5], np.float32)
-_CENTRES = np.array([-1.5] * 6 + [-3] * 3 + [0.5, 0.5, 2.5, 3, 4, 1, 0, 4], np.float32)
+FLOORS = np.array([0.05] * 6 + [0.01] * 3 + [0.5, 0.5, 1, 1, 1, 1, 1, 5], np.float32)
+CENTRES = np.array([-1.5] * 6 + [-3] * 3 + [0.5, 0.5, 2.5, 3, 4, 1, 0, 4], np.float32)
 _FAINTEST = 30.0  # halvings; fading stops here, clear of subnormal numbers, which are slow
 _FADES = np.exp2(-(np.arange(1024)[:, None] / CLICK_HALF_LIVES).clip(max=_FAINTEST)).astype(np.float32)
 _LONGEST_HOURS = 1e5
@@ -78,9 +78,9 @@ def tally(histories: Histories, links: Links) -> Tallies:
 
 def gate_inputs(counts: np.ndarray) -> np.ndarray:
     """Tallies on a scale that a small network can read."""
-    inputs = counts + _FLOORS
+    inputs = counts + FLOORS
     np.log(inputs, out=inputs)
-    inputs -= _CENTRES
+    inputs -= CENTRES
     return inputs
 
 

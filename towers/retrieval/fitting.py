@@ -2,7 +2,6 @@
 
 import copy
 import math
-from itertools import count
 
 import numpy as np
 import torch
@@ -26,7 +25,6 @@ PATIENCE = 2  # rounds
 LEAST_GAIN = 0.003  # of the loss; a round that gains less does not put off the stop
 FINAL_SHARE = 0.25  # more steps, on all clicks
 TREND_WEIGHTS = (0.0, 0.25, 0.5, 0.75, 1.0)
-DEBUG = False
 
 
 def fit_retrieval(
@@ -36,7 +34,9 @@ def fit_retrieval(
     progress("retrieval: finding neighbours", 0, 0)
     neighbours, folds = find_neighbours(clicks, len(joiner.ads))
     inputs, matrix = fit_inputs(joiner, clicks, neighbours, options.history_length)
-    links = inputs.links._replace(neighbour_offsets=folds.offsets, neighbours=folds.ads, neighbour_weights=folds.weights)
+    links = inputs.links._replace(
+        neighbour_offsets=folds.offsets, neighbours=folds.ads, neighbour_weights=folds.weights
+    )
     examples, random = Examples(joiner, clicks, inputs, matrix, links), np.random.default_rng(options.seed)
     users, ends = hold_out(clicks, random)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
@@ -52,9 +52,9 @@ def fit_retrieval(
 
         def loss_with_trend(weight: float) -> float:
             learner.set_popularity(shares, weight * trend)
-            return learner.loss(validation) if validation else 0.0
+            return learner.loss(validation)
 
-        weight = min(TREND_WEIGHTS, key=loss_with_trend)
+        weight = min(TREND_WEIGHTS, key=loss_with_trend)  # the first, where every loss is NaN
         loss = loss_with_trend(weight)
         report = _validate(examples, RetrievalModel(inputs, copy.deepcopy(learner.average)), users, ends)
 
@@ -65,7 +65,11 @@ def fit_retrieval(
             learner.learn(sampler.draw(size))
             progress("retrieval: learning the latest clicks", step + 1, final)
         learner.set_popularity(shares, weight * trend)
-    return RetrievalModel(inputs, learner.average), report | {"retrieval_steps": learner.steps, "retrieval_loss": loss, "trend_weight": weight}
+    return RetrievalModel(inputs, learner.average), report | {
+        "retrieval_steps": learner.steps,
+        "retrieval_loss": loss,
+        "trend_weight": weight,
+    }
 
 
 def hold_out(clicks: Clicks, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -87,20 +91,16 @@ def _learn(
 ) -> None:
     """Leave the learner as it was after its best round. With nothing to validate on, that is the first."""
     least, stale, best = math.inf, 0, learner.snapshot()
-    for number in count(1):
-        steps = min(max(ROUND, learner.steps // 5), most - learner.steps)
-        for step in range(steps):
+    while stale < PATIENCE and learner.steps < most:
+        for _ in range(min(max(ROUND, learner.steps // 5), most - learner.steps)):
             learner.learn(sampler.draw(size))
-            progress(f"retrieval: round {number}", step + 1, steps)
+            progress("retrieval: training steps", learner.steps, 0)
         if not validation:
             return
         loss = learner.loss(validation)
-        if DEBUG: print(learner.steps, round(loss, 4), flush=True)
         stale = 0 if loss < least - LEAST_GAIN else stale + 1
         if loss < least:
             least, best = loss, learner.snapshot()
-        if stale == PATIENCE or learner.steps == most:
-            break
     learner.restore(best)
 
 

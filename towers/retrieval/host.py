@@ -6,8 +6,8 @@ import numba
 import numpy as np
 import torch
 
-from towers.retrieval.crosses import COLUMNS, PACES, RECENT, Tallies, gate_inputs
-from towers.retrieval.network import FAINT, GATE_WIDTH, POOLS, Network
+from towers.retrieval.crosses import CENTRES, COLUMNS, FLOORS, PACES, RECENT, Tallies
+from towers.retrieval.network import FAINT, POOLS, Network
 
 
 class UserSide:
@@ -28,9 +28,9 @@ class UserSide:
             self._tower = _arrays(
                 network.user_table, network.user_starts, fields, network.table, first, bias, tower.second.weight.T
             )
-            self._gate = _arrays(
-                network.habit, network.gate_in, network.gate_bias, network.gate_habit, network.gate_out
-            )
+            gates = torch.cat([network.gate_in, network.gate_habit[:, None]], 1).transpose(1, 2)
+            gate_bias = network.gate_bias - torch.from_numpy(CENTRES) @ network.gate_in
+            self._habit, *self._gate = _arrays(network.habit, gates, gate_bias, network.gate_out)
 
     def vectors(self, ids: np.ndarray, tallies: Tallies) -> np.ndarray:
         vectors = np.empty((len(ids), self._dim), np.float32)
@@ -38,8 +38,13 @@ class UserSide:
         return vectors
 
     def weights(self, tallies: Tallies) -> np.ndarray:
-        weights, hidden = np.empty(len(tallies.features), np.float32), np.empty(GATE_WIDTH, np.float32)
-        _weigh(tallies.features, gate_inputs(tallies.counts), self._rows, self._kinds, *self._gate, hidden, weights)
+        """The entries are laid out by kind, each column contiguous, so that the gates' loops run over entries."""
+        entries = len(tallies.features)
+        order, bounds = np.empty(entries, np.int32), np.zeros(len(self._gate[0]) + 2, np.int64)
+        inputs, weights = np.empty((COLUMNS + 3, entries), np.float32), np.empty(entries, np.float32)
+        _lay_out(tallies.features, tallies.counts, self._rows, self._kinds, self._habit, FLOORS, order, bounds, inputs)
+        np.log(inputs[:COLUMNS], out=inputs[:COLUMNS])
+        _weigh(inputs, order, bounds, *self._gate, weights)
         return weights
 
 
@@ -86,19 +91,38 @@ def _embed(  # type: ignore[no-untyped-def]
             vectors[user, place] = outputs[place]
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True)
-def _weigh(  # type: ignore[no-untyped-def]
-    features, inputs, rows, kinds, habit, gate_in, gate_bias, gate_habit, gate_out, hidden, weights
-):
+@numba.njit(nogil=True, cache=True)
+def _lay_out(features, counts, rows, kinds, habit, floors, order, bounds, inputs):  # type: ignore[no-untyped-def]
+    """A counting sort, after which kind `k` lies from `bounds[k]` up to `bounds[k + 1]`."""
+    for feature in features:
+        bounds[kinds[feature] + 2] += 1
+    for kind in range(2, len(bounds)):
+        bounds[kind] += bounds[kind - 1]
     for entry in range(len(features)):
-        kind, own = kinds[features[entry]], habit[rows[features[entry]]]
-        for unit in range(len(hidden)):
-            hidden[unit] = gate_bias[kind, unit] + own * gate_habit[kind, unit]
+        place = np.uint64(bounds[kinds[features[entry]] + 1])
+        bounds[kinds[features[entry]] + 1] += 1
+        order[place], inputs[COLUMNS, place] = entry, habit[rows[features[entry]]]
         for column in range(COLUMNS):
-            value = inputs[entry, column]
-            for unit in range(len(hidden)):
-                hidden[unit] += value * gate_in[kind, column, unit]
-        weight = np.float32(0)
-        for unit in range(len(hidden)):
-            weight += max(hidden[unit], np.float32(0)) * gate_out[kind, unit]
-        weights[entry] = weight
+            inputs[column, place] = counts[entry, column] + floors[column]
+
+
+@numba.njit(nogil=True, cache=True, fastmath=True)
+def _weigh(inputs, order, bounds, gates, bias, gate_out, weights):  # type: ignore[no-untyped-def]
+    """The last two rows of `inputs` are scratch. Places are unsigned, or Numba's check for negative ones stops SIMD."""
+    hidden, total = inputs[-2], inputs[-1]
+    for kind in range(len(gates)):
+        start, end = np.uint64(bounds[kind]), np.uint64(bounds[kind + 1])
+        for place in range(start, end):
+            total[place] = 0
+        for unit in range(gates.shape[1] if end > start else 0):
+            for place in range(start, end):
+                hidden[place] = bias[kind, unit]
+            for column in range(0, COLUMNS + 1, 3):
+                a, b, c = gates[kind, unit, column], gates[kind, unit, column + 1], gates[kind, unit, column + 2]
+                x, y, z = inputs[column], inputs[column + 1], inputs[column + 2]
+                for place in range(start, end):
+                    hidden[place] += a * x[place] + b * y[place] + c * z[place]
+            for place in range(start, end):
+                total[place] += max(hidden[place], np.float32(0)) * gate_out[kind, unit]
+    for place in range(len(order)):
+        weights[order[place]] = total[place]

@@ -15,13 +15,13 @@ from towers.retrieval.network import Network, Shape
 IPNN_RANK = 2
 RATE, GATE_RATE, TOWER_RATE = 0.01, 0.02, 0.002
 TOWER_DECAY = 1.5
-PRIORS = {"table": 200.0, "user_table": 100.0, "appeal": 10.0, "habit": 100.0}
+PRIORS = {"table": 200.0, "user_table": 30.0, "appeal": 10.0, "habit": 100.0}
 """The pull of each table towards zero, against the whole log: it matters for rare values and small logs."""
 AVERAGING = 0.03  # each step's share of the running average
 
 
 class Learner:
-    """What gets judged and kept is `average`, a running average of the weights, which needs no learning-rate schedule."""
+    """What is judged and kept is `average`, a running average of the weights: it needs no schedule of rates."""
 
     def __init__(self, inputs: Inputs, clicks: int, options: TrainingOptions, device: torch.device) -> None:
         width, rank, coders = options.dim // (2 * IPNN_RANK), IPNN_RANK * options.ipnn, inputs.encoder.coders
@@ -45,6 +45,7 @@ class Learner:
         groups.append({"params": towers, "lr": TOWER_RATE, "weight_decay": TOWER_DECAY, "decoupled_weight_decay": True})
         groups.append({"params": list(named.values()), "lr": GATE_RATE})
         self._optimizer = torch.optim.Adam(groups, lr=RATE, fused=True)
+        self._parts: list[Any] = [self._network, self.average, self._optimizer]
 
     def learn(self, batch: Batch) -> None:
         self._optimizer.zero_grad()
@@ -55,7 +56,9 @@ class Learner:
             average.lerp_(current.detach(), max(AVERAGING, 4 / (self.steps + 3)))
 
     def loss(self, batches: list[Batch]) -> float:
-        """The mean over the batches' queries."""
+        """The mean over the batches' queries, or NaN if there are none."""
+        if not batches:
+            return np.nan
         losses = [loss_of(self.average, self._inputs, batch).item() for batch in batches]
         return float(np.average(losses, weights=[len(batch.ids) for batch in batches]))
 
@@ -68,10 +71,9 @@ class Learner:
                 buffer.copy_(torch.from_numpy(np.bincount(rows, values, size) / members)[:, None])
 
     def snapshot(self) -> list[Any]:
-        parts = self._network, self.average, self._optimizer
-        return copy.deepcopy([self.steps, *(part.state_dict() for part in parts)])
+        return copy.deepcopy([self.steps, *(part.state_dict() for part in self._parts)])
 
     def restore(self, snapshot: list[Any]) -> None:
         self.steps = snapshot[0]
-        for part, saved in zip((self._network, self.average, self._optimizer), snapshot[1:], strict=True):
+        for part, saved in zip(self._parts, snapshot[1:], strict=True):
             part.load_state_dict(saved)

@@ -1,0 +1,127 @@
+"""The retrieval model, with default settings, beside popularity, each user's most clicked ads, and EASE."""
+
+import argparse
+import dataclasses
+import resource
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import scipy.sparse
+import torch
+
+from benchmarks.report import publish
+from kernels.device import select_device
+from towers.clicks import Joiner
+from towers.columns import conform
+from towers.holdout import Holdout
+from towers.inference import infer_schema
+from towers.log import Log
+from towers.progress import silent
+from towers.retrieval.fitting import fit_retrieval
+from towers.retrieval.quality import Scorer
+from towers.tables import read_table
+from towers.training import TrainingOptions, train
+
+MODELS = {
+    "towers": TrainingOptions(ipnn=False, hitmatch=False),
+    "+ IPNN": TrainingOptions(hitmatch=False),
+    "+ HitMatch": TrainingOptions(),
+}
+_EASE_ADS = 4000  # the most clicked; its matrix is dense
+_EASE_PENALTIES = (30.0, 100.0, 300.0, 1000.0, 3000.0)
+_REPEATING = 0.1  # where more of the later clicks than this are repeats, they are kept
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks quality", description=__doc__)
+    parser.add_argument("logs", nargs="+", type=Path, help="folders that hold events.csv, users.csv and ads.csv")
+    parser.add_argument("--splits", nargs="+", choices=("user", "time"), default=("user", "time"))
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--no-ablation", action="store_true", help="train only the whole model")
+    parser.add_argument("--cost", action="store_true", help="instead, time `train` on each whole log")
+    parser.add_argument("--device", default="auto")
+    options = parser.parse_args(arguments)
+    device, rows = select_device(options.device), []
+    models = list(MODELS)[-1:] if options.no_ablation else list(MODELS)
+    for folder in options.logs:
+        log = read_log(folder)
+        for row in (
+            [_cost(log, device)] if options.cost else _compare(log, options.splits, models, options.seeds, device)
+        ):
+            rows.append({"log": folder.name, **row})
+            print(rows[-1], flush=True)  # the whole table takes a while
+    publish("training_cost" if options.cost else "quality", rows, device)
+
+
+def read_log(folder: Path) -> Log:
+    """With the fields that `adframe init` would infer."""
+    tables = {name: read_table(folder / f"{name}.csv") for name in ("ads", "users", "events")}
+    schema = infer_schema(**tables).schema
+    ads, users, events = (conform(table, schema, source=name, warn=print) for name, table in tables.items())
+    return Log(schema, ads, users, lambda: (pa.Table.from_batches([part]) for part in events.to_batches(100_000)))
+
+
+def _cost(log: Log, device: torch.device) -> dict[str, Any]:
+    started, used = time.perf_counter(), time.process_time()
+    report = train(log, device=device).report
+    return {
+        "events": report["events"],
+        "ads": report["ads"],
+        "threads": torch.get_num_threads(),
+        "seconds": time.perf_counter() - started,
+        "cpu seconds": time.process_time() - used,
+        "peak GiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+    }
+
+
+def _compare(
+    log: Log, splits: list[Any], models: list[str], seeds: int, device: torch.device
+) -> Iterator[dict[str, Any]]:
+    for split in splits:
+        repeats = Holdout(log, split=split).repeat_share > _REPEATING
+        holdout = Holdout(log, split=split, keep_repeats=repeats)
+        case = {"split": split, "repeats": "kept" if repeats else "left out", "users": len(holdout.users)}
+        yield case | _row("popularity", [holdout.judge(holdout.popularity())])
+        if repeats:
+            yield case | _row("own most clicked", [holdout.judge(holdout.most_clicked())])
+        inner = Holdout(holdout.earlier, split=split, keep_repeats=repeats)
+        penalty = max(_EASE_PENALTIES, key=lambda penalty: inner.judge(ease(inner, penalty))["recall_at_50"])
+        yield case | _row("EASE", [holdout.judge(ease(holdout, penalty))])
+        for name in reversed(models):
+            settings = (dataclasses.replace(MODELS[name], seed=seed) for seed in range(seeds))
+            fits = (fit_retrieval(Joiner(holdout.earlier), holdout.clicks, each, device, silent) for each in settings)
+            yield case | _row(name, [holdout.judge(holdout.model(model)) for model, _ in fits])
+
+
+def _row(model: str, runs: list[dict[str, float]]) -> dict[str, Any]:
+    recalls = [run["recall_at_50"] for run in runs]
+    return {
+        "model": model,
+        "recall@50": statistics.mean(recalls),
+        **({"lowest": min(recalls), "highest": max(recalls)} if len(runs) > 1 else {}),
+        "ndcg@50": statistics.mean(run["ndcg_at_50"] for run in runs),
+    }
+
+
+def ease(holdout: Holdout, penalty: float) -> Scorer:
+    """Steck's closed form: each ad's clicks regressed on those of all the others."""
+    clicks, ads = holdout.clicks, len(holdout.joiner.ads)
+    head = np.argsort(-np.bincount(clicks.ads, minlength=ads), kind="stable")[:_EASE_ADS]
+    cells = np.ones(len(clicks.ads), bool), (clicks.owners(), clicks.ads)
+    clicked = scipy.sparse.csr_array(cells, shape=(len(clicks.users), ads))[:, head].astype(np.float32)
+    gram = torch.from_numpy((clicked.T @ clicked).toarray()) + penalty * torch.eye(len(head))
+    inverse = torch.cholesky_inverse(torch.linalg.cholesky(gram))
+    weights = np.ascontiguousarray((-inverse / inverse.diagonal()).fill_diagonal_(0).numpy())
+    popular = holdout.popularity()
+
+    def scorer(rows: slice) -> np.ndarray:
+        scores = 1e-9 * popular(rows)  # for users with no earlier click
+        scores[:, head] += holdout.own_clicks[rows][:, head].sign() @ weights
+        return scores
+
+    return scorer

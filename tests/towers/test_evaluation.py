@@ -1,0 +1,34 @@
+import json
+
+import numpy as np
+import pyarrow as pa
+
+from tests.towers.logs import log_of, taste_events
+from towers.evaluation import evaluate
+from towers.training import TrainingOptions
+
+QUICK = TrainingOptions(dim=16, epochs=4)
+
+
+def test_both_models_beat_their_baselines():
+    found = json.loads(json.dumps(evaluate(log_of(taste_events()), options=QUICK), allow_nan=False))
+    assert found["recall_at_50"] > 0.8 > 0.4 > found["popularity_recall_at_50"]
+    assert found["auc"] > found["ad_rate_auc"] + 0.05
+    assert found["logloss"] < found["constant_logloss"]
+    assert 0.85 < found["calibration"] < 1.15
+
+
+def test_what_happens_only_in_the_held_out_events_is_not_learned():
+    users, steps = np.divmod(np.arange(500), 10)
+    ads = np.where(steps < 8, np.random.default_rng(0).integers(100, size=500), 299)
+    events = pa.table(
+        {
+            "user_id": [f"person{n}" for n in users],
+            "ad_id": [f"a{n}" for n in ads],
+            "click": np.ones(500),
+            "time": 1.0 * steps,
+        }
+    )
+    found = evaluate(log_of(events), options=QUICK, keep_repeats=True)
+    assert (found["recall_at_50"], found["most_clicked_recall_at_50"], found["judged_users"]) == (0, 0, 50)
+    assert (found["calibrated"], found["calibration"]) == (False, None)

@@ -1,0 +1,21 @@
+import io
+
+import pytest
+
+from tests.towers.logs import log_of, taste_events
+from towers.clicks import Joiner, read_clicks
+from towers.progress import silent
+from towers.timeline import Timeline
+
+
+@pytest.mark.parametrize("period", [7, 100, 10_000])
+def test_events_come_back_as_a_stable_sort_gives_them(period):
+    events = taste_events(users=10)
+    joiner = Joiner(log_of(events, ads=250, part=64))
+    timeline = Timeline(joiner, read_clicks(joiner, silent), io.BytesIO(), period=period)
+    rows = sorted((row for row in events.to_pylist() if int(row["ad_id"][1:]) < 250), key=lambda row: row["time"])
+    expected = [(row["user_id"], int(row["ad_id"][1:]), row["click"]) for row in rows]
+    for _ in range(2):
+        parts = [zip(part.table["user_id"].to_pylist(), part.ads, part.clicked, strict=True) for part in timeline]
+        assert [row for part in parts for row in part] == expected
+    assert len(parts) >= len(events) // period // 2
