@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from app import __version__
-from app.http import catalog, health, lifecycle, serving
+from app.http import catalog, health, lifecycle, pages, serving
 from app.http.gate import Gate
 from app.http.problems import problem_response
 from app.service import Service
@@ -47,7 +47,7 @@ def create_application(service: Service) -> FastAPI:
     )
     application.state.service = service
     application.add_middleware(Gate, service=service)
-    for module in (serving, health, catalog, lifecycle):
+    for module in (serving, health, catalog, lifecycle, pages):
         application.include_router(module.router)
     return application
 

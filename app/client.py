@@ -1,0 +1,265 @@
+"""A typed client for the HTTP service. It imports no model code, so it loads in a moment."""
+
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
+from urllib.parse import quote
+
+import httpx
+from pydantic import BaseModel, ValidationError
+from pydantic_core import to_json
+
+from app import answers
+from app.http.problems import Problem
+
+__all__ = ["Client", "ServiceError"]
+
+Id = str | int
+Record = Mapping[str, Any]
+_Answer = TypeVar("_Answer", bound=BaseModel)
+
+
+class RequestOptions(TypedDict, total=False):
+    model: str | None
+    routing_key: Id | None
+    canary: bool | None
+
+
+class RetrieveOptions(RequestOptions, total=False):
+    vector: Iterable[float] | None
+    features: Mapping[str, float] | None
+    k: int
+    filter: Record | None
+    exclude: Iterable[Id] | None
+    plan: Literal["faiss", "exact"]
+    fields: Iterable[str] | None
+    bid_weight: float
+
+
+class RecommendOptions(RetrieveOptions, total=False):
+    candidates: int | None
+    ranker: str | None
+    per_advertiser: int | None
+    min_value: float | None
+
+
+class ExplainOptions(RecommendOptions, total=False):
+    route: Literal["retrieve", "recommend"] | None
+
+
+class ScoreOptions(RequestOptions, total=False):
+    ads: Iterable[Id] | None
+    rows: Iterable[Record] | None
+    ranker: str | None
+
+
+class CampaignOptions(TypedDict, total=False):
+    status: Literal["active", "paused"]
+    bid_multiplier: float
+
+
+class ScheduleOptions(TypedDict, total=False):
+    every_seconds: float | None
+    cron: str | None
+    timezone: str
+    paused: bool
+    train_cron: str | None
+
+
+class ServiceError(Exception):
+    """The service refused a call. `retry_after` is in seconds, and is set where trying again may help."""
+
+    def __init__(self, problem: Problem, retry_after: float | None = None) -> None:
+        super().__init__(problem, retry_after)
+        self.problem, self.retry_after = problem, retry_after
+        self.status, self.code, self.detail = problem.status, problem.code, problem.detail
+
+    def __str__(self) -> str:
+        return f"{self.status} {self.code}: {self.detail}"
+
+
+class Client:
+    """One method for each route. Threads may share a client, and it keeps its connections open until `close`.
+
+    `token` is the API token, or the admin token, which opens every route. NumPy arrays, tensors and datetimes may stand
+    in any body. A refusal raises `ServiceError`, a failure to connect raises httpx's own error, and nothing is retried.
+    `options` go to `httpx.Client`.
+    """
+
+    def __init__(
+        self, url: str = "http://127.0.0.1:8000", token: str | None = None, *, timeout: float = 30, **options: Any
+    ) -> None:
+        self._http = httpx.Client(base_url=url, timeout=timeout, **options)
+        self._http.headers["Content-Type"] = "application/json"
+        if token:
+            self._http.headers["Authorization"] = f"Bearer {token.strip()}"
+        self._while_loading = httpx.Timeout(timeout, read=None)  # a large generation takes minutes to load
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._http.close()
+
+    def retrieve(self, user: Record | None = None, **options: Unpack[RetrieveOptions]) -> answers.Retrieved:
+        """The best eligible ads by retrieval score."""
+        return self._call(answers.Retrieved, "POST", "/v1/retrieve", {"user": user, **options})
+
+    def recommend(self, user: Record | None = None, **options: Unpack[RecommendOptions]) -> answers.Recommended:
+        """The best eligible ads by bid times click probability."""
+        return self._call(answers.Recommended, "POST", "/v1/recommend", {"user": user, **options})
+
+    def score(self, user: Record | None = None, **options: Unpack[ScoreOptions]) -> answers.Scored:
+        """Click probabilities of `ads`, eligible or not, or of raw `rows`."""
+        return self._call(answers.Scored, "POST", "/v1/score", {"user": user, **options})
+
+    def explain(self, ad: Id, user: Record | None = None, **options: Unpack[ExplainOptions]) -> answers.Explained:
+        """Why an ad was, or was not, returned for a request."""
+        return self._call(answers.Explained, "POST", "/v1/explain", {"ad": ad, "user": user, **options})
+
+    def schema(self) -> answers.Fields:
+        return self._call(answers.Fields, "GET", "/v1/schema")
+
+    def health(self) -> dict[str, str]:
+        return self._send("GET", "/healthz").json()
+
+    def ready(self) -> answers.Ready:
+        return self._call(answers.Ready, "GET", "/readyz")
+
+    def metrics(self) -> str:
+        """In Prometheus's text format."""
+        return self._send("GET", "/metrics").text
+
+    def get_ad(self, id: Id) -> answers.StoredAd:
+        return self._call(answers.StoredAd, "GET", _path("ads", id))
+
+    def put_ad(self, id: Id, ad: Record) -> answers.StoredAd:
+        """Create the ad, or replace it whole."""
+        return self._call(answers.StoredAd, "PUT", _path("ads", id), ad)
+
+    def patch_ad(self, id: Id, changes: Record) -> answers.StoredAd:
+        """An absent key keeps its value, None clears it, and `fields` merges by key."""
+        return self._call(answers.StoredAd, "PATCH", _path("ads", id), changes)
+
+    def delete_ad(self, id: Id) -> answers.Deleted:
+        return self._call(answers.Deleted, "DELETE", _path("ads", id))
+
+    def change_ads(self, ads: Iterable[Record] = (), *, delete: Iterable[Id] = ()) -> answers.AdCounts:
+        """Merge and delete many ads, all or nothing."""
+        return self._call(answers.AdCounts, "POST", "/admin/ads", {"ads": ads, "delete": delete})
+
+    def get_campaign(self, id: Id) -> answers.StoredCampaign:
+        return self._call(answers.StoredCampaign, "GET", _path("campaigns", id))
+
+    def put_campaign(self, id: Id, **changes: Unpack[CampaignOptions]) -> answers.StoredCampaign:
+        """Pace or stop all of a campaign's ads. An absent option keeps its value."""
+        return self._call(answers.StoredCampaign, "PUT", _path("campaigns", id), changes)
+
+    def get_user(self, id: Id) -> dict[str, Any]:
+        """The stored profile and history, in the form of a request's `user`."""
+        return self._send("GET", _path("users", id)).json()
+
+    def put_user(self, id: Id, user: Record) -> dict[str, Any]:
+        return self._send("PUT", _path("users", id), user).json()
+
+    def delete_user(self, id: Id) -> answers.Deleted:
+        """Erase the user, and keep them out of later imports and training."""
+        return self._call(answers.Deleted, "DELETE", _path("users", id))
+
+    def rebuild(self, *, activate: bool = True, train: bool = False, force: bool = False) -> answers.Rebuild:
+        """Queue a rebuild. `wait_for_rebuild` gives its outcome."""
+        body = {"activate": activate, "train": train, "force": force}
+        return self._call(answers.Rebuild, "POST", "/admin/rebuilds", body)
+
+    def get_rebuild(self, id: str) -> answers.Rebuild:
+        return self._call(answers.Rebuild, "GET", _path("rebuilds", id))
+
+    def wait_for_rebuild(self, id: str, *, timeout: float | None = None) -> answers.Rebuild:
+        """The run once it has ended, in whichever `state`. After a `TimeoutError` it still goes on."""
+        started, pause = time.monotonic(), 0.05
+        while (run := self.get_rebuild(id)).state in ("queued", "running"):
+            if timeout is not None and time.monotonic() - started >= timeout:
+                raise TimeoutError(f"rebuild {id} is still {run.state} after {timeout:g} s")
+            time.sleep(pause)
+            pause = min(1.5 * pause, 1)
+        return run
+
+    def rebuilds(self) -> answers.Rebuilds:
+        """Newest first."""
+        return self._call(answers.Rebuilds, "GET", "/admin/rebuilds")
+
+    def generations(self) -> answers.Generations:
+        return self._call(answers.Generations, "GET", "/admin/generations")
+
+    def swap(self, generation: str, *, force: bool = False) -> answers.Activated:
+        """Returns once it serves, however long it takes to load. `force` takes one that failed its gates."""
+        body = {"generation": generation, "force": force}
+        return self._call(answers.Activated, "POST", "/admin/swap", body, loads=True)
+
+    def rollback(self) -> answers.Activated:
+        """Serve the previous generation, and pin its models, vectors and matrix."""
+        return self._call(answers.Activated, "POST", "/admin/rollback", loads=True)
+
+    def get_canary(self) -> answers.Canary:
+        return self._call(answers.Canary, "GET", "/admin/canary")
+
+    def put_canary(self, generation: str, share: float, *, force: bool = False) -> answers.Canary:
+        """Send a share of the requests, from 0 to 1, to a second generation."""
+        body = {"generation": generation, "share": share, "force": force}
+        return self._call(answers.Canary, "PUT", "/admin/canary", body, loads=True)
+
+    def delete_canary(self) -> answers.Canary:
+        return self._call(answers.Canary, "DELETE", "/admin/canary")
+
+    def get_schedule(self) -> answers.Schedule:
+        return self._call(answers.Schedule, "GET", "/admin/schedule")
+
+    def put_schedule(self, **changes: Unpack[ScheduleOptions]) -> answers.Schedule:
+        """An absent option keeps its value. An interval replaces a cron, and a cron an interval."""
+        return self._call(answers.Schedule, "PUT", "/admin/schedule", changes)
+
+    def _call(
+        self, answer: type[_Answer], method: str, path: str, body: Record | None = None, *, loads: bool = False
+    ) -> _Answer:
+        return answer.model_validate_json(self._send(method, path, body, loads=loads).content)
+
+    def _send(self, method: str, path: str, body: Record | None = None, *, loads: bool = False) -> httpx.Response:
+        content = None if body is None else to_json(body, fallback=_plain)
+        timeout = self._while_loading if loads else self._http.timeout
+        response = self._http.request(method, path, content=content, timeout=timeout)
+        if not response.is_success:
+            wait = response.headers.get("Retry-After", "")
+            raise ServiceError(_problem(response), float(wait) if wait.isdecimal() else None)
+        return response
+
+
+def _path(kind: str, id: Id) -> str:
+    # Dots are escaped too, or the ids `.` and `..` would be resolved as folders.
+    return f"/admin/{kind}/{quote(str(id), safe='').replace('.', '%2E')}"
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, Iterable):
+        return list(value)
+    raise TypeError(f"{type(value).__name__} cannot be sent as JSON")
+
+
+def _problem(response: httpx.Response) -> Problem:
+    """A proxy in front of the service fails in its own words, which become the detail."""
+    try:
+        return Problem.model_validate_json(response.content)
+    except ValidationError:
+        return Problem(
+            title=response.reason_phrase,
+            status=response.status_code,
+            code="unexpected_answer",
+            detail=response.text[:500] or response.reason_phrase,
+            request_id=response.headers.get("X-Request-Id", ""),
+        )
