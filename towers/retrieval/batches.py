@@ -20,7 +20,7 @@ HORIZON = 0.25  # targets reach this far ahead, as a share of the clicks so far
 MIN_HORIZON = 4
 NEGATIVES = 2048  # a catalogue up to this size gets the full softmax
 USER_DAMPING = 0.5  # a user with four times the clicks is drawn twice as often
-HALF_LIFE = 0.5  # of a click's chance of being drawn, as a share of the log
+HALF_LIFE = 1.0  # of a click's chance of being drawn, as a share of the log
 TREND_HALF_LIFE = 0.04
 TREND_SHRINK = 3.0  # clicks
 # What a request may lack is hidden from this share of the queries, so that the model has met the case.
