@@ -12,16 +12,20 @@ import torch
 from torch import Tensor
 
 from benchmarks.report import publish
+from benchmarks.retrieval.measure import RECALL_FLOOR, K
 from benchmarks.retrieval.workload import Workload
 from benchmarks.targeting_rules import CHUNK, make_rules, make_users
 from benchmarks.timing import median_seconds
 from index.files import staged_folder
 from index.rules import Targeting, passes
-from index.search import Hits, Plan, Queries, SearchIndex, build_index
+from index.search import Hits, Plan, Queries, SearchIndex
+from index.search.arrange import group_into_lists, read_vectors
+from index.search.tuning import tune
 from kernels.device import select_device
 from kernels.masks import full_mask
+from kernels.search.contents import Contents
+from kernels.search.inverted_list import build_inverted_list
 
-K = 1000
 BATCHES = {1: 32, 32: 4}  # users in a batch: batches to rotate through
 _CHECKED_RULES = 2_000
 _SCORE_TOLERANCE = 4e-3  # 1e-3 x |user| x |ad|
@@ -34,19 +38,19 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--device", default="auto")
     parser.add_argument("--ads", type=int, help="10,000,000 on a GPU and 1,000,000 on a CPU by default")
     parser.add_argument("--eligible", type=float, nargs="+", default=[0.3, 0.01, 0.0001], help="shares of the ads")
-    parser.add_argument("--folder", type=Path, help="keep the index and compiled rules here, and reuse what is there")
+    parser.add_argument("--folder", type=Path, help="keep the compiled rules here, and reuse what is there")
     parser.add_argument("--repeats", type=int, default=30)
     options = parser.parse_args(arguments)
     device = select_device(options.device)
     size = options.ads or (10_000_000 if device.type == "cuda" else 1_000_000)
     workload, rows = Workload(size, device), []
+    index = _build_index(workload)
     batches = {
         users: [(workload.queries(users, seed=seed), make_users(users, seed)) for seed in range(1, count + 1)]
         for users, count in BATCHES.items()
     }
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
-        index = SearchIndex.load(prepare_index(folder, workload), device)
         for eligible in options.eligible:
             targeting = Targeting.load(prepare_rules(folder, size, eligible), device)
             _check_rules(targeting, size, eligible, device)
@@ -57,12 +61,12 @@ def main(arguments: list[str]) -> None:
     publish("targeting", rows, device)
 
 
-def prepare_index(folder: Path, workload: Workload) -> Path:
-    path = folder / f"index-{workload.size}-{workload.device.type}"
-    if not path.exists():
-        with staged_folder(path) as staged:
-            build_index(staged, *workload.arrays(), workload.device, sample=workload.queries(256))
-    return path
+def _build_index(workload: Workload) -> SearchIndex:
+    """As `build_index` builds it, with no files. It is tuned without rules, as a generation's is."""
+    vectors, lists, order = group_into_lists(read_vectors(workload.vectors, workload.device))
+    postings = build_inverted_list(workload.indptr(), workload.features.view(-1), workload.columns, order)
+    contents = Contents(vectors, postings, lists)
+    return SearchIndex(contents, tune(SearchIndex(contents), workload.queries(96, seed=10**6), RECALL_FLOOR)[0])
 
 
 def prepare_rules(folder: Path, size: int, eligible: float) -> Path:

@@ -3,6 +3,7 @@
 import json
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -166,13 +167,22 @@ def _ranges(bounds: np.ndarray, atoms: np.ndarray, keys: np.ndarray, count: int)
     return distinct.astype(np.complex128), ranges
 
 
+@numba.njit(cache=True, nogil=True)
 def _postings(terms: np.ndarray, atoms: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
-    """Each term's atoms as words of 32, so that a term in most of a field's atoms costs 2 bits for each."""
-    cells = terms.astype(np.int64) << 32 | atoms
-    cells.sort()
-    bits = np.uint32(1) << (cells.astype(np.uint8) & 31)
-    cells >>= 5
-    starts = np.flatnonzero(np.concatenate([[True], cells[1:] != cells[:-1]])[: len(cells)])
-    cells = cells[starts]
-    postings = np.stack([(cells & (1 << 27) - 1).astype(np.uint32), np.bitwise_or.reduceat(bits, starts)], axis=1)
-    return np.searchsorted(cells, np.arange(count + 1) << 27), postings
+    """Each term's atoms as words of 32, so that a term in most of a field's atoms costs 2 bits for each.
+
+    A term's atoms arrive in order, so counting its words and then filling them needs no sort.
+    """
+    offsets, last_words = np.zeros(count + 1, np.int64), np.full(count, -1, np.int32)
+    for at, term in enumerate(terms):
+        offsets[term + 1] += last_words[term] != atoms[at] >> 5
+        last_words[term] = atoms[at] >> 5
+    for term in range(count):
+        offsets[term + 1] += offsets[term]
+        last_words[term] = -1
+    postings, ends = np.zeros((offsets[-1], 2), np.uint32), offsets.copy()
+    for at, term in enumerate(terms):
+        ends[term] += last_words[term] != atoms[at] >> 5
+        last_words[term] = postings[ends[term] - 1, 0] = atoms[at] >> 5
+        postings[ends[term] - 1, 1] |= 1 << (atoms[at] & 31)
+    return offsets, postings

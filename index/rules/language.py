@@ -37,8 +37,9 @@ def text_of(value: Any) -> str | None:
 
 def texts_of(value: Any) -> list[str]:
     """The spellings that a field's value offers to a test: none if it is missing, several if it is a list."""
-    elements = value if isinstance(value, list | tuple) else (value,)
-    return [text for text in map(text_of, elements) if text is not None]
+    if isinstance(value, (list, tuple)):
+        return [text for text in map(text_of, value) if text is not None]
+    return [] if (text := text_of(value)) is None else [text]
 
 
 def is_unicode(text: str) -> bool:

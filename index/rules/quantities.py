@@ -11,18 +11,18 @@ from towers.values import as_number
 
 Quantity = int | float
 
+FLOAT_EXACT = 2.0**53
 FEW = 64  # Python reads this many texts in the time that Arrow takes to start on them
 
 _CODE = re.compile(r"[-+]?0[0-9]")
 _WHOLE = re.compile(r"[-+]?[0-9]+")
-_FLOAT_EXACT = 2.0**53
 _PAIR_EXACT = 2.0**100  # below this, a float64 and its remainder hold any whole number
 
 
 def as_quantity(text: str) -> Quantity | None:
     """The number that `as_text` of a value spells, or None. A leading zero, as in "007", marks a code."""
     number = None if _CODE.match(text) else as_number(text)
-    if number is not None and _FLOAT_EXACT <= abs(number) < _PAIR_EXACT and _WHOLE.fullmatch(text):
+    if number is not None and FLOAT_EXACT <= abs(number) < _PAIR_EXACT and _WHOLE.fullmatch(text):
         return int(text)
     return number
 
@@ -39,7 +39,7 @@ def sort_keys(texts: pa.Array) -> np.ndarray:
         return np.array([_key_of(text) for text in texts.to_pylist()], np.complex128)
     codes = pc.match_substring_regex(texts, f"^{_CODE.pattern}").to_numpy(zero_copy_only=False)
     keys = np.where(codes, np.nan, number_column(texts)).astype(np.complex128)
-    large = np.flatnonzero(np.abs(keys.real) >= _FLOAT_EXACT)
+    large = np.flatnonzero(np.abs(keys.real) >= FLOAT_EXACT)
     keys[large] = [_key_of(text) for text in texts.take(large).to_pylist()]
     return keys
 

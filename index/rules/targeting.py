@@ -9,14 +9,12 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from index.names import Names
-from index.rules.atoms import FieldTests, Lookup, term_prefix
+from index.rules.atoms import FieldTests, Lookup
 from index.rules.compiler import compile_rules
-from index.rules.language import is_unicode, texts_of
-from index.rules.quantities import as_quantity, sort_key
+from index.rules.jobs import JobMaker
 from index.rules.records import RecordFile, write_records
 from kernels.masks import Programs, rule_masker
-from kernels.masks.programs import LANES, POSTINGS
+from kernels.masks.programs import LANES
 from towers.storage import read_document, write_document
 
 _KIND, _VERSION = "targeting", 1
@@ -39,11 +37,7 @@ class Targeting:
         self.fields = frozenset(field.name for field in lookup.fields)
         self._programs, self._lookup = programs, lookup
         self._masker = rule_masker(programs, device) if has_rules else None
-        self._tests = {field.name: (term_prefix(field.name), *field[1:]) for field in lookup.fields}
-        self._terms = Names(lookup.terms)
-        # Each bound, then the least key above it: the number of these up to a key is that key's rank.
-        self._edges = np.repeat(lookup.bounds, 2)
-        self._edges.imag[1::2] += 0.5
+        self._jobs = JobMaker(lookup)
 
     @classmethod
     def compile(cls, rules: pa.Array | pa.ChunkedArray, device: torch.device) -> Self:
@@ -83,28 +77,3 @@ class Targeting:
         if live.shape != shape or live.dtype != torch.int32:
             raise ValueError(f"the live mask must be int32 {shape}, not {live.dtype} {tuple(live.shape)}")
         return self._masker(self._jobs(users), len(users), live.contiguous())
-
-    def _jobs(self, users: Sequence[Mapping[str, Any]]) -> np.ndarray:
-        terms, askers, keys, spans = [], [], [], []
-        for number, user in enumerate(users):
-            for field, value in user.items():
-                if field not in self._tests or not (texts := set(texts_of(value))):
-                    continue
-                prefix, listed, required, first_range, end_range = self._tests[field]
-                if required:
-                    terms.append(prefix)
-                    askers.append(number)
-                for text in texts:
-                    if listed and is_unicode(text):
-                        terms.append(prefix + text)
-                        askers.append(number)
-                    if first_range < end_range and (quantity := as_quantity(text)) is not None:
-                        keys.append(sort_key(quantity))
-                        spans.append((number, first_range, end_range))
-        offset = self._lookup.term_offsets.item
-        found = zip(askers, self._terms.find(terms).tolist(), strict=True)
-        jobs = {(user, offset(term), offset(term + 1), POSTINGS) for user, term in found if term >= 0}
-        if keys:
-            ranks = self._edges.searchsorted(keys, side="right").tolist()
-            jobs.update((*span, rank) for span, rank in zip(spans, ranks, strict=True))
-        return np.array(list(jobs), np.int64).reshape(-1, 4)

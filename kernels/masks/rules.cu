@@ -6,10 +6,11 @@ typedef long long i64;
 
 constexpr u32 NEGATE = 1, FLIP = 2, PUSH = 4, POP = 8, IDLE = NEGATE, ALL = 0xffffffffu;
 constexpr int ATOM_SHIFT = 4, STACK = 16, LANES = 128;
-constexpr int STEPS_AHEAD = 4;  // loads that a thread has in flight
+constexpr int AHEAD = 4;  // loads that a thread has in flight
 constexpr int WORDS_AHEAD = 8;  // likewise; 8 words of a mask also fill a sector
 
 struct Job { i64 user, begin, end, rank; };
+struct FewJobs { Job jobs[32]; };  // come among the arguments when the pointer to the jobs is null, which spares a copy
 
 __device__ inline int lane() { return threadIdx.x & 31; }
 __device__ inline int grid_warp() { return blockIdx.x * (blockDim.x >> 5) + (threadIdx.x >> 5); }
@@ -17,21 +18,29 @@ __device__ inline int grid_warps() { return gridDim.x * (blockDim.x >> 5); }
 
 __device__ inline void mark(Job job, const uint2* postings, const int2* ranges, u32* marks, int warp, int warps) {
     if (job.rank < 0) {
-        for (i64 at = job.begin + 32 * warp + lane(); at < job.end; at += 32 * warps) {
-            uint2 posting = postings[at];
-            atomicOr(marks + posting.x, posting.y);
+        for (i64 first = job.begin + 32 * AHEAD * warp + lane(); first < job.end; first += 32 * AHEAD * warps) {
+            uint2 ahead[AHEAD];
+#pragma unroll
+            for (int i = 0; i < AHEAD; i++) ahead[i] = postings[min(first + 32 * i, job.end - 1)];
+#pragma unroll
+            for (int i = 0; i < AHEAD; i++)
+                if (first + 32 * i < job.end) atomicOr(marks + ahead[i].x, ahead[i].y);
         }
         return;
     }
-    for (i64 word = (job.begin >> 5) + warp; 32 * word < job.end; word += warps) {
-        i64 atom = 32 * word + lane();
-        bool met = false;
-        if (job.begin <= atom && atom < job.end) {
-            int2 range = ranges[atom];
-            met = range.x <= job.rank && job.rank <= range.y;
+    int begin = job.begin, end = job.end, rank = job.rank;
+    for (int first = (begin >> 5) + AHEAD * warp; begin < end && 32 * first < end; first += AHEAD * warps) {
+        int2 ahead[AHEAD];
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++) ahead[i] = ranges[min(32 * (first + i) + lane(), end - 1)];
+        u32 word = 0;
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++) {
+            int atom = 32 * (first + i) + lane();
+            u32 bits = __ballot_sync(ALL, begin <= atom && atom < end && ahead[i].x <= rank && rank <= ahead[i].y);
+            if (lane() == i) word = bits;
         }
-        u32 bits = __ballot_sync(ALL, met);
-        if (bits && lane() == 0) atomicOr(marks + word, bits);
+        if (word) atomicOr(marks + first + lane(), word);
     }
 }
 
@@ -50,13 +59,13 @@ __device__ inline void run(
     for (int group = warp; group < group_count; group += warps) {
         uint4 state = make_uint4(1, 1, 1, 1);
         const uint4* line = steps + 32 * groups[group] + lane();
-        for (int left = groups[group + 1] - groups[group]; left > 0; left -= STEPS_AHEAD, line += 32 * STEPS_AHEAD) {
-            uint4 ahead[STEPS_AHEAD];
+        for (int left = groups[group + 1] - groups[group]; left > 0; left -= AHEAD, line += 32 * AHEAD) {
+            uint4 ahead[AHEAD];
 #pragma unroll
-            for (int i = 0; i < STEPS_AHEAD; i++)
+            for (int i = 0; i < AHEAD; i++)
                 if (i < left) ahead[i] = __ldcs(line + 32 * i);  // read once: leave the caches to the marks
 #pragma unroll
-            for (int i = 0; i < STEPS_AHEAD; i++)
+            for (int i = 0; i < AHEAD; i++)
                 if (i < left) {
                     state.x = advance(state.x, ahead[i].x, marks);
                     state.y = advance(state.y, ahead[i].y, marks);
@@ -107,11 +116,11 @@ __device__ inline u32 transpose(u32 word) {
 
 // The grid is (jobs, blocks that share a job). `marks` starts at zero.
 extern "C" __global__ void mark_atoms(
-    const Job* jobs, const uint2* postings, const int2* ranges, u32* marks, int mark_words
+    const Job* jobs, const FewJobs few, const uint2* postings, const int2* ranges, u32* marks, int mark_words
 ) {
-    Job job = jobs[blockIdx.x];
-    int warps = blockDim.x >> 5;
-    mark(job, postings, ranges, marks + job.user * mark_words, blockIdx.y * warps + (threadIdx.x >> 5), gridDim.y * warps);
+    Job job = jobs ? jobs[blockIdx.x] : few.jobs[blockIdx.x];
+    int warps = blockDim.x >> 5, warp = blockIdx.y * warps + (threadIdx.x >> 5);
+    mark(job, postings, ranges, marks + job.user * mark_words, warp, gridDim.y * warps);
 }
 
 extern "C" __global__ void run_one(
@@ -150,14 +159,14 @@ extern "C" __global__ void run_many(
         u32 value = ALL, stack[STACK];
         int depth = 0, group = rule / LANES;
         const u32* line = steps + LANES * groups[group] + rule % LANES;
-        for (int left = groups[group + 1] - groups[group]; left > 0; left -= STEPS_AHEAD, line += LANES * STEPS_AHEAD) {
-            u32 ahead[STEPS_AHEAD], met[STEPS_AHEAD];
+        for (int left = groups[group + 1] - groups[group]; left > 0; left -= AHEAD, line += LANES * AHEAD) {
+            u32 ahead[AHEAD], met[AHEAD];
 #pragma unroll
-            for (int i = 0; i < STEPS_AHEAD; i++) ahead[i] = i < left ? __ldcs(line + LANES * i) : IDLE;
+            for (int i = 0; i < AHEAD; i++) ahead[i] = i < left ? __ldcs(line + LANES * i) : IDLE;
 #pragma unroll
-            for (int i = 0; i < STEPS_AHEAD; i++) met[i] = marks[ahead[i] >> ATOM_SHIFT];
+            for (int i = 0; i < AHEAD; i++) met[i] = marks[ahead[i] >> ATOM_SHIFT];
 #pragma unroll
-            for (int i = 0; i < STEPS_AHEAD; i++) {
+            for (int i = 0; i < AHEAD; i++) {
                 if (ahead[i] & POP) value &= stack[--depth];
                 if (ahead[i] & PUSH) stack[depth++] = value, value = ALL;
                 value &= ahead[i] & NEGATE ? ~met[i] : met[i];
@@ -190,17 +199,20 @@ extern "C" __global__ void mask_many(
 
 // Few rules cost less to run than to launch, so one block does all three passes for a user in shared memory.
 extern "C" __global__ void __launch_bounds__(1024) mask_few(
-    const Job* jobs, int job_count, const uint2* postings, const int2* ranges, int mark_words, const uint4* steps,
-    const i64* groups, int group_count, const u32* rule_of_row, const u32* live, int words, u32* masks
+    const Job* jobs, const FewJobs few, int job_count, const uint2* postings, const int2* ranges, int mark_words,
+    const uint4* steps, const i64* groups, int group_count, const u32* rule_of_row, const u32* live, int words,
+    u32* masks
 ) {
-    constexpr int WARPS_A_JOB = 2;
+    constexpr int WARPS_A_JOB = 4;
     extern __shared__ u32 marks[];
     u32* answers = marks + mark_words;
     int warp = threadIdx.x >> 5, warps = blockDim.x >> 5;
     for (int word = threadIdx.x; word < mark_words; word += blockDim.x) marks[word] = 0;
     __syncthreads();
-    for (int job = warp / WARPS_A_JOB; job < job_count; job += warps / WARPS_A_JOB)
-        if (jobs[job].user == blockIdx.x) mark(jobs[job], postings, ranges, marks, warp % WARPS_A_JOB, WARPS_A_JOB);
+    for (int at = warp / WARPS_A_JOB; at < job_count; at += warps / WARPS_A_JOB) {
+        Job job = jobs ? jobs[at] : few.jobs[at];
+        if (job.user == blockIdx.x) mark(job, postings, ranges, marks, warp % WARPS_A_JOB, WARPS_A_JOB);
+    }
     __syncthreads();
     run(marks, steps, groups, group_count, answers, warp, warps);
     __syncthreads();

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from benchmarks.targeting_rules import make_rules, make_users
-from index.rules import MAX_DEPTH, Targeting, check_rule, pieces
+from index.rules import MAX_DEPTH, Targeting, check_rule, jobs, pieces
 from index.rules.language import MAX_CLAUSES
 from kernels.search import threads
 from tests.index.rules.cases import BIG, compiled, meets, packed, random_rule, random_user, unpacked
@@ -42,10 +42,10 @@ def test_random_rules_agree_with_the_plain_evaluator(device, size, batch):
 
 @pytest.mark.parametrize("batch", [1, 7, 65])
 def test_many_rows_compiled_in_pieces(device, monkeypatch, batch):
-    monkeypatch.setattr(pieces, "PIECE", 301)
+    monkeypatch.setattr(pieces, "PIECE", 101)
     random = Random(batch)
     rules, users = [None, *(random_rule(random, 4) for _ in range(400))], [random_user(random) for _ in range(batch)]
-    rule_of = np.sort(np.random.default_rng(0).integers(len(rules), size=40_003))
+    rule_of = np.sort(np.random.default_rng(0).integers(len(rules), size=33_003))
     rule_of[::7] = rule_of[::7][::-1]
     texts = pa.array([rule and json.dumps(rule) for rule in rules]).take(rule_of)
     targeting = Targeting.compile(pa.chunked_array([texts[:5], texts[5:5], texts[5:]]), device)
@@ -110,13 +110,18 @@ def test_rules_at_the_limits(device, rule, padding):
     assert [answers(targeting, 1 + padding, [user], device)[0, 0] for user in users] == wanted
 
 
-def test_long_lists_on_both_sides(device):
+def test_long_lists_on_both_sides(device, monkeypatch):
+    monkeypatch.setattr(jobs, "_REMEMBERED_TERMS", 3_010)
     rules = [{"field": "postcode", "in": [f"{code:05}" for code in range(start, 30_000, 3)]} for start in range(3)]
     users = [
         {"postcode": code} for code in ("00004", 4, 29_999, [f"{code:05}" for code in range(0, 9_000, 3)], "\udc00")
     ]
     wanted = [[0, 1, 0], [0, 0, 0], [0, 0, 1], [1, 0, 0], [0, 0, 0]]
-    assert answers(compiled(rules, device), 3, users, device).tolist() == wanted
+    targeting = compiled(rules, device)
+    for _ in range(3):
+        assert answers(targeting, 3, users, device).tolist() == wanted
+        assert not answers(targeting, 3, [{"postcode": list(range(-20, 0))}], device).any()
+        assert len(targeting._jobs._remembered) <= 3_010
 
 
 @pytest.mark.parametrize("rules", [pa.array([], pa.string()), pa.chunked_array([], pa.string()), pa.nulls(40)])
