@@ -75,6 +75,7 @@ class FieldEmbeddings(nn.Module):
         super().__init__()
         self.slots = tuple(slot if isinstance(slot, Slot) else Slot(slot) for slot in slots)
         self.dim, self.summed = dim, summed
+        self.first_order = dim == 1  # tells training that each vector's first element goes straight to the logit
         self.tables = nn.ModuleList(_table(slot, dim) for slot in self.slots)
 
     def forward(self, user_ids: Tensor, user_numbers: Tensor, ad_ids: Tensor, ad_numbers: Tensor) -> Tensor:

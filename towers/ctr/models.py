@@ -72,6 +72,8 @@ class DCNv2(ClickModel):
         self.stacked = mlp(above)
         self.deep = mlp(hidden) if "parallel" in structure else None
         self.head = nn.Linear([width, *above][-1] + (0 if self.deep is None else [width, *hidden][-1]), 1)
+        if not above:
+            _start_linear(self.embeddings, self.head)
 
     def logits(self, user_ids: Tensor, user_numbers: Tensor, ad_ids: Tensor, ad_numbers: Tensor) -> Tensor:
         x0 = self.embeddings(user_ids, user_numbers, ad_ids, ad_numbers).flatten(1)
@@ -102,6 +104,7 @@ class DCN(ClickModel):
         self.cross = VectorCross(width, cross_layers)
         self.deep = perceptron(width, hidden, head=False, activation=activation, batch_norm=batch_norm, dropout=dropout)
         self.head = nn.Linear(width + (hidden[-1] if hidden else 0), 1)
+        _start_linear(self.embeddings, self.head)
 
     def logits(self, user_ids: Tensor, user_numbers: Tensor, ad_ids: Tensor, ad_numbers: Tensor) -> Tensor:
         x0 = self.embeddings(user_ids, user_numbers, ad_ids, ad_numbers).flatten(1)
@@ -149,6 +152,15 @@ class DeepFM(WideDeep):
     def explicit(self, first_order: Tensor, vectors: Tensor) -> Tensor:
         total = vectors.sum(1)
         return first_order + 0.5 * (total * total - (vectors * vectors).sum(1)).sum(1, keepdim=True)
+
+
+def _start_linear(embeddings: FieldEmbeddings, head: nn.Linear) -> None:
+    """Make a cross network start as logistic regression on each vector's first element.
+
+    From a random head it must first grow that path, and on a short log it overfits before it has.
+    """
+    head.weight.data[0, : len(embeddings.slots) * embeddings.dim : embeddings.dim] = 1
+    embeddings.first_order = True
 
 
 MODELS: dict[str, type[ClickModel]] = {"dcn": DCN, "dcnv2": DCNv2, "widedeep": WideDeep, "deepfm": DeepFM}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from towers.ctr.embeddings import FieldEmbeddings, Slot, count_columns, locate
 
-# Adagrad's rate and the prior's precision: for vectors, and for tables of width 1, which add to the logit directly.
+# Adagrad's rate and the prior's precision: for vectors, and for first-order weights, which add to the logit.
 # The rate is divided by the root of the number of fields, whose steps add up: at a flat 0.1, DeepFM lost 0.02 AUC on
 # Criteo's 52 slots. Chosen on validation rows of Criteo, Avazu and MovieLens.
 _VECTORS = (0.3, 30.0)
@@ -70,11 +70,13 @@ class SparseTable(nn.Module):
 
     def __init__(self, embeddings: FieldEmbeddings, rows: Rows, regularization: float) -> None:
         super().__init__()
-        self.rows, self.summed = rows, embeddings.summed
-        rate, prior = _VECTORS if embeddings.dim > 1 else _WEIGHTS
-        self._rate, self._prior = rate / len(rows.sizes) ** 0.5, prior * regularization
+        self.rows, self.summed, self._regularization = rows, embeddings.summed, regularization
+        # Columns that learn together: a first-order weight, the rest of a vector, or both.
+        direct = int(embeddings.first_order)
+        groups = [(slice(0, direct), *_WEIGHTS), (slice(direct, embeddings.dim), *_VECTORS)]
+        self._groups = [group for group in groups if group[0].stop > group[0].start]
         self.register_buffer("weight", torch.cat([weight.detach() for weight in embeddings.parameters()]))
-        self.register_buffer("squares", torch.full([len(self.weight)], _FIRST_SQUARES))
+        self.register_buffer("squares", torch.full([len(self._groups), len(self.weight)], _FIRST_SQUARES))
         for parameter, part in zip(embeddings.parameters(), self.weight.split(rows.sizes), strict=True):
             parameter.data = part  # so that the tables are not held twice
         self._used: list[tuple[Tensor, Tensor, Tensor]] = []
@@ -99,14 +101,18 @@ class SparseTable(nn.Module):
     @torch.no_grad()
     def step(self, pace: float) -> None:
         """Update the rows that were used, from the gradient of the batch's summed loss."""
+        pace /= len(self.rows.sizes) ** 0.5
         for touched, times, table in self._used:
-            if table.grad is not None:
-                squares = self.squares[touched] + table.grad.square().mean(1)
-                self.squares[touched] = squares
-                rates = (self._rate * pace * squares.rsqrt())[:, None]
-                share = (times / torch.maximum(times, self.rows.counts[touched]))[:, None]
+            if table.grad is None:
+                continue
+            pull = (self._regularization * times / torch.maximum(times, self.rows.counts[touched]))[:, None]
+            for squares, (columns, rate, prior) in zip(self.squares, self._groups, strict=True):
+                gradient = table.grad[:, columns]
+                squares[touched] = summed = squares[touched] + gradient.square().mean(1)
+                rates = (rate * pace * summed.rsqrt())[:, None]
                 # Dividing, unlike a gradient step on the prior, cannot overshoot zero.
-                self.weight[touched] = (table - rates * table.grad) / (1 + rates * self._prior * share)
+                table[:, columns].sub_(rates * gradient).div_(1 + rates * prior * pull)
+            self.weight[touched] = table
         self._used.clear()
 
     def write_to(self, embeddings: FieldEmbeddings) -> None:
