@@ -4,8 +4,9 @@ import argparse
 import dataclasses
 import resource
 import statistics
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,18 @@ import scipy.sparse
 import torch
 
 from benchmarks.report import publish
+from benchmarks.timing import median_seconds
 from kernels.device import select_device
-from towers.clicks import Joiner
+from towers.clicks import Joiner, read_clicks
 from towers.columns import conform
 from towers.holdout import Holdout
 from towers.inference import infer_schema
 from towers.log import Log
 from towers.progress import silent
+from towers.retrieval import RetrievalModel
 from towers.retrieval.fitting import fit_retrieval
 from towers.retrieval.quality import Scorer
+from towers.schema import User
 from towers.tables import read_table
 from towers.training import TrainingOptions, train
 
@@ -67,16 +71,41 @@ def read_log(folder: Path) -> Log:
 
 
 def _cost(log: Log, device: torch.device) -> dict[str, Any]:
+    """The peak is that of the process, which holds the whole log too: name the smaller logs first."""
     started, used = time.perf_counter(), time.process_time()
-    report = train(log, device=device).report
+    trained = train(log, device=device)
     return {
-        "events": report["events"],
-        "ads": report["ads"],
+        "events": trained.report["events"],
+        "ads": trained.report["ads"],
         "threads": torch.get_num_threads(),
         "seconds": time.perf_counter() - started,
         "cpu seconds": time.process_time() - used,
-        "peak GiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20,
+        "peak GiB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20),
+        **{f"{name}, µs": 1e6 * seconds for name, seconds in _embedding_times(log, trained.retrieval).items()},
     }
+
+
+def _embedding_times(log: Log, model: RetrievalModel) -> dict[str, float]:
+    """One call each, rotating through the hundred users with the most clicks."""
+    joiner = Joiner(log)
+    clicks = read_clicks(joiner, silent)
+    busiest = np.argsort(-np.diff(clicks.offsets))[:100]
+    profiles = joiner.user_columns(clicks.columns.take(clicks.offsets[busiest])).to_pylist()
+
+    def embed(length: int) -> Callable[[int], object]:
+        rows = [np.arange(*clicks.offsets[user : user + 2])[-length:] for user in busiest]
+        users = [
+            User(profile, joiner.ads[model.ad_id].take(clicks.ads[own]).to_pylist(), clicks.times[own].tolist())
+            for profile, own in zip(profiles, rows, strict=True)
+        ]
+        return lambda step: model.embed_users([users[step % len(users)]])
+
+    calls = {
+        "user with 50 clicks": embed(50),
+        "with up to 1,000": embed(1000),
+        "ad": lambda step: model.embed_ads(joiner.ads.slice(step % len(joiner.ads), 1)),
+    }
+    return median_seconds(calls, torch.device("cpu"), repeats=600)
 
 
 def _compare(

@@ -18,7 +18,7 @@ class Timeline:
     def __init__(self, joiner: Joiner, clicks: Clicks, file: IO[bytes], *, period: int = _EVENTS_AT_ONCE) -> None:
         periods = -(-clicks.counts["events"] // period)
         edges = np.quantile(clicks.times, np.arange(1, periods) / periods, method="lower")
-        self._file = file
+        self._file, self._longest_run = file, 3 * period
         self._periods: list[list[tuple[int, int]]] = [[] for _ in range(periods)]  # where each piece lies in the file
         for events in joiner.events():
             own = joiner.own_columns(events.table)
@@ -33,11 +33,22 @@ class Timeline:
 
     def __iter__(self) -> Iterator[Events]:
         first = 0
-        for pieces in filter(None, self._periods):
-            table = pa.concat_tables([self._read(*piece) for piece in pieces], promote_options="default")
+        for tables in self._runs():
+            table = pa.concat_tables(tables, promote_options="default")
             table = table.take(np.argsort(table[_KEYS[2]].to_numpy(), kind="stable"))
             yield Events(table, first, *(table[name].to_numpy() for name in _KEYS))
             first += len(table)
+
+    def _runs(self) -> Iterator[list[pa.Table]]:
+        """A period far too large, as when times are dates, comes in several runs, whose times may overlap."""
+        for pieces in self._periods:
+            tables, rows = [], 0
+            for piece in pieces:
+                tables.append(self._read(*piece))
+                rows += len(tables[-1])
+                if rows >= self._longest_run or piece is pieces[-1]:
+                    yield tables
+                    tables, rows = [], 0
 
     def _write(self, table: pa.Table) -> tuple[int, int]:
         sink = pa.BufferOutputStream()

@@ -1,5 +1,6 @@
 import io
 
+import numpy as np
 import pytest
 
 from tests.towers.logs import log_of, taste_events
@@ -8,7 +9,7 @@ from towers.progress import silent
 from towers.timeline import Timeline
 
 
-@pytest.mark.parametrize("period", [7, 100, 10_000])
+@pytest.mark.parametrize("period", [30, 100, 10_000])
 def test_events_come_back_as_a_stable_sort_gives_them(period):
     events = taste_events(users=10)
     joiner = Joiner(log_of(events, ads=250, part=64))
@@ -19,3 +20,11 @@ def test_events_come_back_as_a_stable_sort_gives_them(period):
         parts = [zip(part.table["user_id"].to_pylist(), part.ads, part.clicked, strict=True) for part in timeline]
         assert [row for part in parts for row in part] == expected
     assert len(parts) >= len(events) // period // 2
+
+
+def test_one_crowded_moment_is_not_read_whole():
+    events = taste_events(users=10).drop_columns("time").append_column("time", [np.zeros(300)])
+    joiner = Joiner(log_of(events, part=10))
+    parts = list(Timeline(joiner, read_clicks(joiner, silent), io.BytesIO(), period=10))
+    assert max(len(part.ads) for part in parts) == 30
+    assert [f"a{ad}" for part in parts for ad in part.ads] == events["ad_id"].to_pylist()

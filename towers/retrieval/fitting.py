@@ -39,7 +39,7 @@ def fit_retrieval(
     )
     examples, random = Examples(joiner, clicks, inputs, matrix, links), np.random.default_rng(options.seed)
     users, ends = hold_out(clicks, random)
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(options.seed)
         sampler, learner = Sampler(examples, ends, random), Learner(inputs, len(clicks.ads), options, device)
         shares, trend = sampler.popularity()
