@@ -7,6 +7,7 @@ BENCHMARKS = {
     "ctr": "the DPIFrame executor beside eager PyTorch and torch.compile",
     "retrieval": "HitMatch and both plans beside cuSPARSE, PyTorch, Faiss and SciPy",
     "quality": "the trained models beside popularity, EASE and logistic regression",
+    "service": "the whole service over HTTP, beside an empty route and a plain peer",
 }
 HEADLINE = ("retrieval", "ctr")
 

@@ -1,0 +1,49 @@
+"""The service over loopback HTTP, beside an empty route and beside the same job written plainly."""
+
+import argparse
+import multiprocessing
+import os
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from benchmarks.report import publish
+from benchmarks.service import parts, workload
+from kernels.device import select_device
+
+_ON_VECTORS = {"retrieve", "changes"}
+
+
+def main(arguments: list[str]) -> None:
+    from benchmarks.service.peer import prepare_peer  # not above, since that module also runs as a program
+
+    parser = argparse.ArgumentParser(prog="python -m benchmarks service", description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["recommend"], help=", ".join(parts.PARTS))
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--ads", type=int, help="1,000,000 by default, and 100,000 for recommendations on a CPU")
+    parser.add_argument("--seconds", type=float, default=5, help="of each load")
+    parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 4])
+    parser.add_argument("--folder", type=Path, help="keep the workspaces here, and reuse what is there")
+    parser.add_argument("--prepare", action="store_true", help="make the workspaces, and measure nothing")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.parts) - parts.PARTS.keys():
+        parser.error(f"there is no part {min(unknown)}")
+    generators = max(1, len(os.sched_getaffinity(0)) // 4)
+    forked = multiprocessing.get_context("fork")
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(generators, forked) as pool:
+        pool.submit(int).result()  # forks now, before there is a thread or a CUDA context
+        device, folder = select_device(options.device), options.folder or Path(scratch)
+        market_size = options.ads or (1_000_000 if device.type == "cuda" else 100_000)
+        market, vectors = folder / f"market-{market_size}", folder / f"vectors-{options.ads or 1_000_000}"
+        if set(options.parts) - _ON_VECTORS and not (market / "peer-matrix.npz").exists():
+            workload.prepare_market(market, market_size, device)
+            prepare_peer(market, market_size)
+        if set(options.parts) & _ON_VECTORS and not (vectors / "steps.json").exists():
+            workload.prepare_vectors(vectors, options.ads or 1_000_000, device)
+        bench = parts.Bench(market, vectors, device, options.seconds, options.workers, pool, generators)
+        for name in () if options.prepare else options.parts:
+            rows = []
+            try:
+                rows += parts.PARTS[name](bench)
+            finally:
+                publish(f"service-{name}", rows, device)

@@ -1,0 +1,81 @@
+"""The servers under measurement, each a process on loopback."""
+
+import contextlib
+import os
+import secrets
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import httpx
+import psutil
+import torch
+
+
+class Server:
+    def __init__(self, process: subprocess.Popen[bytes], port: int, client: httpx.Client) -> None:
+        self.port, self._process, self._client, self._started = port, process, client, time.monotonic()
+
+    def wait(self) -> float:
+        """Seconds from its start until it is ready."""
+        while self._process.poll() is None:
+            with contextlib.suppress(httpx.TransportError):
+                if self._client.get("/readyz").is_success:
+                    return time.monotonic() - self._started
+            time.sleep(0.05)
+        raise RuntimeError(f"{self._process.args!r} ended")
+
+    def call(self, method: str, path: str, body: bytes | None = None) -> Any:
+        response = self._client.request(method, path, content=body, headers={"Content-Type": "application/json"})
+        if not response.is_success:
+            raise RuntimeError(f"{method} {path}: {response.text}")
+        return response.json()
+
+    def rebuild(self, body: bytes = b"{}") -> str:
+        run = self.call("POST", "/admin/rebuilds", body)
+        while not run["finished_at"]:
+            time.sleep(0.5)
+            run = self.call("GET", f"/admin/rebuilds/{run['id']}")
+        if run["state"] != "succeeded":
+            raise RuntimeError(f"the rebuild {run['state']}: {run['error']}")
+        return run["generation"]
+
+    def host_mib(self) -> float:
+        return psutil.Process(self._process.pid).memory_info().rss / 2**20
+
+    def metric(self, name: str) -> float:
+        lines = self._client.get("/metrics").text.splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"adframe_{name}"))
+
+
+@contextlib.contextmanager
+def _running(*arguments: object) -> Iterator[Server]:
+    """`{port}` among the arguments is a free port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    token = secrets.token_hex()
+    variables = {**os.environ, "ADFRAME_ADMIN_TOKEN": token, "ADFRAME_SCHEDULE__PAUSED": "true"}
+    command = [sys.executable, "-m", *(str(port if argument == "{port}" else argument) for argument in arguments)]
+    headers = {"Authorization": f"Bearer {token}"}
+    with (
+        subprocess.Popen(command, env=variables) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=300, trust_env=False) as client,
+    ):
+        try:
+            yield Server(process, port, client)
+        finally:
+            client.close()
+            process.terminate()
+
+
+def adframe(root: Path, device: torch.device, workers: int = 1) -> contextlib.AbstractContextManager[Server]:
+    return _running("app", "serve", root, "--port", "{port}", "--device", device, "--workers", workers)
+
+
+def peer(*root_and_device: object) -> contextlib.AbstractContextManager[Server]:
+    """With no arguments, it has only the empty route."""
+    return _running("benchmarks.service.peer", "{port}", *root_and_device)
