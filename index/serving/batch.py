@@ -103,6 +103,7 @@ class _Batch:
         self._tally.lap("search")
         ctr = self._rank(view, found, list(group))
         all_places, all_scores = found.places.cpu().numpy(), found.scores.cpu().numpy()
+        plans = found.base.plans
         self._tally.lap("rank" if ctr else "search")
         for query, (number, request) in enumerate(group.items()):
             count = np.count_nonzero(all_places[query] >= 0)
@@ -117,7 +118,7 @@ class _Batch:
             else:
                 listed = zip(view.column("id", places), scores.tolist(), strict=True)
                 body = {"ads": _with_fields(view, request, places, [{"id": i, "score": s} for i, s in listed])}
-            self._finish(number, {"plan": found.plans[query], **body})
+            self._finish(number, {"plan": plans[query], **body})
         self._tally.lap("respond")
 
     def _rank(self, view: View, found: Found, numbers: Sequence[int]) -> dict[int, np.ndarray]:

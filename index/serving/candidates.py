@@ -21,7 +21,7 @@ class Found:
 
     places: torch.Tensor
     scores: torch.Tensor
-    plans: Sequence[str]
+    base: Hits  # of the generation's own ads, which say which plan ran
 
 
 class View:
@@ -47,11 +47,11 @@ class View:
             wanted = max(1, min(k, len(segment.roster)))
             hits.append(segment.index.search(batch, wanted, plan="exact" if hits else plan, mask=mask, boost=boost))
         if len(hits) == 1:
-            return Found(hits[0].rows, hits[0].scores, hits[0].plans)
+            return Found(hits[0].rows, hits[0].scores, hits[0])
         scores, order = torch.cat([hit.scores for hit in hits], 1).sort(dim=1, descending=True, stable=True)
         places = torch.cat([hit.rows + start for hit, start in zip(hits, self.starts, strict=False)], 1)
         scores = scores[:, :k]
-        return Found(places.gather(1, order[:, :k]).masked_fill_(scores.isneginf(), -1), scores, hits[0].plans)
+        return Found(places.gather(1, order[:, :k]).masked_fill_(scores.isneginf(), -1), scores, hits[0])
 
     def encoded(self, ranker: str, places: torch.Tensor) -> Encoded:
         """The ranker's inputs for these ads, gathered on the device. Place -1 gets some ad's."""

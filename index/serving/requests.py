@@ -1,11 +1,13 @@
 """The questions that a generation answers, with their limits. The HTTP routes take these as their bodies."""
 
 from collections.abc import Callable
+from datetime import datetime
+from operator import itemgetter
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
 
-from index.ads import MAX_DIM, MAX_FEATURES, MAX_MAGNITUDE, check_id, check_time, check_values, show
+from index.ads import MAX_DIM, MAX_FEATURES, MAX_ID_LENGTH, MAX_MAGNITUDE, check_id, check_time, check_values, show
 from index.rules import check_rule
 from towers.errors import InputError
 
@@ -13,6 +15,7 @@ MAX_K = 10_000
 MAX_EXCLUDED = 100_000
 MAX_HISTORY = 10_000
 DEFAULT_CANDIDATES = 1_000
+_AD_AND_TIME = itemgetter("ad", "time")
 
 
 class SentUser(NamedTuple):
@@ -29,13 +32,29 @@ def check_user(value: Any, place: str = "user") -> SentUser:
     entries = [] if entries is None else entries
     if not isinstance(entries, list) or len(entries) > MAX_HISTORY:
         raise InputError(f"{place}.history must be a list of at most {MAX_HISTORY} entries, not {show(entries)}")
+    return SentUser(check_values(fields, place), *(_usual_history(entries) or _any_history(entries, place)))
+
+
+def _usual_history(entries: list[Any]) -> tuple[list[str], list[float | None]] | None:
+    """Text ids with times that end in Z, which take a quarter of the time when read a column at once."""
+    try:
+        ads, times = zip(*map(_AD_AND_TIME, entries), strict=True)
+        plain = sum(map(len, entries)) == 2 * len(ads) and all(ads) and max(map(len, ads)) <= MAX_ID_LENGTH
+        if plain and "\0" not in "".join(ads) and "\n".join([*times, ""]).count("Z\n") == len(times):
+            return list(ads), list(map(datetime.timestamp, map(datetime.fromisoformat, times)))
+    except (TypeError, KeyError, ValueError):
+        pass
+    return None
+
+
+def _any_history(entries: list[Any], place: str) -> tuple[list[str], list[float | None]]:
     history, times = [], []
     for number, entry in enumerate(entries):
         if not isinstance(entry, dict) or len(entry) != 1 + ("time" in entry) or "ad" not in entry:
             raise InputError(f'{place}.history[{number}] must be {{"ad": ID}}, with "time" if known, not {show(entry)}')
         history.append(check_id(entry["ad"], f"{place}.history[{number}].ad"))
         times.append(check_time(entry["time"], f"{place}.history[{number}].time") if "time" in entry else None)
-    return SentUser(check_values(fields, place), history, times)
+    return history, times
 
 
 def _checked(check: Callable[[Any], Any], schema: dict[str, Any]) -> tuple[Any, ...]:

@@ -34,7 +34,9 @@ def import_ads(
     """Merge a file into the catalogue, all or nothing. It is read and checked before other writers have to wait."""
     seen: set[str] = set()
     changes: list[Change] = []
-    for part in chunks(read_ads(read_records(source, workspace.config.read), workspace.schema, seen, warn), _ROWS):
+    for part in chunks(
+        read_ads(read_records(source, workspace.config.read, note=warn), workspace.schema, seen, warn), _ROWS
+    ):
         changes += part
         progress("reading ads", len(changes), 0)
     if prune and not seen:

@@ -13,6 +13,7 @@ from towers.columns import conform
 from towers.errors import InputError
 from towers.log import Log
 from towers.tables import read_batches
+from towers.tables.places import notes_of
 
 
 def read_conformed(
@@ -22,6 +23,8 @@ def read_conformed(
     schema, options, place = workspace.schema, workspace.config.read, workspace.locate(source)
     erased = pa.array(erased_ids(workspace.database), pa.string())
     for batch in read_batches(place, options):
+        for note in notes_of(batch):
+            warn(note)
         table = conform(batch, schema, source=place, options=options, warn=warn)
         for name in required:
             if name and name not in table.column_names:
@@ -43,6 +46,7 @@ def load_log(
 ) -> Log:
     """The catalogue's ads and users, with the events from `since` up to, not including, `until`."""
     schema = workspace.schema
+    read_events(workspace, warn)  # so that a workspace with none says so first
     if schema.time is None and (since, until) != (None, None):
         raise InputError("--since and --until need a time column: name it as columns.time in adframe.toml")
 

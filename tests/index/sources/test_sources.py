@@ -67,7 +67,8 @@ def test_a_flat_table_gives_the_ads_that_json_gives(tmp_path):
     write_lines(tmp_path / "ads.jsonl", [{"id": "01", "fields": {"brand": "NA"}, **record}])
     quoted = json.dumps(rule).replace('"', '""')
     (tmp_path / "ads.csv").write_text(
-        f'ID,brand,Advertiser,Bid,Status,Ends At,targeting,vector,features\n01,NA,007,0.5,Paused,2027-01-31,"{quoted}",1|-2.5,x|y\n'
+        "ID,brand,Advertiser,Bid,Status,Ends At,targeting,vector,features\n"
+        f'01,NA,007,0.5,Paused,2027-01-31,"{quoted}",1|-2.5,x|y\n'
     )
     pq.write_table(
         pa.Table.from_pylist([{"id": "01", "brand": "NA", **record, "targeting": json.dumps(rule)}]),
