@@ -14,7 +14,7 @@ export function confirmChange({ title, text, controls = [], verb, risky = false,
   const buttons = h("fieldset.buttons", cancel, h(risky ? "button.danger" : "button.primary", verb));
   const form = h("form", h("h2", title), text && h("p", text), controls, error, buttons);
   const dialog = h("dialog", { ariaLabel: title, onclose: () => dialog.remove() }, form);
-  dialog.oncancel = (event) => buttons.disabled && event.preventDefault();
+  dialog.addEventListener("cancel", (event) => buttons.disabled && event.preventDefault());
   form.onsubmit = async (event) => {
     event.preventDefault();
     if (buttons.disabled) return;

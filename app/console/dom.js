@@ -53,9 +53,9 @@ export function facts(pairs) {
   return h("dl.facts", pairs.filter(([, value]) => value != null).map(([name, value]) => [h("dt", name), h("dd", value)]));
 }
 
-/** One bar for each `[name, value]`, on a common scale. */
-export function bars(pairs, format) {
-  const longest = Math.max(...pairs.map(([, value]) => Math.abs(value))) || 1;
+/** One bar for each `[name, value]`, on the scale of the longest among `peers`. */
+export function bars(pairs, format, peers = pairs) {
+  const longest = Math.max(...peers.map(([, value]) => Math.abs(value))) || 1;
   const rows = pairs.map(([name, value]) => {
     const bar = h(value < 0 ? "i.negative" : "i");
     bar.style.width = `${(100 * Math.abs(value)) / longest}%`;

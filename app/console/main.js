@@ -9,8 +9,10 @@ import { offerCanary, useSchema } from "./request.js";
 import { showTraffic } from "./traffic.js";
 
 const POLL_SECONDS = 2;
+const IDLE_HISTORY_SECONDS = 10; // the history of rebuilds can be long, so it is read less often while none runs
 let timer;
 let polls = 0;
+let historyDue = 0;
 let described = null; // the generation whose schema the playground has
 
 const showHealth = whenChanged((text, tone, device, backends = {}) => {
@@ -23,10 +25,9 @@ async function refresh() {
   clearTimeout(timer);
   if (document.hidden || !session.token()) return;
   const turn = ++polls;
-  const results = await Promise.allSettled(
-    ["admin/generations", "admin/rebuilds", "admin/schedule", "readyz", "metrics"].map(get),
-  );
-  const [listing, runs, schedule, ready, metrics] = results.map((result) => result.value);
+  const history = Date.now() >= historyDue ? ["admin/rebuilds"] : [];
+  const results = await Promise.allSettled(["readyz", "metrics", "admin/generations", "admin/schedule", ...history].map(get));
+  const [ready, metrics, listing, schedule, runs] = results.map((result) => result.value);
   const stale = listing && listing.active !== described;
   const schema = stale ? await get("v1/schema").catch(() => null) : null;
   if (turn !== polls) return;
@@ -38,13 +39,16 @@ async function refresh() {
   byId("console").hidden = false;
   say(byId("outage"), problem && `${problem.message} What is shown may be out of date; the console keeps trying.`);
   if (ready) showHealth("ready", "good", ready.device, ready.backends);
-  else showHealth(results[3].reason.status ? "not ready" : "unreachable", "bad");
+  else showHealth(results[0].reason.status ? "not ready" : "unreachable", "bad");
   if (metrics) showTraffic(metrics, ready);
   if (listing) {
     showGenerations(listing);
     offerCanary(Boolean(listing.canary));
   }
-  if (runs) showRuns(runs.rebuilds);
+  if (runs) {
+    showRuns(runs.rebuilds);
+    if (runs.rebuilds.every((run) => run.finished_at)) historyDue = Date.now() + 1000 * IDLE_HISTORY_SECONDS;
+  }
   if (schedule) showSchedule(schedule);
   if (schema) {
     useSchema(schema);
@@ -75,7 +79,10 @@ byId("sign-out").onclick = () => {
   location.reload();
 };
 byId("rebuild").onclick = rebuild;
-document.addEventListener("changed", refresh);
+document.addEventListener("changed", () => {
+  historyDue = 0;
+  refresh();
+});
 document.addEventListener("visibilitychange", refresh);
 startPlayground();
 if (session.token()) refresh();

@@ -31,7 +31,8 @@ export function linePlot(frame, legend, lines, format, leastTop) {
       const label = !ago ? "now" : ago % 60 ? `${ago} s ago` : `${ago / 60} min ago`;
       return svg("text", { x: x(now - ago), y: height - 7, "text-anchor": anchor }, label);
     });
-    const paths = lines.toReversed().map(({ key, tone }) => svg("path", { class: tone, d: outline(points, key, x, y) }));
+    const drawn = lines.filter(({ key }, place) => place === 0 || points.some((point) => point[key] > 0));
+    const paths = drawn.toReversed().map(({ key, tone }) => svg("path", { class: tone, d: outline(points, key, x, y) }));
     const cursor = pointer !== null && read && svg("line", { x1: x(read.time), x2: x(read.time), y1: y(0), y2: y(top) });
     fill(frame, svg("svg", { width, height, "aria-hidden": true }, grid, times, cursor, paths));
     fill(legend, lines.map(({ key, label, tone }) => h(`li.${tone}`, `${label} `, h("b", format(read?.[key])))));

@@ -1,2 +1,2 @@
 // Swagger UI would otherwise send this server's address to validator.swagger.io.
-SwaggerUIBundle({ url: "openapi.json", dom_id: "#swagger", validatorUrl: null, deepLinking: true });
+window.ui = SwaggerUIBundle({ url: "openapi.json", dom_id: "#swagger", validatorUrl: null, deepLinking: true });
