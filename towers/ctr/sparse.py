@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from towers.ctr.embeddings import FieldEmbeddings, Slot, count_columns, locate
 
-# Adagrad's rate and the prior's precision: for vectors, and for first-order weights, which add to the logit.
-# The rate is divided by the root of the number of fields, whose steps add up: at a flat 0.1, DeepFM lost 0.02 AUC on
-# Criteo's 52 slots. Chosen on validation rows of Criteo, Avazu and MovieLens.
-_VECTORS = (0.3, 30.0)
-_WEIGHTS = (0.5, 10.0)
+# Adagrad's rates fall with the number of fields, whose steps add up in the logit: at a flat 0.1, DeepFM lost 0.02 AUC
+# on Criteo's 52 slots. These and the priors' precisions were chosen on validation rows of Criteo, Avazu and MovieLens.
+_WEIGHT_RATE, _WEIGHT_PRIOR = 0.5, 10.0  # of a first-order weight; over the root of the number of fields
+_VECTOR_RATE, _VECTOR_PRIOR = 1.1, 30.0  # over the number of fields, since vectors meet in pairs
+_FASTEST_VECTOR_RATE = 0.15
 _FIRST_SQUARES = 1.0  # Adagrad starts from here, so that a value's first rows move it in proportion to their gradient
 
 
@@ -72,8 +72,11 @@ class SparseTable(nn.Module):
         super().__init__()
         self.rows, self.summed, self._regularization = rows, embeddings.summed, regularization
         # Columns that learn together: a first-order weight, the rest of a vector, or both.
-        direct = int(embeddings.first_order)
-        groups = [(slice(0, direct), *_WEIGHTS), (slice(direct, embeddings.dim), *_VECTORS)]
+        direct, fields = int(embeddings.first_order), len(rows.sizes)
+        groups = [
+            (slice(0, direct), _WEIGHT_RATE / fields**0.5, _WEIGHT_PRIOR),
+            (slice(direct, embeddings.dim), min(_VECTOR_RATE / fields, _FASTEST_VECTOR_RATE), _VECTOR_PRIOR),
+        ]
         self._groups = [group for group in groups if group[0].stop > group[0].start]
         self.register_buffer("weight", torch.cat([weight.detach() for weight in embeddings.parameters()]))
         self.register_buffer("squares", torch.full([len(self._groups), len(self.weight)], _FIRST_SQUARES))
@@ -101,7 +104,6 @@ class SparseTable(nn.Module):
     @torch.no_grad()
     def step(self, pace: float) -> None:
         """Update the rows that were used, from the gradient of the batch's summed loss."""
-        pace /= len(self.rows.sizes) ** 0.5
         for touched, times, table in self._used:
             if table.grad is None:
                 continue
