@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from index.rules.atoms import Lookup, index_leaves
+from index.rules.leaves import Leaves, read_leaves
 from index.rules.pieces import join_numbered, map_pieces, number_distinct
 from index.rules.scanner import split_rules
 from index.rules.shapes import steps_of
@@ -17,12 +18,12 @@ _NO_RULE = '{"all":[]}'
 
 
 class _Rules(NamedTuple):
-    """A piece of the rows. The rest describes its distinct rules, in pairs as `number_distinct` gives them."""
+    """A piece of the rows. The rest describes its distinct rules, in pairs of values and positions."""
 
     rule_of_row: np.ndarray
     leaf_counts: np.ndarray
     shapes: tuple[pa.Array, np.ndarray]
-    leaves: tuple[pa.Array, np.ndarray]
+    leaves: tuple[Leaves, np.ndarray]
 
 
 def compile_rules(rules: pa.Array | pa.ChunkedArray) -> tuple[Programs, Lookup]:
@@ -31,9 +32,14 @@ def compile_rules(rules: pa.Array | pa.ChunkedArray) -> tuple[Programs, Lookup]:
     rule_of_row = np.concatenate([piece.rule_of_row + start for piece, start in zip(pieces, starts, strict=True)])
     leaf_counts = np.concatenate([piece.leaf_counts for piece in pieces])
     shapes, shape_of = join_numbered([piece.shapes for piece in pieces])
-    leaves, leaf_of = join_numbered([piece.leaves for piece in pieces])
+    atoms = index_leaves([piece.leaves[0] for piece in pieces])
+    literals = np.concatenate(
+        [
+            (atom_of << ATOM_SHIFT | piece.leaves[0].negated)[piece.leaves[1]]
+            for piece, atom_of in zip(pieces, atoms.of_leaves, strict=True)
+        ]
+    )
     del pieces
-    atoms = index_leaves(leaves)
 
     templates = [steps_of(shape) for shape in shapes.to_pylist()]
     template_steps = np.fromiter(itertools.chain.from_iterable(templates), np.uint32)
@@ -43,19 +49,21 @@ def compile_rules(rules: pa.Array | pa.ChunkedArray) -> tuple[Programs, Lookup]:
     groups = np.concatenate([[0], np.cumsum(lengths[order[::LANES]], dtype=np.int64)])
     steps = np.full((groups[-1], LANES), IDLE, np.uint32)
     first_leaves = np.cumsum(leaf_counts, dtype=np.int64) - leaf_counts
-    _lay_out(order, shape_of, template_offsets, template_steps, first_leaves, atoms.literals[leaf_of], groups, steps)
+    _lay_out(order, shape_of, template_offsets, template_steps, first_leaves, literals, groups, steps)
 
     place_of = np.empty(len(order), np.uint32)
     place_of[order] = np.arange(len(order), dtype=np.uint32)
     places = np.concatenate([place_of[rule_of_row], np.zeros(-len(rules) % 32, np.uint32)])
-    return Programs(len(leaves) + 1, atoms.postings, atoms.ranges, steps, groups, places), atoms.lookup
+    count = 1 + sum(map(len, atoms.of_leaves))
+    return Programs(count, atoms.postings, atoms.ranges, steps, groups, places), atoms.lookup
 
 
 def _read_rules(rules: pa.Array | pa.ChunkedArray) -> _Rules:
     texts = rules.cast(pa.large_string()).fill_null(_NO_RULE)
     distinct, rule_of_row = number_distinct(texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts)
     shapes, leaves, leaf_counts = split_rules(distinct)
-    return _Rules(rule_of_row, leaf_counts, number_distinct(shapes), number_distinct(leaves))
+    leaves, leaf_of = number_distinct(leaves)
+    return _Rules(rule_of_row, leaf_counts, number_distinct(shapes), (read_leaves(leaves), leaf_of))
 
 
 @numba.njit(cache=True, nogil=True)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from index.names import Names
-from index.rules.atoms import Lookup, term_prefix
+from index.rules.atoms import Lookup
 from index.rules.language import is_unicode, texts_of
+from index.rules.leaves import term_prefix
 from index.rules.quantities import FLOAT_EXACT, Quantity, as_quantity, sort_key
 from kernels.masks.programs import POSTINGS
 

@@ -1,7 +1,7 @@
 """The compiled form of one rule a row. `rules.cu` repeats the constants.
 
-An *atom* is a distinct test of one field. A mask is made in three passes: mark the atoms that a user meets, run each
-distinct rule's program over those marks, and give each row its rule's answer.
+An *atom* is a test of one field, which rules may share. A mask is made in three passes: mark the atoms that a user
+meets, run each rule's program over those marks, and give each row its rule's answer.
 
 A program works on one truth value, which starts true. A step is `atom << ATOM_SHIFT | flags`, and does in turn:
 

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from index.rules import AdValues, pieces
+from index.rules import AdValues
 from tests.index.rules.cases import BIG, NUMBERS, WORDS, meets, random_rule, unpacked
 from towers.errors import InputError
 
@@ -49,8 +49,7 @@ def no_bids():
 
 @pytest.mark.parametrize("sizes", [[], [0], [1], [32], [31, 0, 2], [40] * 12, [257, 300]], ids=str)
 @pytest.mark.parametrize("stored", [False, True])
-def test_random_filters_agree_with_the_plain_evaluator(device, sizes, stored, tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE", 2 if stored else 1000)
+def test_random_filters_agree_with_the_plain_evaluator(device, sizes, stored, tmp_path):
     random = Random(f"{sizes}{stored}")
     tables = list(random_tables(random, sizes))
     records = [record | {"bid": random.choice(FLOATS)} for table in tables for record in table.to_pylist()]

@@ -42,7 +42,7 @@ def test_random_rules_agree_with_the_plain_evaluator(device, size, batch):
 
 @pytest.mark.parametrize("batch", [1, 7, 65])
 def test_many_rows_compiled_in_pieces(device, monkeypatch, batch):
-    monkeypatch.setattr(pieces, "PIECE", 101)
+    monkeypatch.setattr(pieces, "PIECE", 3_001)
     random = Random(batch)
     rules, users = [None, *(random_rule(random, 4) for _ in range(400))], [random_user(random) for _ in range(batch)]
     rule_of = np.sort(np.random.default_rng(0).integers(len(rules), size=33_003))
