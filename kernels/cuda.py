@@ -46,12 +46,6 @@ class Kernel:
         self._shared_limit = _DEFAULT_SHARED_BYTES
         self._streams: dict[int, Any] = {}
 
-    @property
-    def handle(self) -> int:
-        """The driver's `CUfunction`."""
-        with self._cupy.cuda.Device(self._index):
-            return int(self._function.kernel.ptr)
-
     def __call__(self, grid: Sequence[int], block: Sequence[int], *arguments: Any, shared_bytes: int = 0) -> None:
         if 0 in grid:
             return

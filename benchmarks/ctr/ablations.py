@@ -1,6 +1,5 @@
 """What each part of the method gives on a GPU. Times are in microseconds."""
 
-import statistics
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.ctr.cases import BATCH, CORNERS, Case, random_ids, spread_out
+from benchmarks.ctr.cases import BATCH, Case, random_ids, spread_out
 from benchmarks.ctr.harness import Harness, Measure, Row, busy_microseconds, checked_error, kernel_spans, microseconds
 from benchmarks.report import publish
 from kernels import dpiframe
@@ -23,8 +22,11 @@ VARIANTS = {
     "one stream": Options(order="single"),
     "depth-first": Options(order="depth"),
     "shorter branch first": Options(order="breadth-shortest"),
+    "products by cuBLAS": Options(own_products=False),
     "none of the three": Options(merge_lookups=False, fuse=False, order="single"),
 }
+# DCNv2 stands apart: the other models' explicit branches fuse into the lookup, and leave one stream.
+_ABLATED = [(Case("deepfm", "criteo", 16, 512), BATCH), *((Case("dcnv2", "criteo", 16, 512), n) for n in (BATCH, 128))]
 # Fields, width and rows of a table: each is varied in turn from Criteo's 39, 32, and 100,000.
 _LOOKUPS = [
     *((fields, 32, 100_000) for fields in (8, 39, 100)),
@@ -34,26 +36,25 @@ _LOOKUPS = [
 
 
 def parts(harness: Harness) -> None:
-    """DCNv2 stands apart: the other models' explicit branches fuse into the lookup, and leave one stream."""
-    times = harness.run(_parts_case, list(product(CORNERS, (True, False))))
-    rows: list[Row] = [{"variant": name} for name in VARIANTS]
-    for row, graphs, branched in product(rows, (True, False), (True, False)):
-        chosen = [t[row["variant"]] for t in times if (t["graphs"], t["model"] == "dcnv2") == (graphs, branched)]
-        row[f"{'DCNv2' if branched else 'others'}, {'graph' if graphs else 'no graph'}"] = statistics.geometric_mean(
-            chosen
-        )
-    publish("ctr-parts", rows, harness.device)
+    times = harness.run(_parts_case, list(product(VARIANTS, _ABLATED)))
+    rows: dict[str, Row] = {}
+    for row in times:
+        rows.setdefault(row["variant"], {}).update(row)
+    publish("ctr-parts", list(rows.values()), harness.device)
 
 
-def _parts_case(item: tuple[Case, bool], device: torch.device) -> Measure:
-    case, graphs = item
-    model, inputs = case.build(device), case.inputs(device)
+def _parts_case(item: tuple[str, tuple[Case, int]], device: torch.device) -> Measure:
+    variant, (case, rows) = item
+    model, inputs = case.build(device), case.inputs(device, rows)
     calls = {
-        name: dpiframe.compile(model, inputs[0], options=replace(o, graphs=graphs)) for name, o in VARIANTS.items()
+        f"{case.model} {rows}{title}": dpiframe.compile(
+            model, inputs[0], options=replace(VARIANTS[variant], graphs=graphs)
+        )
+        for title, graphs in (("", True), (", no graph", False))
     }
     for fast in calls.values():
         checked_error(fast(*inputs[0]), model(*inputs[0]))
-    return lambda: [{"model": case.model, "graphs": graphs, **microseconds(calls, inputs)}]
+    return lambda: [{"variant": variant, **microseconds(calls, inputs, 150)}]
 
 
 def lookup(harness: Harness) -> None:
@@ -98,7 +99,7 @@ def timeline(harness: Harness) -> None:
     for axes, row in zip(figure.subplots(len(rows), sharex=True, squeeze=False)[:, 0], rows, strict=True):
         streams = list(dict.fromkeys(stream for _, _, stream, _ in row["spans"]))
         for start, end, stream, name in row["spans"]:
-            colour = colours["fused kernel" if name.startswith("step") else "product"]
+            colour = colours["fused kernel" if name in row["fused"] else "product"]
             axes.barh(streams.index(stream), end - start, left=start, color=colour, edgecolor="white", alpha=0.8)
         axes.set_yticks(range(len(streams)), [f"stream {number}" for number in range(len(streams))])
         axes.set_ylim(max(2, len(streams)) - 0.5, -0.5)
@@ -127,4 +128,11 @@ def _timeline_case(case: Case, device: torch.device) -> Measure:
     calls = {title: dpiframe.compile(model, inputs[0], options=options) for title, options in variants.items()}
     for fast in calls.values():
         fast(*inputs[0])
-    return lambda: [{"title": title, "spans": kernel_spans(fast, inputs)[-1]} for title, fast in calls.items()]
+    return lambda: [
+        {
+            "title": title,
+            "fused": [f"step{n}" for n, launch in enumerate(fast.plan.launches) if launch.kind == "fused"],
+            "spans": kernel_spans(fast, inputs)[-1],
+        }
+        for title, fast in calls.items()
+    ]

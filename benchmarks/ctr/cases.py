@@ -36,7 +36,7 @@ class Case:
 
     def inputs(self, device: torch.device, rows: int = BATCH, count: int = 16) -> list[Inputs]:
         empty = torch.empty(rows, 0, device=device)
-        return [(ids, empty, empty.int(), empty) for ids in random_ids(TABLES[self.data], device, rows, count)]
+        return [(ids, empty, empty.int(), empty.clone()) for ids in random_ids(TABLES[self.data], device, rows, count)]
 
 
 GRID = [Case(*values) for values in product(MODELS, TABLES, (16, 32), (256, 512, 1024))]
@@ -44,10 +44,12 @@ CORNERS = [case for case in GRID if case.data == "criteo" and (case.dim, case.hi
 
 
 def spread_out(model: nn.Module) -> nn.Module:
-    """Give the tables values of a trained model's size. New ones are near zero, which would hide errors."""
+    """Give the weights a trained model's size. Some start near zero, which would hide errors and save power."""
     for module in model.modules():
         if isinstance(module, nn.Embedding):
             nn.init.normal_(module.weight, std=0.1)
+        elif isinstance(module, nn.Linear):
+            module.reset_parameters()
     return model.eval().requires_grad_(False)
 
 

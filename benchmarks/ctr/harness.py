@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.ctr.cases import Inputs
 from benchmarks.timing import median_seconds
+from kernels.device import synchronize
 
 Row = dict[str, Any]
 Measure = Callable[[], list[Row]]
@@ -33,21 +34,20 @@ class Harness(ExitStack):
     def run(self, prepare: Prepare, items: Sequence[Any]) -> list[Row]:
         if not self._workers:
             return [row for item in items for row in prepare(item, self.device)()]
-        owners = [
-            self._workers[place * min(len(self._workers), len(items)) // len(items)] for place in range(len(items))
-        ]
-        for preparing in [
-            owner.submit(_prepare, prepare, x, self.device) for owner, x in zip(owners, items, strict=True)
-        ]:
-            preparing.result()
+        count = min(len(self._workers), len(items))
+        owners = [self._workers[place * count // len(items)] for place in range(len(items))]
+        jobs = [owner.submit(_prepare, prepare, item, self.device) for owner, item in zip(owners, items, strict=True)]
+        for job in jobs:
+            job.result()
         return [row for owner in owners for row in owner.submit(_measure).result()]
 
 
 def _prepare(prepare: Prepare, item: Any, device: torch.device) -> None:
     torch.set_grad_enabled(False)
-    torch.cuda.set_device(device)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
     _prepared.append(prepare(item, device))
-    torch.cuda.synchronize()
+    synchronize(device)
 
 
 def _measure() -> list[Row]:

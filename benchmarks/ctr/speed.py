@@ -141,9 +141,10 @@ def _batches_case(case: Case, device: torch.device) -> Measure:
 
 
 def cost(harness: Harness) -> None:
-    """Kernels are also cached in a process, so this is cold only when it is the first part to run."""
+    """Each model in a new process, with the driver's cache of compiled code turned off."""
     cases = [case for case in CORNERS if case.dim == 32]
-    publish("ctr-cost", harness.run(_cost_case, cases), harness.device)
+    with mock.patch.dict(os.environ, CUDA_CACHE_DISABLE="1"), Harness(harness.device, len(cases)) as fresh:
+        publish("ctr-cost", fresh.run(_cost_case, cases), harness.device)
 
 
 def _cost_case(case: Case, device: torch.device) -> Measure:
@@ -155,14 +156,13 @@ def _cost_case(case: Case, device: torch.device) -> Measure:
         if device.type == "cuda":
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-        with mock.patch.dict(os.environ, CUPY_CACHE_IN_MEMORY="1"):  # so that nothing is read from the disk
-            started = time.perf_counter()
-            fast = dpiframe.compile(model, given)
-            fast.warm(BATCH)
-            row = {"case": str(case), "seconds": time.perf_counter() - started, "weights MiB": weights}
+        started = time.perf_counter()
+        fast = dpiframe.compile(model, given)
+        fast.warm(BATCH)
+        row = {"case": str(case), "seconds": time.perf_counter() - started, "weights MiB": weights}
         if device.type == "cuda":
             fast.warm(*range(1, BATCH))
-            row |= {"peak MiB": torch.cuda.max_memory_allocated() / 2**20, "1.3 x weights + 256": 1.3 * weights + 256}
+            row |= {"peak MiB": torch.cuda.max_memory_reserved() / 2**20, "1.3 x weights + 256": 1.3 * weights + 256}
         return [row]
 
     return measure

@@ -1,6 +1,7 @@
 """The callable that `compile` returns: it checks the inputs, makes the outputs, and has a runner fill them."""
 
 import inspect
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -10,7 +11,6 @@ from torch._C._dynamo.guards import TensorGuards
 from torch.utils import _pytree as pytree
 
 from kernels.dpiframe.plan import Plan
-
 
 _IDS = (torch.int32, torch.int64)
 
@@ -121,7 +121,7 @@ class Executor(Compiled):
         if not rows:
             return [shape.empty(0, self._device) for shape in self.plan.outputs]
         if rows <= most:
-            self._known[rows] = TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+            self._known[rows] = _guard(inputs)
             return self._runner(inputs, rows)
         pieces = []
         for first in range(0, rows, most):
@@ -151,6 +151,14 @@ class Executor(Compiled):
                 x = x.clamp(-(2**31), 2**31 - 1)
             conformed.append(x.to(dtype).contiguous())
         return conformed, rows
+
+
+def _guard(inputs: Sequence[Tensor]) -> Callable[..., bool]:
+    """Whether inputs have these ones' shapes, strides, types and device, in a tenth of the time that Python takes."""
+    if len(set(map(id, inputs))) < len(inputs):  # one guard would refuse the same tensor twice
+        guards = [_guard([x]) for x in inputs]
+        return lambda *given: all(map(operator.call, guards, given))
+    return TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 class Uncompiled(Compiled):

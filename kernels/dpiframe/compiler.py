@@ -1,6 +1,5 @@
 """From a module to a plan, and from the plan to a callable."""
 
-import copy
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any
@@ -41,8 +40,10 @@ def compile(
         raise ValueError(f"the model and the inputs must be on one device, but are on {device} and {others.pop()}")
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"cannot compile for {device}: use a CPU or a CUDA device")
+    hopper = device.type == "cuda" and options.own_products and torch.cuda.get_device_capability(device) == (9, 0)
+    target = "hopper" if hopper else device.type
     try:
-        plan, nesting = plan_model(model, signature, inputs, target=device.type, precision=precision, options=options)
+        plan, nesting = plan_model(model, signature, inputs, target=target, precision=precision, options=options)
     except UnsupportedError as reason:
         plan = Plan(device.type, [Launch("torch", 0, [], f"the whole model, because {reason}")])
         return Uncompiled(plan, _evaluating(model), signature)
@@ -52,7 +53,7 @@ def compile(
 def plan_model(
     model: nn.Module, signature: Signature, inputs: Sequence[Tensor], *, target: str, precision: str, options: Options
 ) -> tuple[Plan, pytree.TreeSpec]:
-    """The plan for `cpu` or `cuda`, wherever the model is, and how the outputs nest."""
+    """The plan for `cpu`, `cuda` or `hopper`, wherever the model is, and how the outputs nest."""
     sizes = {x.shape[:1] for x, shared in zip(inputs, signature.shared, strict=True) if not shared}
     if len(sizes) > 1 or any(x.dim() == 0 for x in inputs):
         raise UnsupportedError("its inputs do not all have a row for each row of the batch")
@@ -75,7 +76,8 @@ def _evaluating(model: nn.Module) -> nn.Module:
     """The model in evaluation mode, with the same weights. The caller's keeps its own mode."""
     if not any(module.training for module in model.modules()):
         return model
-    twin = copy.copy(model)
+    twin = object.__new__(type(model))
+    twin.__dict__.update(model.__dict__)
     twin._modules = {name: child if child is None else _evaluating(child) for name, child in model._modules.items()}
     twin.training = False
     return twin

@@ -7,11 +7,20 @@ import ctypes
 import functools
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from kernels.dpiframe.generate_cuda import KernelForm
 
+_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+_THREAD_LOCAL = 1
+_PARTS = 4
+_MAP_TYPES, _SWIZZLE_128, _L2_128 = {torch.float16: 6, torch.float32: 7}, 3, 2
 _MAX_DYNAMIC_SHARED_SIZE, _PROGRAMMATIC_STREAM_SERIALIZATION = 8, 6
 
 
@@ -29,7 +38,12 @@ class _Configuration(ctypes.Structure):
 @functools.cache
 def library() -> Any:
     """Its calls keep the interpreter's lock: they are short, and winning it back from a busy thread is not."""
-    return ctypes.PyDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    return ctypes.PyDLL(_LIBRARY)
+
+
+@functools.cache
+def _waiting_library() -> Any:
+    return ctypes.CDLL(_LIBRARY)
 
 
 def check(status: int) -> None:
@@ -47,26 +61,130 @@ def primary_context(device_index: int) -> ctypes.c_void_p:
     return context
 
 
+@contextmanager
+def entered(device_index: int) -> Iterator[None]:
+    """A thread that has not used the device yet has no context."""
+    check(library().cuCtxPushCurrent_v2(primary_context(device_index)))
+    try:
+        yield
+    finally:
+        library().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
+
+
+@functools.cache
+def _module(source: str, device_index: int) -> ctypes.c_void_p:
+    """Through CuPy's binding of NVRTC, since its own modules cannot ask for the instructions that only Hopper has."""
+    from cupy.cuda import nvrtc
+
+    major, minor = torch.cuda.get_device_capability(device_index)
+    program, module = nvrtc.createProgram(source, "dpiframe.cu", [], []), ctypes.c_void_p()
+    try:
+        nvrtc.compileProgram(program, ["--std=c++17", f"-arch=sm_{major}{minor}{'a' * (major == 9)}"])
+        binary = nvrtc.getCUBIN(program)
+    except nvrtc.NVRTCError as error:
+        raise RuntimeError(f"a generated kernel did not compile:\n{nvrtc.getProgramLog(program)}") from error
+    finally:
+        nvrtc.destroyProgram(program)
+    with entered(device_index):
+        check(_waiting_library().cuModuleLoadData(ctypes.byref(module), binary))
+    return module
+
+
+def load_functions(header: str, forms: Sequence[KernelForm], device_index: int) -> list[ctypes.c_void_p]:
+    """Compiled in a few parts at once."""
+    sources = [
+        "\n".join([header, *(form.text for form in forms[part::_PARTS])]) for part in range(_PARTS)[: len(forms)]
+    ]
+    with ThreadPoolExecutor(_PARTS) as threads:
+        modules = list(threads.map(_module, sources, [device_index] * _PARTS))
+    functions, cuda = [ctypes.c_void_p() for _ in forms], _waiting_library()
+    with entered(device_index):
+        for number, (form, function) in enumerate(zip(forms, functions, strict=True)):
+            check(cuda.cuModuleGetFunction(ctypes.byref(function), modules[number % _PARTS], form.name.encode()))
+            check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE, form.shared_bytes))
+    return functions
+
+
+def can_capture(stream: int, enqueue: Callable[[int], None]) -> bool:
+    """Tries it. An operator that waits for the GPU cannot be captured, and PyTorch recovers badly from the attempt."""
+    cuda, handle, graph = _waiting_library(), ctypes.c_void_p(stream), ctypes.c_void_p()
+    check(cuda.cuStreamBeginCapture_v2(handle, _THREAD_LOCAL))
+    try:
+        enqueue(stream)
+    except RuntimeError:
+        return False
+    finally:
+        if cuda.cuStreamEndCapture(handle, ctypes.byref(graph)) == 0:
+            cuda.cuGraphDestroy(graph)
+    return bool(graph)
+
+
+def tensor_map(matrix: Tensor, tile_rows: int) -> Any:
+    """Tells the copy engine how to fetch 128 bytes of each of a tile's rows. What is outside the matrix reads as 0."""
+    (rows, width), size = matrix.shape, matrix.element_size()
+    space = (ctypes.c_char * 192)()
+    described = (ctypes.c_char * 128).from_buffer(space, -ctypes.addressof(space) % 64)
+    extent = ((ctypes.c_uint64 * 2)(width, rows), (ctypes.c_uint64 * 1)(width * size))
+    tile = ((ctypes.c_uint32 * 2)(128 // size, tile_rows), (ctypes.c_uint32 * 2)(1, 1))
+    kind, address = _MAP_TYPES[matrix.dtype], ctypes.c_void_p(matrix.data_ptr())
+    check(library().cuTensorMapEncodeTiled(described, kind, 2, address, *extent, *tile, 0, _SWIZZLE_128, _L2_128, 0))
+    return described
+
+
+class _NodeParameters(ctypes.Structure):
+    _fields_ = (
+        ("function", ctypes.c_void_p),
+        ("grid", ctypes.c_uint * 3),
+        ("block", ctypes.c_uint * 3),
+        ("shared_bytes", ctypes.c_uint),
+        ("parameters", ctypes.c_void_p),
+        ("unused", ctypes.c_void_p * 3),
+    )
+
+
 class KernelLaunch:
     """One generated kernel on a fixed number of rows. `early` lets it start while the kernel before it ends."""
 
     def __init__(
-        self, function: int, form: KernelForm, rows: int, words: Sequence[int], *, record: int, early: bool
+        self,
+        function: ctypes.c_void_p,
+        form: KernelForm,
+        rows: int,
+        words: Sequence[int],
+        *others: Any,
+        record: int,
+        early: bool,
     ) -> None:
-        self._function, self._launch = ctypes.c_void_p(function), library().cuLaunchKernelEx
-        self._words = (ctypes.c_int64 * (len(words) + record))(*words)
-        self._parameters = (ctypes.c_void_p * 1)(ctypes.addressof(self._words))
+        self._function, self._launch = function, library().cuLaunchKernelEx
+        self._arguments = [(ctypes.c_int64 * (len(words) + record))(*words), *others]
+        self._parameters = (ctypes.c_void_p * len(self._arguments))(*map(ctypes.addressof, self._arguments))
         self._attribute = (ctypes.c_int64 * 9)(_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
-        grid, block = (rows // form.rows, 1, 1), (form.team, form.rows, 1)
-        self._configuration = _Configuration(
-            grid, block, form.shared_bytes, 0, ctypes.addressof(self._attribute), early
-        )
+        shape = ((*form.grid(rows), 1), (*form.threads, 1), form.shared_bytes)
+        self._configuration = _Configuration(*shape, 0, ctypes.addressof(self._attribute), early)
         self._reference = ctypes.byref(self._configuration)
-        self.set_record = functools.partial(struct.Struct(f"{record}q").pack_into, self._words, 8 * len(words))
-        if form.shared_bytes > 48 * 1024:
-            check(library().cuFuncSetAttribute(self._function, _MAX_DYNAMIC_SHARED_SIZE, form.shared_bytes))
+        self.node_parameters = ctypes.byref(_NodeParameters(function, *shape, ctypes.addressof(self._parameters)))
+        self.set_record = functools.partial(struct.Struct(f"{record}q").pack_into, self._arguments[0], 8 * len(words))
 
     def __call__(self, stream: int) -> None:
         self._configuration.stream = stream
         if status := self._launch(self._reference, self._function, self._parameters, None):
+            check(status)
+
+
+class GraphLaunch:
+    """A captured graph that starts with `first`, and is replayed with that kernel's latest arguments."""
+
+    def __init__(self, graph: torch.cuda.CUDAGraph, first: KernelLaunch, stream: int) -> None:
+        graph.instantiate()
+        self._graph, self._first, cuda = graph, first, library()
+        self._update, self._launch = cuda.cuGraphExecKernelNodeSetParams_v2, cuda.cuGraphLaunch
+        self._executable, self._root = ctypes.c_void_p(graph.raw_cuda_graph_exec()), ctypes.c_void_p()
+        self._stream, one = ctypes.c_void_p(stream), ctypes.pointer(ctypes.c_size_t(1))
+        check(cuda.cuGraphGetRootNodes(ctypes.c_void_p(graph.raw_cuda_graph()), ctypes.byref(self._root), one))
+        check(cuda.cuGraphUpload(self._executable, self._stream))
+
+    def __call__(self, stream: int) -> None:
+        executable, self._stream.value = self._executable, stream
+        status = self._update(executable, self._root, self._first.node_parameters)
+        if status := status or self._launch(executable, self._stream):
             check(status)

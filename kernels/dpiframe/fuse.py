@@ -3,12 +3,15 @@
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 
-from kernels.dpiframe.graph import HEAVY, Graph, Node
+import numpy as np
+
+from kernels.dpiframe.graph import HEAVY, REDUCTIONS, Elements, Graph, Layout, Node
+from kernels.dpiframe.hopper import Tiled
 
 
 @dataclass(eq=False)
 class Step:
-    nodes: list[Node]  # each after its sources
+    nodes: list[Node]  # the product or PyTorch operator, if it has one, then each node after its sources
     after: list["Step"] = field(default_factory=list)  # the steps that it must wait for, without implied ones
     earlier: set["Step"] = field(default_factory=set)  # every step that has ended when it starts
     stream: int = 0
@@ -39,6 +42,10 @@ def group_nodes(graph: Graph, *, fuse: bool, merge_lookups: bool) -> dict[Node, 
             keys[node], waits[node] = node, waits[node] | {node}
         elif node.fusible:
             keys[node] = (waits[node], node.shared)
+    for product in [node for node in readers if fuse and isinstance(node.detail, Tiled)]:
+        _take_epilogue(graph, product, readers, waits, keys)
+    readers = graph.readers()
+    keys = {node: keys[node] for node in readers if node in keys}
     groups = [key for key in dict.fromkeys(keys.values()) if isinstance(key, tuple)]
     for key in sorted(groups, key=lambda key: -len(key[0])):
         members = [node for node in keys if keys[node] == key]
@@ -48,12 +55,52 @@ def group_nodes(graph: Graph, *, fuse: bool, merge_lookups: bool) -> dict[Node, 
     return keys
 
 
+def _take_epilogue(
+    graph: Graph,
+    product: Node,
+    readers: dict[Node, list[Node]],
+    waits: dict[Node, frozenset[Node]],
+    keys: dict[Node, Hashable],
+) -> None:
+    """Move into a generated product's step whatever can be computed from each of its vectors alone.
+
+    A sum or maximum over the row is taken there for each tile, and finished by a later step.
+    """
+    taken = {product}
+
+    def is_ready(operand: Elements) -> bool:
+        source, *others = graph.owners(operand)
+        if source in taken or others:
+            return graph.whole(operand) in taken
+        if product in waits[source] or not all(early.shared for early in waits[source] - waits[product]):
+            return False
+        steps = np.diff(graph.columns(operand).reshape(-1, product.detail.lanes))
+        return source.op in ("constant", "literal") or bool((steps == 0).all() or (steps == 1).all())
+
+    for node in readers:
+        if not node.fusible or node.op == "lookup" or taken.isdisjoint(graph.sources(node)):
+            continue
+        if node.op not in REDUCTIONS:
+            in_order = not isinstance(node.detail, Layout) or node.detail.pitch == node.width
+            if node.width == product.width and in_order and all(map(is_ready, node.operands)):
+                taken.add(node)
+                keys[node] = product
+        elif node.width == 1 and graph.whole(node.operands[0]) in taken:
+            partial = graph.add("partial", node.dtype, len(product.detail.weight), node.operands, node.op)
+            node.operands, keys[partial], waits[partial] = [partial.elements[None]], product, waits[node]
+            for reader in readers[node]:  # a product takes the largest of its operand's sizes itself
+                if reader.op == "product" and graph.whole(reader.operands[-1]) is node:
+                    reader.operands[-1] = partial.elements
+
+
 def make_steps(graph: Graph, keys: dict[Node, Hashable]) -> list[Step]:
     """The steps, each after those that it reads."""
     steps: dict[Hashable, Step] = {}
     for node in graph.nodes():
         if node in keys:
             steps.setdefault(keys[node], Step([])).nodes.append(node)
+    for step in steps.values():
+        step.nodes.sort(key=lambda node: node.op not in HEAVY)
     needs = {
         step: dict.fromkeys(
             steps[keys[source]] for node in step.nodes for source in graph.sources(node) if keys.get(source, key) != key

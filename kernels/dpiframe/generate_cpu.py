@@ -208,6 +208,9 @@ class _Function:
         if op == "where":
             holds = self.let(f"icmp ne {self.kind(False)} {operands[0]}, zeroinitializer")
             return self.let(f"select {truth} {holds}, {kind} {operands[1]}, {kind} {operands[2]}")
+        if op == "wrap":
+            narrow = self.let(f"trunc {kind} {operands[0]} to {self.vector('i32')}")
+            return self.let(f"sext {self.vector('i32')} {narrow} to {kind}")
         if op == "float":
             return self.let(f"sitofp {self.kind(False)} {operands[0]} to {kind}")
         if op == "int":  # frozen, so that a NaN is some number, which a lookup's check then sees

@@ -1,12 +1,10 @@
 """A fused step as a CUDA kernel. A team of threads takes each row, and is laid over what each stage writes."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import torch
 
-from kernels.cuda import read_source
 from kernels.dpiframe.memory import Buffer
 from kernels.dpiframe.plan import Launch, Plan
 from kernels.dpiframe.stages import LOCAL_BYTES, Address, Stage, Value
@@ -37,15 +35,13 @@ class KernelForm:
 
     name: str
     text: str
-    team: int  # threads for each row
+    threads: tuple[int, int]
     rows: int  # in a block
     shared_bytes: int
+    column_tiles: int = 1
 
-
-def generate(plan: Plan) -> tuple[str, dict[int, KernelForm]]:
-    """The source of all of a plan's kernels, and each fused launch's form."""
-    forms = {n: _Kernel(plan, launch, n).form() for n, launch in enumerate(plan.launches) if launch.kind == "fused"}
-    return "\n".join([read_source(Path(__file__).with_name("vectors.cuh")), *(f.text for f in forms.values())]), forms
+    def grid(self, rows: int) -> tuple[int, int]:
+        return -(-rows // self.rows), self.column_tiles
 
 
 def _type(floating: bool) -> str:
@@ -56,78 +52,37 @@ def _literal(value: float, floating: bool) -> str:
     return f"__int_as_float({np.float32(value).view(np.int32)})" if floating else f"(i64){int(value) % 2**64}ULL"
 
 
-def _flag(value: bool) -> str:
+def flag(value: bool) -> str:
     return "true" if value else "false"
 
 
-def _loads(stage: Stage) -> list[tuple[Buffer, Address]]:
+def loads(stage: Stage) -> list[tuple[Buffer, Address]]:
     return [(value.buffer, value.addresses[0]) for value in stage.values if value.op == "load" and value.buffer]
 
 
-class _Kernel:
+class KernelWriter:
+    """What is common to all kernels: naming buffers, and a stage's values for item `i` of row `row`."""
+
     def __init__(self, plan: Plan, launch: Launch, number: int) -> None:
         self.plan, self.launch, self.number = plan, launch, number
-        vectors = max(stage.items * stage.turns for stage in launch.stages)
-        self.team = 32
-        while self.team < _MAX_TEAM and self.team * (1 if launch.shared else _VECTORS_A_THREAD) < vectors:
-            self.team *= 2
-        self.private = self._private_buffers()
+        self.work = [buffer for buffer in launch.buffers if buffer.place == "work"]
+        self.team = 32  # threads for each row
+        self.private: dict[Buffer, int] = {}
         self.declarations: list[str] = []
         self.lines: list[str] = []
         self.names: dict[Buffer, str] = {}
         self.row_bytes = 0
-        self.unsynchronized: set[Buffer] = set()
 
-    def _private_buffers(self) -> dict[Buffer, int]:
-        """Local buffers that stay in registers, with their lanes: each thread reads only what it wrote itself."""
-        uses: dict[Buffer, set[int]] = {}
-        for stage in self.launch.stages:
-            for buffer, address in [*_loads(stage), *((target, stage.address) for target in stage.targets)]:
-                in_order = address == Address(per_item=stage.lanes if stage.items > 1 else 0)
-                whole = in_order and stage.items * stage.lanes == buffer.pitch and stage.turns == 1
-                fits = stage.items <= _MAX_UNROLLED * self.team and not (stage.total and buffer in stage.targets)
-                if buffer.place == "local":
-                    uses.setdefault(buffer, set()).add(1 if buffer.pitch == 1 else stage.lanes if whole and fits else 0)
-        return {buffer: lanes.pop() for buffer, lanes in uses.items() if len(lanes) == 1 and 0 not in lanes}
-
-    def form(self) -> KernelForm:
-        work = [buffer for buffer in self.launch.buffers if buffer.place == "work"]
-        record = 1 + len(self.plan.inputs) + len(self.plan.outputs)
-        words, call = 2 + len(work), "((const i64*)words.at[1] + zero)"
-        if self.number == 0:
-            call, words = f"(words.at + {words})", words + record
-            if len(self.plan.launches) > 1:
-                loop = f"for (int n = t; n < {record}; n += {self.team})"
-                self.lines.append(f"if (row == 0) {loop} ((i64*)words.at[1])[n] = {call}[n];")
+    def declare_buffers(self, record: str) -> None:
+        """Rows past the batch's end repeat its last, so that every step sees valid values."""
         for buffer in self.launch.buffers:
-            # Rows past the batch's end repeat its last, so that every step sees valid values.
             word, row = {
-                "input": (f"{call}[{1 + buffer.number}]", "(row < rows ? row : rows - 1)"),
-                "output": (f"{call}[{1 + len(self.plan.inputs) + buffer.number}]", "row"),
-            }.get(buffer.place) or (f"words.at[{2 + work.index(buffer)}]", "row")
+                "input": (f"{record}[{1 + buffer.number}]", "(row < rows ? row : rows - 1)"),
+                "output": (f"{record}[{1 + len(self.plan.inputs) + buffer.number}]", "row"),
+            }.get(buffer.place) or (f"words.at[{2 + self.work.index(buffer)}]", "row")
             cell = ("" if buffer in self.launch.writes else "const ") + _CELLS[buffer.dtype]
-            self._declare(
-                buffer, f"{cell}* {{}} = ({cell}*){word} + {'zero' if buffer.shared else row} * {buffer.pitch};"
-            )
-        for stage in self.launch.stages:
-            self._stage(stage)
-        rows = 1 if self.launch.shared else max(1, _BLOCK_THREADS // self.team)
-        while rows > 1 and rows * self.row_bytes > LOCAL_BYTES:
-            rows //= 2
-        name = f"step{self.number}"
-        body = [
-            "const int zero = wait_for_inputs(), t = threadIdx.x;",
-            f"__builtin_assume(t >= 0 && t < {self.team});",
-            f"const i64 row = blockIdx.x * {rows} + threadIdx.y + zero;",
-            f"[[maybe_unused]] const i64 rows = {call}[0];",
-            "[[maybe_unused]] const char* pool = (const char*)words.at[0];",
-            f"[[maybe_unused]] char* local = local_memory + threadIdx.y * {self.row_bytes};",
-            *self.declarations,
-            *self.lines,
-        ]
-        head = f"KERNEL({rows * self.team}) {name}(const __grid_constant__ Words<{words}> words) {{"
-        text = "\n".join([head, *(f"  {line}" for line in body), "}\n"])
-        return KernelForm(name, text, self.team, rows, rows * self.row_bytes)
+            row = "zero" if buffer.shared else row
+            self._declare(buffer, f"[[maybe_unused]] {cell}* {{}} = ({cell}*){word} + {row} * {buffer.pitch};")
 
     def _declare(self, buffer: Buffer, declaration: str) -> None:
         self.names[buffer] = f"{buffer.place}{buffer.number}"
@@ -137,7 +92,7 @@ class _Kernel:
         start, self.row_bytes = self.row_bytes, self.row_bytes + size + -size % 16
         return f"({cell}*)(local + {start})"
 
-    def _name(self, buffer: Buffer, cell: str | None = None) -> str:
+    def name_of(self, buffer: Buffer, cell: str | None = None) -> str:
         cell = cell or _CELLS[buffer.dtype]
         if buffer.place == "pool":
             return f"((const {cell}*)(pool + {buffer.number}))"
@@ -148,82 +103,39 @@ class _Kernel:
             self._declare(buffer, f"{cell}* {{}} = {self._reserve(cell, buffer.pitch * buffer.dtype.itemsize)};")
         return self.names[buffer]
 
-    def _stage(self, stage: Stage) -> None:
-        """Threads past a stage's end repeat its last item, so that no branch keeps their reads from overlapping."""
-        if self.unsynchronized & {buffer for buffer, _ in _loads(stage)}:
-            self.lines.append(f"row_barrier<{self.team}>();")
-            self.unsynchronized.clear()
-        if stage.reduction is None:
-            self.lines += self._over_items(stage, self._store(stage, f"v{len(stage.values) - 1}", f"j < {stage.items}"))
-        else:
-            self.lines += self._total(stage) if stage.total else self._columns(stage)
-        self.unsynchronized.update(target for target in stage.targets if target not in self.private)
-
-    def _over_items(self, stage: Stage, ending: list[str]) -> list[str]:
-        rounds = -(-stage.items // self.team)
-        body = [f"[[maybe_unused]] const int j = k * {self.team} + t, i = j < {stage.items} ? j : {stage.items - 1};"]
-        return _loop("k", rounds, [*body, *self._values(stage), *ending])
-
-    def _accumulate(self, stage: Stage, condition: str) -> tuple[str, str]:
+    def accumulate(self, stage: Stage, condition: str) -> tuple[str, str]:
         floating, summing = stage.values[-1].floating, stage.reduction == "sum"
         start = _literal(0 if summing else -np.inf if floating else -(2**63), floating)
         step = f"if ({condition}) total = op_{'add' if summing else 'max'}(total, v{len(stage.values) - 1});"
         return f"auto total = splat<{_type(floating)}, {stage.lanes}>({start});", step
-
-    def _total(self, stage: Stage) -> list[str]:
-        start, step = self._accumulate(stage, f"j < {stage.items}")
-        partials = self._reserve(_type(stage.values[-1].floating), self.team // 32 * 8 if self.team > 32 else 0)
-        result = f"const auto result = across_row<{_flag(stage.reduction == 'sum')}, {self.team}>(total, {partials});"
-        body = [start, *self._over_items(stage, [step]), result, *self._store(stage, "result", "t == 0")]
-        return _block("", body)
-
-    def _columns(self, stage: Stage) -> list[str]:
-        """`parts` threads of a warp share an item's turns. Neighbouring threads read neighbouring cells."""
-        along_turns = stage.lanes == 1 and any(address.per_turn == 1 for _, address in _loads(stage))
-        parts = 1
-        while 2 * parts <= min(stage.turns, self.team // stage.items, 32 if along_turns else 8):
-            parts *= 2
-        apart, at_once = 1 if along_turns else 32 // parts, self.team // parts
-        start, step = self._accumulate(stage, f"turn < {stage.turns}")
-        turn = f"const int turn = q * {parts} + part, r = turn < {stage.turns} ? turn : {stage.turns - 1};"
-        body = [
-            f"const int part = t / {apart} % {parts}, j = k * {at_once} + t % {apart} + t / {apart * parts} * {apart};",
-            f"if (k * {at_once} + t / 32 * {32 // parts} >= {stage.items}) break;",
-            f"const int i = j < {stage.items} ? j : {stage.items - 1};",
-            start,
-            *_loop("q", -(-stage.turns // parts), [turn, *self._values(stage), step]),
-            f"total = across_warp<{_flag(stage.reduction == 'sum')}, {apart}, {apart * parts}>(total);",
-            *self._store(stage, "total", f"j < {stage.items} && part == 0"),
-        ]
-        return _loop("k", -(-stage.items // at_once), body, unrolled=2)
 
     def _offset(self, address: Address) -> str:
         terms = [("r", address.per_turn), (f"i % {address.period}" if address.period else "i", address.per_item)]
         terms.append((f"i / {address.period}", address.per_period))
         if address.table is not None:
             terms.append(
-                (f"{self._name(address.table)}[{self._offset(Address(0, address.table_turn, per_item=1))}]", 1)
+                (f"{self.name_of(address.table)}[{self._offset(Address(0, address.table_turn, per_item=1))}]", 1)
             )
         return " + ".join([str(address.base), *(f"{term} * {factor}" for term, factor in terms if factor)])
 
     def _aligned(self, buffer: Buffer, address: Address, lanes: int) -> str:
         """A caller's input may start anywhere."""
-        return _flag(address.aligned and buffer.pitch % lanes == 0 and buffer.place != "input")
+        return flag(address.aligned and buffer.pitch % lanes == 0 and buffer.place != "input")
 
-    def _store(self, stage: Stage, result: str, condition: str) -> list[str]:
+    def store(self, stage: Stage, result: str, condition: str) -> list[str]:
         lines = []
         for buffer in stage.targets:
             if buffer in self.private:
-                lines.append(f"{self._name(buffer)}[{0 if buffer.pitch == 1 else 'k'}] = {result};")
+                lines.append(f"{self.name_of(buffer)}[{0 if buffer.pitch == 1 else 'k'}] = {result};")
                 continue
             guard = condition + (" && row < rows" if buffer.place == "output" else "")
             aligned = self._aligned(buffer, stage.address, stage.lanes)
-            cells = f"{self._name(buffer)} + {self._offset(stage.address)}"
+            cells = f"{self.name_of(buffer)} + {self._offset(stage.address)}"
             call = f"store_split<{aligned}>({cells}, {stage.part}, " if stage.part else f"store<{aligned}>({cells}, "
             lines.append(f"if ({guard}) {call}{result});")
         return lines
 
-    def _values(self, stage: Stage) -> list[str]:
+    def values(self, stage: Stage) -> list[str]:
         names = {value: f"v{number}" for number, value in enumerate(stage.values)}
         return [
             f"const auto {name} = {self._expression(value, [names[x] for x in value.operands], stage.lanes)};"
@@ -239,22 +151,115 @@ class _Kernel:
         address = value.addresses[0]
         if value.op == "lookup":
             column = value.addresses[1]
-            entry = f"{self._name(buffer, 'Table')} + {self._offset(address)}"
-            aligned = _flag(column.aligned and value.alignment % lanes == 0)
+            entry = f"{self.name_of(buffer, 'Table')} + {self._offset(address)}"
+            aligned = flag(column.aligned and value.alignment % lanes == 0)
             return f"lookup<{lanes}, {aligned}>({entry}, {self._offset(column)}, {operands[0]})"
         if buffer in self.private:
-            name = self._name(buffer)
+            name = self.name_of(buffer)
             return f"splat<{vector}>({name}[0].at[0])" if buffer.pitch == 1 else f"{name}[k]"
-        cells = f"{self._name(buffer)} + {self._offset(address)}"
+        cells = f"{self.name_of(buffer)} + {self._offset(address)}"
         if not address.run:
             return f"load_one<{vector}>({cells})"
-        return f"load<{vector}, {self._aligned(buffer, address, lanes)}>({cells})"
+        aligned = self._aligned(buffer, address, lanes)
+        if aligned == flag(True) and buffer.place != "local" and buffer not in self.launch.writes:
+            return f"load_unchanging<{vector}>({cells})"
+        return f"load<{vector}, {aligned}>({cells})"
 
 
-def _block(head: str, body: list[str]) -> list[str]:
+class RowWriter(KernelWriter):
+    def form(self) -> KernelForm:
+        vectors = max(stage.items * stage.turns for stage in self.launch.stages)
+        while self.team < _MAX_TEAM and self.team * (1 if self.launch.shared else _VECTORS_A_THREAD) < vectors:
+            self.team *= 2
+        self.private = self._private_buffers()
+        self.unsynchronized: set[Buffer] = set()
+        length = 1 + len(self.plan.inputs) + len(self.plan.outputs)
+        words, record = 2 + len(self.work), "((const i64*)words.at[1] + zero)"
+        if self.number == 0:
+            record, words = f"(words.at + {words})", words + length
+            if len(self.plan.launches) > 1:
+                loop = f"for (int n = t; n < {length}; n += {self.team})"
+                self.lines.append(f"if (row == 0) {loop} ((i64*)words.at[1])[n] = {record}[n];")
+        self.declare_buffers(record)
+        for stage in self.launch.stages:
+            self._stage(stage)
+        rows = 1 if self.launch.shared else max(1, _BLOCK_THREADS // self.team)
+        while rows > 1 and rows * self.row_bytes > LOCAL_BYTES:
+            rows //= 2
+        body = [
+            "const int zero = wait_for_inputs(), t = threadIdx.x;",
+            f"__builtin_assume(t >= 0 && t < {self.team});",
+            f"const i64 row = blockIdx.x * {rows} + threadIdx.y + zero;",
+            f"[[maybe_unused]] const i64 rows = {record}[0];",
+            "[[maybe_unused]] const char* pool = (const char*)words.at[0];",
+            f"[[maybe_unused]] char* local = local_memory + threadIdx.y * {self.row_bytes};",
+            *self.declarations,
+            *self.lines,
+        ]
+        head = f"KERNEL({rows * self.team}) step{self.number}(const __grid_constant__ Words<{words}> words)"
+        text = "\n".join(block(head, body))
+        return KernelForm(f"step{self.number}", text, (self.team, rows), rows, rows * self.row_bytes)
+
+    def _private_buffers(self) -> dict[Buffer, int]:
+        """Local buffers that stay in registers, with their lanes: each thread reads only what it wrote itself."""
+        uses: dict[Buffer, set[int]] = {}
+        for stage in self.launch.stages:
+            for buffer, address in [*loads(stage), *((target, stage.address) for target in stage.targets)]:
+                in_order = address == Address(per_item=stage.lanes if stage.items > 1 else 0)
+                whole = in_order and stage.items * stage.lanes == buffer.pitch and stage.turns == 1
+                fits = stage.items <= _MAX_UNROLLED * self.team and not (stage.total and buffer in stage.targets)
+                if buffer.place == "local":
+                    uses.setdefault(buffer, set()).add(1 if buffer.pitch == 1 else stage.lanes if whole and fits else 0)
+        return {buffer: lanes.pop() for buffer, lanes in uses.items() if len(lanes) == 1 and 0 not in lanes}
+
+    def _stage(self, stage: Stage) -> None:
+        """Threads past a stage's end repeat its last item, so that no branch keeps their reads from overlapping."""
+        if self.unsynchronized & {buffer for buffer, _ in loads(stage)}:
+            self.lines.append(f"row_barrier<{self.team}>();")
+            self.unsynchronized.clear()
+        if stage.reduction is None:
+            self.lines += self._over_items(stage, self.store(stage, f"v{len(stage.values) - 1}", f"j < {stage.items}"))
+        else:
+            self.lines += self._total(stage) if stage.total else self._columns(stage)
+        self.unsynchronized.update(target for target in stage.targets if target not in self.private)
+
+    def _over_items(self, stage: Stage, ending: list[str]) -> list[str]:
+        rounds = -(-stage.items // self.team)
+        body = [f"[[maybe_unused]] const int j = k * {self.team} + t, i = j < {stage.items} ? j : {stage.items - 1};"]
+        return _loop("k", rounds, [*body, *self.values(stage), *ending])
+
+    def _total(self, stage: Stage) -> list[str]:
+        start, step = self.accumulate(stage, f"j < {stage.items}")
+        partials = self._reserve(_type(stage.values[-1].floating), self.team // 32 * 8 if self.team > 32 else 0)
+        result = f"const auto result = across_row<{flag(stage.reduction == 'sum')}, {self.team}>(total, {partials});"
+        body = [start, *self._over_items(stage, [step]), result, *self.store(stage, "result", "t == 0")]
+        return block("", body)
+
+    def _columns(self, stage: Stage) -> list[str]:
+        """`parts` threads of a warp share an item's turns. Neighbouring threads read neighbouring cells."""
+        along_turns = stage.lanes == 1 and any(address.per_turn == 1 for _, address in loads(stage))
+        parts = 1
+        while 2 * parts <= min(stage.turns, self.team // stage.items, 32 if along_turns else 8):
+            parts *= 2
+        apart, at_once = 1 if along_turns else 32 // parts, self.team // parts
+        start, step = self.accumulate(stage, f"turn < {stage.turns}")
+        turn = f"const int turn = q * {parts} + part, r = turn < {stage.turns} ? turn : {stage.turns - 1};"
+        body = [
+            f"const int part = t / {apart} % {parts}, j = k * {at_once} + t % {apart} + t / {apart * parts} * {apart};",
+            f"if (k * {at_once} + t / 32 * {32 // parts} >= {stage.items}) break;",
+            f"const int i = j < {stage.items} ? j : {stage.items - 1};",
+            start,
+            *_loop("q", -(-stage.turns // parts), [turn, *self.values(stage), step]),
+            f"total = across_warp<{flag(stage.reduction == 'sum')}, {apart}, {apart * parts}>(total);",
+            *self.store(stage, "total", f"j < {stage.items} && part == 0"),
+        ]
+        return _loop("k", -(-stage.items // at_once), body, unrolled=2)
+
+
+def block(head: str, body: list[str]) -> list[str]:
     return [f"{head} {{".lstrip(), *(f"  {line}" for line in body), "}"]
 
 
 def _loop(counter: str, count: int, body: list[str], unrolled: int = _MAX_UNROLLED) -> list[str]:
     head = f"for (int {counter} = 0; {counter} < {count}; ++{counter})"
-    return [f"#pragma unroll {count if count <= unrolled else min(unrolled, 4)}", *_block(head, body)]
+    return [f"#pragma unroll {count if count <= unrolled else min(unrolled, 4)}", *block(head, body)]

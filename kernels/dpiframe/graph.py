@@ -37,6 +37,11 @@ class Layout:
     places: Elements
     pitch: int
     part: int = 0  # for a split, the distance from the low half to the first high half, and on to the second
+    balance: NDArray[np.float32] | None = None  # the powers of two by which a product's operand has been multiplied
+
+    @classmethod
+    def plain(cls, width: int) -> "Layout":
+        return cls(np.arange(width), width)
 
 
 @dataclass(eq=False)

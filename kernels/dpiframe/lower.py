@@ -41,7 +41,7 @@ def lower(traced: fx.Graph, shared: Sequence[bool], device: torch.device) -> tup
         if not isinstance(rows, Rows) or not rows.elements.size:
             raise UnsupportedError("an output is empty, or has no row for each row of the batch")
         shapes.append(rows.form)
-        layout = Layout(np.arange(rows.elements.size), rows.elements.size)
+        layout = Layout.plain(rows.elements.size)
         graph.outputs.append(graph.add("output", shapes[number].dtype, layout.pitch, [rows.elements.ravel()], layout))
         graph.outputs[number].shared = False
     return graph, shapes
@@ -186,7 +186,7 @@ class _Lowering:
         def argument(source: fx.Node) -> Any:
             value = self.value(source)
             if not isinstance(value, Rows):
-                return value
+                return value.to(self.graph.device) if value.dim() else value
             operands.append(value)
             return value.form
 
@@ -205,7 +205,7 @@ class _Lowering:
             raise UnsupportedError(f"{operator} mixes the rows of a batch, or has an empty input")
         copies = []
         for x in operands:
-            layout = Layout(np.arange(x.elements.size), x.elements.size)
+            layout = Layout.plain(x.elements.size)
             copies.append(self.graph.add("copy", x.dtype, layout.pitch, [x.elements.ravel()], layout))
         shared = all(copy.shared for copy in copies)
         for copy in copies:

@@ -105,6 +105,23 @@ def _norm(x: Rows, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype
     return _real("sqrt", (x * x).reduce("sum", dim, keepdim))
 
 
+def _variance(x: Rows, dim: Any = None, correction: float | None = None, keepdim: bool = False) -> Rows:
+    centred, count = x - x.mean(dim), math.prod(x.shape[axis] for axis in x.axes(dim))
+    return (centred * centred).reduce("sum", dim, keepdim) / (count - (1 if correction is None else correction))
+
+
+def _triangle(keep: Callable[[Tensor, int], Tensor], x: Rows, diagonal: int = 0) -> Rows:
+    x.axes((-2, -1))
+    return _where(keep(torch.ones(x.shape[-2:], dtype=torch.bool), diagonal), x, 0)
+
+
+def _pad(x: Rows, margins: list[int], value: float = 0) -> Rows:
+    pairs = np.array(margins + [0] * (2 * len(x.shape) - len(margins))).reshape(-1, 2)[::-1]
+    if (pairs < 0).any() or pairs[x.axis].any():
+        raise NotFusibleError
+    return replace(x, elements=np.pad(x.elements, pairs, constant_values=elements_of(x.graph, value, x.dtype)))
+
+
 def _layer_norm(x: Rows, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Rows]:
     dims = range(-len(shape), 0)
     centred = x - x.mean(dims)
@@ -204,6 +221,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "pow": _power,
     "neg": lambda x: x * -1,
     "abs": lambda x: apply("abs", x) if x.dtype.is_floating_point else apply("max", x, x * -1),
+    "sign": lambda x: apply("lt", 0, x) - apply("lt", x, 0),
     "reciprocal": partial(_divide, 1.0),
     "rsqrt": lambda x: _divide(1.0, _real("sqrt", x)),
     "gt": lambda a, b: apply("lt", b, a),
@@ -237,6 +255,12 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "max": lambda x, dim=None, keepdim=False: (_extreme(x, dim, keepdim),),
     "min": lambda x, dim=None, keepdim=False: (_extreme(x, dim, keepdim, sign=-1),),
     "linalg_vector_norm": _norm,
+    "var": _variance,
+    "std": lambda *given, **named: _real("sqrt", _variance(*given, **named)),
+    "any": lambda x, dim=None, keepdim=False: x.to(torch.bool).reduce("amax", dim, keepdim),
+    "triu": partial(_triangle, torch.triu),
+    "tril": partial(_triangle, torch.tril),
+    "constant_pad_nd": _pad,
     "native_layer_norm": _layer_norm,
     **dict.fromkeys(("native_batch_norm", "cudnn_batch_norm"), _batch_norm),
     "embedding": lambda weight, ids, *training, **options: lookup(weight, ids),
@@ -255,5 +279,5 @@ MOVES = {
     *("view", "_unsafe_view", "reshape", "_reshape_alias", "squeeze", "unsqueeze", "expand", "repeat", "unfold"),
     *("t", "transpose", "permute", "flip", "roll", "diagonal", "clone", "alias", "detach", "copy"),
     *("select", "slice", "split", "split_with_sizes", "unsafe_split", "unbind", "cat", "stack"),
-    *("index", "index_select", "gather", "overwrite"),
+    *("index", "index_select", "masked_select", "gather", "overwrite"),
 }

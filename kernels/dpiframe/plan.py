@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 
-from kernels.dpiframe import passes
+from kernels.dpiframe import operands, passes
 from kernels.dpiframe.fallback import Shape
 from kernels.dpiframe.fuse import Step, group_nodes, make_steps
-from kernels.dpiframe.graph import Graph
+from kernels.dpiframe.graph import Graph, Node
+from kernels.dpiframe.hopper import Tiled
 from kernels.dpiframe.memory import Buffer, Memory
 from kernels.dpiframe.schedule import ORDERS, schedule
 from kernels.dpiframe.stages import Stage, StageBuilder, plan_storage
@@ -24,6 +26,7 @@ class Options:
     fuse: bool = True
     order: str = "breadth"
     graphs: bool = True
+    own_products: bool = True  # on Hopper; otherwise cuBLAS multiplies, as on other GPUs
 
     def __post_init__(self) -> None:
         if self.order not in ORDERS:
@@ -39,8 +42,9 @@ class Launch:
     shared: bool = False
     reads: list[Buffer] = field(default_factory=list)
     writes: list[Buffer] = field(default_factory=list)
-    stages: list[Stage] = field(default_factory=list)  # of a fused kernel
-    detail: Any = None  # a product's `Dense`, or PyTorch's `Fallback`
+    stages: list[Stage] = field(default_factory=list)  # of a generated kernel
+    result: Buffer | None = None  # where the stages of a generated product find it
+    detail: Any = None  # a product's `Dense` or `Tiled`, or PyTorch's `Fallback`
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -62,7 +66,12 @@ class Plan:
     def tensors(self) -> list[torch.Tensor]:
         """The weights that its launches read."""
         dense = [launch.detail for launch in self.launches if launch.kind == "product"]
-        return [*self.tables, *(x for layer in dense for x in (layer.weight, layer.bias) if x is not None)]
+        calls = [launch.detail.arguments for launch in self.launches if launch.kind == "torch"]
+        return [
+            *self.tables,
+            *(leaf for leaf in pytree.tree_leaves(calls) if isinstance(leaf, torch.Tensor) and leaf.is_cuda),
+            *(x for layer in dense for x in (layer.weight, getattr(layer, "bias", None)) if x is not None),
+        ]
 
     def __str__(self) -> str:
         kinds = Counter(launch.kind for launch in self.launches)
@@ -83,17 +92,16 @@ class Plan:
 def make_plan(
     graph: Graph, inputs: list[Shape], outputs: list[Shape], *, target: str, precision: str, options: Options
 ) -> Plan:
-    """`target` is `cpu` or `cuda`, wherever the weights are."""
+    """`target` is `cpu`, `cuda` or `hopper`, wherever the weights are."""
     if options.merge_lookups:
         passes.merge_siblings(graph)
-    half = target == "cuda" and precision == "half"
-    passes.fold_into_products(graph, relu=half)
-    passes.prepare_products(graph, target, precision)
+    half = target != "cpu" and precision == "half"
+    passes.fold_into_products(graph, lambda product: half and not operands.is_tiled(product, target))
+    operands.prepare_products(graph, target, precision)
     passes.join_operands(graph)
     keys = group_nodes(graph, fuse=options.fuse, merge_lookups=options.merge_lookups)
-    if half:
-        passes.read_halves(graph, keys)
-    steps = schedule(make_steps(graph, keys), options.order if target == "cuda" else "single")
+    operands.read_operand_copies(graph, keys)
+    steps = schedule(make_steps(graph, keys), "single" if target == "cpu" else options.order)
     memory = Memory()
     launches = _launches(graph, steps, memory, target)
     title = f"{target}, {'half' if half else 'float32'}"
@@ -108,7 +116,8 @@ def _launches(graph: Graph, steps: Sequence[Step], memory: Memory, target: str) 
     launches = []
     for step in steps:
         first = step.nodes[0]
-        if step.kind == "fused":
+        generated = step.kind == "fused" or isinstance(first.detail, Tiled)
+        if generated:
             local, stored = plan_storage(graph, step.nodes, readers)
         else:
             local, stored = set(), {node for node in step.nodes if node.op != "torch"}
@@ -121,12 +130,13 @@ def _launches(graph: Graph, steps: Sequence[Step], memory: Memory, target: str) 
         launch = Launch(step.kind, step.stream, after, _summary(graph, step), step.shared)
         launch.reads = [buffers[source] for source in sources if source in buffers and step_of.get(source) is not step]
         launch.writes = [buffers[node] for node in written]
-        if step.kind == "fused":
+        if generated:
             builder = StageBuilder(graph, memory, buffers, [node for node in step.nodes if node in local], target)
             launch.stages = [stage for node in step.nodes for stage in builder.stages(node)]
-        elif step.kind == "torch":
+            launch.result = builder.local[first] if step.kind == "product" else None
+        if step.kind == "torch":
             launch.detail = first.detail.giving([node.detail for node in written])
-        else:
+        elif step.kind == "product":
             launch.detail = first.detail
         launches.append(launch)
     return launches
@@ -136,14 +146,21 @@ def _summary(graph: Graph, step: Step) -> str:
     first = step.nodes[0]
     if step.kind == "torch":
         return str(first.detail.operator)
+    if isinstance(tiled := first.detail, Tiled):
+        words = [f"{tiled.inputs} -> {tiled.outputs} in {'split halves' if tiled.split else 'float16'}"]
+        return ", then ".join(words + ([_operators(graph, step.nodes[1:])] if step.nodes[1:] else []))
     if step.kind == "product":
         dense = first.detail
         form = "split halves" if graph.sources(first)[0].op == "split" else str(dense.weight.dtype).split(".")[1]
         extras = [name for name, used in (("bias", dense.bias is not None), ("relu", dense.relu)) if used]
         inputs = dense.weight.shape[1] // (3 if form == "split halves" else 1)
         return ", ".join([f"{inputs} -> {len(dense.weight)} in {form}", *extras])
-    counts = Counter(node.op for node in step.nodes)
-    places = [graph.values(node.operands[1]) for node in step.nodes if node.op == "lookup"]
+    return _operators(graph, step.nodes)
+
+
+def _operators(graph: Graph, nodes: Sequence[Node]) -> str:
+    counts = Counter(node.op for node in nodes)
+    places = [graph.values(node.operands[1]) for node in nodes if node.op == "lookup"]
     tables = len({number for place in places if place is not None for number in (place >> 32).tolist()})
     words = [f"lookup in {tables} table{'s' * (tables > 1)}"] if counts.pop("lookup", 0) else []
     return ", ".join(words + [op if count == 1 else f"{op} x{count}" for op, count in counts.items()])

@@ -1,5 +1,6 @@
 """A stand-in for a tensor of the batch, and the few primitives that every known operator is written with."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -55,16 +56,18 @@ class Rows:
         if dtype.is_floating_point or self.dtype.is_floating_point:
             return _node("float" if dtype.is_floating_point else "int", dtype, self, [self.elements])
         if self.dtype != torch.bool and dtype.itemsize < 4:
-            raise NotFusibleError  # would wrap around
+            raise NotFusibleError
+        if (self.dtype, dtype) == (torch.int64, torch.int32):
+            return _node("wrap", dtype, self, [self.elements])
         return replace(self, dtype=dtype)
 
     def reduce(self, op: str, dims: int | Sequence[int] | None, keepdim: bool = True) -> "Rows":
         axes = self.axes(dims)
         kept = [1 if axis in axes else size for axis, size in enumerate(self.shape)]
         moved = np.moveaxis(self.elements, axes, range(-len(axes), 0))
-        operand = moved.reshape(int(np.prod(kept)), -1)
-        if not operand.size:
-            raise NotFusibleError
+        operand = moved.reshape(math.prod(kept), math.prod(self.shape[axis] for axis in axes))
+        if not operand.size:  # an input with no columns adds up to nothing
+            operand = np.broadcast_to(elements_of(self.graph, 0, self.dtype), (len(operand), 1))
         dtype = torch.int64 if op == "sum" and not self.dtype.is_floating_point else self.dtype
         if operand.shape[1] > 1:
             operand = self.graph.add(op, _computed(dtype), len(operand), [operand]).elements
@@ -74,7 +77,7 @@ class Rows:
         return replace(self, elements=operand.reshape(kept).squeeze(tuple(axes)), axis=axis, dtype=dtype)
 
     def mean(self, dims: int | Sequence[int] | None, keepdim: bool = True) -> "Rows":
-        return self.reduce("sum", dims, keepdim) / int(np.prod([self.shape[axis] for axis in self.axes(dims)]))
+        return self.reduce("sum", dims, keepdim) / math.prod(self.shape[axis] for axis in self.axes(dims))
 
     def unsqueeze(self, axis: int) -> "Rows":
         return replace(self, elements=np.expand_dims(self.elements, axis), axis=self.axis + (axis <= self.axis))
@@ -132,8 +135,10 @@ def product(x: Rows, weight: Tensor) -> Rows:
     """`x @ weight.T` for a constant weight. The share of inputs that are the same for all rows is computed apart."""
     graph, (outputs, inputs) = x.graph, weight.shape
     x.axes(-1)
-    if x.dtype != torch.float32 or not x.elements.size or not outputs:
+    if x.dtype != torch.float32:
         raise NotFusibleError
+    if not x.elements.size or not outputs:
+        return replace(x, elements=np.broadcast_to(elements_of(graph, 0, x.dtype), (*x.shape[:-1], outputs)))
     flat = x.elements.reshape(-1, inputs)
     fused = min(outputs, inputs) <= _NARROW or weight.numel() <= _SMALL
     parts = graph.shared(flat).all(0).astype(np.int64)

@@ -1,10 +1,9 @@
 """Running a plan on a GPU.
 
-The first kernel is launched directly, with the call's own addresses. The rest is one CUDA graph for each bucket of
-batch sizes, which the host launches while that kernel runs.
+Each bucket of batch sizes has one CUDA graph. A call gives its first kernel the addresses of the inputs and of new
+outputs, and replays it: nothing is copied.
 """
 
-import ctypes
 import functools
 import threading
 from collections.abc import Callable, Sequence
@@ -14,17 +13,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernels.cuda import Kernel
 from kernels.dpiframe import driver
 from kernels.dpiframe.fallback import Fallback
-from kernels.dpiframe.generate_cuda import generate
 from kernels.dpiframe.plan import Plan
 from kernels.dpiframe.products import SCRATCH_BYTES, ProductLaunch
+from kernels.dpiframe.program import generate
 from kernels.dpiframe.schedule import MAX_STREAMS
 
 _USUAL_ROWS = 2048  # the buffers that every model has; larger ones are made when a larger batch comes
 _CAPTURE = threading.Lock()
-_EARLY = True
+_THREAD = threading.local()
 
 
 def bucket_of(rows: int) -> int:
@@ -63,12 +61,11 @@ def _capture_streams(device: torch.device) -> _Streams:
     return _Streams(device)
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Bucket:
-    first: driver.KernelLaunch
-    launches: list[Callable[[int], None]]
-    graph: Any = None
-    executable: ctypes.c_void_p | None = None
+    launches: list[Any]
+    start: Callable[[int], None]  # on a stream: the graph, or just the first kernel
+    whole: bool  # whether that is everything
 
 
 class CudaRunner:
@@ -76,17 +73,17 @@ class CudaRunner:
 
     def __init__(self, plan: Plan, device: torch.device, *, graphs: bool) -> None:
         self._plan, self._device, self._index, self._graphs = plan, device, device.index, graphs
-        source, self._forms = generate(plan)
-        self._kernels = {number: Kernel(source, form.name, device) for number, form in self._forms.items()}
+        header, self._forms = generate(plan)
+        functions = driver.load_functions(header, list(self._forms.values()), device.index)
+        self._kernels = dict(zip(self._forms, functions, strict=True))
         self._foreign = any(launch.kind == "torch" for launch in plan.launches)
         with _CAPTURE:
             self._streams = _capture_streams(device) if graphs else _Streams(device)
         self._turn = self._streams.turn if self._foreign else _Turn()
-        self._driver, self._context = driver.library(), driver.primary_context(device.index)
-        self._popped = ctypes.pointer(ctypes.c_void_p())
+        self._only_device = torch.cuda.device_count() == 1
         self._pool = torch.frombuffer(bytearray(plan.pool or b"\0"), dtype=torch.uint8).to(device)
         self._record = torch.empty(1 + len(plan.inputs) + len(plan.outputs), dtype=torch.int64, device=device)
-        streams = {launch.stream for launch in plan.launches if launch.kind == "product"}
+        streams = {launch.stream for launch in plan.launches if launch.kind == "product" and not launch.stages}
         self._scratch = {stream: torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device) for stream in streams}
         self._work: dict[int, list[Tensor]] = {}
         self._buckets: dict[int, _Bucket] = {}
@@ -104,27 +101,31 @@ class CudaRunner:
             self._bucket(rows)
 
     def __call__(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
-        stream, cuda = torch._C._cuda_getCurrentRawStream(self._index), self._driver
+        stream = torch._C._cuda_getCurrentRawStream(self._index)
         form = (rows, stream, torch.is_inference_mode_enabled())
         with self._turn.lock:
             if stream != self._stream or self._foreign:
                 self._use_current_stream()
             bucket = self._by_rows.get(rows) or self._bucket(rows)
             outputs = self._ready.pop(form, None) or [shape.empty(rows, self._device) for shape in self._plan.outputs]
-            bucket.first.set_record(rows, *map(Tensor.data_ptr, inputs), *map(Tensor.data_ptr, outputs))
-            cuda.cuCtxPushCurrent_v2(self._context)
-            try:
-                bucket.first(stream)
-                if bucket.executable:
-                    driver.check(cuda.cuGraphLaunch(bucket.executable, ctypes.c_void_p(stream)))
-                elif len(bucket.launches) > 1:
-                    self._enqueue(bucket, self._turn.last)
-            finally:
-                cuda.cuCtxPopCurrent_v2(self._popped)
+            bucket.launches[0].set_record(rows, *map(Tensor.data_ptr, inputs), *map(Tensor.data_ptr, outputs))
+            if bucket.whole and hasattr(_THREAD, "has_the_only_context"):
+                bucket.start(stream)
+            else:
+                self._run_in_context(bucket, stream)
             if form == self._last_form:  # likely the next call's too, whose outputs are made while the GPU works
                 self._ready = {form: [*map(torch.empty_like, outputs)]}
             self._last_form = form
         return outputs
+
+    def _run_in_context(self, bucket: _Bucket, stream: int) -> None:
+        if self._only_device:
+            driver.check(driver.library().cuCtxSetCurrent(driver.primary_context(self._index)))
+            _THREAD.has_the_only_context = True
+        with driver.entered(self._index):
+            bucket.start(stream)
+            if not bucket.whole:
+                self._enqueue(bucket.launches, self._turn.last)
 
     def _use_current_stream(self) -> None:
         """The allocator is told too, so that memory which is freed during a call is not given out before it ends."""
@@ -139,7 +140,12 @@ class CudaRunner:
     def _bucket(self, rows: int) -> _Bucket:
         size = bucket_of(rows)
         if size not in self._buckets:
-            with torch.cuda.device(self._device), torch.inference_mode(False), torch.no_grad():
+            with (
+                torch.cuda.device(self._device),
+                driver.entered(self._index),
+                torch.inference_mode(False),
+                torch.no_grad(),
+            ):
                 self._buckets[size] = self._prepare(size)
         self._by_rows[rows] = self._buckets[size]
         return self._buckets[size]
@@ -151,51 +157,60 @@ class CudaRunner:
                 torch.zeros(1 if buffer.shared else capacity, buffer.pitch, dtype=buffer.dtype, device=self._device)
                 for buffer in self._plan.work
             ]
-        torch.cuda.current_stream().query()  # makes the device's context this thread's
         launches = [self._launch(number, size, self._work[capacity]) for number in range(len(self._plan.launches))]
-        bucket = _Bucket(launches[0], launches)
         if self._graphs and len(launches) > 1:
             with _CAPTURE:
-                self._capture(bucket, self._work[capacity])
-        return bucket
+                if self._rehearse(launches, self._work[capacity]):
+                    return _Bucket(launches, self._capture(launches), whole=True)
+                self._graphs, self._streams = False, _Streams(self._device)
+                self._plan.title += ", with no graph, since one of PyTorch's operators waits for the GPU"
+        return _Bucket(launches, launches[0], whole=len(launches) == 1)
 
     def _launch(self, number: int, size: int, work: list[Tensor]) -> Any:
         launch = self._plan.launches[number]
         rows = 1 if launch.shared else size
         buffers = [work[buffer.number] for buffer in launch.buffers if buffer.place == "work"]
-        if launch.kind == "product":
+        if launch.kind == "product" and not launch.stages:
             return ProductLaunch(launch.detail, buffers[0], buffers[1], rows, self._scratch[launch.stream])
         if launch.kind == "torch":
             reads, writes = ([work[b.number][:rows] for b in side] for side in (launch.reads, launch.writes))
             return functools.partial(_run_fallback, launch.detail, rows, reads, writes)
         words = [tensor.data_ptr() for tensor in (self._pool, self._record, *buffers)]
-        early = _EARLY and number > 0 and not self._foreign and torch.cuda.get_device_capability() >= (9, 0)
-        record = 0 if number else len(self._record)
-        return driver.KernelLaunch(
-            self._kernels[number].handle, self._forms[number], rows, words, record=record, early=early
-        )
+        early = number > 0 and not self._foreign and torch.cuda.get_device_capability() >= (9, 0)
+        maps = []
+        if launch.kind == "product":
+            words.append(launch.detail.weight.data_ptr())
+            maps.append(driver.tensor_map(buffers[0][:rows], launch.detail.rows))
+        function, record = self._kernels[number], 0 if number else len(self._record)
+        return driver.KernelLaunch(function, self._forms[number], rows, words, *maps, record=record, early=early)
 
-    def _capture(self, bucket: _Bucket, work: list[Tensor]) -> None:
+    def _rehearse(self, calls: list[Any], work: list[Tensor]) -> bool:
+        """Let the libraries set themselves up, which a capture forbids, and see whether they can be captured."""
         caller, stream = self._turn.last, self._streams.all[0]
-        if self._foreign:
-            for buffer in work:  # zero is a valid index, and what another step left there may not be
-                buffer.zero_()
+        if all(launch.stages for launch in self._plan.launches):
+            return True
+        for buffer in work if self._foreign else ():
+            buffer.zero_()  # a valid index, which what another step left there may not be
         stream.wait_stream(caller)
-        self._enqueue(
-            bucket, stream, libraries_only=True
-        )  # they set themselves up on first use, which a capture forbids
+        self._enqueue(calls, stream, libraries_only=True)
         caller.wait_stream(stream)
-        bucket.graph = torch.cuda.CUDAGraph()
+        foreign = [call for call, launch in zip(calls, self._plan.launches, strict=True) if launch.kind == "torch"]
         with torch.cuda.stream(stream):
-            bucket.graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
-            try:
-                self._enqueue(bucket, stream)
-            finally:
-                bucket.graph.capture_end()
-        bucket.executable = ctypes.c_void_p(bucket.graph.raw_cuda_graph_exec())
-        driver.check(self._driver.cuGraphUpload(bucket.executable, ctypes.c_void_p(caller.cuda_stream)))
+            return all(driver.can_capture(stream.cuda_stream, call) for call in foreign)
 
-    def _enqueue(self, bucket: _Bucket, main: Any, *, libraries_only: bool = False) -> None:
+    def _capture(self, calls: list[Any]) -> driver.GraphLaunch:
+        """Without `torch.cuda.graph`, which would wait for the whole device while another model serves."""
+        graph, stream = torch.cuda.CUDAGraph(keep_graph=True), self._streams.all[0]
+        with torch.cuda.stream(stream):
+            graph.capture_begin(self._graph_pool, capture_error_mode="thread_local")
+            try:
+                calls[0](stream.cuda_stream)
+                self._enqueue(calls, stream)
+            finally:
+                graph.capture_end()
+        return driver.GraphLaunch(graph, calls[0], self._turn.last.cuda_stream)
+
+    def _enqueue(self, calls: list[Any], main: Any, *, libraries_only: bool = False) -> None:
         """Every launch but the first, which has gone to `main` already."""
         launches = self._plan.launches
         streams = [main, *self._streams.all[1:]]
@@ -211,9 +226,9 @@ class CudaRunner:
                     stream.wait_event(events[earlier])
             if launch.kind == "torch":
                 with torch.cuda.stream(stream):
-                    bucket.launches[number](stream.cuda_stream)
-            elif launch.kind == "product" or not libraries_only:
-                bucket.launches[number](stream.cuda_stream)
+                    calls[number](stream.cuda_stream)
+            elif not (libraries_only and launch.stages):
+                calls[number](stream.cuda_stream)
             if number in awaited:
                 events[number] = stream.record_event()
         for side in sides:

@@ -73,7 +73,7 @@ def plan_storage(graph: Graph, nodes: Sequence[Node], readers: dict[Node, list[N
     """Of a step's nodes, those that it keeps locally for itself, and those that need a work or output buffer."""
     inside, local, stored = set(nodes), set(), set()
     depth: dict[Node, int] = {}
-    room = LOCAL_BYTES
+    room = np.inf if nodes[0].op == "product" else LOCAL_BYTES  # a product's threads each keep one vector
     for node in nodes:
         uses = {
             (reader, graph.homes(operand).tobytes()): int(graph.owned_by(node, operand).sum())
@@ -84,10 +84,10 @@ def plan_storage(graph: Graph, nodes: Sequence[Node], readers: dict[Node, list[N
         if node.op == "output" or not inside.issuperset(readers[node]):
             stored.add(node)
         nesting = 1 + max(depth.get(source, 0) for source in graph.sources(node))
-        own_loop = node in stored or node.op in (*REDUCTIONS, *COPIES) or nesting > _MAX_DEPTH
+        own_loop = node in stored or node.op in ("product", *REDUCTIONS, *COPIES) or nesting > _MAX_DEPTH
         if not own_loop and sum(uses.values()) <= node.width:
             depth[node] = nesting
-        elif uses and (size := node.width * node.dtype.itemsize + 32) <= room:
+        elif (uses or node.op == "product") and (size := node.width * node.dtype.itemsize + 32) <= room:
             local.add(node)
             room -= size
         else:
@@ -102,7 +102,9 @@ class StageBuilder:
         self.graph, self.memory, self.buffers = graph, memory, buffers
         self.local = {node: Buffer("local", number, node.dtype, node.width) for number, node in enumerate(local)}
         self.cpu = target == "cpu"
-        self.lanes = (16, 8, 4, 2) if self.cpu else (4, 2)
+        self.lanes: tuple[int, ...] = (16, 8, 4, 2) if self.cpu else (4, 2)
+        if local and local[0].op == "product":
+            self.lanes = (local[0].detail.lanes,)
         self._values: dict[tuple[Node, bytes], Value] = {}
 
     def stages(self, node: Node) -> list[Stage]:
@@ -110,9 +112,13 @@ class StageBuilder:
         if not targets:
             return []
         columns = np.arange(node.width)
+        if node.op == "product":  # whose results arrive in its local buffer
+            return [self._stage(node, node.elements[None], columns, targets[1:])] if targets[1:] else []
+        if node.op == "partial":
+            return [self._stage(node, node.operands[0], columns[:1], targets, total=True)]
         if node.op in REDUCTIONS:
             (operand,) = node.operands
-            neighbours = (np.diff(self.graph.columns(operand)) == 1).mean() > 0.5
+            neighbours = 2 * (np.diff(self.graph.columns(operand)) == 1).sum() > operand.size
             if node.width == 1 or (node.width <= _FEW_TOTALS and operand.shape[1] >= _LONG_TOTAL and neighbours):
                 return [self._stage(node, operand[w][None], columns[w : w + 1], targets, total=True) for w in columns]
             return [self._stage(node, operand.T, columns, targets)]
@@ -132,14 +138,14 @@ class StageBuilder:
         self, node: Node, elements: Elements, places: Elements, targets: list[Buffer], *, total: bool = False
     ) -> Stage:
         self._values = {}
-        self._read(elements, computing=node)
+        self._read(elements, computing=None if node.op == "product" else node)
         values = list(self._values.values())
         turns, width = elements.shape
         lanes = next((n for n in self.lanes if _fits(values, n, width) and (total or _runs(places, n))), 1)
         for value in values:
             value.addresses = [self._address(cells, lanes) for cells in value.cells]
         address = self._address(places[None], 1 if total else lanes)
-        reduction = node.op if node.op in REDUCTIONS else None
+        reduction = node.op if node.op in REDUCTIONS else node.detail if node.op == "partial" else None
         part = node.detail.part if node.op == "split" else 0
         return Stage(values, turns, width // lanes, lanes, targets, address, reduction, total, part)
 

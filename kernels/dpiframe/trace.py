@@ -19,6 +19,7 @@ aten = torch.ops.aten
 
 # Above 1, which squeezes and broadcasts, and small, since every value of both runs is kept.
 PROBE_ROWS = (3, 5)
+_LOOKUPS = (aten.embedding, aten._embedding_bag, aten._embedding_bag_forward_only)
 _READS_VALUES = {"tolist", "numpy", "__array__", "item"}
 _RANDOM_ONLY_IN_TRAINING = ("attention", "lstm", "gru", "rnn")
 
@@ -120,6 +121,8 @@ class _Recorder(TorchDispatchMode):
             aliases = [(t, node) for t, node in self.known.values() if _storage(t) == _storage(args[0])]
             for _, node in aliases:
                 node.meta["value"] = node.meta["value"].clone()
+        if func.overloadpacket in _LOOKUPS:
+            _check_ids(*args)
         result = func(*args, **kwargs)
         node = self.graph.create_node("call_function", target, tuple(nodes), keywords, name="op")
         varies = any(source.meta["varies"] for source in node.all_input_nodes)
@@ -140,7 +143,9 @@ class _Recorder(TorchDispatchMode):
 
     def _pure_form(self, func: Any, args: Any) -> Any:
         name = func.overloadpacket.__name__
-        pure = getattr(getattr(aten, name[:-1], None), func._overloadname, None) if name.endswith("_") else None
+        family: Any = getattr(aten, name[:-1], None) if name.endswith("_") else None
+        forms = [getattr(family, overload) for overload in family.overloads()] if family else []
+        pure = next((form for form in forms if _parameters(form) == _parameters(func)), None)
         if pure is None or _storage(args[0]) in self.outside:
             raise UnsupportedError(f"{func} changes the model or writes to a given tensor")
         return pure
@@ -180,6 +185,16 @@ class _ValueGuard(TorchFunctionMode):
 
 def _map_tensors(convert: Callable[[Tensor], Any], value: Any) -> Any:
     return fx.node.map_aggregate(value, lambda leaf: convert(leaf) if isinstance(leaf, Tensor) else leaf)
+
+
+def _parameters(operator: Any) -> list[tuple[str, str]]:
+    return [(argument.name, str(argument.type)) for argument in operator._schema.arguments]
+
+
+def _check_ids(table: Tensor, ids: Tensor, *rest: Any) -> None:
+    """On a GPU, PyTorch's own check would leave the whole process unusable."""
+    if ids.numel() and not 0 <= int(ids.min()) <= int(ids.max()) < len(table):
+        raise IndexError(f"an id in the example is negative, or past the end of its table of {len(table)} rows")
 
 
 def _storage(tensor: Tensor) -> int:

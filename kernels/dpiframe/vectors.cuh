@@ -35,6 +35,18 @@ template <class T, int N, bool aligned, class Cell> DEVICE Vec<T, N> load(const 
   return v;
 }
 
+// For what the kernel never writes, and which the compiler may therefore read early.
+template <class T, int N, class Cell> DEVICE Vec<T, N> load_unchanging(const Cell* cells) {
+  if constexpr (sizeof(Cell) * N % 16) return load<T, N, true>(cells);
+  else {
+    float4 raw[sizeof(Cell) * N / 16];
+    _Pragma("unroll") for (int n = 0; n < sizeof raw / 16; ++n) raw[n] = __ldg(reinterpret_cast<const float4*>(cells) + n);
+    Vec<Cell, N> v;
+    memcpy(&v, raw, sizeof raw);
+    return load<T, N, false>(v.at);
+  }
+}
+
 template <bool aligned, class Cell, class T, int N> DEVICE void store(Cell* cells, Vec<T, N> v) {
   Vec<Cell, N> raw;
   LANES convert(raw.at[n], v.at[n]);
@@ -87,6 +99,7 @@ UNARY(log1p, float, log1pf(a))
 UNARY(tanh, float, tanhf(a))
 UNARY(erf, float, erff(a))
 UNARY(float, float, (float)a)
+UNARY(wrap, i64, (int)a)
 UNARY(int, i64, a == a ? (i64)a : -1)
 // The power of two that divides `a`, a row's largest size, into [2^14, 2^15); and the inverse of such a power.
 UNARY(unit, float, __int_as_float((int)larger((i64)(__float_as_int(a) >> 23 & 255) - 14, 1LL) << 23))
@@ -112,6 +125,11 @@ template <class T, int N> DEVICE Vec<T, N> op_where(Vec<i64, N> holds, Vec<T, N>
 
 template <bool sum, class T> DEVICE T combine(T a, T b) { return sum ? a + b : larger(a, b); }
 
+template <bool sum, class T, int N> DEVICE Vec<T, 1> across_lanes(Vec<T, N> v) {
+  LANES if (n) v.at[0] = combine<sum>(v.at[0], v.at[n]);
+  return {{v.at[0]}};
+}
+
 // Combines the threads of a warp whose numbers differ by `first`, 2 * `first`, and so on up to, not including, `last`.
 template <bool sum, int first, int last, class T, int N> DEVICE Vec<T, N> across_warp(Vec<T, N> v) {
   _Pragma("unroll") for (int distance = first; distance < last; distance *= 2)
@@ -126,9 +144,7 @@ template <int threads> DEVICE void row_barrier() {
 
 // Combines all lanes of all of a row's threads, and gives each of them the result.
 template <bool sum, int threads, class T, int N> DEVICE Vec<T, 1> across_row(Vec<T, N> v, T* partials) {
-  Vec<T, 1> total = {{v.at[0]}};
-  LANES if (n) total.at[0] = combine<sum>(total.at[0], v.at[n]);
-  total = across_warp<sum, 1, 32>(total);
+  Vec<T, 1> total = across_warp<sum, 1, 32>(across_lanes<sum>(v));
   if (threads > 32) {
     if (threadIdx.x % 32 == 0) partials[threadIdx.x / 32] = total.at[0];
     __syncthreads();

@@ -51,25 +51,28 @@ template <class T> DEVICE T __shfl_xor_sync(unsigned, T value, int distance) {
 
 static void fibre() { body(); ended[current] = true; --running; }
 
-static void run_blocks(void (*kernel)(), int blocks, int team, int rows) {
-  body = kernel, block_size = team * rows;
-  for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-    memset(local_memory, 0xff, sizeof local_memory);
-    for (int n = 0; n < block_size; ++n) {
-      getcontext(&fibres[n]);
-      fibres[n].uc_stack = {stacks[n], 0, sizeof stacks[n]}, fibres[n].uc_link = &scheduler, ended[n] = false;
-      makecontext(&fibres[n], fibre, 0);
-    }
-    for (running = block_size; running;)
-      for (current = 0; current < block_size; ++current)
-        if (threadIdx = {unsigned(current % team), unsigned(current / team)}; !ended[current]) swapcontext(&scheduler, &fibres[current]);
+static void run_block(void (*kernel)(), Index threads) {
+  body = kernel, block_size = threads.x * threads.y;
+  memset(local_memory, 0xff, sizeof local_memory);
+  for (int n = 0; n < block_size; ++n) {
+    getcontext(&fibres[n]);
+    fibres[n].uc_stack = {stacks[n], 0, sizeof stacks[n]}, fibres[n].uc_link = &scheduler, ended[n] = false;
+    makecontext(&fibres[n], fibre, 0);
   }
+  for (running = block_size; running;)
+    for (current = 0; current < block_size; ++current)
+      if (threadIdx = {current % threads.x, current / threads.x}; !ended[current]) swapcontext(&scheduler, &fibres[current]);
 }
 
+struct TensorMap { const float* results; long long pitch; };
+static const void* given_words;
+static TensorMap given_map;
+template <class Words> static void call(void (*kernel)(Words)) { kernel(*(const Words*)given_words); }
+template <class Words> static void call(void (*kernel)(Words, TensorMap)) { kernel(*(const Words*)given_words, given_map); }
+
 #define EMULATE(name) \
-  template <class W> static void call_##name(void (*kernel)(W), const void* words) { kernel(*(const W*)words); } \
-  extern "C" void run_##name(const void* words, int blocks, int team, int rows) { \
-    static const void* held; \
-    held = words; \
-    run_blocks([] { call_##name(name, held); }, blocks, team, rows); \
+  extern "C" void run_##name(const void* words, const float* results, int pitch, int blocks, int tiles, unsigned x, unsigned y) { \
+    given_words = words, given_map = {results, pitch}; \
+    for (blockIdx.y = 0; blockIdx.y < tiles; ++blockIdx.y) \
+      for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) run_block([] { call(name); }, {x, y}); \
   }

@@ -13,23 +13,57 @@ import kernels.dpiframe
 from kernels.dpiframe import Options
 from kernels.dpiframe.compiled import Executor, Signature
 from kernels.dpiframe.compiler import plan_model
-from kernels.dpiframe.generate_cuda import generate
+from kernels.dpiframe.generate_products import multiplications
+from kernels.dpiframe.program import generate
 from kernels.dpiframe.run_cuda import bucket_of
 
+# Stands in for hopper.cuh. A block is one warp, which hands 8 rows of ready results to the generated code.
+PRODUCT = """
+#define PRODUCT(threads) extern "C" void
+template <int> DEVICE void prefetch(const float*, int) {}
+template <bool SPLIT, int, int COLUMNS, int, int, int, class Finish>
+DEVICE void product(const TensorMap* map, const char*, const float*, Finish finish) {
+  constexpr int N = SPLIT ? 4 : 8, ITEMS = COLUMNS / N;
+  const int row = blockIdx.x * 8 + threadIdx.x / 4;
+  for (int item = threadIdx.x % 4, j = blockIdx.y * ITEMS + item; item < ITEMS; item += 4, j += 4)
+    finish(0, row, 0, j, item >= ITEMS - 4, load<float, N, false>(map->results + row * map->pitch + N * j));
+}
+"""
 
-def gpu_plan(model, inputs, precision="float32", shared=(), **options):
-    return _planned(model, inputs, precision, shared, Options(**options))[0]
+
+def tiled_product(tiled, left, sizes):
+    """What hopper.cuh computes, with each index worked out as the hardware does."""
+    tiles, turns, columns, _ = tiled.weight.shape
+    column, k = torch.arange(tiles * columns)[:, None], torch.arange(64)
+    group = 4 * tiled.lanes
+    dealt = column // group * group + column % 8 // 2 * tiled.lanes + column % group // 8 * 2 + column % 2
+    right = torch.empty(tiles * columns, turns, 64)
+    right[dealt[:, 0]] = tiled.weight[
+        column // columns, :, column % columns, (k // 8 ^ column % 8) * 8 + k % 8
+    ].mT.float()
+    left = torch.nn.functional.pad(left.float(), (0, turns * (32 if tiled.split else 64) - left.shape[1]))
+    if not tiled.split:
+        return left @ right.flatten(1).T
+    assert torch.equal(sizes.amax(1).nan_to_num(), left.abs().amax(1).nan_to_num())
+    unit = torch.exp2(sizes.amax(1, keepdim=True).log2().floor().clamp(min=-112) - 14)
+    left = (left / unit).unflatten(1, (turns, 32))[..., k[:32] % 8 // 2 * 8 + k[:32] // 8 * 2 + k[:32] % 2].flatten(1)
+    high, (right_high, right_low) = left.half().float(), (part.flatten(1).T for part in right.split(32, 2))
+    return ((left - high).half().float() @ right_high + high @ right_low + high @ right_high) * unit
 
 
-def emulate(model, inputs, precision="float32", shared=(), options=None):
-    plan, nesting, signature = _planned(model, inputs, precision, shared, options or Options())
+def gpu_plan(model, inputs, precision="float32", shared=(), target="cuda", **options):
+    return _planned(model, inputs, precision, shared, target, Options(**options))[0]
+
+
+def emulate(model, inputs, precision="float32", shared=(), target="hopper"):
+    plan, nesting, signature = _planned(model, inputs, precision, shared, target, Options())
     return Executor(plan, Emulator(plan), signature, nesting, torch.device("cpu"))
 
 
-def _planned(model, inputs, precision, shared, options):
+def _planned(model, inputs, precision, shared, target, options):
     signature = Signature(model.forward, inputs, shared)
     flat = signature.flatten(inputs, {})
-    return *plan_model(model, signature, flat, target="cuda", precision=precision, options=options), signature
+    return *plan_model(model, signature, flat, target=target, precision=precision, options=options), signature
 
 
 class Emulator:
@@ -42,7 +76,10 @@ class Emulator:
         source, self.forms = generate(plan)
         hardware = Path(kernels.dpiframe.__file__).with_name("hardware.cuh").read_text()
         source = source.replace(hardware, Path(__file__).with_name("emulator.h").read_text())
-        source += "".join(f"EMULATE({form.name})\n" for form in self.forms.values())
+        source = source.replace(Path(kernels.dpiframe.__file__).with_name("hopper.cuh").read_text(), PRODUCT)
+        for columns in range(32, 257, 32):
+            source = source.replace(multiplications(columns), "")
+        source += "".join(f"{form.text}\nEMULATE({form.name})\n" for form in self.forms.values())
         with tempfile.TemporaryDirectory() as folder:
             flags = [
                 "-std=c++17",
@@ -66,7 +103,7 @@ class Emulator:
             work = [self.work[buffer.number][:size] for buffer in launch.buffers if buffer.place == "work"]
             if launch.kind == "torch":
                 launch.detail.run(size, work[: len(launch.reads)], work[len(launch.reads) :])
-            elif launch.kind == "product":
+            elif not launch.stages:
                 dense = launch.detail
                 y = work[0].view(size * dense.repeat, -1).float() @ dense.weight.float().T
                 y = y if dense.bias is None else y + dense.bias
@@ -75,5 +112,12 @@ class Emulator:
                 form = self.forms[number]
                 words = torch.tensor([x.data_ptr() for x in (self.pool, record, *work)] + (call if number == 0 else []))
                 run = getattr(self.library, f"run_{form.name}")
-                run(ctypes.c_void_p(words.data_ptr()), size // form.rows, form.team, form.rows)
+                y, shape = torch.empty(0, 0), (*form.grid(size), *form.threads)
+                if launch.kind == "product":
+                    y, shape = (
+                        tiled_product(launch.detail, work[0], work[1]).contiguous(),
+                        (size // 8, form.column_tiles, 32, 1),
+                    )
+                    words = torch.cat([words, torch.tensor([0])])
+                run(ctypes.c_void_p(words.data_ptr()), ctypes.c_void_p(y.data_ptr()), y.shape[1], *shape)
         return outputs

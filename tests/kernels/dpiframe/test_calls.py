@@ -99,6 +99,11 @@ def test_a_bad_id_is_never_read(pair, device, bad):
         assert_same(answer[[0, 2, 3]], expected[[0, 2, 3]])
 
 
+def test_a_bad_id_in_the_example_is_named(device):
+    with pytest.raises(IndexError, match="past the end of its table of 5 rows"):
+        dpiframe.compile(nn.Embedding(5, 4).to(device), torch.tensor([5], device=device))
+
+
 def test_a_bad_id_gives_nan_in_cuda_source():
     ids = torch.tensor([2, -1, 5, 2**32 + 1, 4])
     assert emulate(nn.Embedding(5, 4), (ids[:1],))(ids).isnan().all(1).tolist() == [False, True, True, True, False]

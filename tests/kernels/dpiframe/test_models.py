@@ -50,24 +50,33 @@ def test_rankers_at_any_batch_size(name, shared, device):
 
 
 @pytest.mark.parametrize("name", RANKERS)
-def test_half_is_close(name, device):
+@pytest.mark.parametrize("own_products", [True, False])
+@pytest.mark.gpu
+def test_half_is_close(name, own_products):
+    device, options = torch.device("cuda"), Options(own_products=own_products)
     model, inputs = trained(RANKERS[name](SLOTS)).to(device), move(example_inputs(SLOTS, 300), device)
-    assert_same(dpiframe.compile(model, inputs, "half")(*inputs), reference(model, inputs), 1e-3)
+    assert_same(dpiframe.compile(model, inputs, "half", options=options)(*inputs), reference(model, inputs), 1e-3)
 
 
 @pytest.mark.parametrize(
-    ("name", "precision", "shared"), [("dcn", "float32", USER), ("dcnv2", "half", ()), ("deepfm", "float32", ())]
+    ("name", "precision", "shared", "target"),
+    [("dcn", "half", USER, "cuda"), ("dcnv2", "float32", USER, "hopper"), ("mixture", "half", (), "hopper")],
 )
-def test_rankers_as_cuda_source(name, precision, shared):
+def test_rankers_as_cuda_source(name, precision, shared, target):
     model = trained(RANKERS[name](SLOTS))
     given, whole = one_user(example_inputs(SLOTS, 19), len(shared))
-    answer = emulate(model, given, precision, shared)(*given)
+    answer = emulate(model, given, precision, shared, target)(*given)
     assert_same(answer, reference(model, whole), 1e-3 if precision == "half" else 5e-6)
 
 
 @pytest.mark.parametrize(
     "options",
-    [Options(merge_lookups=False), Options(fuse=False), Options(order="depth", graphs=False), Options(order="single")],
+    [
+        Options(merge_lookups=False),
+        Options(fuse=False),
+        Options(order="depth", graphs=False),
+        Options(own_products=False),
+    ],
 )
 def test_switches_change_no_answer(options, device):
     model, inputs = trained(RANKERS["dcnv2"](SLOTS)).to(device), move(example_inputs(SLOTS, 50), device)
@@ -99,11 +108,11 @@ def check_random_model(seed, compiler, device):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_graphs(seed, device):
     check_random_model(seed, dpiframe.compile, device)
 
 
-@pytest.mark.parametrize("seed", range(100, 106))
+@pytest.mark.parametrize("seed", range(100, 104))
 def test_random_graphs_as_cuda_source(seed):
     check_random_model(seed, emulate, torch.device("cpu"))

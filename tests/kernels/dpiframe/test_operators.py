@@ -1,5 +1,7 @@
 """Single operators and idioms, and what happens to those that cannot be compiled."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 from torch import nn
@@ -52,6 +54,16 @@ FUSED = {
     "writes through a view": writes_through_a_view,
     "accumulates": accumulates,
     "hashed ids": lambda m, ids, x: m.table((ids * 7919 - 30) % 10) + m.table((ids - 9) // 3 + 3),
+    "ids hashed in 32 bits": lambda m, ids, x: m.table((ids.int() * 1103515245 + 12345) % 10),
+    "triangles": lambda m, ids, x: (
+        x.view(-1, 4, 6).triu(1),
+        x.view(-1, 4, 6).tril(),
+        functional.pad(x, (1, 3), value=2),
+    ),
+    "masked pairs": lambda m, ids, x: x.masked_select(torch.arange(24, device=x.device) % 3 == 0).view(-1, 8),
+    "moments": lambda m, ids, x: (x.var(1), x.std(-1, unbiased=False), x.sign(), (ids > 7).any(1)),
+    "no columns": lambda m, ids, x: x[:, :0].sum(1, True) + x[:, :0] @ m.linear.weight[:0] + x,
+    "reshaped in place": lambda m, ids, x: (x * 2).unsqueeze_(1).transpose_(1, 2),
     "ids from numbers": lambda m, ids, x: m.table((x[:, :2].abs() * 3).clamp(max=9).long()),
     "indexed table": lambda m, ids, x: m.table.weight[ids - 5] + m.table.weight.index_select(0, ids[:, 0])[:, None],
     "weighted bag": lambda m, ids, x: m.bag(ids, per_sample_weights=x[:, :4]),
@@ -73,6 +85,7 @@ PARTLY = {
     "aten.cumsum": lambda m, ids, x: m.linear(x).cumsum(1).tanh(),
     "aten.gather": lambda m, ids, x: (x * 2).gather(1, ids) + 1,
     "aten.max": lambda m, ids, x: x.max(1)[:],
+    "aten._linalg_eigh": lambda m, ids, x: torch.linalg.eigvalsh(x.view(-1, 6, 2, 2)),  # waits for a GPU
     "aten.topk": lambda m, ids, x: m.table(x[:, :10].topk(2).indices),
 }
 WHOLE = {
@@ -148,9 +161,23 @@ def test_values_outside_the_range_of_half(device):
     assert_same(answer.cpu() / sizes, reference(model, (x,)) / sizes)
 
 
-def test_values_outside_the_range_of_half_as_cuda_source():
+@pytest.mark.parametrize("target", ["cuda", "hopper"])
+def test_values_outside_the_range_of_half_as_cuda_source(target):
     model, x, sizes = extreme_case()
-    assert_same(emulate(model, (x,))(x) / sizes, reference(model, (x,)) / sizes)
+    assert_same(emulate(model, (x,), target=target)(x) / sizes, reference(model, (x,)) / sizes)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["float32", "half"])
+def test_products_of_every_tile_shape(precision):
+    widths = [13, 8, 72, 264, 1248, 1024, 768, 624, 512, 384, 2056, 40]
+    model = nn.Sequential(*(nn.Linear(a, b) for a, b in pairwise(widths))).cuda()
+    for layer in model:
+        nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
+    x = torch.randn(2500, 13, device="cuda")
+    fast, expected = dpiframe.compile(model, (x,), precision), reference(model, (x,))
+    for rows in (1, 129, 2500):
+        assert_same(fast(x[:rows]), expected[:rows], 2e-5 if precision == "float32" else 5e-3)
 
 
 def test_a_nan_stays_in_its_row(device):

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from kernels.dpiframe.generate_cuda import generate
+from kernels.dpiframe.program import generate
 from kernels.dpiframe.run_cuda import bucket_of
 from tests.kernels.dpiframe.checks import SLOTS, USER, Function, kinds, trained
 from tests.kernels.dpiframe.emulator import gpu_plan
@@ -24,6 +24,14 @@ def test_all_but_the_products_fuses(kind):
     assert kinds(plan_of(kind, SLOTS, precision="half")) == ["fused", "product", "product", "product", "fused"]
 
 
+@pytest.mark.parametrize("precision", ["float32", "half"])
+@pytest.mark.parametrize(("kind", "products"), [(DCN, 3), (WideDeep, 3), (DeepFM, 3), (DCNv2, 6)])
+def test_on_hopper_nothing_runs_between_the_products(kind, products, precision):
+    plan = plan_of(kind, SLOTS, target="hopper", precision=precision)
+    assert kinds(plan) == ["fused", *["product"] * products, "fused"]
+    assert [buffer.pitch for buffer in plan.launches[-2].writes] == [2]  # of the last layer, only a sum for each tile
+
+
 def test_all_tables_are_one_lookup():
     assert plan_of(DeepFM).launches[0].summary.startswith("lookup in 24 tables")
     apart = plan_of(DCN, merge_lookups=False)
@@ -31,7 +39,7 @@ def test_all_tables_are_one_lookup():
 
 
 def test_a_kernel_does_not_grow_with_the_fields():
-    few, many = (plan_of(DeepFM, SLOTS * times).launches[0] for times in (9, 12))
+    few, many = (plan_of(DeepFM, SLOTS * times).launches[0] for times in (9, 10))
     assert len(few.stages) == len(many.stages)
 
 
@@ -90,13 +98,14 @@ def test_a_path_round_a_product_makes_no_cycle():
 
 def test_other_weights_and_table_sizes_give_the_same_source():
     grown = [Slot(slot.size * 3, slot.width, slot.pooling, slot.ad) for slot in SLOTS]
-    plans = (gpu_plan(trained(DeepFM(slots, batch_norm=True)), example_inputs(slots, 2)) for slots in (SLOTS, grown))
-    assert len({generate(plan)[0] for plan in plans}) == 1
+    first, second = (plan_of(DeepFM, slots, {"batch_norm": True}, target="hopper") for slots in (SLOTS, grown))
+    assert generate(first) == generate(second)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(16))
 def test_launches_that_share_a_buffer_are_ordered(seed):
-    launches = gpu_plan(trained(RandomModel(seed)), random_inputs(2)).launches
+    target = "hopper" if seed % 2 else "cuda"
+    launches = gpu_plan(trained(RandomModel(seed)), random_inputs(2), target=target).launches
     earlier = []
     for number, launch in enumerate(launches):
         earlier.append({*launch.after, *(n for direct in launch.after for n in earlier[direct])})

@@ -1,0 +1,151 @@
+// A matrix product on Hopper's tensor cores, whose results go straight from registers into generated code.
+//
+// A block takes ROWS x COLUMNS of the result. One thread feeds a ring of shared-memory slots through the copy engine,
+// and each warpgroup multiplies 64 rows. A slot holds 128 bytes of each row of both operands: 64 halves, or with SPLIT,
+// 32 floats on the left and their weights' 32 high and 32 low halves on the right. `hopper.py` lays the weights out.
+
+#define PRODUCT(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
+
+struct alignas(64) TensorMap { char opaque[128]; };
+
+DEVICE void expect_bytes(unsigned barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" : : "r"(barrier), "r"(bytes) : "memory");
+}
+
+DEVICE void await(unsigned barrier, int parity) {
+  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra again; }"
+               : : "r"(barrier), "r"(parity) : "memory");
+}
+
+DEVICE void release(unsigned barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(barrier) : "memory"); }
+
+DEVICE void fetch_bytes(unsigned to, const char* from, int bytes, unsigned barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               : : "r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
+}
+
+DEVICE void fetch_rows(unsigned to, const TensorMap* map, int column, int row, unsigned barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+               : : "r"(to), "l"(map), "r"(column), "r"(row), "r"(barrier) : "memory");
+}
+
+// How the tensor cores are told of a tile whose rows are 128 swizzled bytes. Adding 2 moves on by 16 halves.
+DEVICE unsigned long long tile_at(unsigned address) { return address >> 4 & 0x3fff | 1ULL << 16 | 64ULL << 32 | 1ULL << 62; }
+DEVICE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" : : : "memory"); }
+DEVICE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory"); }
+template <int LEFT> DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(LEFT) : "memory"); }
+// The compiler may move no use of the sums across this, which it would, knowing nothing of the products in flight.
+template <int N> DEVICE void settle(float (&sums)[N]) { LANES asm volatile("" : "+f"(sums[n]) : : "memory"); }
+
+DEVICE void split_pair(float x, float y, unsigned& high, unsigned& low) {
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(high) : "f"(y), "f"(x));
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(low) : "f"(y - half_value(high >> 16)), "f"(x - half_value(high)));
+}
+
+// Starts to fetch the block's part of a vector that `finish` will read, such as a bias.
+template <int COLUMNS> DEVICE void prefetch(const float* vector, int length) {
+  const int column = blockIdx.y * COLUMNS + threadIdx.x * 8;
+  if (threadIdx.x < COLUMNS / 8 && column < length) asm volatile("prefetch.global.L1 [%0];" : : "l"(vector + column));
+}
+
+// `sizes` has SIZES numbers a row, the largest of which is the largest size in that row of the left operand.
+// `finish(zero, row, r, item, last, y)` gets a row's `item`th vector of results. A thread has two rows, `r` 0 and 1, and
+// shares each with three neighbours. `last` marks its last vector of that row.
+template <bool SPLIT, int ROWS, int COLUMNS, int SLOTS, int TURNS, int SIZES, class Finish>
+DEVICE void product(const TensorMap* left, const char* weights, const float* sizes, Finish finish) {
+  constexpr int WARPS = ROWS / 16, SLOT = (ROWS + COLUMNS) * 128;
+  const unsigned local = __cvta_generic_to_shared(local_memory), ring = local + 1023 & ~1023u;
+  const unsigned full = ring + SLOTS * SLOT, empty = full + 8 * SLOTS;
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
+  if (threadIdx.x == WARPS * 32) {
+    asm volatile("prefetch.tensormap [%0];" : : "l"(left) : "memory");
+    for (int slot = 0; slot < SLOTS; ++slot) {
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" : : "r"(full + 8 * slot) : "memory");
+      asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" : : "r"(empty + 8 * slot), "n"(WARPS) : "memory");
+    }
+    asm volatile("fence.mbarrier_init.release.cluster;" : : : "memory");
+  }
+  __syncthreads();
+
+  if (warp >= WARPS) {
+    if (ROWS > 64) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (threadIdx.x == WARPS * 32) {
+      weights += (i64)blockIdx.y * TURNS * COLUMNS * 128;
+      const auto right = [&](int turn, int slot) {
+        expect_bytes(full + 8 * slot, SLOT);
+        fetch_bytes(ring + slot * SLOT + ROWS * 128, weights + turn * COLUMNS * 128, COLUMNS * 128, full + 8 * slot);
+      };
+      for (int turn = 0; turn < SLOTS; ++turn) right(turn, turn);  // while the kernel before this one ends
+      wait_for_inputs();
+      _Pragma("unroll 1") for (int turn = 0; turn < TURNS; ++turn) {
+        const int slot = turn % SLOTS;
+        if (turn >= SLOTS) await(empty + 8 * slot, turn / SLOTS + 1 & 1), right(turn, slot);
+        fetch_rows(ring + slot * SLOT, left, turn * (SPLIT ? 32 : 64), blockIdx.x * ROWS, full + 8 * slot);
+      }
+    }
+  } else {
+    if (ROWS > 64) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    const int zero = wait_for_inputs(), own = warp * 16 + lane / 4, row = blockIdx.x * ROWS + own + zero;  // and the row 8 below
+    float sums[COLUMNS / 2] = {}, small_sums[SPLIT ? COLUMNS / 2 : 1] = {}, unit[2], scale[2];
+    if constexpr (SPLIT) _Pragma("unroll") for (int r = 0; r < 2; ++r) {
+      Vec<float, 1> size = {};
+      _Pragma("unroll") for (int n = 0; n < SIZES; n += 4)
+        size = op_max(size, load_one<float, 1>(sizes + (row + 8 * r) * SIZES + min(n + lane % 4, SIZES - 1)));
+      size = op_unit(across_warp<false, 1, 4>(size));
+      unit[r] = size.at[0], scale[r] = op_invert(size).at[0];
+    }
+    const auto end_turn = [&](int turn) {
+      commit_products();
+      await_products<1>();
+      if (lane == 0 && turn > 0 && turn + SLOTS <= TURNS) release(empty + (turn - 1) % SLOTS * 8);
+    };
+    settle(sums), settle(small_sums);
+    if constexpr (SPLIT) {
+      unsigned high[2][2][4], low[2][2][4];  // by turn and step of 16: one turn's are filled while the last's are read
+      const auto take_turn = [&](int turn, int now) {
+        const unsigned slot = ring + turn % SLOTS * SLOT;
+        const char* cells = local_memory + (slot - local) + own * 128;
+        await(full + turn % SLOTS * 8, turn / SLOTS & 1);
+        _Pragma("unroll") for (int k = 0; k < 2; ++k) _Pragma("unroll") for (int r = 0; r < 2; ++r) {
+          const float4 x = *(const float4*)(cells + r * 8 * 128 + ((lane % 4 * 2 + k) ^ lane / 4) * 16);
+          split_pair(x.x * scale[r], x.y * scale[r], high[now][k][r], low[now][k][r]);
+          split_pair(x.z * scale[r], x.w * scale[r], high[now][k][r + 2], low[now][k][r + 2]);
+        }
+        _Pragma("unroll") for (int n = 0; n < 8; ++n)
+          asm volatile("" : "+r"(high[now][n / 4][n % 4]), "+r"(low[now][n / 4][n % 4]) : : "memory");
+        begin_products();
+        // Tensor cores round their sums down, so the small terms have their own, and do not wear the large one away.
+        _Pragma("unroll") for (int k = 0; k < 2; ++k) {
+          const auto right = tile_at(slot + ROWS * 128) + 2 * k;
+          multiply(small_sums, low[now][k], right);
+          multiply(sums, high[now][k], right);
+          multiply(small_sums, high[now][k], right + 4);
+        }
+        end_turn(turn);
+      };
+      _Pragma("unroll 1") for (int turn = 0; turn + 1 < TURNS; turn += 2) take_turn(turn, 0), take_turn(turn + 1, 1);
+      if (TURNS % 2) take_turn(TURNS - 1, 0);
+    } else {
+      _Pragma("unroll 2") for (int turn = 0; turn < TURNS; ++turn) {
+        const unsigned slot = ring + turn % SLOTS * SLOT;
+        await(full + turn % SLOTS * 8, turn / SLOTS & 1);
+        begin_products();
+        _Pragma("unroll") for (int k = 0; k < 4; ++k)
+          multiply(sums, tile_at(slot + warp / 4 * 64 * 128) + 2 * k, tile_at(slot + ROWS * 128) + 2 * k);
+        end_turn(turn);
+      }
+    }
+    await_products<0>();
+    settle(sums), settle(small_sums);
+    if constexpr (SPLIT) {
+      _Pragma("unroll") for (int n = 0; n < COLUMNS / 2; ++n) sums[n] = (sums[n] + small_sums[n]) * unit[n / 2 % 2];
+      settle(sums);
+    }
+    constexpr int N = SPLIT ? 4 : 8, GROUPS = COLUMNS / (4 * N);
+    _Pragma("unroll") for (int group = 0; group < GROUPS; ++group) _Pragma("unroll") for (int r = 0; r < 2; ++r) {
+      Vec<float, N> y;
+      LANES y.at[n] = sums[group * 2 * N + n / 2 * 4 + r * 2 + n % 2];
+      finish(zero, row + 8 * r, r, (blockIdx.y * GROUPS + group) * 4 + lane % 4, group == GROUPS - 1, y);
+    }
+  }
+}

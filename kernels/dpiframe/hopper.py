@@ -1,0 +1,69 @@
+"""How a product is tiled, and its weights laid out, for `hopper.cuh`."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+OUTPUT_MULTIPLE = 8
+_SLOT_ROW_BYTES = 128
+_RING_BYTES = 220 * 1024
+# The tiles are chosen to fill this many multiprocessors with a batch of this many rows.
+_PROCESSORS, _BATCH = 132, 2048
+
+
+@dataclass(frozen=True)
+class Tiled:
+    """A product that is generated together with what follows it."""
+
+    weight: Tensor  # [column tiles, turns, columns, 64 halves]
+    inputs: int
+    outputs: int
+    split: bool
+    rows: int  # of a tile
+    slots: int
+
+    @property
+    def lanes(self) -> int:
+        return _lanes(self.split)
+
+    @property
+    def threads(self) -> int:
+        """Past one multiplying warpgroup, the fetching one must be whole too, to give up its registers."""
+        return 384 if self.rows > 64 else 160
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.slots * ((self.rows + self.weight.shape[2]) * _SLOT_ROW_BYTES + 16) + 1024
+
+
+def tile(weight: Tensor, *, split: bool) -> Tiled:
+    """From [outputs, inputs] in float32, within the range of half."""
+    outputs, inputs = weight.shape
+    rows, columns = min(
+        ((rows, columns) for rows in (64, 128) for columns in (32, 64, 96, 128, 160)),
+        key=lambda shape: _cost(*shape, outputs),
+    )
+    weight = pad(weight, (0, -inputs % (32 if split else 64), 0, -outputs % columns))
+    # Tensor cores deal columns out to four threads in pairs. In this order, each thread's are neighbours.
+    weight = weight.unflatten(0, (-1, 4, _lanes(split) // 2, 2)).transpose(1, 2).flatten(0, 3)
+    if split:
+        weight = weight.unflatten(1, (-1, 4, 4, 2)).transpose(2, 3).flatten(2)
+        weight = torch.cat([weight, weight - weight.half()], 2)
+    chunks = weight.half().reshape(len(weight) // columns, columns, -1, 8, 8).transpose(1, 2)
+    column = torch.arange(columns, device=weight.device)[:, None]
+    swizzled = chunks[:, :, column, torch.arange(8, device=weight.device) ^ column % 8].flatten(3).contiguous()
+    slots = min(swizzled.shape[1], 6 if split else 10, _RING_BYTES // ((rows + columns) * _SLOT_ROW_BYTES))
+    return Tiled(swizzled, inputs, outputs, split, rows, slots)
+
+
+def _lanes(split: bool) -> int:
+    """Neighbouring results that a thread holds: 16 bytes of the next product's operand."""
+    return 4 if split else 8
+
+
+def _cost(rows: int, columns: int, outputs: int) -> int:
+    """Waves of blocks, times what one block multiplies and fetches."""
+    blocks = _BATCH // rows * -(-outputs // columns)
+    return -(-blocks // _PROCESSORS) * (rows * columns + 32 * (rows + columns))
