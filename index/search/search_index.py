@@ -35,7 +35,11 @@ class SearchIndex:
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
-        return cls(*storage.read(folder, device))
+        """The stored index, with its kernels compiled for every batch size."""
+        index = cls(*storage.read(folder, device))
+        if index.size:
+            index._searcher.prepare({None, *(setting.probe for setting in index.settings)})
+        return index
 
     @classmethod
     def from_arrays(cls, vectors: np.ndarray, matrix: scipy.sparse.csr_array, device: torch.device) -> Self:

@@ -21,6 +21,7 @@ struct Query {
 struct Tally {
     float threshold;    // at least k eligible rows score this or more
     unsigned narrowed;  // whether Faiss's lists held k eligible rows, or were all the lists
+    int tie_words;      // past this word of the mask, a row that only equals the threshold is not among the best
     unsigned scanned, groups, candidates, kept;
 };
 

@@ -47,7 +47,7 @@ class Batch:
     @staticmethod
     def starts(slots: int, width: int) -> tuple[int, int, int, int]:
         """The byte at which the records, the vectors, the codes and the 8-byte terms begin."""
-        records = slots * RECORD.itemsize
+        records = slots * RECORD.itemsize  # a multiple of 16 for any even number of slots
         return 0, records, records + 4 * slots * width, records + 5 * slots * width
 
     def pack(
@@ -107,21 +107,14 @@ def _pack(
     k, columns, mask_stride, mask, boost, rows, scores, scanned = numbers
     count, dim = given.shape
     for q in range(count, len(records)):
-        records[q].k = records[q].first = records[q].last = 0
+        records[q].k, records[q].first, records[q].last = 0, 0, 0
     for q in range(count):
         first, last = offsets[q], offsets[q + 1]
         if not 0 <= first <= last <= min(len(features), len(weights)):
             return 1
-        weight_sum = largest = squares = 0.0
-        for term in range(first, last):
-            if not 0 <= features[term] < columns:
-                return 2
-            weight_sum += abs(np.float64(weights[term]))
-        for column in range(dim):
-            value = np.float64(given[q, column])
-            largest = max(largest, abs(value))
-            squares += value * value
-        length = math.sqrt(squares)
+        if not _all_below(features[first:last], columns):
+            return 2
+        weight_sum, (_, largest, length) = _sizes(weights[first:last])[0], _sizes(given[q])
         bound = (
             length * max(unit * math.sqrt(dim), 1.0) + weight_sum + abs(boost_weights[q]) * 2.0 ** (_TOP_EXPONENT + 1)
         )
@@ -131,17 +124,9 @@ def _pack(
 
         # A power of two keeps weights such as 0.5 exact, and the sum of all their sizes fits 31 bits.
         hit_unit = math.ldexp(1.0, _exponent_above(weight_sum * 1.001) - 31)
-        for term in range(first, last):
-            terms[term, 0] = features[term]
-            terms[term, 1] = np.rint(weights[term] / hit_unit)
-
-        power = math.ldexp(1.0, _exponent_above(largest))
-        step, lost = largest / 127, 0.0
-        for column in range(dim):
-            value = np.float64(given[q, column])
-            code = np.rint(value / step) if largest else 0.0
-            vectors[q, column], codes[q, column] = value / power, code
-            lost += (value - code * step) ** 2
+        _fix_weights(features[first:last], weights[first:last], 1 / hit_unit, terms[first:last].reshape(-1))
+        power, step = math.ldexp(1.0, _exponent_above(largest)), largest / 127
+        lost = _code_vector(given[q], 1 / power, step, vectors[q], codes[q])
 
         record = records[q]
         record.mask, record.boost = mask + q * mask_stride, boost
@@ -150,7 +135,7 @@ def _pack(
         record.unscale, record.first, record.last, record.k = 1 / scale, first, last, k
         record.vector_scale = power * scale if largest else 0.0
         record.code_step = step * scale
-        record.slack = (length + SLACK_RATIO * math.sqrt(lost)) * _ROUNDING_ROOM * scale
+        record.slack = (length + SLACK_RATIO * lost) * _ROUNDING_ROOM * scale
         record.hit_unit = hit_unit * scale if weight_sum else 0.0
         record.boost_weight = boost_weights[q] * scale
         record.list_scale = record.vector_scale * unit
@@ -158,12 +143,49 @@ def _pack(
     return 0
 
 
+@njit(cache=True, nogil=True)
+def _all_below(numbers: np.ndarray, limit: int) -> bool:
+    outside = False
+    for i in range(len(numbers)):
+        outside |= (numbers[i] < 0) | (numbers[i] >= limit)
+    return not outside
+
+
+@njit(cache=True, nogil=True, fastmath={"reassoc"})
+def _sizes(values: np.ndarray) -> tuple[float, float, float]:
+    """The sum of the sizes, the largest, and the length. Sizes order as their bits do, and integers vectorise."""
+    total = squares = 0.0
+    bits, largest = values.view(np.int32), 0
+    for i in range(len(values)):
+        value = np.float64(values[i])
+        total, squares, largest = total + abs(value), squares + value * value, max(largest, bits[i] & 0x7FFFFFFF)
+    return total, np.float64(np.int32(largest).view(np.float32)), math.sqrt(squares)
+
+
+@njit(cache=True, nogil=True)
+def _fix_weights(features: np.ndarray, weights: np.ndarray, scale: float, pairs: np.ndarray) -> None:
+    for i in range(len(features)):
+        pairs[2 * i], pairs[2 * i + 1] = features[i], np.int32(np.rint(weights[i] * scale))
+
+
+@njit(cache=True, nogil=True, fastmath={"reassoc"})
+def _code_vector(given: np.ndarray, scale: float, step: float, vector: np.ndarray, codes: np.ndarray) -> float:
+    """Returns the length of what the codes leave out."""
+    lost, per_step = 0.0, 1 / step if step else 0.0
+    for i in range(len(given)):
+        code = np.rint(given[i] * per_step)
+        vector[i], codes[i] = given[i] * scale, np.int32(code)
+        lost += (given[i] - code * step) ** 2
+    return math.sqrt(lost)
+
+
 @njit(cache=True, nogil=True, fastmath=True)
 def _deviation(vector: np.ndarray, spread: np.ndarray) -> float:
-    variance = 0.0
+    products = np.zeros(len(spread), np.float32)
     for row in range(len(spread)):
-        product = np.float32(0)
         for column in range(len(spread)):
-            product += spread[row, column] * vector[column]
-        variance += product * vector[row]
+            products[column] += spread[row, column] * vector[row]
+    variance = 0.0
+    for column in range(len(spread)):
+        variance += products[column] * vector[column]
     return math.sqrt(max(variance, 0.0))

@@ -1,5 +1,6 @@
 """What a searcher holds, and what it is asked."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
 
@@ -112,6 +113,9 @@ class Searcher(Protocol):
 
     backend: str
     slots: int  # the most queries in one call
+
+    def prepare(self, probes: Collection[Probe | None]) -> None:
+        """Compile now what searches with these probes would otherwise compile when they first run."""
 
     def search(
         self, queries: Queries, probe: Probe | None, mask: Tensor | None, boost: Tensor | None, out: Hits

@@ -1,6 +1,7 @@
 """A search on a CPU, by the same steps as on a GPU."""
 
 import threading
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -36,6 +37,13 @@ class CpuSearcher:
         self._stage(1 << 12)
         if lists is not None:
             self._faiss, self._places = NearestLists(lists.centroids), lists.places(padded).numpy().view(np.uint32)
+
+    def prepare(self, probes: Collection[Probe | None]) -> None:
+        """Numba compiles a kernel, or loads it from its cache, at the first call."""
+        vectors, nothing = np.ones((1, self._contents.vectors.dim), np.float32), np.zeros(0, np.float32)
+        query = Queries(vectors, np.zeros(2, np.int64), nothing.astype(np.int64), nothing)
+        for probe in probes:
+            self.search(query, probe, None, None, Hits(torch.empty((1, 1), dtype=torch.int64), torch.empty((1, 1))))
 
     def search(
         self, queries: Queries, probe: Probe | None, mask: Tensor | None, boost: Tensor | None, out: Hits

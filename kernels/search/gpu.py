@@ -1,7 +1,7 @@
-"""A search on a GPU: one copy in, then one CUDA graph."""
+"""A search on a GPU: the batch is packed into pinned memory, and one CUDA graph does the rest."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from kernels.search.pipeline import Inputs, Pipeline
 _MOST_SLOTS = 32
 _SLOT_BYTES_PER_ROW = 5.125  # a query's HitMatch sums, mask, upper bounds and list of groups
 _FREE_SHARE = 0.7
-_FIRST_TERMS = 1 << 15
+_FIRST_TERMS = _MOST_SLOTS * 10_000
 
 
 class GpuSearcher:
@@ -33,11 +33,11 @@ class GpuSearcher:
         self._graphs: dict[Hashable, Any] = {}
         self._context = self._cuda.Device(self._device.index or 0)
         with self._context:
-            # Streams of its own, since PyTorch hands the same few to every thread and a capture must be alone on them.
-            self._main, self._side = (self._cuda.Stream(non_blocking=True) for _ in range(2))
+            # A stream of its own, since PyTorch hands the same few to every thread and a capture must be alone on it.
+            self._capturing = self._cuda.Stream(non_blocking=True)
             self._done = self._cuda.Event(disable_timing=True)
-        self._stage(_FIRST_TERMS)
-        self._pipeline = Pipeline(contents, self.slots, self._side.ptr)
+            self._stage(_FIRST_TERMS)
+            self._pipeline = Pipeline(contents, self.slots)
         torch.cuda.current_stream(self._device).synchronize()  # other streams may search from here on
 
     def __del__(self) -> None:
@@ -45,83 +45,101 @@ class GpuSearcher:
         if hasattr(self, "_done"):
             self._done.synchronize()
 
+    def prepare(self, probes: Collection[Probe | None]) -> None:
+        with self._lock, self._context:
+            for lists in {probe.lists if probe else 0 for probe in probes}:
+                for power in range(self.slots.bit_length()):
+                    self._graph(GpuSearcher._search, 1 << power, lists)
+
     def search(
         self, queries: Queries, probe: Probe | None, mask: Tensor | None, boost: Tensor | None, out: Hits
     ) -> None:
-        count, k = out.rows.shape
+        k = out.rows.shape[1]
         mask_stride = 4 * mask.shape[1] if mask is not None and mask.shape[0] > 1 else 0
         tensors = (mask, boost, out.rows, out.scores, out.scanned)
         addresses = (mask_stride, *[0 if tensor is None else tensor.data_ptr() for tensor in tensors])
-        slots, (probes, margin) = _slots_for(count), probe or (0, 0.0)
+        probes, margin = probe or (0, 0.0)
         with self._lock, self._context:
-            stream = self._send(queries, k, boosted=boost is not None, margin=margin, addresses=addresses)
-            self._replay(("search", slots, probes), stream, lambda: self._search(slots, probes))
+            slots = self._pack(queries, k, boosted=boost is not None, margin=margin, addresses=addresses)
+            self._replay(self._graph(GpuSearcher._search, slots, probes))
 
     def hitmatch(self, queries: Queries) -> None:
-        slots = _slots_for(len(queries))
         with self._lock, self._context:
-            stream = self._send(queries)
-            self._replay(("hitmatch", slots), stream, lambda: self._pipeline.hitmatch(self._inputs, slots))
+            slots = self._pack(queries)
+            self._replay(self._graph(GpuSearcher._hitmatch, slots))
 
     def scores(self, queries: Queries) -> Tensor:
         scores = torch.empty((len(queries), self._padded), dtype=torch.float32, device=self._device)
         with self._lock, self._context:
-            stream = self._send(queries)
-            self._pipeline.hitmatch(self._inputs, len(queries))
+            self._hitmatch(self._pack(queries))
             self._pipeline.score_all(self._inputs, scores)
-            self._cuda.runtime.eventRecord(self._done.ptr, stream)
+            self._cuda.runtime.eventRecord(self._done.ptr, torch.cuda.current_stream(self._device).cuda_stream)
         return scores[:, : self._contents.vectors.size]
 
     def _stage(self, terms: int) -> None:
         """Make room for a batch with this many features. The graphs hold the old addresses, so they go."""
-        width = self._contents.vectors.width
-        starts = Batch.starts(_MOST_SLOTS, width)
+        starts = Batch.starts(_MOST_SLOTS, self._contents.vectors.width)
         self._graphs.clear()
-        self._pinned = torch.zeros(starts[-1] + 8 * terms, dtype=torch.uint8, pin_memory=True)
-        self._staged = torch.empty_like(self._pinned, device=self._device)
-        self._batch = Batch(self._pinned.numpy(), _MOST_SLOTS, self._contents)
-        self._inputs = Inputs(*(np.uint64(self._staged.data_ptr() + start) for start in starts))
-        self._fixed_bytes = starts[-1]
+        pinned = torch.empty(starts[-1] + 8 * terms, dtype=torch.uint8, pin_memory=True)
+        pinned.numpy()[: starts[-1]] = 0
+        staged = torch.empty_like(pinned, device=self._device)
+        self._batch = Batch(pinned.numpy(), _MOST_SLOTS, self._contents)
+        self._inputs = Inputs(pinned, staged, *(np.uint64(staged.data_ptr() + start) for start in starts))
 
-    def _send(self, queries: Queries, k: int = 1, **options: Any) -> int:
-        """Copy the batch in on the caller's stream, once the search before it has finished with the buffers."""
-        self._done.synchronize()
-        terms = len(queries.features)
-        if terms > len(self._batch.terms):
-            self._stage(2 * terms)
+    def _pack(self, queries: Queries, k: int = 1, **options: Any) -> int:
+        """Returns the slots that the batch takes."""
+        slots = _slots_for(len(queries))
+        self._done.synchronize()  # the search before this one may still be reading the buffers
+        if len(queries.features) > len(self._batch.terms):
+            self._stage(2 * len(queries.features))
         self._batch.pack(queries, k, **options)
-        stream, runtime = torch.cuda.current_stream(self._device).cuda_stream, self._cuda.runtime
-        size = self._fixed_bytes + 8 * terms
-        runtime.memcpyAsync(self._staged.data_ptr(), self._pinned.data_ptr(), size, runtime.memcpyHostToDevice, stream)
-        return stream
+        unused = 8 * (len(self._batch.terms) - len(queries.features))
+        rest = slice(self._inputs.copied_bytes(slots), self._inputs.pinned.shape[0] - unused)
+        if rest.start < rest.stop:
+            self._inputs.staged[rest].copy_(self._inputs.pinned[rest], non_blocking=True)
+        return slots
 
-    def _replay(self, key: Hashable, stream: int, launch: Callable[[], None]) -> None:
-        if key not in self._graphs:
+    def _graph(self, launch: Callable[..., None], *shape: int) -> Any:
+        graph = self._graphs.get((launch, shape))
+        if graph is None:
             # Relaxed, so that compiling and loading kernels is allowed here, and other threads are not disturbed.
-            with self._on(self._main):
-                self._main.begin_capture(self._cuda.runtime.streamCaptureModeRelaxed)
+            with self._on(self._capturing):
+                self._capturing.begin_capture(self._cuda.runtime.streamCaptureModeRelaxed)
                 try:
-                    launch()
+                    launch(self, *shape)
                 finally:
-                    graph = self._main.end_capture()
-            self._graphs[key] = graph
-        self._cuda.runtime.graphLaunch(self._graphs[key].graphExec, stream)
+                    graph = self._capturing.end_capture()
+            self._graphs[launch, shape] = graph
+        return graph
+
+    def _replay(self, graph: Any) -> None:
+        stream = torch._C._cuda_getCurrentRawStream(self._context.id)  # a tenth of the public call's time
+        self._cuda.runtime.graphLaunch(graph.graphExec, stream)
         self._cuda.runtime.eventRecord(self._done.ptr, stream)
 
     def _on(self, stream: Any) -> Any:
         return torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr, self._device))
 
+    def _hitmatch(self, slots: int) -> None:
+        self._pipeline.copy_in(self._inputs, slots)
+        self._pipeline.hitmatch(self._inputs, slots)
+
     def _search(self, slots: int, probes: int) -> None:
         pipeline, inputs = self._pipeline, self._inputs
-        self._side.wait_event(self._main.record())
-        with self._on(self._side):
-            pipeline.open_first_rows(inputs, slots, probes)
-        pipeline.hitmatch(inputs, slots)
-        self._main.wait_event(self._side.record())
-        pipeline.scan(inputs, slots)
+        pipeline.copy_in(inputs, slots)
         if probes:
-            pipeline.open_within_reach(inputs, slots, probes)
+            beside = pipeline.faiss.stream
+            beside.wait_event(self._capturing.record())
+            with self._on(beside):
+                pipeline.open_lists(inputs, slots, probes)
+            pipeline.hitmatch(inputs, slots)
+            self._capturing.wait_event(beside.record())
             pipeline.scan(inputs, slots)
+            pipeline.open_within_reach(inputs, slots, probes)
+        else:
+            pipeline.reset_masks(inputs, slots, open_eligible=True)
+            pipeline.hitmatch(inputs, slots)
+        pipeline.scan(inputs, slots)
         pipeline.select(inputs, slots)
 
 

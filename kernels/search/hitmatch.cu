@@ -1,5 +1,6 @@
 // HitMatch: hits[q][row] is the sum of query q's fixed-point weights over the features that the row has.
 // Sums of integers do not depend on their order, so every run gives the same bits.
+// peaks[q][tile] is no less than any sum in the tile, which lets the faiss plan pass over most sums unread.
 
 #include "batch.cuh"
 #include "inverted_list.cuh"
@@ -11,7 +12,7 @@
 // and dealt out to the threads, so the work is even however uneven the lists are.
 extern "C" __global__ void __launch_bounds__(TILE_THREADS, 3)
 add_frequent(const Query* queries, const int2* terms, const unsigned* offsets, const unsigned* words, int tiles,
-             long long stride, int* hits) {
+             long long stride, int* hits, int* peaks) {
     extern __shared__ int4 tile_sums[];
     __shared__ unsigned pieces_before[ROUND + 1], warp_sums[32];
     __shared__ int4 segments[ROUND];  // the first piece, the postings to skip in it, the postings, the weight
@@ -57,12 +58,24 @@ add_frequent(const Query* queries, const int2* terms, const unsigned* offsets, c
     }
 
     int4* out = (int4*)(hits + q * stride + (long long)tile * TILE);
-    for (int i = threadIdx.x; i < quads; i += TILE_THREADS) out[i] = tile_sums[i];
+    int greatest = 0;
+    for (int i = threadIdx.x; i < quads; i += TILE_THREADS) {
+        const int4 four = out[i] = tile_sums[i];
+        greatest = max(max(greatest, max(four.x, four.y)), max(four.z, four.w));
+    }
+    greatest = __reduce_max_sync(FULL_WARP, greatest);
+    if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = greatest;
+    __syncthreads();
+    if (threadIdx.x < 32) {
+        greatest = __reduce_max_sync(FULL_WARP, threadIdx.x < TILE_THREADS / 32 ? warp_sums[threadIdx.x] : 0u);
+        if (threadIdx.x == 0) peaks[q * tiles + tile] = greatest;
+    }
 }
 
 // Rare features hold a few thousandths of a query's postings, so they go straight to the finished sums.
 extern "C" __global__ void add_rare(const Query* queries, const int2* terms, const unsigned* offsets,
-                                    const unsigned* words, int tiles, int row_bits, long long stride, int* hits) {
+                                    const unsigned* words, int tiles, int row_bits, long long stride, int* hits,
+                                    int* peaks) {
     const int q = blockIdx.y;
     for (int at = queries[q].first + blockIdx.x; at < queries[q].last; at += gridDim.x) {
         const int2 term = terms[at];
@@ -71,7 +84,10 @@ extern "C" __global__ void add_rare(const Query* queries, const int2* terms, con
         const unsigned* record = words + offsets[term.x];
         for (unsigned bit = threadIdx.x * row_bits; bit + row_bits <= 32 * length; bit += blockDim.x * row_bits) {
             unsigned number = __funnelshift_r(record[bit / 32], record[bit / 32 + 1], bit) & ((1u << row_bits) - 1);
-            if (number) atomicAdd(hits + q * stride + number - 1, term.y);
+            if (!number) continue;
+            int* peak = peaks + q * tiles + (number - 1) / TILE;
+            const int known = *(volatile int*)peak, sum = atomicAdd(hits + q * stride + number - 1, term.y) + term.y;
+            if (sum > known) atomicMax(peak, sum);
         }
     }
 }

@@ -2,6 +2,25 @@
 
 #include "inverted_list.cuh"
 
+#define COUNTER_BITS 12
+
+// Counts each feature's postings. A block keeps counters for the first features that it meets, which are mostly the
+// frequent ones: counting those in global memory queues the whole GPU behind a few addresses.
+extern "C" __global__ void count_postings(const int* indices, long long count, int* counts) {
+    __shared__ int owners[1 << COUNTER_BITS], counters[1 << COUNTER_BITS];
+    for (int slot = threadIdx.x; slot < 1 << COUNTER_BITS; slot += blockDim.x) owners[slot] = -1, counters[slot] = 0;
+    __syncthreads();
+    for (long long i = blockIdx.x * blockDim.x + threadIdx.x; i < count; i += gridDim.x * blockDim.x) {
+        const int feature = indices[i], slot = feature * 2654435761u >> (32 - COUNTER_BITS);
+        const int owner = atomicCAS(owners + slot, -1, feature);
+        if (owner < 0 || owner == feature) atomicAdd(counters + slot, 1);
+        else atomicAdd(counts + feature, 1);
+    }
+    __syncthreads();
+    for (int slot = threadIdx.x; slot < 1 << COUNTER_BITS; slot += blockDim.x)
+        if (counters[slot]) atomicAdd(counts + owners[slot], counters[slot]);
+}
+
 // A warp copies one stored row's features, and notes the row beside each.
 extern "C" __global__ void list_postings(const long long* indptr, const int* indices, const long long* order,
                                          const long long* starts, int first_row, int rows, int* features, int* owners) {

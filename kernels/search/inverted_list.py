@@ -18,6 +18,7 @@ from kernels.search.launch import THREADS, ceil_div, kernel
 
 TILE = 1 << 14  # 64 KiB of sums: three blocks share a multiprocessor, and a CPU keeps them in its second cache
 _CHUNK_POSTINGS = 1 << 26  # sorting them takes about 3 GiB
+_COUNTING_THREADS = 768 * THREADS
 _MOST_WORDS = 2**32 - 1
 _TAIL_WORDS = 4  # kernels read 16 bytes at a time, so up to this far past the last record
 
@@ -65,8 +66,7 @@ def _build_with_cuda(indptr: Tensor, indices: Tensor, columns: int, order: Tenso
     device, rows = indptr.device, len(order)
     tiles, row_bits = ceil_div(rows, TILE), rows.bit_length()
     counts = torch.zeros(columns, dtype=torch.int32, device=device)
-    for chunk in indices.split(_CHUNK_POSTINGS):
-        counts.index_add_(0, chunk, counts.new_ones(1).expand(len(chunk)))
+    _launch("count_postings", min(len(indices), _COUNTING_THREADS), indices, np.int64(len(indices)), counts)
     frequent = counts >= max(2 * tiles, 1)
     lengths = torch.where(frequent, tiles + 1 + (counts + 1) // 2, (counts * row_bits + 31) // 32)
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
@@ -98,7 +98,7 @@ def _place_chunk(postings: InvertedList, features: Tensor, owners: Tensor, curso
     _launch("move_cursors", len(features), features, count, np.int32(1), cursors)
 
 
-def _launch(name: str, threads: int, first: Tensor, *others: Tensor | np.int32) -> None:
+def _launch(name: str, threads: int, first: Tensor, *others: Tensor | np.integer) -> None:
     kernel("inverted_list.cu", name, first.device)((ceil_div(threads, THREADS),), (THREADS,), first, *others)
 
 

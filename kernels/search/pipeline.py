@@ -11,7 +11,8 @@ from kernels.search.faiss_index import MOST_PROBES, NearestLists
 from kernels.search.inverted_list import TILE
 from kernels.search.launch import THREADS, ceil_div, kernel
 
-_TALLY_WORDS = 6
+_TALLY_WORDS = 7
+_COPIED_TERMS = 384  # for each query
 _SCAN_BLOCKS = 256  # two for each multiprocessor of an H100; their 65,536 buckets are the most that are folded
 _SELECT_THREADS = 1024
 _CANDIDATE_ROOM = 1 << 15
@@ -22,18 +23,24 @@ _MOST_GRID_ROWS = 65535
 
 
 class Inputs(NamedTuple):
-    """The device addresses of a packed batch's parts."""
+    """A packed batch on the host, its place on the device, and the addresses of its parts there."""
 
+    pinned: Tensor
+    staged: Tensor
     queries: np.uint64
     vectors: np.uint64
     codes: np.uint64
     terms: np.uint64
 
+    def copied_bytes(self, slots: int) -> int:
+        """What a graph copies. The features of a larger batch must be sent ahead of it."""
+        return int(self.terms) - int(self.queries) + 8 * _COPIED_TERMS * slots
+
 
 class Pipeline:
     """Launches on the current stream, and allocates nothing after it is made, so it can be captured in a graph."""
 
-    def __init__(self, contents: Contents, slots: int, faiss_stream: int) -> None:
+    def __init__(self, contents: Contents, slots: int) -> None:
         self._vectors, self._postings, self._lists = contents.vectors, contents.postings, contents.lists
         self._device = self._vectors.halves.device
         padded = len(self._vectors.halves)
@@ -50,6 +57,7 @@ class Pipeline:
             return torch.empty((slots, count), dtype=dtype, device=self._device)
 
         self._hits = empty(padded, torch.int32)
+        self._peaks = empty(self._postings.tiles, torch.int32)
         self._tallies = empty(_TALLY_WORDS, torch.int32)
         self._masks = empty(words, torch.int32)
         self._wanted = torch.empty_like(self._masks[0])
@@ -57,38 +65,55 @@ class Pipeline:
         self._buckets = empty(self._scan_blocks * THREADS, torch.float32)
         self._candidates, self._kept = empty(int(self._room), torch.int64), empty(int(self._room), torch.int64)
         if self._lists is not None:
-            self._faiss = NearestLists(self._lists.centroids, faiss_stream)
+            self.faiss = NearestLists(self._lists.centroids)
             self._nearest, self._nearest_scores = empty(MOST_PROBES, torch.int64), empty(MOST_PROBES, torch.float32)
             self._list_scores = empty(len(self._lists), torch.float32)
             self._places = self._lists.places(padded)
 
+    def copy_in(self, inputs: Inputs, slots: int) -> None:
+        pieces = inputs.copied_bytes(slots) // 16
+        self._launch(
+            "batch.cu", "copy_batch", (ceil_div(pieces, THREADS),), inputs.pinned, np.int32(pieces), inputs.staged
+        )
+
     def hitmatch(self, inputs: Inputs, slots: int) -> None:
         postings = self._postings
         lookup = (inputs.queries, inputs.terms, postings.offsets, postings.words, np.int32(postings.tiles))
-        sums = (np.int64(self._hits.shape[1]), self._hits)
+        sums = (np.int64(self._hits.shape[1]), self._hits, self._peaks)
         grid = (slots, min(postings.tiles, _MOST_GRID_ROWS), ceil_div(postings.tiles, _MOST_GRID_ROWS))
         kernel("hitmatch.cu", "add_frequent", self._device)(
             grid, (_TILE_THREADS,), *lookup, *sums, shared_bytes=4 * TILE
         )
-        self._launch("hitmatch.cu", "add_rare", (256, slots), *lookup, np.int32(postings.row_bits), *sums, threads=128)
-
-    def open_first_rows(self, inputs: Inputs, slots: int, probes: int) -> None:
-        """Mark every eligible row for the scan or, with probes, those in the lists that Faiss finds."""
-        shape, masks = (self._size, self._words), (self._masks, self._wanted)
-        grid: tuple[int, ...] = (ceil_div(int(self._words), THREADS),)
         self._launch(
-            "propose.cu", "reset_masks", grid, inputs.queries, np.int32(slots), *shape, np.int32(not probes), *masks
+            "hitmatch.cu",
+            "add_rare",
+            (256, slots),
+            *lookup,
+            np.int32(postings.row_bits),
+            *sums,
+            threads=512 if slots <= 4 else 128,
         )
-        if not probes or self._lists is None:
-            return
-        self._faiss.find(int(inputs.vectors), slots, probes, self._nearest_scores.data_ptr(), self._nearest.data_ptr())
-        nearest = (self._nearest, np.int32(probes), self._lists.starts)
-        grid = (ceil_div(32 * probes, THREADS), slots)
-        self._launch("propose.cu", "open_lists", grid, inputs.queries, *nearest, *shape, *masks)
+
+    def reset_masks(self, inputs: Inputs, slots: int, *, open_eligible: bool) -> None:
+        """Mark every eligible row for the scan, or none."""
+        grid, shape = (ceil_div(int(self._words), THREADS),), (np.int32(slots), self._size, self._words)
+        masks = (np.int32(open_eligible), self._masks, self._wanted)
+        self._launch("propose.cu", "reset_masks", grid, inputs.queries, *shape, *masks)
+
+    def open_lists(self, inputs: Inputs, slots: int, probes: int) -> None:
+        """Mark the eligible rows of the lists that Faiss finds, on its stream."""
+        assert self._lists is not None
+        self.reset_masks(inputs, slots, open_eligible=False)
         if not self._lists.flat:
             centroids = (self._lists.centroids, np.int32(len(self._lists)), self._width)
             grid = (ceil_div(32 * len(self._lists), THREADS), slots)
             self._launch("propose.cu", "score_lists", grid, inputs.vectors, *centroids, self._list_scores)
+        self.faiss.find(int(inputs.vectors), slots, probes, self._nearest_scores.data_ptr(), self._nearest.data_ptr())
+        nearest = (self._nearest, np.int32(probes), self._lists.starts)
+        masks = (self._size, self._words, self._masks, self._wanted)
+        self._launch(
+            "propose.cu", "open_lists", (ceil_div(32 * probes, THREADS), slots), inputs.queries, *nearest, *masks
+        )
 
     def open_within_reach(self, inputs: Inputs, slots: int, probes: int) -> None:
         assert self._lists is not None
@@ -96,7 +121,7 @@ class Pipeline:
         scores = self._nearest_scores.view(-1)[probes - 1 :] if self._lists.flat else self._list_scores
         stride = np.int32(probes if self._lists.flat else len(self._lists))
         grid = (ceil_div(4 * int(self._words), THREADS),)
-        rows = (self._places, scores, stride, self._hits, self._size, self._words)
+        rows = (self._places, scores, stride, self._hits, self._peaks, self._size, self._words)
         out = (np.int32(probes == len(self._lists)), self._tallies, self._masks, self._wanted)
         self._launch("propose.cu", "open_within_reach", grid, inputs.queries, np.int32(slots), *rows, *out)
 
@@ -108,7 +133,14 @@ class Pipeline:
         )
         rows = (vectors.codes, vectors.steps, self._hits, self._masks, self._wanted, self._words)
         scan((self._scan_blocks,), (THREADS,), inputs.queries, inputs.codes, *rows, self._uppers, self._buckets)
-        buckets = (self._buckets, np.int32(self._buckets.shape[1]), self._tallies)
+        buckets = (
+            self._buckets,
+            np.int32(self._buckets.shape[1]),
+            self._masks,
+            self._uppers,
+            self._words,
+            self._tallies,
+        )
         self._launch("select.cu", "find_threshold", (slots,), inputs.queries, *buckets, threads=_SELECT_THREADS)
 
     def select(self, inputs: Inputs, slots: int) -> None:

@@ -3,6 +3,7 @@
 // threshold, and then opens the rows that HitMatch lifts to within reach of it.
 
 #include "batch.cuh"
+#include "inverted_list.cuh"
 
 __device__ inline unsigned eligible_rows(const Query& query, int word, int size) {
     const unsigned present = size - 32 * word >= 32 ? FULL_WARP : (1u << (size - 32 * word)) - 1;
@@ -11,13 +12,15 @@ __device__ inline unsigned eligible_rows(const Query& query, int word, int size)
 
 extern "C" __global__ void reset_masks(const Query* __restrict__ queries, int slots, int size, int words, int open,
                                        unsigned* __restrict__ masks, unsigned* __restrict__ wanted) {
+    __shared__ Query batch[32];
+    if (threadIdx.x < slots) batch[threadIdx.x] = queries[threadIdx.x];
+    __syncthreads();
     const int word = blockIdx.x * blockDim.x + threadIdx.x;
     if (word >= words) return;
     unsigned anyone = 0;
-#pragma unroll 4
+#pragma unroll 8
     for (long long q = 0; q < slots; ++q) {
-        if (queries[q].k == 0) continue;
-        const unsigned mask = open ? eligible_rows(queries[q], word, size) : 0;
+        const unsigned mask = open && batch[q].k ? eligible_rows(batch[q], word, size) : 0;
         masks[q * words + word] = mask;
         anyone |= mask;
     }
@@ -52,45 +55,59 @@ extern "C" __global__ void score_lists(const float* vectors, const float* centro
 }
 
 // A thread takes eight rows. `places` holds a row's list in its lower half and its radius, a bfloat16, in the upper.
-extern "C" __global__ void open_within_reach(const Query* __restrict__ queries, int slots, const uint4* __restrict__ places,
-                                             const float* __restrict__ list_scores, int list_stride,
-                                             const int4* __restrict__ hits, int size, int words, int probed_all,
-                                             Tally* tallies, unsigned char* __restrict__ masks,
-                                             unsigned char* __restrict__ wanted) {
+extern "C" __global__ void open_within_reach(const Query* __restrict__ queries, int slots,
+                                             const uint4* __restrict__ places, const float* __restrict__ list_scores,
+                                             int list_stride, const int4* __restrict__ hits, const int* peaks, int size,
+                                             int words, int probed_all, Tally* tallies,
+                                             unsigned* __restrict__ masks, unsigned* __restrict__ wanted) {
+    __shared__ Query batch[32];
     __shared__ float thresholds[32];
-    if (threadIdx.x < slots) {
-        thresholds[threadIdx.x] = tallies[threadIdx.x].threshold;
-        if (blockIdx.x == 0) tallies[threadIdx.x].narrowed = probed_all || thresholds[threadIdx.x] > MINUS_INFINITY;
+    __shared__ int tile_peaks[32];
+    if (const int q = threadIdx.x; q < slots) {
+        batch[q] = queries[q];
+        thresholds[q] = tallies[q].threshold;
+        tile_peaks[q] = peaks[q * ((size - 1) / TILE + 1) + blockIdx.x * blockDim.x / (TILE / 8)];
+        if (blockIdx.x == 0) tallies[q].narrowed = probed_all || thresholds[q] > MINUS_INFINITY;
     }
     __syncthreads();
     const long long group = blockIdx.x * blockDim.x + threadIdx.x, groups = 4ll * words;
     if (group >= groups) return;
     const uint4 low = places[2 * group], high = places[2 * group + 1];
     const unsigned place[8] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-    float boosts[8] = {};
-    if (const float* boost = queries[0].boost) {
+    float boosts[8] = {}, least_boost = 0, most_boost = 0, radius = 0;
+    bool one_list = true;
 #pragma unroll
-        for (int i = 0; i < 8; ++i)
-            if (8 * group + i < size) boosts[i] = boost[8 * group + i];
+    for (int i = 0; i < 8; ++i) {
+        if (batch[0].boost && 8 * group + i < size) boosts[i] = batch[0].boost[8 * group + i];
+        least_boost = fminf(least_boost, boosts[i]), most_boost = fmaxf(most_boost, boosts[i]);
+        radius = fmaxf(radius, upper_bfloat(place[i]));
+        one_list &= (place[i] & 0xffff) == (place[0] & 0xffff);
     }
-    unsigned anyone = 0;
-#pragma unroll 2
+    const auto reaches = [&](int q, unsigned list, float radius, int hit, float boost) {
+        const Query& query = batch[q];
+        const float dense = __fmaf_rn(radius, query.reach, list_scores[q * list_stride + list] * query.list_scale);
+        return __fadd_rn(sparse_score(hit, query.hit_unit, boost, query.boost_weight), dense) >= thresholds[q];
+    };
+
+    // First with the most that any of the eight could have, which rules out most groups before their sums are read.
+    unsigned hopeful = 0, anyone = 0;
+#pragma unroll 8
     for (int q = 0; q < slots; ++q) {
-        const Query& query = queries[q];
-        const unsigned eligible = query.k ? eligible_rows(query, group / 4, size) >> (group % 4 * 8) & 0xff : 0;
+        const float boost = batch[q].boost_weight < 0 ? least_boost : most_boost;
+        hopeful |= (unsigned)(batch[q].k && (reaches(q, place[0] & 0xffff, radius, tile_peaks[q], boost) || !one_list)) << q;
+    }
+    for (; hopeful; hopeful &= hopeful - 1) {
+        const int q = __ffs(hopeful) - 1;
+        const unsigned eligible = eligible_rows(batch[q], group / 4, size) >> (group % 4 * 8) & 0xff;
         if (!eligible) continue;
         const int4 a = hits[2 * (q * groups + group)], b = hits[2 * (q * groups + group) + 1];
         const int hit[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
         unsigned mask = 0;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) {
-            const float dense = list_scores[q * list_stride + (place[i] & 0xffff)] * query.list_scale +
-                                upper_bfloat(place[i]) * query.reach;
-            mask |= (sparse_score(hit[i], query.hit_unit, boosts[i], query.boost_weight) + dense >= thresholds[q]) << i;
-        }
+        for (int i = 0; i < 8; ++i) mask |= reaches(q, place[i] & 0xffff, upper_bfloat(place[i]), hit[i], boosts[i]) << i;
         mask &= eligible;
-        if (mask) masks[q * groups + group] |= mask;
+        if (mask) atomicOr(masks + (q * groups + group) / 4, mask << (group % 4 * 8));
         anyone |= mask;
     }
-    if (anyone) wanted[group] |= anyone;
+    if (anyone) atomicOr(wanted + group / 4, anyone << (group % 4 * 8));
 }

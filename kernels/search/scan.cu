@@ -3,6 +3,16 @@
 
 #include "batch.cuh"
 
+// The codes are read once. Keeping them out of the first cache saves a lone query 2% on an H100, and costs a full batch 1%.
+__device__ inline int4 read_once(const int4* address) {
+    if (SETS > 1) return *address;
+    int4 v;
+    asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.s32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+                 : "l"(address));
+    return v;
+}
+
 // sums += (8 queries x 16 columns) * (16 columns x 8 rows), on the tensor cores.
 __device__ inline void multiply(int& first_sum, int& second_sum, int query, int row) {
     asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
@@ -52,11 +62,15 @@ scan(const Query* __restrict__ queries, const int4* __restrict__ query_codes, co
             uint4 step[2] = {};
             if (own) step[0] = steps[2 * group], step[1] = steps[2 * group + 1];
             int4 hit[SETS][2] = {};
-#pragma unroll
-            for (int set = 0; set < SETS; ++set) {
+            const auto read_hits = [&](int set) {
                 const int4* from = hits + 2 * ((8 * set + slot) * groups + group);
-                if (ALONE ? eligible[set] : active[set] && own) hit[set][0] = from[0], hit[set][1] = from[1];
-            }
+                hit[set][0] = from[0], hit[set][1] = from[1];
+            };
+            // Where every row is wanted, most sums are too, and they are read without waiting for the masks.
+            const bool early = ALONE || anyone == FULL_WARP;
+#pragma unroll
+            for (int set = 0; set < SETS; ++set)
+                if (early && active[set] && own) read_hits(set);
 
             int sums[SETS][8] = {};
 #pragma unroll 2
@@ -65,7 +79,7 @@ scan(const Query* __restrict__ queries, const int4* __restrict__ query_codes, co
 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
                     const int row = slot / 2 * 8 + 2 * i + slot % 2;
-                    if (anyone >> row & 1) rows[i] = codes[(32 * word + row) * (WIDTH / 16) + column];
+                    if (anyone >> row & 1) rows[i] = read_once(codes + (32 * word + row) * (WIDTH / 16) + column);
                 }
 #pragma unroll
                 for (int set = 0; set < SETS; ++set) {
@@ -80,6 +94,9 @@ scan(const Query* __restrict__ queries, const int4* __restrict__ query_codes, co
                 }
             }
 
+#pragma unroll
+            for (int set = 0; set < SETS; ++set)
+                if (!early && eligible[set]) read_hits(set);
             float boosts[8] = {};
             if (boost) {
 #pragma unroll

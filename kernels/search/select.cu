@@ -4,6 +4,7 @@
 
 #define SELECT_THREADS 1024
 #define DIGIT_BITS 11
+#define TIE_ROUNDS 16
 #define FOLDED_BUCKETS (32 * SELECT_THREADS)
 
 // Unsigned numbers in the order of the floats. No score maps to 0.
@@ -49,9 +50,35 @@ __device__ Key kth_greatest(ForEach for_each, unsigned k, unsigned enough) {
     return prefix;
 }
 
+// A bit for each of a word's four groups that has an eligible row and an upper bound above the threshold, or at it.
+__device__ inline unsigned groups_reaching(unsigned mask, const float4* uppers, float threshold, bool or_equal) {
+    if (!mask) return 0;
+    const float4 four = *uppers;
+    const float upper[4] = {four.x, four.y, four.z, four.w};
+    unsigned reaching = 0;
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+        reaching |= ((mask >> 8 * i & 0xff) && (upper[i] > threshold || (or_equal && upper[i] == threshold))) << i;
+    return reaching;
+}
+
+// A query with no vector has bounds that are its scores, and millions of rows can tie. Ties go to the lowest rows, so
+// this looks for a first few words that hold k rows at the threshold or above. It returns `words` if there are none.
+__device__ inline int words_for_ties(const unsigned* masks, const float4* uppers, int words, float threshold, unsigned k) {
+    unsigned found = 0;
+    for (int first = 0; first < min(words, TIE_ROUNDS * SELECT_THREADS); first += SELECT_THREADS) {
+        const int word = first + threadIdx.x;
+        const unsigned reaching = groups_reaching(word < words ? masks[word] : 0, uppers + word, threshold, true);
+        for (int i = 0; i < 4; ++i) found += __syncthreads_count(reaching >> i & 1);
+        if (found >= k) return first + SELECT_THREADS;
+    }
+    return words;
+}
+
 // The k-th greatest bucket, which k different rows are proven to reach; minus infinity if fewer are filled.
 extern "C" __global__ void __launch_bounds__(SELECT_THREADS)
-find_threshold(const Query* queries, const float4* buckets, int bucket_count, Tally* tallies) {
+find_threshold(const Query* queries, const float4* buckets, int bucket_count, const unsigned* masks, const float4* uppers,
+               int words, Tally* tallies) {
     const int q = blockIdx.x, quads = bucket_count / 4;
     if (queries[q].k == 0) return;
     const float4 none = make_float4(MINUS_INFINITY, MINUS_INFINITY, MINUS_INFINITY, MINUS_INFINITY);
@@ -65,14 +92,22 @@ find_threshold(const Query* queries, const float4* buckets, int bucket_count, Ta
         keys[4 * i + 2] = to_ordered(fmaxf(a.z, b.z));
         keys[4 * i + 3] = to_ordered(fmaxf(a.w, b.w));
     }
+    // With eight buckets for each result, few results share one, and a quarter of the keys is enough.
+    const bool few = 8 * queries[q].k <= FOLDED_BUCKETS / 4;
+#pragma unroll
+    for (int i = 8; i < 32; ++i) keys[i % 8] = few ? max(keys[i % 8], keys[i]) : keys[i % 8];
     const auto for_each = [&](auto visit) {
 #pragma unroll
-        for (int i = 0; i < 32; ++i) visit(keys[i]);
+        for (int i = 0; i < 32; ++i)
+            if (i < 8 || !few) visit(keys[i]);
     };
-    const unsigned threshold = kth_greatest<unsigned>(for_each, queries[q].k, 0);
+    const float threshold = from_ordered(kth_greatest<unsigned>(for_each, queries[q].k, 0));
+    const long long own = (long long)q * words;
+    const int tie_words =
+        queries[q].slack ? words : words_for_ties(masks + own, uppers + own, words, threshold, queries[q].k);
     if (threadIdx.x == 0) {
         Tally& tally = tallies[q];
-        tally.threshold = from_ordered(threshold);
+        tally.threshold = threshold, tally.tie_words = tie_words;
         tally.scanned = tally.groups = tally.candidates = 0;
     }
 }
@@ -83,18 +118,12 @@ extern "C" __global__ void collect_groups(const Query* queries, const unsigned* 
     const long long q = blockIdx.y;
     if (queries[q].k == 0) return;
     const float threshold = tallies[q].threshold;
-    const int lane = threadIdx.x % 32;
+    const int lane = threadIdx.x % 32, tie_words = tallies[q].tie_words;
     unsigned scanned = 0;
     for (int word = blockIdx.x * blockDim.x + threadIdx.x; word - lane < words; word += gridDim.x * blockDim.x) {
         const unsigned mask = word < words ? masks[q * words + word] : 0;
-        unsigned reaching = 0;
-        if (mask) {
-            const float4 four = uppers[q * words + word];
-            const float upper[4] = {four.x, four.y, four.z, four.w};
-#pragma unroll
-            for (int i = 0; i < 4; ++i) reaching |= ((mask >> 8 * i & 0xff) && upper[i] >= threshold) << i;
-            scanned += __popc(mask);
-        }
+        unsigned reaching = groups_reaching(mask, uppers + q * words + word, threshold, word < tie_words);
+        scanned += __popc(mask);
         if (!__any_sync(FULL_WARP, reaching)) continue;
         const unsigned through = warp_prefix_sum(__popc(reaching));
         unsigned at = lane == 31 ? atomicAdd(&tallies[q].groups, through) : 0;

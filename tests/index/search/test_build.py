@@ -6,6 +6,7 @@ import json
 import sys
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -85,6 +86,26 @@ def test_the_last_reference_frees_everything_without_the_collector(device, clust
         assert allocated == (torch.cuda.memory_allocated() if device.type == "cuda" else 0)
     finally:
         gc.enable()
+
+
+@pytest.mark.gpu
+def test_indexes_come_and_go_while_another_thread_captures_and_searches(clusters, built, small):
+    device, queries = torch.device("cuda", 0), clusters[2].part(0, 3)
+    serving = SearchIndex.load(built[0], device)
+    expected = serving.search(queries, 10, plan="faiss").rows
+
+    def swap():
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for _ in range(8):
+                assert torch.equal(SearchIndex.load(built[0], device).search(queries, 10, plan="faiss").rows, expected)
+
+    with ThreadPoolExecutor(1) as pool:
+        swapping = pool.submit(swap)
+        while not swapping.done():
+            assert torch.equal(serving.search(queries, 10, plan="faiss").rows, expected)
+            overlay = SearchIndex.from_arrays(*small[:2], device).search(small[2], 5, plan="exact")
+            assert check_hits(overlay, 5, *true_scores(*small)) == 1
+        swapping.result()
 
 
 @pytest.mark.parametrize("dtype", ["<f2", ">f4", "<f8"])

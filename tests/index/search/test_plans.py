@@ -110,6 +110,15 @@ def test_recall_holds_for_weights_unlike_those_tuned_on(large, scale):
     assert check_hits(index.search(queries, 100, plan="faiss"), 100, *true_scores(vectors, matrix, queries)) >= 0.98
 
 
+def test_one_rare_feature_lifts_its_rows_from_far_lists(large):
+    index, _, matrix, queries = large
+    feature = int(np.flatnonzero(matrix.sum(0) == 3)[-1])
+    query = Queries(queries.vectors[:1], np.array([0, 1]), np.array([feature]), np.float32([500]))
+    hits = index.search(query, 10, plan="faiss")
+    assert hits.plans == ["faiss"]
+    assert sorted(hits.rows[0, :3].tolist()) == matrix[:, [feature]].nonzero()[0].tolist()
+
+
 @pytest.mark.parametrize("plan", PLANS)
 def test_a_boost_lifts_rows_from_anywhere(large, device, plan):
     index, vectors, matrix, queries = large
@@ -129,6 +138,15 @@ def test_ties_go_to_the_lowest_rows(large, plan, k):
     assert hits.rows[0].tolist() == list(range(k))
     assert hits.rows[1].tolist() == np.argsort(-matrix[:, [5000]].toarray()[:, 0], kind="stable")[:k].tolist()
     assert set(hits.scores[1].tolist()) <= {0.5, 2.5}
+
+
+@pytest.mark.parametrize("first", [0, 32_700, 65_400])
+def test_ties_go_to_the_lowest_eligible_rows(large, device, first):
+    index, _, _, _ = large
+    eligible = (np.arange(index.size) >= first) & (np.arange(index.size) % 3 == 0)
+    queries = Queries(np.zeros((1, 24), "f"), np.array([0, 1]), np.array([0]), np.float32([-1]))
+    hits = index.search(queries, 60, plan="exact", mask=pack_mask(eligible[None], device))
+    assert hits.rows[0].tolist() == np.flatnonzero(eligible)[:60].tolist()
 
 
 def test_identical_vectors_tie(device, tmp_path):
@@ -175,12 +193,12 @@ def test_the_eight_bit_pass_loses_no_row_that_it_cannot_tell_apart(device):
     assert torch.equal(index.search(queries, 30, plan="exact").rows, best)
 
 
-def test_a_query_with_ten_thousand_features(large):
+def test_queries_with_ten_thousand_features(large):
     index, vectors, matrix, _ = large
     random = np.random.default_rng(6)
-    features = np.concatenate([random.permutation(10_000) for _ in range(4)])
-    weights = (random.normal(size=40_000) * 10 ** random.uniform(-6, 2, 40_000)).astype("f")
-    queries = Queries(np.zeros((4, 24), "f"), np.arange(5) * 10_000, features, weights)
+    features = np.concatenate([random.permutation(10_001) for _ in range(32)])
+    weights = (random.normal(size=len(features)) * 10 ** random.uniform(-6, 2, len(features))).astype("f")
+    queries = Queries(np.zeros((32, 24), "f"), np.arange(33) * 10_001, features, weights)
     assert check_hits(index.search(queries, 200, plan="exact"), 200, *true_scores(vectors, matrix, queries)) == 1
 
 
