@@ -10,7 +10,6 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import to_json
 
 from app import answers
-from app.http.problems import Problem
 
 __all__ = ["Client", "ServiceError"]
 
@@ -69,7 +68,7 @@ class ScheduleOptions(TypedDict, total=False):
 class ServiceError(Exception):
     """The service refused a call. `retry_after` is in seconds, and is set where trying again may help."""
 
-    def __init__(self, problem: Problem, retry_after: float | None = None) -> None:
+    def __init__(self, problem: answers.Problem, retry_after: float | None = None) -> None:
         super().__init__(problem, retry_after)
         self.problem, self.retry_after = problem, retry_after
         self.status, self.code, self.detail = problem.status, problem.code, problem.detail
@@ -194,6 +193,10 @@ class Client:
     def generations(self) -> answers.Generations:
         return self._call(answers.Generations, "GET", "/admin/generations")
 
+    def replicas(self) -> dict[str, Any]:
+        """Every process on this catalogue, with what it serves."""
+        return self._send("GET", "/admin/replicas").json()
+
     def swap(self, generation: str, *, force: bool = False) -> answers.Activated:
         """Returns once it serves, however long it takes to load. `force` takes one that failed its gates."""
         body = {"generation": generation, "force": force}
@@ -251,12 +254,12 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"{type(value).__name__} cannot be sent as JSON")
 
 
-def _problem(response: httpx.Response) -> Problem:
+def _problem(response: httpx.Response) -> answers.Problem:
     """A proxy in front of the service fails in its own words, which become the detail."""
     try:
-        return Problem.model_validate_json(response.content)
+        return answers.Problem.model_validate_json(response.content)
     except ValidationError:
-        return Problem(
+        return answers.Problem(
             title=response.reason_phrase,
             status=response.status_code,
             code="unexpected_answer",

@@ -40,7 +40,10 @@ export async function call(method, path, body, { seconds } = {}) {
   }
   const answer = response.headers.get("Content-Type")?.includes("json") ? parse(text) : text;
   if (response.ok) return answer;
-  throw new Problem(answer.detail ?? `The service answered ${response.status} ${response.statusText}.`, response.status);
+  throw new Problem(
+    answer.detail ?? `The service answered ${response.status} ${response.statusText}.`,
+    response.status,
+  );
 }
 
 export const get = (path) => call("GET", path, undefined, { seconds: 15 });

@@ -50,7 +50,10 @@ export function table(headings, rows) {
 
 /** Names beside values. A pair with no value is left out. */
 export function facts(pairs) {
-  return h("dl.facts", pairs.filter(([, value]) => value != null).map(([name, value]) => [h("dt", name), h("dd", value)]));
+  return h(
+    "dl.facts",
+    pairs.filter(([, value]) => value != null).map(([name, value]) => [h("dt", name), h("dd", value)]),
+  );
 }
 
 /** One bar for each `[name, value]`, on the scale of the longest among `peers`. */

@@ -3,13 +3,20 @@
 const NONE = "–";
 const known = (format) => (value) => (Number.isFinite(value) ? format(value) : NONE);
 const digits = (most) => (value) => value.toLocaleString("en", { maximumSignificantDigits: most });
-const UNITS = [["d", 86400], ["h", 3600], ["min", 60], ["s", 1]];
+const UNITS = [
+  ["d", 86400],
+  ["h", 3600],
+  ["min", 60],
+  ["s", 1],
+];
 
 export const count = known((value) => value.toLocaleString("en"));
 export const rounded = known(digits(3));
 export const fixed = known((value) => (value && Math.abs(value) < 0.01 ? value.toPrecision(2) : value.toFixed(3)));
 export const percent = known((value) => `${digits(3)(100 * value)}%`);
-export const latency = known((seconds) => (seconds < 1 ? `${digits(3)(1000 * seconds)} ms` : `${digits(3)(seconds)} s`));
+export const latency = known((seconds) =>
+  seconds < 1 ? `${digits(3)(1000 * seconds)} ms` : `${digits(3)(seconds)} s`,
+);
 
 /** In its two largest units, or with `parts` of Infinity, exactly. */
 export function duration(seconds, parts = 2) {
@@ -22,7 +29,10 @@ export function duration(seconds, parts = 2) {
     return [whole, unit];
   });
   const shown = counts.slice(counts.findIndex(([whole]) => whole)).slice(0, parts);
-  return shown.filter(([whole]) => whole).flat().join(" ");
+  return shown
+    .filter(([whole]) => whole)
+    .flat()
+    .join(" ");
 }
 
 export function moment(iso) {

@@ -6,7 +6,10 @@ const opened = new Set(); // so that a list stays open when its table is drawn a
 
 export function gateList(gates) {
   const mark = (gate) => badge(gate.passed ? "passed" : "failed", gate.passed ? "good" : "bad");
-  return h("ul.gates", gates.map((gate) => h("li", mark(gate), " ", h("b", gate.gate), " ", gate.detail)));
+  return h(
+    "ul.gates",
+    gates.map((gate) => h("li", mark(gate), " ", h("b", gate.gate), " ", gate.detail)),
+  );
 }
 
 /** A mark for each gate, which opens to their figures. */

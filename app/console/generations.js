@@ -23,7 +23,15 @@ export const showGenerations = whenChanged((listing) => {
 export function showArms() {
   const figures = (arm) => {
     const { rate, p99, ctr } = lastMinute(arm);
-    return h("li", `${arm}: `, h("b", rounded(rate)), " a second, p99 ", h("b", latency(p99)), ", CTR ", h("b", percent(ctr)));
+    return h(
+      "li",
+      `${arm}: `,
+      h("b", rounded(rate)),
+      " a second, p99 ",
+      h("b", latency(p99)),
+      ", CTR ",
+      h("b", percent(ctr)),
+    );
   };
   if (byId("arms")) fill(byId("arms"), ["active", "canary"].map(figures));
 }
@@ -112,7 +120,14 @@ function tryCanary(generation, { canary }) {
     title: `Send a share to ${generation.id}?`,
     text: `Each user stays with one generation, and a larger share only adds users.${replaced}`,
     controls: [
-      field("Share of the requests, in percent", "share", { type: "number", min: 0, max: 100, step: "any", value, required: true }),
+      field("Share of the requests, in percent", "share", {
+        type: "number",
+        min: 0,
+        max: 100,
+        step: "any",
+        value,
+        required: true,
+      }),
       override(generation),
     ],
     verb: "Set the canary",

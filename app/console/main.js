@@ -16,7 +16,9 @@ let historyDue = 0;
 let described = null; // the generation whose schema the playground has
 
 const showHealth = whenChanged((text, tone, device, backends = {}) => {
-  const title = Object.entries(backends).map(([part, backend]) => `${part}: ${backend}`).join("\n");
+  const title = Object.entries(backends)
+    .map(([part, backend]) => `${part}: ${backend}`)
+    .join("\n");
   fill(byId("health"), device && h("span.hint", { title }, device), badge(text, tone));
 });
 
@@ -26,7 +28,9 @@ async function refresh() {
   if (document.hidden || !session.token()) return;
   const turn = ++polls;
   const history = Date.now() >= historyDue ? ["admin/rebuilds"] : [];
-  const results = await Promise.allSettled(["readyz", "metrics", "admin/generations", "admin/schedule", ...history].map(get));
+  const results = await Promise.allSettled(
+    ["readyz", "metrics", "admin/generations", "admin/schedule", ...history].map(get),
+  );
   const [ready, metrics, listing, schedule, runs] = results.map((result) => result.value);
   const stale = listing && listing.active !== described;
   const schema = stale ? await get("v1/schema").catch(() => null) : null;

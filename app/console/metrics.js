@@ -60,7 +60,8 @@ function quantile(buckets, share) {
   const rank = share * buckets.get(Infinity);
   let [low, below] = [0, 0];
   for (const [high, upTo] of [...buckets].sort(([a], [b]) => a - b)) {
-    if (rank > 0 && upTo >= rank) return high === Infinity ? low : low + ((high - low) * (rank - below)) / (upTo - below);
+    if (rank > 0 && upTo >= rank)
+      return high === Infinity ? low : low + ((high - low) * (rank - below)) / (upTo - below);
     [low, below] = [high, upTo];
   }
   return NaN;

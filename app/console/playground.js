@@ -96,17 +96,24 @@ function verdict(id, why) {
   const outcome = why.returned
     ? badge(`returned at rank ${count(why.rank)}`, "good")
     : badge(why.eligible ? "eligible, not returned" : "not eligible", why.eligible ? "warn" : "bad");
-  const parts = Object.keys(PARTS).filter((key) => key in why.parts).map((key) => [PARTS[key], why.parts[key]]);
-  const features = Object.entries(why.parts.features ?? {}).sort(([, a], [, b]) => Math.abs(b) - Math.abs(a));
+  const parts = Object.keys(PARTS)
+    .filter((key) => key in why.parts)
+    .map((key) => [PARTS[key], why.parts[key]]);
+  const features = Object.entries(why.parts.features ?? {}).filter(([, weight]) => weight !== 0);
+  features.sort(([, a], [, b]) => Math.abs(b) - Math.abs(a));
   const heaviest = features.slice(0, MOST_FEATURES);
   const chart = (pairs) => bars(pairs, fixed, [...parts, ...heaviest]);
   const cut = features.length > MOST_FEATURES ? `, the ${MOST_FEATURES} heaviest of ${count(features.length)}` : "";
   return [
     h("h3", h("code", id), outcome),
     why.reasons.map(({ code, detail }) => h("p.reason", h("b", code), " ", detail)),
-    why.value != null && h("p", "Value ", h("b", fixed(why.value)), ` = bid ${fixed(why.bid)} × CTR ${percent(why.ctr)}`),
+    why.value != null &&
+      h("p", "Value ", h("b", fixed(why.value)), ` = bid ${fixed(why.bid)} × CTR ${percent(why.ctr)}`),
     why.score != null && [
-      h("h4", `Retrieval score ${fixed(why.score)}${why.retrieval_rank ? `, candidate ${count(why.retrieval_rank)}` : ""}`),
+      h(
+        "h4",
+        `Retrieval score ${fixed(why.score)}${why.retrieval_rank ? `, candidate ${count(why.retrieval_rank)}` : ""}`,
+      ),
       chart(parts),
     ],
     features.length > 0 && [h("h4", `Matched features${cut}`), chart(heaviest)],

@@ -27,15 +27,25 @@ export function linePlot(frame, legend, lines, format, leastTop) {
       svg("line", { x1: MARGIN.left, x2: x(now), y1: y(value), y2: y(value) }),
       svg("text", { x: MARGIN.left - 8, y: y(value) + 4, "text-anchor": "end" }, format(value)),
     ]);
-    const times = [[span, "start"], [span / 2, "middle"], [0, "end"]].map(([ago, anchor]) => {
+    const times = [
+      [span, "start"],
+      [span / 2, "middle"],
+      [0, "end"],
+    ].map(([ago, anchor]) => {
       const label = !ago ? "now" : ago % 60 ? `${ago} s ago` : `${ago / 60} min ago`;
       return svg("text", { x: x(now - ago), y: height - 7, "text-anchor": anchor }, label);
     });
     const drawn = lines.filter(({ key }, place) => place === 0 || points.some((point) => point[key] > 0));
-    const paths = drawn.toReversed().map(({ key, tone }) => svg("path", { class: tone, d: outline(points, key, x, y) }));
-    const cursor = pointer !== null && read && svg("line", { x1: x(read.time), x2: x(read.time), y1: y(0), y2: y(top) });
+    const paths = drawn
+      .toReversed()
+      .map(({ key, tone }) => svg("path", { class: tone, d: outline(points, key, x, y) }));
+    const cursor =
+      pointer !== null && read && svg("line", { x1: x(read.time), x2: x(read.time), y1: y(0), y2: y(top) });
     fill(frame, svg("svg", { width, height, "aria-hidden": true }, grid, times, cursor, paths));
-    fill(legend, lines.map(({ key, label, tone }) => h(`li.${tone}`, `${label} `, h("b", format(read?.[key])))));
+    fill(
+      legend,
+      lines.map(({ key, label, tone }) => h(`li.${tone}`, `${label} `, h("b", format(read?.[key])))),
+    );
   }
 
   function point(position) {

@@ -18,7 +18,13 @@ export const showRuns = whenChanged((runs) => {
 export const showSchedule = whenChanged((schedule) => {
   const { paused, cron, train_cron: training } = schedule;
   const inZone = (expression) => [h("code", expression), ` in ${schedule.timezone}`];
-  const list = (times) => (times.length && !paused ? h("ol", times.map((time) => h("li", moment(time)))) : null);
+  const list = (times) =>
+    times.length && !paused
+      ? h(
+          "ol",
+          times.map((time) => h("li", moment(time))),
+        )
+      : null;
   const pairs = [
     ["State", paused ? badge("paused", "warn") : badge("running", "good")],
     ["Rebuilds", cron ? inZone(cron) : `every ${duration(schedule.every_seconds, Infinity)}`],
@@ -49,7 +55,12 @@ export function rebuild() {
 }
 
 function row(run) {
-  const cause = [run.trigger, run.train && "training", run.force && "forced", run.attempt > 1 && `attempt ${run.attempt}`];
+  const cause = [
+    run.trigger,
+    run.train && "training",
+    run.force && "forced",
+    run.attempt > 1 && `attempt ${run.attempt}`,
+  ];
   const outcome = [
     run.error && h("p.fault", run.error),
     run.state === "skipped" && !run.error && h("p.hint", "Nothing had changed."),
@@ -73,7 +84,8 @@ function pause(paused) {
     title: `${verb} the schedule?`,
     text: paused ? "Scheduled rebuilds and training stop. Changes to ads through the API still apply at once." : null,
     verb,
-    act: () => call("PUT", "admin/schedule", { paused }).then(() => `The schedule is ${paused ? "paused" : "running"}.`),
+    act: () =>
+      call("PUT", "admin/schedule", { paused }).then(() => `The schedule is ${paused ? "paused" : "running"}.`),
   });
 }
 
@@ -81,8 +93,14 @@ function edit(schedule) {
   confirmChange({
     title: "Edit the schedule",
     controls: [
-      field("Rebuild: an interval in seconds, or cron", "when", { value: schedule.cron ?? schedule.every_seconds, required: true }),
-      field("Retrain: cron, or empty for never", "training", { value: schedule.train_cron ?? "", placeholder: "0 3 * * *" }),
+      field("Rebuild: an interval in seconds, or cron", "when", {
+        value: schedule.cron ?? schedule.every_seconds,
+        required: true,
+      }),
+      field("Retrain: cron, or empty for never", "training", {
+        value: schedule.train_cron ?? "",
+        placeholder: "0 3 * * *",
+      }),
       field("Time zone of cron", "timezone", { value: schedule.timezone, required: true }),
     ],
     verb: "Save",

@@ -16,7 +16,10 @@ const showUserFields = whenChanged((fields) => {
       autocomplete: "off",
     });
   inputs = new Map(fields.map((field) => [field.name, { type: field.type, input: input(field) }]));
-  fill(byId("user-fields"), [...inputs].map(([name, entry]) => h("label", h("code", { title: name }, name), entry.input)));
+  fill(
+    byId("user-fields"),
+    [...inputs].map(([name, entry]) => h("label", h("code", { title: name }, name), entry.input)),
+  );
 });
 
 export function useSchema(latest) {
@@ -41,7 +44,9 @@ export function offerCanary(offered) {
 export function readRequest() {
   const { route, k, ranker, arm, more } = form.elements;
   const extra = readJson(more.value);
-  const filled = [...inputs].map(([name, { type, input }]) => [name, type, input.value.trim()]).filter(([, , text]) => text);
+  const filled = [...inputs]
+    .map(([name, { type, input }]) => [name, type, input.value.trim()])
+    .filter(([, , text]) => text);
   const user = Object.fromEntries(filled.map(([name, type, text]) => [name, readValue(name, type, text)]));
   const body = {
     k: k.valueAsNumber,
@@ -56,7 +61,10 @@ export function readRequest() {
 
 function offer(select, choices, preferred) {
   const chosen = [select.value, preferred].find((choice) => choices.includes(choice));
-  fill(select, choices.map((choice) => h("option", { value: choice, selected: choice === chosen }, choice)));
+  fill(
+    select,
+    choices.map((choice) => h("option", { value: choice, selected: choice === chosen }, choice)),
+  );
 }
 
 function readJson(text) {
@@ -72,10 +80,14 @@ function readJson(text) {
 
 /** A field that only rules read has no type, and is a number or a boolean if it is spelled exactly as one. */
 function readValue(name, type, text) {
-  const list = text.split(",").map((item) => item.trim()).filter(Boolean);
+  const list = text
+    .split(",")
+    .map((item) => item.trim())
+    .filter(Boolean);
   if (name === "history") return list.map((ad) => ({ ad }));
   if (type === "multi" || type === "history") return list;
   if (type === "numeric" && !Number.isFinite(Number(text))) throw new Error(`${name} must be a number, not “${text}”.`);
-  if (type === "numeric" || (!type && Number.isFinite(Number(text)) && String(Number(text)) === text)) return Number(text);
+  if (type === "numeric" || (!type && Number.isFinite(Number(text)) && String(Number(text)) === text))
+    return Number(text);
   return !type && (text === "true" || text === "false") ? text === "true" : text;
 }

@@ -12,17 +12,29 @@ const STAGES = ["queue", "users", "encode", "search", "rank", "respond"];
 let scrapes = [];
 let points = [];
 
-const drawRates = linePlot(byId("rate-plot"), byId("rate-legend"), [
-  { key: "answered", label: "2xx", tone: "accent" },
-  { key: "refused", label: "4xx", tone: "warn" },
-  { key: "failed", label: "5xx", tone: "bad" },
-], rounded, 1);
+const drawRates = linePlot(
+  byId("rate-plot"),
+  byId("rate-legend"),
+  [
+    { key: "answered", label: "2xx", tone: "accent" },
+    { key: "refused", label: "4xx", tone: "warn" },
+    { key: "failed", label: "5xx", tone: "bad" },
+  ],
+  rounded,
+  1,
+);
 
-const drawLatencies = linePlot(byId("latency-plot"), byId("latency-legend"), [
-  { key: "p50", label: "p50", tone: "accent" },
-  { key: "p95", label: "p95", tone: "teal" },
-  { key: "p99", label: "p99", tone: "violet" },
-], latency, 0.001);
+const drawLatencies = linePlot(
+  byId("latency-plot"),
+  byId("latency-legend"),
+  [
+    { key: "p50", label: "p50", tone: "accent" },
+    { key: "p95", label: "p95", tone: "teal" },
+    { key: "p99", label: "p99", tone: "violet" },
+  ],
+  latency,
+  0.001,
+);
 
 /** The last minute's figures, for one arm or both. */
 export function lastMinute(arm) {
@@ -49,14 +61,23 @@ export function showTraffic(text, ready) {
 function showTiles(samples, recent, ready) {
   const gauge = (name) => total(samples, name, (labels) => labels.arm === "active");
   const waiting = gauge("overlay_waiting_ads");
-  const changes = waiting ? `${count(waiting)} wait for a rebuild` : `${count(gauge("overlay_ads"))} new or edited since`;
+  const changes = waiting
+    ? `${count(waiting)} wait for a rebuild`
+    : `${count(gauge("overlay_ads"))} new or edited since`;
   const tiles = [
     ["Serving", ready?.generation ?? "–", `built ${duration(Math.round(gauge("generation_age_seconds")))} ago`],
     ["Ads in the build", count(gauge("generation_ads")), changes],
     ["Requests a second", rounded(recent.rate), "over the last minute"],
     ["Latency, p99", latency(recent.p99), `p50 ${latency(recent.p50)}`],
-    ["Failed requests", percent(recent.failed / recent.rate), `${percent(recent.refused / recent.rate)} refused as invalid`],
+    [
+      "Failed requests",
+      percent(recent.failed / recent.rate),
+      `${percent(recent.refused / recent.rate)} refused as invalid`,
+    ],
     ["Mean predicted CTR", percent(recent.ctr), "of the recommended ads"],
   ];
-  fill(byId("tiles"), tiles.map(([name, value, note]) => h("div.card", h("dt", name), h("dd", value), h("dd.hint", note))));
+  fill(
+    byId("tiles"),
+    tiles.map(([name, value, note]) => h("div.card", h("dt", name), h("dd", value), h("dd.hint", note))),
+  );
 }
