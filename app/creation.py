@@ -1,5 +1,6 @@
 """Making a workspace from a user's files."""
 
+import contextlib
 import dataclasses
 import shutil
 import tempfile
@@ -9,14 +10,17 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from app.settings import FILE
+from app.fleet import vacant
+from app.settings import FILE, SHARED_SETTINGS, layered_settings
 from app.settings_file import render_settings
+from index.bucket import check_credentials
 from index.catalog.ads import count_ads
+from index.catalog.database import put_document
 from index.config import Columns, Config, FieldSettings, Sources
 from index.files import write_atomically
 from index.sources.supplied import store_supplied, supplied_fingerprint
 from index.sources.sync import sync_sources
-from index.workspace import Workspace
+from index.workspace import CATALOG, Workspace
 from towers.errors import InputError
 from towers.inference import infer_schema
 from towers.progress import Progress
@@ -40,7 +44,7 @@ def create_workspace(
     root: Path, sources: Sources, hints: Hints, read: ReadOptions, progress: Progress, warn: Callable[[str], None]
 ) -> list[str]:
     """Returns what was inferred and loaded, as lines to show. A failure leaves nothing behind."""
-    if (root / FILE).exists() or (root / "catalog.db").exists():
+    if (root / FILE).exists() or (root / CATALOG).exists():
         raise InputError(f"{root} is a workspace already: edit its {FILE}, or choose another folder")
     if sources.ad_columns and not sources.events:
         raise InputError("--ad-columns names columns of the events, so it needs --events")
@@ -59,19 +63,28 @@ def create_workspace(
     )
     for warning in inferred.warnings:
         warn(warning)
+    given, text = layered_settings(root / FILE, {}), render_settings(config)
+    fleet = {name: getattr(given, name) for name in ("database_url", "store_url", "fleet")}
     before = set(root.iterdir()) if root.exists() else None
     root.mkdir(parents=True, exist_ok=True)
     try:
-        with Workspace(root, config) as workspace:
+        with contextlib.ExitStack() as stack:
+            workspace = stack.enter_context(Workspace(root, config.model_copy(update=fleet)))
+            if workspace.database.remote:
+                stack.enter_context(vacant(workspace))
+                workspace.generations.check_reachable()
             if supplied_fingerprint(workspace):
                 with tempfile.TemporaryDirectory(dir=root) as scratch:
                     store_supplied(workspace, Path(scratch) / "supplied")  # so that a wrong file is found now
             sync_sources(workspace, force=False, progress=progress, warn=warn)
             with workspace.database.read() as connection:
                 ads = count_ads(connection)
-        write_atomically(root / FILE, render_settings(config))
+            if workspace.database.remote:
+                with workspace.database.write() as connection:
+                    put_document(connection, SHARED_SETTINGS, text)
+            write_atomically(root / FILE, text)
     except BaseException:
-        for path in set(root.glob("catalog.db*")) - (before or set()):
+        for path in set(root.glob(f"{CATALOG}*")) - (before or set()):
             path.unlink()
         if before is None:
             shutil.rmtree(root)
@@ -91,6 +104,7 @@ def _summary(config: Config) -> Iterator[str]:
 def _sample(source: str | None, read: ReadOptions) -> pa.Table | None:
     if source is None:
         return None
+    check_credentials(source)
     sample = next(iter(read_batches(source, read)), None)
     if sample is None:
         raise InputError(f"{source} has no rows")

@@ -1,9 +1,25 @@
-"""A workspace's generations, as the admin route and the command both show them."""
+"""A workspace's generations and replicas, as the admin routes and the commands show them."""
+
+from pydantic import BaseModel, Field
 
 from app import answers
 from index.ads import iso_time
+from index.lifecycle import read_state
+from index.presence import Member, members
 from index.workspace import Workspace
 from towers.errors import InputError
+
+
+class Replicas(BaseModel):
+    active: str | None = Field(description="The generation that all should serve.")
+    position: int = Field(description="The catalogue's latest change.")
+    replicas: list[Member]
+
+
+def list_replicas(workspace: Workspace) -> Replicas:
+    with workspace.database.read() as connection:
+        active, found = read_state(connection).active, members(workspace.database, connection)
+    return Replicas(active=active, position=workspace.database.position(), replicas=found)
 
 
 def list_generations(workspace: Workspace) -> answers.Generations:

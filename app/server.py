@@ -19,7 +19,8 @@ from app.http.application import create_application
 from app.logs import configure_logging
 from app.metrics import SHARED_FOLDER
 from app.service import Service, tune_interpreter
-from app.settings import Settings, load_settings
+from app.settings import Settings, load_settings, open_workspace
+from index.errors import UnavailableError
 from kernels.device import DeviceError, select_device
 from towers.errors import InputError
 
@@ -65,6 +66,9 @@ def worker_application() -> FastAPI:
     except (InputError, DeviceError) as error:
         logging.getLogger("adframe").critical("%s", error)
         sys.exit(_STARTUP_FAILURE)
+    except UnavailableError as error:  # the other workers serve on, and this one is started again
+        logging.getLogger("adframe").error("%s", error)
+        sys.exit(1)
 
 
 def _application(root: Path, settings: Settings) -> FastAPI:
@@ -76,6 +80,7 @@ def _application(root: Path, settings: Settings) -> FastAPI:
 def _supervise(root: Path, flags: Mapping[str, Any], settings: Settings, listener: socket.socket) -> None:
     from uvicorn.supervisors import Multiprocess
 
+    open_workspace(root, settings).database.close()  # so that a wrong address ends the command
     config = uvicorn.Config(
         "app.server:worker_application",
         factory=True,

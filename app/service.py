@@ -3,27 +3,26 @@
 import contextlib
 import gc
 import logging
-import secrets
 import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import FileLock
-
+from app import __version__
 from app.engine import Engine
 from app.metrics import Metrics
 from app.settings import Settings, open_workspace
+from app.tokens import TOKEN_FILE as TOKEN_FILE
+from app.tokens import stored_token
 from index.errors import UnavailableError
-from index.files import write_atomically
+from index.presence import Presence, Report
 from index.serving.replica import Replica
 from kernels.device import describe_device, select_device
 from scheduler.manager import Manager
 from towers.errors import InputError
 
 log = logging.getLogger("adframe")
-TOKEN_FILE = "admin_token"
 _POLL_SECONDS = 0.1
 
 
@@ -36,16 +35,18 @@ class Service:
         with contextlib.ExitStack() as on_failure:
             self.workspace = on_failure.enter_context(open_workspace(root, settings))
             self.replica = Replica(self.workspace, device, settings.precision)
-            self.admin_token = settings.admin_token.get_secret_value() if settings.admin_token else _stored_token(root)
+            token = settings.admin_token
+            self.admin_token = token.get_secret_value() if token else stored_token(self.workspace)
             self.metrics: Metrics = Metrics(self.replica, lambda: self.engine.depth())
             self.engine: Engine = Engine(self.replica, settings.limits, self.metrics.batch)
             self.manager = Manager(self.replica, settings.schedule, settings.rebuilds, self.metrics.build)
             on_failure.pop_all()
+        self.presence, self._device_name = Presence(self.workspace.database), describe_device(device)
         self._stopping = threading.Event()
         # Each has a thread, so that a pause never waits behind a swap or a merge.
         self._followers = [
             threading.Thread(target=self._repeat, args=(step,), name=f"adframe_{step.__name__}", daemon=True)
-            for step in (self.replica.catch_up, self.replica.follow, self.replica.compact)
+            for step in (self.replica.catch_up, self.replica.follow, self.replica.compact, self.report)
         ]
 
     def __enter__(self) -> Self:
@@ -62,11 +63,34 @@ class Service:
         self.manager.stop()
         for thread in self._followers:
             thread.join()
+        self.presence.leave()
         self.workspace.database.close()
 
     def fault(self) -> str | None:
         dead = [thread.name for thread in (*self._followers, *self.manager.threads) if not thread.is_alive()]
         return self.engine.fault() or (f"the thread {dead[0]} has ended" if dead else None)
+
+    def obstacle(self) -> str | None:
+        """Why requests should go to another replica, if they should."""
+        stale, limit = self.replica.staleness(), self.settings.fleet.max_staleness_seconds
+        too_stale = f"this replica is {stale:.1f} s stale (fleet.max_staleness_seconds is {limit:g})"
+        return self.fault() or (too_stale if stale > limit else None)
+
+    def report(self) -> None:
+        arms = self.replica.arms
+        report = Report(
+            role="replica",
+            version=__version__,
+            device=self._device_name,
+            ready=not self.obstacle(),
+            builds=self.manager.leading,
+            generation=arms.active.id,
+            canary=arms.canary.id if arms.canary else None,
+            loading=getattr(self.replica, "loading", None),
+            position=arms.active.overlay.position,
+            staleness_seconds=round(self.replica.staleness(), 3),
+        )
+        self.presence.report(report)
 
     def describe(self) -> dict[str, Any]:
         generation, device = self.replica.arms.active, self.replica.device
@@ -75,7 +99,7 @@ class Service:
             "generation": generation.id,
             "model": generation.manifest.recipe.model,
             "ads": generation.manifest.ads,
-            "device": describe_device(device),
+            "device": self._device_name,
             "backends": {**generation.overlay.base.index.backends, **executor},
             "staleness_seconds": round(self.replica.staleness(), 3),
         }
@@ -100,12 +124,3 @@ def tune_interpreter() -> None:
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000)
-
-
-def _stored_token(root: Path) -> str:
-    path = root / TOKEN_FILE
-    with FileLock(root / ".token.lock"):
-        if not path.exists() or not path.read_text().strip():
-            write_atomically(path, secrets.token_urlsafe(32) + "\n", mode=0o600)
-    log.info("ADFRAME_ADMIN_TOKEN is not set, so the admin token is the one in %s", path)
-    return path.read_text().strip()

@@ -1,5 +1,6 @@
 """A workspace's settings: `adframe.toml`, then `ADFRAME_*` variables, then flags. The later wins."""
 
+import contextlib
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,13 +12,14 @@ from pydantic_settings.sources import InitSettingsSource
 
 from app.faults import describe_faults
 from index.config import Config, Section
-from index.workspace import Workspace
+from index.workspace import CATALOG, Workspace, connect
 from scheduler.manager import Rebuilds
 from scheduler.schedule import Schedule
 from towers.errors import InputError
 
 FILE = "adframe.toml"
 FORMAT = 1
+SHARED_SETTINGS = "settings"  # the document in which a fleet's catalogue keeps the text of the file
 
 
 class Limits(Section):
@@ -50,16 +52,24 @@ class Settings(BaseSettings, Config):
 
 
 def load_settings(root: Path, flags: Mapping[str, Any] | None = None) -> Settings:
-    """`flags` are nested like the file. One that is None was not given."""
+    """`flags` are nested like the file. One that is None was not given.
+
+    In a fleet, a folder with no file takes the one that the catalogue keeps, so a new replica needs only variables.
+    """
     path = root / FILE
     try:
-        written = tomllib.loads(path.read_text(encoding="utf-8-sig"))
-    except (FileNotFoundError, NotADirectoryError):
-        raise InputError(f"{root} is not a workspace, since it has no {FILE}: make one with `adframe init`") from None
+        written = tomllib.loads(path.read_text(encoding="utf-8-sig") if path.exists() else _shared_text(root, flags))
+    except InputError:
+        raise
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
     if isinstance(found := written.get("format"), int) and found > FORMAT:
         raise InputError(f"{path} has format {found}, and this release reads up to {FORMAT}: upgrade adframe")
+    return layered_settings(path, written, flags)
+
+
+def layered_settings(path: Path, written: dict[str, Any], flags: Mapping[str, Any] | None = None) -> Settings:
+    """The variables and the flags over what is `written` in `path`."""
 
     class Layered(Settings):
         @classmethod
@@ -85,4 +95,24 @@ def load_settings(root: Path, flags: Mapping[str, Any] | None = None) -> Setting
 
 
 def open_workspace(root: Path, settings: Settings) -> Workspace:
-    return Workspace(root, settings.config())
+    workspace = Workspace(root, settings.config())
+    # An empty catalogue would read the sources afresh, and so show again every ad that was paused or deleted.
+    if workspace.database.remote and (root / CATALOG).exists() and not workspace.database.document(SHARED_SETTINGS):
+        workspace.database.close()
+        raise InputError(f"{root} has its own catalogue and database_url has none: run `adframe fleet move {root}`")
+    return workspace
+
+
+def _shared_text(root: Path, flags: Mapping[str, Any] | None) -> str:
+    given = layered_settings(root / FILE, {}, flags)
+    if not given.database_url:
+        raise InputError(f"{root} is not a workspace, since it has no {FILE}: make one with `adframe init`")
+    with contextlib.closing(connect(given.database_url, given.fleet)) as database:
+        text = database.document(SHARED_SETTINGS)
+    if text is None:
+        raise InputError(
+            f"{root} has no {FILE}, and database_url has no workspace: make one with `adframe init` or "
+            "`adframe fleet move`"
+        )
+    root.mkdir(parents=True, exist_ok=True)
+    return text

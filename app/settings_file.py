@@ -21,6 +21,7 @@ _SECTIONS = {
     "overlay": "How many new or edited ads start a rebuild, and how many are searched before it.",
     "schedule": 'When `adframe serve` rebuilds: every_seconds (3600 by default), or cron = "0 * * * *".',
     "rebuilds": 'How those rebuilds run. device = "cpu" keeps them off a serving GPU.',
+    "fleet": "When a replica is too stale to be ready, and how long a fleet waits for its database and store.",
     "limits": "Past these, a request is refused.",
 }
 _FIELDS = """\

@@ -59,7 +59,17 @@ class Overlay(Section):
     cap: int = Setting(default=100_000, ge=0)
 
 
+class Fleet(Section):
+    max_staleness_seconds: float = Setting(default=300, gt=0)  # past this, a replica is not ready
+    timeout_seconds: float = Setting(default=5, gt=0)  # a database or a store that is silent this long is down
+    user_timeout_seconds: float = Setting(default=0.25, gt=0)  # the longest that requests wait for stored users
+    lease_seconds: float = Setting(default=15, ge=1)  # a builder that is silent this long is replaced
+
+
 class Config(Section):
+    database_url: str | None = Setting(default=None, repr=False)  # PostgreSQL, in place of the folder's SQLite
+    store_url: str | None = None  # where a fleet keeps generations and models
+    fleet: Fleet = Fleet()
     sources: Sources = Sources()
     columns: Columns = Columns()
     fields: dict[str, FieldSettings] = {}

@@ -33,3 +33,7 @@ class UnavailableError(RuntimeError):
     """The work cannot be done now, and may succeed if it is tried again."""
 
     code = "unavailable"
+
+
+class LeaseLostError(UnavailableError):
+    """This process was silent for too long, and another has taken over its work."""

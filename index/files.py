@@ -34,9 +34,9 @@ def write_atomically(path: Path, text: str, *, mode: int = 0o644) -> None:
 
 
 @contextlib.contextmanager
-def staged_folder(target: Path) -> Iterator[Path]:
+def staged_folder(target: Path, *, within: Path | None = None) -> Iterator[Path]:
     """A folder to fill, which becomes `target` whole if the block succeeds and vanishes if it does not."""
-    staged = target.with_name(f"{STAGING_PREFIX}{uuid.uuid4().hex}")
+    staged = (within or target.parent) / f"{STAGING_PREFIX}{uuid.uuid4().hex}"
     staged.mkdir(parents=True)
     try:
         yield staged

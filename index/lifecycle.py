@@ -1,8 +1,9 @@
 """Which generation is active, which came before it, the pin and the canary. Every process follows this one record."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
+import sqlalchemy as sa
 from pydantic import BaseModel
 
 from index.catalog.database import Database, get_document, put_document
@@ -30,13 +31,27 @@ class State(BaseModel):
         """Whether scheduled rebuilds keep the active generation's models, vectors and matrix."""
         return self.pinned or self.canary is not None
 
+    @property
+    def served(self) -> set[str]:
+        return {generation for generation in (self.active, self.canary and self.canary.generation) if generation}
+
+    @property
+    def in_use(self) -> set[str]:
+        """What retention spares: those served, and the next rollback's."""
+        return {*self.served, *self.history[-1:]}
+
+
+def read_state(connection: sa.Connection) -> State:
+    return State(**get_document(connection, _DOCUMENT) or {})
+
 
 class Lifecycle:
-    def __init__(self, database: Database) -> None:
-        self._database = database
+    def __init__(self, database: Database, check_kept: Callable[[sa.Connection, str], None]) -> None:
+        self._database, self._check_kept = database, check_kept
 
     def state(self) -> State:
-        return State(**self._database.document(_DOCUMENT) or {})
+        with self._database.read() as connection:
+            return read_state(connection)
 
     def start_with(self, generation: str) -> bool:
         """Make a workspace's first generation active. Returns whether this was the first."""
@@ -87,8 +102,11 @@ class Lifecycle:
     @contextlib.contextmanager
     def _change(self) -> Iterator[State]:
         with self._database.write() as connection:
-            state = State(**get_document(connection, _DOCUMENT) or {})
+            state = read_state(connection)
+            before = state.served
             yield state
+            for generation in state.served - before:
+                self._check_kept(connection, generation)
             if state.canary and state.canary.generation == state.active:
                 state.canary = None
             put_document(connection, _DOCUMENT, state.model_dump())

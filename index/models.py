@@ -4,13 +4,13 @@ import contextlib
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from filelock import FileLock
 from pydantic import BaseModel
 
+from index.catalog.leases import WorkLease
 from index.files import clear_staging, staged_folder, write_atomically
 from towers.errors import InputError
 from towers.storage import read_document
@@ -33,6 +33,10 @@ class ModelList(BaseModel):
     report: dict[str, Any] = {}  # of the training that made `retrieval`
     trained_on: str | None = None  # the stamp of the sources and settings of that training
 
+    @property
+    def folders(self) -> set[str]:
+        return {name for name in (self.retrieval, *self.rankers.values()) if name}
+
 
 def check_ranker_name(name: str) -> None:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}", name):
@@ -40,8 +44,8 @@ def check_ranker_name(name: str) -> None:
 
 
 class ModelStore:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, lease: Callable[[], WorkLease]) -> None:
+        self.folder, self._lease = folder, lease
         self._list = folder / "current.json"
 
     def current(self) -> ModelList:
@@ -57,24 +61,30 @@ class ModelStore:
         """Replace these models together, and keep the others."""
         for name in rankers:
             check_ranker_name(name)
-        with self.held():
+        with self._lease().holding():
             models = self.current()
             models.rankers |= {name: self._write(ranker) for name, ranker in rankers.items()}
             if retrieval is not None:
                 models.retrieval = self._write(retrieval)
                 models.report, models.trained_on = dict(report or {}), trained_on
-            write_atomically(self._list, models.model_dump_json(indent=1))
-            clear_staging(self.folder)
-            for path in self.folder.glob("m-*"):
-                if path.name not in (models.retrieval, *models.rankers.values()):
-                    shutil.rmtree(path)
+            self._commit(models)
+            self._keep_only(models.folders)
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        """No model is replaced while this lasts."""
-        self.folder.mkdir(exist_ok=True)
-        with FileLock(self.folder / ".lock"):
+        """The current models are in `folder`, and none is replaced while this lasts."""
+        with self._lease().holding():
             yield
+
+    def _commit(self, models: ModelList) -> None:
+        self.folder.mkdir(exist_ok=True)
+        write_atomically(self._list, models.model_dump_json(indent=1))
+
+    def _keep_only(self, names: Collection[str]) -> None:
+        clear_staging(self.folder)
+        for path in self.folder.glob("m-*"):
+            if path.name not in names:
+                shutil.rmtree(path)
 
     def _write(self, model: Saveable) -> str:
         name = f"m-{uuid.uuid4().hex[:12]}"

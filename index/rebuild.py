@@ -10,7 +10,7 @@ import torch
 
 from index.catalog.ads import ads_changed_since
 from index.errors import DamagedError, NotFoundError
-from index.files import checksums, staged_folder
+from index.files import checksums
 from index.generation.build import current_recipe, gather_inputs, write_generation
 from index.generation.gates import Candidate, run_gates
 from index.generation.manifest import Manifest, write_manifest
@@ -65,7 +65,7 @@ class Job:
             sync_sources(workspace, force=self.force, progress=self.progress, warn=self.warn)
             active = self._lease_active(required=keep_inputs)
             generation = store.next_id()
-            with staged_folder(store.folder / generation) as folder:
+            with store.publishing(generation) as folder:
                 recipe = gather_inputs(workspace, folder, active if keep_inputs else None)
                 manifest = write_generation(workspace, folder, generation, recipe, self.device, self.progress)
                 overlap = record_probes(folder, manifest, active.folder if active else None, self.device)
@@ -78,9 +78,7 @@ class Job:
                 self.warn(
                     f"{manifest.ads - manifest.embedded:,} of {manifest.ads:,} ads have no vector and no features"
                 )
-            state = workspace.lifecycle.state()
-            in_use = {state.active, *state.history[-1:], state.canary.generation if state.canary else None}
-            store.prune(workspace.config.build.keep, in_use)
+            store.prune(workspace.config.build.keep, workspace.lifecycle)
         return manifest
 
     def _lease_active(self, *, required: bool) -> Lease | None:

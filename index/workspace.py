@@ -1,19 +1,30 @@
-"""A workspace: one folder with the settings, the catalogue, the models and the generations."""
+"""A workspace: one folder with the settings, the catalogue, the models and the generations.
+
+In a fleet the catalogue is PostgreSQL, the models and generations are in a shared store, and the folder is a cache.
+"""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
 
 import sqlalchemy as sa
-from filelock import FileLock
 
+from index.bucket import Bucket, check_credentials
 from index.catalog.database import Database
-from index.config import Config
+from index.catalog.leases import DatabaseLease, FileLease, WorkLease
+from index.config import Config, Fleet
 from index.files import clear_staging
+from index.generation.shared_store import SharedGenerationStore
 from index.generation.store import GenerationStore
 from index.lifecycle import Lifecycle
 from index.models import ModelStore
+from index.shared_models import SharedModelStore
+from towers.errors import InputError
+
+CATALOG = "catalog.db"
+MOVED_CATALOG = "moved-catalog.db"  # what `adframe fleet move` leaves of it
 
 
 class Workspace:
@@ -21,10 +32,20 @@ class Workspace:
         self.root = root.resolve()
         self.config = config
         self.schema = config.to_schema()
-        self.database = Database(sa.URL.create("sqlite", database=str(self.root / "catalog.db")))
-        self.models = ModelStore(self.root / "models")
-        self.generations = GenerationStore(self.root / "generations")
-        self.lifecycle = Lifecycle(self.database)
+        self.database = connect(config.database_url, config.fleet) if config.database_url else self._open_sqlite()
+        models, generations = self.root / "models", self.root / "generations"
+        models_lease = functools.partial(self.lease, "models")
+        if config.database_url:
+            with contextlib.ExitStack() as on_failure:
+                on_failure.push(self)
+                store = config.store_url or str(self.root / "store")
+                bucket = Bucket(store, self.database, config.fleet.timeout_seconds)
+                on_failure.pop_all()
+            self.models: ModelStore = SharedModelStore(models, models_lease, self.database, bucket)
+            self.generations: GenerationStore = SharedGenerationStore(generations, self.database, bucket)
+        else:
+            self.models, self.generations = ModelStore(models, models_lease), GenerationStore(generations)
+        self.lifecycle = Lifecycle(self.database, self.generations.check_kept)
 
     def __enter__(self) -> Self:
         return self
@@ -34,6 +55,7 @@ class Workspace:
 
     def locate(self, source: str) -> str:
         """A source as a URL or an absolute path."""
+        check_credentials(source)
         return source if "://" in source else str(self.root / source)
 
     def vector_length(self) -> int | None:
@@ -41,9 +63,30 @@ class Workspace:
         active = self.lifecycle.state().active
         return (self.generations.manifest(active).dim or None) if active else None
 
+    def lease(self, work: str) -> WorkLease:
+        if self.database.remote:
+            return DatabaseLease(self.database, work, self.config.fleet.lease_seconds)
+        return FileLease(self.root / f".{work}.lock")
+
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
         """Be the one process that reads sources and writes generations. The others wait here."""
-        with FileLock(self.root / ".build.lock"):
+        with self.lease("build").holding():
             clear_staging(self.generations.folder)
             yield
+
+    def _open_sqlite(self) -> Database:
+        if self.config.store_url:
+            raise InputError("store_url needs database_url too: a fleet shares its catalogue as well as its files")
+        # A new catalogue would read the sources afresh, and so show again every ad that was paused or deleted.
+        if (self.root / MOVED_CATALOG).exists() and not (self.root / CATALOG).exists():
+            raise InputError(f"{self.root} was moved to a fleet: set ADFRAME_DATABASE_URL and ADFRAME_STORE_URL")
+        return Database(sa.URL.create("sqlite", database=str(self.root / CATALOG)))
+
+
+def connect(url: str, settings: Fleet) -> Database:
+    try:
+        from index.catalog.postgres import PostgresDatabase
+    except ImportError as error:
+        raise InputError(f"database_url needs the extra `postgres`: install adframe[postgres] ({error})") from None
+    return PostgresDatabase(url, settings)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from index.catalog.database import Fence, fenced
 from index.config import Config
 from index.errors import RejectedError, UnavailableError
 from index.generation.manifest import GateResult
@@ -30,6 +31,7 @@ class Order(BaseModel):
     train: bool
     force: bool
     keep_inputs: bool
+    fence: Fence | None = None  # the tenure of the scheduler that gave the order
 
 
 class Outcome(BaseModel):
@@ -38,6 +40,9 @@ class Outcome(BaseModel):
     error: str | None = None
     gates: list[GateResult] = []
     warnings: list[str] = []
+
+
+INTERRUPTED = Outcome(state="failed", error="the process that ran this rebuild stopped, or lost its lease")
 
 
 def build_apart(order: Order, time_limit: float, stopping: threading.Event) -> Outcome:
@@ -64,7 +69,7 @@ def build_apart(order: Order, time_limit: float, stopping: threading.Event) -> O
             child.stdin.flush()
             while child.poll() is None:
                 if stopping.wait(0.05):
-                    return Outcome(state="failed", error="the server stopped during the build")
+                    return INTERRUPTED.model_copy()
                 if time.monotonic() > deadline:
                     return Outcome(
                         state="failed", error=f"the build passed rebuilds.time_limit_seconds ({time_limit:g})"
@@ -84,7 +89,7 @@ def build_apart(order: Order, time_limit: float, stopping: threading.Event) -> O
 def carry_out(order: Order) -> Outcome:
     warnings: dict[str, None] = {}
     try:
-        with Workspace(order.root, order.config) as workspace:
+        with Workspace(order.root, order.config) as workspace, fenced(order.fence):
             job = Job(workspace, select_device(order.device), silent, warnings.setdefault, order.force)
             if order.train:
                 job.train()

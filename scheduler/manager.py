@@ -7,16 +7,19 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from apscheduler.schedulers.background import BackgroundScheduler
-from filelock import FileLock, Timeout
 from pydantic import Field
 
+from index.catalog.database import Fence, fenced
 from index.config import Section
 from index.errors import ConflictError, DamagedError, UnavailableError
+from index.lifecycle import State
 from index.rebuild import inputs_were_rejected, trained_on_latest, up_to_date
+from index.serving.generation import Generation
 from index.serving.replica import Replica
-from scheduler.builder import Order, Outcome, build_apart
+from scheduler.builder import INTERRUPTED, Order, Outcome, build_apart
 from scheduler.runs import Run, Runs
 from scheduler.schedule import Schedule, ScheduleStore
+from scheduler.standalone import NoReplica
 from towers.errors import InputError
 
 log = logging.getLogger("adframe")
@@ -25,6 +28,7 @@ _OVERLAY_RETRY_SECONDS = 300
 
 
 class Rebuilds(Section):
+    here: bool = True  # whether a server may run them; false leaves them to `adframe builder`
     device: str | None = None  # where builds run; the serving device by default
     time_limit_seconds: float = Field(default=4 * 3600, gt=0)
     retries: int = Field(default=3, ge=0)
@@ -35,7 +39,7 @@ class Manager:
     """Every serving process has one. Any may queue a run or set the schedule; the lease holder does the work."""
 
     def __init__(
-        self, replica: Replica, schedule: Schedule, settings: Rebuilds, on_finish: Callable[[Run], None]
+        self, replica: Replica | NoReplica, schedule: Schedule, settings: Rebuilds, on_finish: Callable[[Run], None]
     ) -> None:
         self._replica, self._workspace, self._settings, self._on_finish = (
             replica,
@@ -45,15 +49,20 @@ class Manager:
         )
         self.runs = Runs(self._workspace.database)
         self.schedule = ScheduleStore(self._workspace.database, schedule)
-        self._lease = FileLock(self._workspace.root / ".scheduler.lock", blocking=False, thread_local=False)
+        self._lease = self._workspace.lease("scheduler")
         self._clock = BackgroundScheduler(timezone=UTC, job_defaults={"coalesce": True, "misfire_grace_time": None})
         self._applied: Schedule | None = None
         self._overlay_asked: tuple[str, float] = ("", 0.0)
         self._stopping = threading.Event()
+        self._interrupt = threading.Event()  # ends the build that is running
         self.threads = [
             threading.Thread(target=self._repeat, args=(step,), name=f"adframe{step.__name__}", daemon=True)
             for step in (self._keep_time, self._work)
         ]
+
+    @property
+    def leading(self) -> bool:
+        return self._lease.held
 
     def start(self) -> None:
         self._clock.start()
@@ -62,6 +71,7 @@ class Manager:
 
     def stop(self) -> None:
         self._stopping.set()
+        self._interrupt.set()
         for thread in self.threads:
             thread.join()
         self._clock.shutdown()
@@ -78,48 +88,65 @@ class Manager:
             self._stopping.wait(pause)
 
     def _keep_time(self) -> None:
-        if not self._lease.is_locked:
-            try:
-                self._lease.acquire()
-            except Timeout:
+        for generation in self._replica.generations()[:1]:
+            self._watch_overlay(generation)
+        if not self.leading:
+            self._interrupt.set()
+            self._clock.remove_all_jobs()
+            self._applied = None
+            if not (self._settings.here and self._lease.acquire()):
                 return
-        kept = self.schedule.read()
+        kept, fence = self.schedule.read(), self._lease.fence
         if kept.schedule != self._applied:
             self._clock.remove_all_jobs()
-            for job, trigger in kept.triggers().items():
-                self._clock.add_job(self._fire, trigger, [job], next_run_time=kept.first_run(job, datetime.now(UTC)))
             self._applied = kept.schedule
-        self._watch_overlay()
+            for job, trigger in kept.triggers().items():
+                first = kept.first_run(job, datetime.now(UTC))
+                self._clock.add_job(self._fire, trigger, [job, fence], next_run_time=first)
 
-    def _fire(self, job: str) -> None:
-        self.runs.add(Run(trigger="schedule", train=job == "train"))
-        self.schedule.mark_fired(job)
+    def _fire(self, job: str, fence: Fence | None) -> None:
+        try:
+            if self.schedule.read().schedule.paused:  # just now, and the clock has yet to hear of it
+                return
+            with fenced(fence):
+                self.runs.add(Run(trigger="schedule", train=job == "train"))
+                self.schedule.mark_fired(job)
+        except UnavailableError:
+            self._applied = None  # applying the schedule afresh makes up for the missed run
 
-    def _watch_overlay(self) -> None:
-        generation = self._replica.arms.active
+    def _watch_overlay(self, generation: Generation) -> None:
+        """Every replica does, since the lease holder may serve nothing."""
         overlay, (asked_for, asked_at) = generation.overlay, self._overlay_asked
         full = len(overlay) >= self._workspace.config.overlay.rebuild_at or overlay.waiting
         if full and (asked_for != generation.id or time.monotonic() > asked_at + _OVERLAY_RETRY_SECONDS):
+            if not any(run.trigger == "overlay" for run in self.runs.latest(None, "running")):
+                self.runs.add(Run(trigger="overlay"))
             self._overlay_asked = (generation.id, time.monotonic())
-            self.runs.add(Run(trigger="overlay"))
 
     def _work(self) -> None:
-        if not self._lease.is_locked:
+        """One tenure's work: every write here, and in the build, fails once another process has the lease."""
+        if not self.leading:
             return
-        for run in self.runs.latest(None, "running"):  # no other thread or process runs any
-            self._finish(run, Outcome(state="failed", error="the process that ran this rebuild stopped"))
-        while not self._stopping.is_set() and (due := self.runs.next_due()):
-            due.state, due.started_at = "running", time.time()
-            self.runs.save(due)
-            try:
-                outcome = self._perform(due)
-            except Exception as error:
-                log.error("rebuild %s: %s", due.id, error, exc_info=not isinstance(error, InputError))
-                outcome = Outcome(state="failed", error=str(error))
-            self._finish(due, outcome)
+        self._interrupt.clear()
+        fence = self._lease.fence
+        with fenced(fence):
+            for run in self.runs.latest(None, "running"):  # no other thread or process runs any
+                self._finish(run, INTERRUPTED)
+            while not (self._stopping.is_set() or self._interrupt.is_set()) and (due := self.runs.next_due()):
+                began = self._workspace.lifecycle.state()
+                due.rollbacks = began.rollbacks = began.rollbacks if due.rollbacks is None else due.rollbacks
+                due.state, due.started_at = "running", time.time()
+                self.runs.save(due)
+                try:
+                    outcome = self._perform(due, began, fence)
+                except Exception as error:
+                    expected = isinstance(error, InputError | UnavailableError)
+                    log.error("rebuild %s: %s", due.id, error, exc_info=not expected)
+                    outcome = Outcome(state="failed", error=str(error))
+                self._finish(due, outcome)
 
-    def _perform(self, run: Run) -> Outcome:
-        workspace, began = self._workspace, self._workspace.lifecycle.state()
+    def _perform(self, run: Run, began: State, fence: Fence | None) -> Outcome:
+        workspace = self._workspace
         held = run.automatic and (began.holds_inputs or run.trigger == "overlay")
         train = run.train and not (run.automatic and (held or trained_on_latest(workspace)))
         # Inputs that the gates refused must not stop the ads themselves from being refreshed.
@@ -133,8 +160,9 @@ class Manager:
             train=train,
             force=run.force,
             keep_inputs=keep_inputs,
+            fence=fence,
         )
-        outcome = build_apart(order, self._settings.time_limit_seconds, self._stopping)
+        outcome = build_apart(order, self._settings.time_limit_seconds, self._interrupt)
         if outcome.state == "succeeded" and outcome.generation and run.activate:
             try:
                 self._replica.activate_build(outcome.generation, began, scheduled=run.automatic)
@@ -143,6 +171,10 @@ class Manager:
         return outcome
 
     def _finish(self, run: Run, outcome: Outcome) -> None:
+        if outcome == INTERRUPTED and run.attempt <= self._settings.retries:  # whoever has the lease next runs it
+            log.warning("rebuild %s was interrupted, and is queued again", run.id)
+            self.runs.save(run.model_copy(update={"state": "queued", "started_at": None, "attempt": run.attempt + 1}))
+            return
         run = run.model_copy(update={**dict(outcome), "finished_at": time.time()})
         self.runs.save(run)
         self._on_finish(run)

@@ -34,6 +34,7 @@ class Run(BaseModel):
     finished_at: float | None = None
     gates: list[GateResult] = []
     warnings: list[str] = []
+    rollbacks: int | None = None  # the workspace's count when the first attempt began, so that no later one undoes one
 
     @property
     def automatic(self) -> bool:

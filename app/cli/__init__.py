@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from app.cli import ads, doctor, lifecycle, rankers, serving, workspace
+from app.cli import ads, doctor, fleet, lifecycle, rankers, serving, workspace
 
 
 def build_cli() -> typer.Typer:
@@ -18,16 +18,19 @@ def build_cli() -> typer.Typer:
     )
     commands = (
         *(serving.demo, workspace.init, workspace.train, workspace.evaluate, workspace.build, serving.serve),
-        *(lifecycle.generations, lifecycle.swap, lifecycle.rollback, doctor.doctor),
+        *(lifecycle.generations, lifecycle.swap, lifecycle.rollback, fleet.builder, doctor.doctor),
     )
     for command in commands:
         cli.command()(command)
     cli.add_typer(ads.commands, name="ads")
     cli.add_typer(rankers.commands, name="ranker")
+    cli.add_typer(fleet.commands, name="fleet")
     return cli
 
 
 def main(arguments: list[str] | None = None) -> None:
+    # An S3 client with no keys would ask the cloud's metadata address for some. That is for the operator to turn on.
+    os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
     try:
         build_cli()(arguments, prog_name="adframe")
     except Exception as error:

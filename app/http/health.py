@@ -21,10 +21,10 @@ async def healthz(request: Request) -> Response:
 
 @router.get("/readyz", **documented(answers.Ready))
 async def readyz(request: Request) -> Response:
-    """Whether requests can be answered, and with which generation, device and back ends."""
+    """Whether requests can be answered, and with which generation, device and back ends. 503 when too stale."""
     service = service_of(request)
-    if fault := service.fault():
-        raise UnavailableError(fault)
+    if obstacle := service.obstacle():
+        raise UnavailableError(obstacle)
     return reply({"status": "ready", **service.describe()})
 
 

@@ -1,19 +1,21 @@
-"""The admin routes for rebuilds, generations, the canary and the schedule."""
+"""The admin routes for rebuilds, generations, replicas, the canary and the schedule."""
 
-from typing import Any
+import re
+from typing import Annotated, Any
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Query
 from pydantic import Field
 from starlette.responses import Response
 
 from app import answers
 from app.http.routing import Bytes, Here, documented, reply
-from app.listing import list_generations
-from index.ads import iso_time
+from app.listing import Replicas, list_generations, list_replicas
+from index.ads import iso_time, show
 from index.lifecycle import Canary
 from index.serving.requests import Body
 from scheduler.runs import Run
 from scheduler.schedule import Kept
+from towers.errors import InputError
 
 router = APIRouter(prefix="/admin", tags=["lifecycle"])
 
@@ -27,6 +29,10 @@ class RebuildBody(Body):
 class SwapBody(Body):
     generation: str
     force: bool = Field(default=False, description="Takes a generation that failed its gates.")
+
+
+class RollbackBody(Body):
+    generation: str | None = Field(default=None, description="409 if the rollback would lead to another.")
 
 
 class CanaryBody(SwapBody):
@@ -49,13 +55,16 @@ class ScheduleBody(Body):
 def start_rebuild(service: Here, body: Bytes) -> Response:
     """Queue a rebuild. It builds even if nothing has changed."""
     asked = RebuildBody.model_validate_json(body or b"{}")
+    service.workspace.generations.check_reachable()
     return reply(_rebuild(service.manager.runs.add(Run(**asked.model_dump()))), 202)
 
 
 @router.get("/rebuilds", **documented(answers.Rebuilds))
-def list_rebuilds(service: Here) -> Response:
+def list_rebuilds(service: Here, limit: Annotated[str, Query(description="How many, at most.")] = "200") -> Response:
     """The history, newest first."""
-    return reply({"rebuilds": [_rebuild(run) for run in service.manager.runs.latest()]})
+    if not re.fullmatch("[1-9][0-9]{0,8}", limit):
+        raise InputError(f"limit must be a whole number from 1 up, not {show(limit)}")
+    return reply({"rebuilds": [_rebuild(run) for run in service.manager.runs.latest(int(limit))]})
 
 
 @router.get("/rebuilds/{id}", **documented(answers.Rebuild))
@@ -70,6 +79,12 @@ def generations(service: Here) -> Response:
     return reply(list_generations(service.workspace).model_copy(update={"active": active}))
 
 
+@router.get("/replicas", **documented(Replicas))
+def replicas(service: Here) -> Response:
+    """Every process on this catalogue, with what it serves, as it last reported."""
+    return reply(list_replicas(service.workspace))
+
+
 @router.post("/swap", **documented(answers.Activated, SwapBody))
 def swap(service: Here, body: Bytes) -> Response:
     """Serve this generation, and lift the pin. If it cannot be loaded, the old one serves on."""
@@ -78,11 +93,10 @@ def swap(service: Here, body: Bytes) -> Response:
     return reply(answers.Activated(active=asked.generation, generation=asked.generation, pinned=False))
 
 
-@router.post("/rollback", **documented(answers.Activated))
+@router.post("/rollback", **documented(answers.Activated, RollbackBody, required=False))
 def roll_back(service: Here, body: Bytes) -> Response:
     """Serve the previous generation, and pin its models, vectors and matrix."""
-    Body.model_validate_json(body or b"{}")
-    generation = service.replica.roll_back()
+    generation = service.replica.roll_back(RollbackBody.model_validate_json(body or b"{}").generation)
     return reply(answers.Activated(active=generation, generation=generation, pinned=True))
 
 
@@ -117,7 +131,8 @@ def set_schedule(service: Here, body: Bytes) -> Response:
 
 
 def _rebuild(run: Run) -> dict[str, Any]:
-    return {key: iso_time(value) if key.endswith("_at") else value for key, value in run.model_dump().items()}
+    shown = run.model_dump(exclude={"rollbacks"})
+    return {key: iso_time(value) if key.endswith("_at") else value for key, value in shown.items()}
 
 
 def _schedule(kept: Kept) -> answers.Schedule:

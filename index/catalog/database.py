@@ -2,30 +2,57 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
 from pydantic_core import from_json, to_json
 
 from index.catalog import tables
-from index.errors import DamagedError, UnavailableError
+from index.errors import DamagedError, LeaseLostError, UnavailableError
 
 FORMAT = 1
-_WRITE_WAIT_SECONDS = 60  # an import holds the write lock until all of it is stored
+WRITE_WAIT_SECONDS = 60  # an import holds the write lock until all of it is stored
 _IDS_A_QUERY = 10_000
 T = TypeVar("T")
 
 
+class Fence(NamedTuple):
+    """One tenure of a lease."""
+
+    name: str
+    holder: str
+
+    def holds(self) -> sa.ColumnElement[bool]:
+        return (tables.leases.c.name == self.name) & (tables.leases.c.holder == self.holder)
+
+
+_fences: ContextVar[tuple[Fence, ...]] = ContextVar("fences", default=())
+
+
+@contextlib.contextmanager
+def fenced(fence: Fence | None) -> Iterator[None]:
+    """Every `Database.write` that this thread makes in the block fails if the tenure has ended."""
+    before = _fences.set((*_fences.get(), fence) if fence else _fences.get())
+    try:
+        yield
+    finally:
+        _fences.reset(before)
+
+
 class Database:
-    """Writers take turns, so positions are handed out in commit order and a reader never skips a change."""
+    """Writers take turns, so positions are handed out in commit order and a reader never skips a change.
+
+    This is SQLite. `PostgresDatabase` overrides what differs.
+    """
+
+    remote = False
+    now: sa.ColumnElement[Any] = (sa.func.julianday("now") - 2440587.5) * 86400  # epoch seconds, in SQL
 
     def __init__(self, url: str | sa.URL) -> None:
-        self._engine = sa.create_engine(url, pool_size=8, max_overflow=-1)
-        self._sqlite = self._engine.dialect.name == "sqlite"
-        if self._sqlite:
-            sa.event.listen(self._engine, "connect", _configure_sqlite)
+        self._engine = self._create_engine(url)
         try:
             self._migrate()
         except BaseException:
@@ -47,9 +74,25 @@ class Database:
     def write(self) -> Iterator[sa.Connection]:
         """A transaction that is the only writer, and is on the disk when the block ends."""
         with self.read() as connection:
-            connection.exec_driver_sql("BEGIN IMMEDIATE" if self._sqlite else "SELECT pg_advisory_xact_lock(1)")
+            self._take_turn(connection)
+            for fence in _fences.get():
+                if not connection.scalar(sa.select(sa.exists().where(fence.holds()))):
+                    raise LeaseLostError(f"this process lost the {fence.name} lease, so its work was not stored")
             yield connection
             connection.commit()
+
+    @contextlib.contextmanager
+    def write_aside(self) -> Iterator[sa.Connection]:
+        """A transaction for a sign of life, which must not wait behind an import. Here it gives up instead."""
+        with self._impatient() as connection:
+            self._take_turn(connection)
+            yield connection
+            connection.commit()
+
+    def look_up(self, table: sa.Table, ids: Collection[str]) -> dict[str, Any]:
+        """`select_by_id` for the thread that answers requests: it fails rather than wait for a server."""
+        with self.read() as connection:
+            return select_by_id(connection, table, ids)
 
     def position(self) -> int:
         """The sequence number of the latest change to an ad or a campaign."""
@@ -62,11 +105,25 @@ class Database:
 
     def flush_log(self) -> None:
         """Empty SQLite's write-ahead log, which still holds the pages of what was just erased."""
-        if self._sqlite:
-            with self.read() as connection:
-                connection.exec_driver_sql("PRAGMA busy_timeout = 200")
-                connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
-                connection.exec_driver_sql(f"PRAGMA busy_timeout = {_WRITE_WAIT_SECONDS * 1000}")
+        with self._impatient() as connection:
+            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def _create_engine(self, url: str | sa.URL) -> sa.Engine:
+        engine = sa.create_engine(url, pool_size=8, max_overflow=-1)
+        sa.event.listen(engine, "connect", _configure_sqlite)
+        return engine
+
+    def _take_turn(self, connection: sa.Connection) -> None:
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+
+    @contextlib.contextmanager
+    def _impatient(self) -> Iterator[sa.Connection]:
+        with self.read() as connection:
+            connection.exec_driver_sql("PRAGMA busy_timeout = 200")
+            try:
+                yield connection
+            finally:
+                connection.exec_driver_sql(f"PRAGMA busy_timeout = {WRITE_WAIT_SECONDS * 1000}")
 
     def _migrate(self) -> None:
         try:
@@ -92,7 +149,7 @@ class Database:
 def _configure_sqlite(connection: Any, _: Any) -> None:
     connection.isolation_level = None  # `write` begins transactions itself
     for pragma in (
-        f"busy_timeout = {_WRITE_WAIT_SECONDS * 1000}",
+        f"busy_timeout = {WRITE_WAIT_SECONDS * 1000}",
         "journal_mode = WAL",
         "synchronous = FULL",
         "secure_delete = ON",
@@ -121,7 +178,7 @@ def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[Any,
     if not rows:
         return
     key, *others = (column.name for column in table.columns)
-    marks = ", ".join([_mark(connection)] * len(table.columns))
+    marks = ", ".join(["?" if connection.dialect.paramstyle == "qmark" else "%s"] * len(table.columns))
     updates = ", ".join(f"{name} = excluded.{name}" for name in others)
     connection.exec_driver_sql(
         f"INSERT INTO {table.name} ({key}, {', '.join(others)}) VALUES ({marks}) "
@@ -132,12 +189,19 @@ def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[Any,
 
 def select_by_id(connection: sa.Connection, table: sa.Table, ids: Iterable[str]) -> dict[str, Any]:
     """The whole rows that have these ids."""
+    if connection.dialect.name == "postgresql":
+        return {row[0]: row for row in connection.exec_driver_sql(by_id_query(table), (list(ids),))}
     found: dict[str, Any] = {}
     names = ", ".join(column.name for column in table.columns)
     for part in chunks(ids, _IDS_A_QUERY):
-        query = f"SELECT {names} FROM {table.name} WHERE id IN ({', '.join([_mark(connection)] * len(part))})"
+        query = f"SELECT {names} FROM {table.name} WHERE id IN ({', '.join('?' * len(part))})"
         found.update((row[0], row) for row in connection.exec_driver_sql(query, tuple(part)).all())
     return found
+
+
+def by_id_query(table: sa.Table) -> str:
+    """For PostgreSQL, which takes the ids as one array."""
+    return f"SELECT {', '.join(column.name for column in table.columns)} FROM {table.name} WHERE id = ANY(%s::text[])"
 
 
 def pages(database: Database, table: sa.Table, *conditions: Any, rows: int) -> Iterator[Sequence[Any]]:
@@ -158,7 +222,3 @@ def chunks(items: Iterable[T], size: int) -> Iterator[list[T]]:
     iterator = iter(items)
     while part := list(itertools.islice(iterator, size)):
         yield part
-
-
-def _mark(connection: sa.Connection) -> str:
-    return "?" if connection.dialect.paramstyle == "qmark" else "%s"

@@ -3,11 +3,12 @@
 import sqlalchemy as sa
 
 metadata = sa.MetaData()
+_ID = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")  # in the order of its bytes, as SQLite has it
 
 ads = sa.Table(
     "ads",
     metadata,
-    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("id", _ID, primary_key=True),
     sa.Column("status", sa.Text, nullable=False),  # active, paused, or deleted: a deleted ad keeps its row for replays
     sa.Column("bid", sa.Double, nullable=False),
     sa.Column("advertiser", sa.Text),
@@ -25,14 +26,14 @@ ads = sa.Table(
 source_ads = sa.Table(
     "source_ads",
     metadata,
-    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("id", _ID, primary_key=True),
     sa.Column("record", sa.Text, nullable=False),  # as the source last gave it
 )
 
 campaigns = sa.Table(
     "campaigns",
     metadata,
-    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("id", _ID, primary_key=True),
     sa.Column("status", sa.Text, nullable=False),
     sa.Column("bid_multiplier", sa.Double, nullable=False),
     sa.Column("position", sa.BigInteger, nullable=False, index=True),
@@ -41,7 +42,7 @@ campaigns = sa.Table(
 users = sa.Table(
     "users",
     metadata,
-    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("id", _ID, primary_key=True),
     sa.Column("profile", sa.Text),
     sa.Column("history", sa.Text),  # [[ad, ...], [time, ...]], oldest first
     sa.Column("erased", sa.Boolean, nullable=False),  # sources and training leave this id out for good
@@ -64,4 +65,30 @@ runs = sa.Table(
     sa.Column("number", sa.Integer, primary_key=True),
     sa.Column("state", sa.Text, nullable=False, index=True),
     sa.Column("record", sa.Text, nullable=False),
+)
+
+replicas = sa.Table(
+    "replicas",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("seen_at", sa.Double, nullable=False),  # by the database's clock
+    sa.Column("record", sa.Text, nullable=False),
+)
+
+# One machine leaves the next two empty: it has file locks, and its folder of generations is the list.
+leases = sa.Table(
+    "leases",
+    metadata,
+    sa.Column("name", sa.Text, primary_key=True),
+    sa.Column("holder", sa.Text, nullable=False),  # new each time that the lease is taken
+    sa.Column("expires_at", sa.Double, nullable=False),  # by the database's clock
+)
+
+generations = sa.Table(
+    "generations",
+    metadata,
+    sa.Column("id", sa.Text, primary_key=True),
+    sa.Column("format", sa.Integer, nullable=False),
+    sa.Column("checksum", sa.Text, nullable=False),  # of the manifest's file
+    sa.Column("manifest", sa.Text, nullable=False),
 )

@@ -5,12 +5,15 @@ import fcntl
 import os
 import re
 import weakref
-from collections.abc import Collection
+from collections.abc import Iterable
 from pathlib import Path
 
+import sqlalchemy as sa
+
 from index.errors import DamagedError, NotFoundError
-from index.files import remove_folder
+from index.files import remove_folder, staged_folder
 from index.generation.manifest import Manifest, read_manifest, verify
+from index.lifecycle import Lifecycle
 
 _ID = re.compile(r"g[0-9]{6,12}")
 
@@ -32,11 +35,15 @@ class GenerationStore:
 
     def ids(self) -> list[str]:
         """Oldest first."""
-        return sorted((path.name for path in self.folder.glob("g*") if _ID.fullmatch(path.name)), key=_number)
+        return stored_ids(self.folder)
 
     def next_id(self) -> str:
         """Retention never removes the newest, so no id comes twice."""
-        return f"g{max(map(_number, self.ids()), default=0) + 1:06d}"
+        return generation_id(max(map(number_of, self.ids()), default=0) + 1)
+
+    def publishing(self, generation: str) -> contextlib.AbstractContextManager[Path]:
+        """A folder to fill, manifest and all. The generation exists once the block has succeeded."""
+        return staged_folder(self.folder / generation)
 
     def manifest(self, generation: str) -> Manifest:
         return read_manifest(self._path(generation))
@@ -50,23 +57,41 @@ class GenerationStore:
             raise DamagedError(f"generation {generation} cannot be read: {error}") from error
         return lease
 
-    def prune(self, keep: int, in_use: Collection[str | None]) -> None:
-        """Remove all but the newest `keep`, those `in_use`, and those that some process has leased."""
-        for generation in self.ids()[:-keep]:
-            if generation not in in_use:
-                descriptor = os.open(self.folder / generation, os.O_RDONLY)
-                with contextlib.suppress(BlockingIOError), contextlib.ExitStack() as stack:
-                    stack.callback(os.close, descriptor)
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    remove_folder(self.folder / generation)
+    def prune(self, keep: int, lifecycle: Lifecycle) -> None:
+        """Remove all but the newest `keep`, those in use, and those that some process has leased."""
+        self._remove_unleased(set(self.ids()[:-keep]) - lifecycle.state().in_use)
+
+    def check_kept(self, connection: sa.Connection, generation: str) -> None:
+        """Called in the transaction that starts serving a generation, which retention may have removed just before."""
+        self._path(generation)
+
+    def check_reachable(self) -> None:
+        """Raises if a build could not be stored now. A folder is always there."""
+
+    def _remove_unleased(self, generations: Iterable[str]) -> None:
+        for generation in generations:
+            descriptor = os.open(self.folder / generation, os.O_RDONLY)
+            with contextlib.suppress(BlockingIOError), contextlib.ExitStack() as stack:
+                stack.callback(os.close, descriptor)
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                remove_folder(self.folder / generation)
 
     def _path(self, generation: str) -> Path:
         if not _ID.fullmatch(generation) or not (self.folder / generation).is_dir():
-            raise NotFoundError(
-                f"there is no generation {generation!r:.60}; there are: {', '.join(self.ids()) or 'none'}"
-            )
+            raise self._not_found(generation)
         return self.folder / generation
 
+    def _not_found(self, generation: str) -> NotFoundError:
+        return NotFoundError(f"there is no generation {generation!r:.60}; there are: {', '.join(self.ids()) or 'none'}")
 
-def _number(generation: str) -> int:
+
+def stored_ids(folder: Path) -> list[str]:
+    return sorted((path.name for path in folder.glob("g*") if _ID.fullmatch(path.name)), key=number_of)
+
+
+def generation_id(number: int) -> str:
+    return f"g{number:06d}"
+
+
+def number_of(generation: str) -> int:
     return int(generation[1:])

@@ -10,6 +10,8 @@ from scheduler.builder import Order, Outcome, build_apart
 from scheduler.manager import Manager, Rebuilds
 from scheduler.runs import Run, Runs
 from scheduler.schedule import Schedule
+from scheduler.standalone import NoReplica
+from tests.app.servers import build_in_this_process
 from tests.workspaces import CPU, build, create, opened, wait_until, write_ads, write_supplied
 
 PAUSED = Schedule(paused=True)
@@ -24,8 +26,8 @@ def workspace(tmp_path):
 
 
 @contextlib.contextmanager
-def managing(workspace, schedule=PAUSED, **settings):
-    manager = Manager(Replica(workspace, CPU), schedule, Rebuilds(**settings), lambda run: None)
+def managing(workspace, schedule=PAUSED, replica=None, **settings):
+    manager = Manager(replica or Replica(workspace, CPU), schedule, Rebuilds(**settings), lambda run: None)
     manager.start()
     try:
         yield manager
@@ -65,12 +67,33 @@ def test_a_failed_scheduled_run_is_retried_with_back_off(workspace, monkeypatch)
     assert third.started_at - second.finished_at >= 0.4
 
 
-def test_a_run_that_a_dead_process_left_is_marked_failed(workspace):
+@pytest.mark.parametrize(
+    ("left", "state", "active"),
+    [
+        ({}, "succeeded", "g000002"),
+        ({"attempt": 4}, "failed", "g000001"),  # it may be what kills the process
+        ({"rollbacks": -1}, "rejected", "g000001"),  # an operator has rolled back since it first began
+    ],
+)
+def test_a_run_that_a_dead_process_left_is_run_again(workspace, monkeypatch, left, state, active):
+    build_in_this_process(monkeypatch)
     runs = Runs(workspace.database)
     run = runs.add(Run())
-    runs.save(run.model_copy(update={"state": "running"}))
+    runs.save(run.model_copy(update={"state": "running", **left}))
     with managing(workspace):
-        wait_until(lambda: runs.get(run.id).state == "failed")
+        wait_until(lambda: runs.get(run.id).finished_at)
+    assert ([run.state for run in runs.latest()], workspace.lifecycle.state().active) == ([state], active)
+
+
+def test_a_server_that_leaves_rebuilds_to_a_builder_still_asks_for_them(workspace, monkeypatch):
+    build_in_this_process(monkeypatch)
+    write_ads(workspace, [{"id": "new", "features": ["x"]}])
+    with opened(workspace.root, overlay={"rebuild_at": 1}) as same, managing(same, here=False) as server:
+        (run,) = wait_until(server.runs.latest)
+        assert (run.trigger, run.state, server.leading) == ("overlay", "queued", False)
+        with managing(workspace, replica=NoReplica(workspace, CPU)):
+            assert wait_until(lambda: (found := server.runs.get(run.id)).finished_at and found).state == "succeeded"
+    assert workspace.lifecycle.state().active == "g000002"
 
 
 def test_waiting_automatic_runs_are_one_and_skips_push_out_no_history(workspace):

@@ -1,0 +1,42 @@
+"""The commands of a fleet: several machines on one PostgreSQL database and one store."""
+
+from typing import Annotated
+
+import typer
+
+from app.cli.options import Device, Folder
+
+commands = typer.Typer(help="Share a workspace between machines.", no_args_is_help=True)
+
+
+def builder(
+    folder: Folder,
+    host: Annotated[str | None, typer.Option(help="The address of its metrics; 127.0.0.1 by default.")] = None,
+    port: Annotated[int | None, typer.Option(min=0, max=65535, help="8000 by default.")] = None,
+    device: Device = None,
+) -> None:
+    """Run the schedule and the rebuilds, and serve no ads. Give the servers ADFRAME_REBUILDS__HERE=false."""
+    from app.builder import run_builder
+    from app.settings import load_settings
+
+    run_builder(folder, load_settings(folder, {"host": host, "port": port, "device": device}))
+
+
+@commands.command()
+def move(folder: Folder) -> None:
+    """Move a one-machine workspace into ADFRAME_DATABASE_URL and ADFRAME_STORE_URL."""
+    from app.cli.terminal import Terminal
+    from app.fleet import move_to_fleet
+
+    with Terminal() as terminal:
+        summary = move_to_fleet(folder, terminal.progress, terminal.warn)
+    print(summary)
+
+
+@commands.command()
+def configure(folder: Folder) -> None:
+    """Make this folder's adframe.toml the one that processes with an empty folder start with."""
+    from app.fleet import share_settings
+
+    share_settings(folder)
+    print("The fleet's processes take these settings when they next start.")

@@ -1,0 +1,136 @@
+"""A fleet's generations: their files in the bucket, their list in the catalogue, and a checked copy on each machine."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import sqlalchemy as sa
+from filelock import FileLock
+
+from index.bucket import Bucket
+from index.catalog.database import Database, get_document, put_document
+from index.catalog.tables import generations
+from index.errors import DamagedError, NotFoundError
+from index.files import checksum, clear_staging, remove_folder, staged_folder
+from index.generation.manifest import FORMAT, NAME, Manifest, read_manifest
+from index.generation.store import GenerationStore, Lease, generation_id, number_of, stored_ids
+from index.lifecycle import Lifecycle, read_state
+from index.presence import generations_served
+
+LAST_NUMBER = "last_generation"
+_PARENT = "generations"
+
+
+class SharedGenerationStore(GenerationStore):
+    """A generation exists once its row does. That write is fenced, so a builder that lost its lease adds none.
+
+    `folder` is only a cache: whatever is missing or changed there is fetched again.
+    """
+
+    def __init__(self, folder: Path, database: Database, bucket: Bucket) -> None:
+        super().__init__(folder)
+        self._database, self._bucket = database, bucket
+
+    def ids(self) -> list[str]:
+        with self._database.read() as connection:
+            return _listed(connection)
+
+    def next_id(self) -> str:
+        """Counted in the catalogue, so that a builder that was given up for dead never writes into another's files."""
+        self._bucket.claim()
+        with self._database.write() as connection:
+            number = (get_document(connection, LAST_NUMBER) or 0) + 1
+            put_document(connection, LAST_NUMBER, number)
+        return generation_id(number)
+
+    @contextlib.contextmanager
+    def publishing(self, generation: str) -> Iterator[Path]:
+        with contextlib.ExitStack() as until_renamed, staged_folder(self.folder / generation) as folder:
+            yield folder
+            row = self.upload(folder)
+            until_renamed.enter_context(self._cache_lock())
+            with self._database.write() as connection:
+                connection.execute(generations.insert().values(row))
+            self._discard(generation)
+
+    def upload(self, folder: Path) -> dict[str, Any]:
+        """Returns the row that would publish it. The manifest goes last, so a folder that has one is whole."""
+        manifest = read_manifest(folder)
+        for files in (list(manifest.files), [NAME]):
+            self._bucket.put(f"{_PARENT}/{manifest.id}", folder, files)
+        stored = {"format": FORMAT, "checksum": checksum(folder / NAME), "manifest": manifest.model_dump_json()}
+        return {"id": manifest.id, **stored}
+
+    def manifest(self, generation: str) -> Manifest:
+        return self._entry(generation)[0]
+
+    def lease(self, generation: str) -> Lease:
+        manifest, digest = self._entry(generation)
+        if lease := self._cached(generation, digest):
+            return lease
+        with self._cache_lock():
+            if lease := self._cached(generation, digest):  # another worker fetched it meanwhile
+                return lease
+            self._trim_cache()
+            # Apart from the builds' staging, which a builder on this machine clears whenever it starts.
+            clear_staging(downloads := self.folder / ".downloads")
+            with staged_folder(self.folder / generation, within=downloads) as folder:
+                self._bucket.get(f"{_PARENT}/{generation}", folder, {**manifest.files, NAME: digest})
+                self._discard(generation)
+            return Lease(self.folder / generation)
+
+    def prune(self, keep: int, lifecycle: Lifecycle) -> None:
+        """Also removes the files of builds that never finished."""
+        # Listed before the fenced write. If that passes, none of these can be a later builder's upload.
+        uploaded = self._bucket.folders(_PARENT)
+        with self._database.write() as connection:
+            listed = _listed(connection)
+            kept = {*listed[-keep:], *read_state(connection).in_use, *generations_served(self._database, connection)}
+            connection.execute(generations.delete().where(generations.c.id.in_(set(listed) - kept)))
+        for generation in uploaded - kept:
+            self._bucket.remove(f"{_PARENT}/{generation}")
+        with self._cache_lock():
+            self._trim_cache()
+
+    def check_kept(self, connection: sa.Connection, generation: str) -> None:
+        if generation not in _listed(connection):
+            raise NotFoundError(f"generation {generation} was removed by retention just now")
+
+    def check_reachable(self) -> None:
+        self._bucket.claim()
+
+    def _entry(self, generation: str) -> tuple[Manifest, str]:
+        with self._database.read() as connection:
+            listed = _listed(connection)
+            query = sa.select(generations).where(generations.c.id == generation)
+            row = connection.execute(query).first() if generation in listed else None
+        if row is None:
+            raise self._not_found(generation)
+        if row.format > FORMAT:
+            raise DamagedError(
+                f"generation {generation} has format {row.format}, and this release reads up to {FORMAT}: "
+                "upgrade adframe"
+            )
+        return Manifest.model_validate_json(row.manifest), row.checksum
+
+    def _cached(self, generation: str, digest: str) -> Lease | None:
+        with contextlib.suppress(DamagedError, NotFoundError, OSError):
+            if checksum(self.folder / generation / NAME) == digest:
+                return super().lease(generation)
+        return None
+
+    def _cache_lock(self) -> FileLock:
+        self.folder.mkdir(exist_ok=True)
+        return FileLock(self.folder / ".lock")
+
+    def _discard(self, generation: str) -> None:
+        if (self.folder / generation).exists():
+            remove_folder(self.folder / generation)
+
+    def _trim_cache(self) -> None:
+        self._remove_unleased(set(stored_ids(self.folder)) - set(self.ids()))
+
+
+def _listed(connection: sa.Connection) -> list[str]:
+    return sorted(connection.scalars(sa.select(generations.c.id)), key=number_of)

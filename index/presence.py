@@ -1,0 +1,84 @@
+"""Which processes work on this catalogue, and what each serves, as each last reported."""
+
+import contextlib
+import os
+import socket
+import time
+import uuid
+from typing import Literal
+
+import sqlalchemy as sa
+from pydantic import BaseModel, Field
+
+from index.catalog.database import Database
+from index.catalog.tables import replicas
+from index.errors import UnavailableError
+
+_BEAT_SECONDS = 2
+_SILENT_SECONDS = 10
+_FORGOTTEN_SECONDS = 300
+
+
+class Report(BaseModel):
+    role: Literal["replica", "builder"]
+    version: str
+    device: str
+    ready: bool
+    builds: bool = Field(description="Whether it holds the lease, and so runs the schedule and the rebuilds.")
+    generation: str | None = None
+    canary: str | None = None
+    loading: str | None = Field(default=None, description="The generation that it is fetching or warming.")
+    position: int | None = Field(default=None, description="The last change to the catalogue that it has applied.")
+    staleness_seconds: float | None = None
+
+
+class Member(Report):
+    id: str
+    host: str
+    pid: int
+    alive: bool = Field(default=True, description="False once it has missed several reports.")
+    seen_seconds_ago: float = 0
+
+
+class Presence:
+    """One process's row."""
+
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.id = f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:6]}"
+        self._last: tuple[Report | None, float] = (None, 0.0)
+
+    def report(self, report: Report) -> None:
+        """Written when it says something new, and now and then as a sign of life. A failure waits for the next call."""
+        news = report.model_copy(update={"position": None, "staleness_seconds": None})
+        if news == self._last[0] and time.monotonic() < self._last[1] + _BEAT_SECONDS:
+            return
+        record = Member(**dict(report), id=self.id, host=socket.gethostname(), pid=os.getpid()).model_dump_json()
+        now = self._database.now
+        with contextlib.suppress(UnavailableError):
+            with self._database.write_aside() as connection:
+                values = {"seen_at": now, "record": record}
+                if not connection.execute(replicas.update().where(replicas.c.id == self.id).values(values)).rowcount:
+                    connection.execute(replicas.delete().where(replicas.c.seen_at < now - _FORGOTTEN_SECONDS))
+                    connection.execute(replicas.insert().values(id=self.id, **values))
+            self._last = (news, time.monotonic())
+
+    def leave(self) -> None:
+        with contextlib.suppress(UnavailableError), self._database.write_aside() as connection:
+            connection.execute(replicas.delete().where(replicas.c.id == self.id))
+
+
+def members(database: Database, connection: sa.Connection) -> list[Member]:
+    query = sa.select(replicas.c.record, database.now - replicas.c.seen_at).order_by(replicas.c.id)
+    return [
+        Member.model_validate_json(record).model_copy(
+            update={"alive": age < _SILENT_SECONDS, "seen_seconds_ago": round(age, 3)}
+        )
+        for record, age in connection.execute(query)
+        if age < _FORGOTTEN_SECONDS
+    ]
+
+
+def generations_served(database: Database, connection: sa.Connection) -> set[str | None]:
+    living = (member for member in members(database, connection) if member.alive)
+    return {generation for member in living for generation in (member.generation, member.canary, member.loading)}
