@@ -186,9 +186,9 @@ class Client:
             pause = min(1.5 * pause, 1)
         return run
 
-    def rebuilds(self) -> answers.Rebuilds:
+    def rebuilds(self, *, limit: int = 200) -> answers.Rebuilds:
         """Newest first."""
-        return self._call(answers.Rebuilds, "GET", "/admin/rebuilds")
+        return self._call(answers.Rebuilds, "GET", f"/admin/rebuilds?limit={limit}")
 
     def generations(self) -> answers.Generations:
         return self._call(answers.Generations, "GET", "/admin/generations")
@@ -202,9 +202,9 @@ class Client:
         body = {"generation": generation, "force": force}
         return self._call(answers.Activated, "POST", "/admin/swap", body, loads=True)
 
-    def rollback(self) -> answers.Activated:
-        """Serve the previous generation, and pin its models, vectors and matrix."""
-        return self._call(answers.Activated, "POST", "/admin/rollback", loads=True)
+    def rollback(self, *, expected: str | None = None) -> answers.Activated:
+        """Serve the previous generation, and pin its models, vectors and matrix. 409 if it is not `expected`."""
+        return self._call(answers.Activated, "POST", "/admin/rollback", {"generation": expected}, loads=True)
 
     def get_canary(self) -> answers.Canary:
         return self._call(answers.Canary, "GET", "/admin/canary")

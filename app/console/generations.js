@@ -148,6 +148,9 @@ function rollBack({ active, previous, canary }) {
       `Pauses, deletes and edits made since still apply.${canary ? " The canary ends." : ""}`,
     verb: "Roll back",
     risky: true,
-    act: () => call("POST", "admin/rollback").then((answer) => `${answer.active} is serving, and is pinned.`),
+    act: () =>
+      call("POST", "admin/rollback", { generation: previous }).then(
+        (answer) => `${answer.active} is serving, and is pinned.`,
+      ),
   });
 }

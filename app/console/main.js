@@ -9,10 +9,9 @@ import { offerCanary, useSchema } from "./request.js";
 import { showTraffic } from "./traffic.js";
 
 const POLL_SECONDS = 2;
-const IDLE_HISTORY_SECONDS = 10; // the history of rebuilds can be long, so it is read less often while none runs
+const POLLED = ["readyz", "metrics", "admin/generations", "admin/schedule", "admin/rebuilds?limit=50"];
 let timer;
 let polls = 0;
-let historyDue = 0;
 let described = null; // the generation whose schema the playground has
 
 const showHealth = whenChanged((text, tone, device, backends = {}) => {
@@ -27,10 +26,7 @@ async function refresh() {
   clearTimeout(timer);
   if (document.hidden || !session.token()) return;
   const turn = ++polls;
-  const history = Date.now() >= historyDue ? ["admin/rebuilds"] : [];
-  const results = await Promise.allSettled(
-    ["readyz", "metrics", "admin/generations", "admin/schedule", ...history].map(get),
-  );
+  const results = await Promise.allSettled(POLLED.map(get));
   const [ready, metrics, listing, schedule, runs] = results.map((result) => result.value);
   const stale = listing && listing.active !== described;
   const schema = stale ? await get("v1/schema").catch(() => null) : null;
@@ -49,10 +45,7 @@ async function refresh() {
     showGenerations(listing);
     offerCanary(Boolean(listing.canary));
   }
-  if (runs) {
-    showRuns(runs.rebuilds);
-    if (runs.rebuilds.every((run) => run.finished_at)) historyDue = Date.now() + 1000 * IDLE_HISTORY_SECONDS;
-  }
+  if (runs) showRuns(runs.rebuilds);
   if (schedule) showSchedule(schedule);
   if (schema) {
     useSchema(schema);
@@ -83,10 +76,7 @@ byId("sign-out").onclick = () => {
   location.reload();
 };
 byId("rebuild").onclick = rebuild;
-document.addEventListener("changed", () => {
-  historyDue = 0;
-  refresh();
-});
+document.addEventListener("changed", refresh);
 document.addEventListener("visibilitychange", refresh);
 startPlayground();
 if (session.token()) refresh();

@@ -6,11 +6,10 @@ import { badge, byId, empty, facts, fill, h, table, whenChanged } from "./dom.js
 import { duration, moment } from "./format.js";
 import { gateSummary } from "./gates.js";
 
-const SHOWN = 100;
 const TONES = { running: "accent", succeeded: "good", rejected: "warn", failed: "bad" };
 
 export const showRuns = whenChanged((runs) => {
-  const rows = runs.slice(0, SHOWN).map(row);
+  const rows = runs.map(row);
   const headings = ["Run", "Started", "#Took", "Cause", "Generation", "Outcome"];
   fill(byId("run-list"), rows.length ? table(headings, rows) : empty("The service has not run a rebuild yet."));
 });

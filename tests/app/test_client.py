@@ -69,6 +69,8 @@ def test_every_route_has_a_method_whose_answer_holds_all_that_was_sent(market, m
         assert client.retrieve(canary=True).generation == run.generation
         assert whole(client.delete_canary()).generation is None
         assert whole(client.swap(run.generation)).active == whole(client.generations()).active == run.generation
+        assert refusal(client.rollback, expected=run.generation).status == 409
+        assert "limit" in refusal(client.rebuilds, limit=0).detail
         assert whole(client.rollback()).active == "g000001"
         assert whole(client.put_schedule(cron="0 3 * * *")).cron == whole(client.get_schedule()).cron == "0 3 * * *"
 

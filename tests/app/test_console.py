@@ -9,7 +9,7 @@ import numpy as np
 import prometheus_client as prometheus
 import pytest
 
-from tests.app.servers import TOKEN, build_in_this_process, client_of, ok, problem, serving
+from tests.app.servers import TOKEN, build_in_this_process, client_of, ok, problem, rebuild, serving
 from tests.workspaces import build, opened
 
 MARKUP = "<img src=x onerror=\"document.title='run'\"><script>document.title='run'</script>"
@@ -136,6 +136,13 @@ def test_generations_are_steered_only_after_a_confirmation(page, supplied, monke
         press(page, "Lift the pin")
         confirm(page, "Lift the pin")
         assert state(server) == ("g000001", False, None)
+
+        ok(server.post("/admin/swap", json={"generation": "g000002"}))
+        press(page, "Roll back")
+        rebuild(server)  # while the dialog names g000001, a rollback comes to lead to g000002
+        press(page.get_by_role("dialog"), "Roll back")
+        expect(page.get_by_role("dialog").get_by_role("alert")).to_contain_text("g000002")
+        assert state(server) == ("g000003", False, None)
 
 
 def test_a_rejected_generation_must_be_forced_and_a_damaged_one_says_why_it_cannot_serve(page, supplied):
