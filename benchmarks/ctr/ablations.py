@@ -7,8 +7,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from benchmarks.ctr.cases import BATCH, Case, random_ids, spread_out
+from benchmarks.ctr.cases import BATCH, Case, Inputs, random_ids, spread_out
 from benchmarks.ctr.harness import Harness, Measure, Row, busy_microseconds, checked_error, kernel_spans, microseconds
+from benchmarks.ctr.peers import Call
 from benchmarks.report import publish
 from kernels import dpiframe
 from kernels.cuda import Kernel, read_source
@@ -76,7 +77,7 @@ def _lookup_case(item: tuple[int, int, int], device: torch.device) -> Measure:
         kernel([-(-ids.numel() // 128)], [128], tables, ids, output, *map(np.int32, (ids.numel(), fields, width // 4)))
         return output
 
-    calls = {"input-first": input_first, "output-first": dpiframe.compile(model, inputs[0])}
+    calls: dict[str, Call] = {"input-first": input_first, "output-first": dpiframe.compile(model, inputs[0])}
     for call in calls.values():
         checked_error(call(*inputs[0]), model(*inputs[0]), 0)
 
@@ -97,10 +98,9 @@ def timeline(harness: Harness) -> None:
     rows = harness.run(_timeline_case, [case])
     figure = Figure(figsize=(9, 5), layout="constrained")
     for axes, row in zip(figure.subplots(len(rows), sharex=True, squeeze=False)[:, 0], rows, strict=True):
-        streams = list(dict.fromkeys(stream for _, _, stream, _ in row["spans"]))
-        for start, end, stream, name in row["spans"]:
-            colour = colours["fused kernel" if name in row["fused"] else "product"]
-            axes.barh(streams.index(stream), end - start, left=start, color=colour, edgecolor="white", alpha=0.8)
+        streams = list(dict.fromkeys(stream for _, _, stream, _ in row["bars"]))
+        for start, end, stream, kind in row["bars"]:
+            axes.barh(streams.index(stream), end - start, left=start, color=colours[kind], edgecolor="white", alpha=0.8)
         axes.set_yticks(range(len(streams)), [f"stream {number}" for number in range(len(streams))])
         axes.set_ylim(max(2, len(streams)) - 0.5, -0.5)
         axes.set_title(row["title"], loc="left", fontsize=10)
@@ -128,11 +128,19 @@ def _timeline_case(case: Case, device: torch.device) -> Measure:
     calls = {title: dpiframe.compile(model, inputs[0], options=options) for title, options in variants.items()}
     for fast in calls.values():
         fast(*inputs[0])
-    return lambda: [
-        {
-            "title": title,
-            "fused": [f"step{n}" for n, launch in enumerate(fast.plan.launches) if launch.kind == "fused"],
-            "spans": kernel_spans(fast, inputs)[-1],
-        }
-        for title, fast in calls.items()
-    ]
+    return lambda: [{"title": title, "bars": _bars(fast, inputs)} for title, fast in calls.items()]
+
+
+def _bars(fast: dpiframe.Compiled, inputs: list[Inputs]) -> list[tuple[float, float, int, str]]:
+    """A kernel may be started early, and wait. Its bar begins when what it reads is ready."""
+    spans = kernel_spans(fast, inputs)[-1]
+    ends = {name: end for _, end, _, name in spans}
+    launches = {f"step{number}": launch for number, launch in enumerate(fast.plan.launches)}
+    bars = []
+    for start, end, stream, name in spans:
+        launch = launches.get(name)
+        ready = max((ends.get(f"step{number}", 0) for number in launch.after), default=0) if launch else 0
+        bars.append(
+            (max(start, ready), end, stream, "fused kernel" if launch and launch.kind == "fused" else "product")
+        )
+    return bars

@@ -72,7 +72,7 @@ def _compiled_case(item: tuple[str, Case], device: torch.device) -> Measure:
 
 def _onnx_case(case: Case, device: torch.device) -> Measure:
     model, inputs = case.build(device), case.inputs(device)
-    calls = {
+    calls: dict[str, peers.Call] = {
         "eager": model,
         "table a field": peers.onnx_runtime(model, inputs[0]),
         "one table": peers.onnx_runtime(peers.with_one_table(model), inputs[0]),

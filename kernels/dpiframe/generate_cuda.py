@@ -9,6 +9,7 @@ from kernels.dpiframe.memory import Buffer
 from kernels.dpiframe.plan import Launch, Plan
 from kernels.dpiframe.stages import LOCAL_BYTES, Address, Stage, Value
 
+# On an H100, whole calls take up to 8% longer with 2 or 10.
 _VECTORS_A_THREAD = 3
 _BLOCK_THREADS = 128
 _MAX_TEAM = 256

@@ -9,6 +9,8 @@ from torch.nn.functional import pad
 OUTPUT_MULTIPLE = 8
 _SLOT_ROW_BYTES = 128
 _RING_BYTES = 220 * 1024
+# On an H100, 624 -> 256 in half takes 2.9 us with a slot for each turn and 3.2 with six; split, 7.4 and 7.0.
+_SLOTS = {False: 10, True: 6}
 # The tiles are chosen to fill this many multiprocessors with a batch of this many rows.
 _PROCESSORS, _BATCH = 132, 2048
 
@@ -43,7 +45,7 @@ def tile(weight: Tensor, *, split: bool) -> Tiled:
     outputs, inputs = weight.shape
     rows, columns = min(
         ((rows, columns) for rows in (64, 128) for columns in (32, 64, 96, 128, 160)),
-        key=lambda shape: _cost(*shape, outputs),
+        key=lambda shape: _cost(shape[0], shape[1], outputs),
     )
     weight = pad(weight, (0, -inputs % (32 if split else 64), 0, -outputs % columns))
     # Tensor cores deal columns out to four threads in pairs. In this order, each thread's are neighbours.
@@ -54,7 +56,7 @@ def tile(weight: Tensor, *, split: bool) -> Tiled:
     chunks = weight.half().reshape(len(weight) // columns, columns, -1, 8, 8).transpose(1, 2)
     column = torch.arange(columns, device=weight.device)[:, None]
     swizzled = chunks[:, :, column, torch.arange(8, device=weight.device) ^ column % 8].flatten(3).contiguous()
-    slots = min(swizzled.shape[1], 6 if split else 10, _RING_BYTES // ((rows + columns) * _SLOT_ROW_BYTES))
+    slots = min(swizzled.shape[1], _SLOTS[split], _RING_BYTES // ((rows + columns) * _SLOT_ROW_BYTES))
     return Tiled(swizzled, inputs, outputs, split, rows, slots)
 
 

@@ -1,4 +1,4 @@
-"""Running a plan on a CPU. A call has its own buffers, so calls need no lock."""
+"""Running a plan on a CPU. A call holds its buffers alone, so calls need no lock."""
 
 import ctypes
 import functools
@@ -65,6 +65,7 @@ class CpuRunner:
         self._pool = torch.frombuffer(bytearray(plan.pool or b"\0"), dtype=torch.uint8).clone()
         self._team = _torch_symbol("GOMP_parallel")
         first = {"input": 0, "output": len(plan.inputs), "work": len(plan.inputs) + len(plan.outputs)}
+        self._idle: dict[tuple[int, bool], list[Tensor]] = {}
         self._steps = []
         for number, launch in enumerate(plan.launches):
             slots = [first[buffer.place] + buffer.number for buffer in launch.buffers]
@@ -82,7 +83,11 @@ class CpuRunner:
 
     def __call__(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
         outputs = [shape.empty(rows, _CPU) for shape in self._plan.outputs]
-        work = [torch.empty(1 if b.shared else rows, b.pitch, dtype=b.dtype, device=_CPU) for b in self._plan.work]
+        form = (rows, torch.is_inference_mode_enabled())
+        work = self._idle.pop(form, None) or [
+            torch.empty(1 if buffer.shared else rows, buffer.pitch, dtype=buffer.dtype, device=_CPU)
+            for buffer in self._plan.work
+        ]
         tensors = [*inputs, *outputs, *work]
         for launch, slots, task in self._steps:
             count = 1 if launch.shared else rows
@@ -96,6 +101,7 @@ class CpuRunner:
             else:
                 matrices = [tensors[slot] for slot in slots]
                 task.run(count, matrices[: len(launch.reads)], matrices[len(launch.reads) :])
+        self._idle = {form: work}  # new pages would cost a large batch a tenth of its time
         return outputs
 
     def _run_kernel(self, task: tuple[Any, Any, int], rows: int, addresses: list[int]) -> None:

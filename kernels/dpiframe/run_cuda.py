@@ -15,7 +15,7 @@ from torch import Tensor
 
 from kernels.dpiframe import driver
 from kernels.dpiframe.fallback import Fallback
-from kernels.dpiframe.plan import Plan
+from kernels.dpiframe.plan import Launch, Plan
 from kernels.dpiframe.products import SCRATCH_BYTES, ProductLaunch
 from kernels.dpiframe.program import generate
 from kernels.dpiframe.schedule import MAX_STREAMS
@@ -85,6 +85,8 @@ class CudaRunner:
         self._record = torch.empty(1 + len(plan.inputs) + len(plan.outputs), dtype=torch.int64, device=device)
         streams = {launch.stream for launch in plan.launches if launch.kind == "product" and not launch.stages}
         self._scratch = {stream: torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device) for stream in streams}
+        self._waits = _waits(plan.launches)
+        self._events = {number: torch.cuda.Event() for waits in self._waits for number in waits}
         self._work: dict[int, list[Tensor]] = {}
         self._buckets: dict[int, _Bucket] = {}
         self._by_rows: dict[int, _Bucket] = {}
@@ -212,27 +214,31 @@ class CudaRunner:
 
     def _enqueue(self, calls: list[Any], main: Any, *, libraries_only: bool = False) -> None:
         """Every launch but the first, which has gone to `main` already."""
-        launches = self._plan.launches
         streams = [main, *self._streams.all[1:]]
-        sides = {launch.stream for launch in launches} - {0}
-        awaited = {n for launch in launches for n in launch.after if launches[n].stream != launch.stream}
-        events: dict[int, Any] = {}
-        for side in sides:
-            streams[side].wait_stream(main)
-        for number, launch in enumerate(launches[1:], 1):
+        for number, launch in enumerate(self._plan.launches):
             stream = streams[launch.stream]
-            for earlier in launch.after:
-                if earlier and launches[earlier].stream != launch.stream:
-                    stream.wait_event(events[earlier])
+            for earlier in self._waits[number]:
+                stream.wait_event(self._events[earlier])
             if launch.kind == "torch":
                 with torch.cuda.stream(stream):
                     calls[number](stream.cuda_stream)
-            elif not (libraries_only and launch.stages):
+            elif number and not (libraries_only and launch.stages):
                 calls[number](stream.cuda_stream)
-            if number in awaited:
-                events[number] = stream.record_event()
-        for side in sides:
-            main.wait_stream(streams[side])
+            if number in self._events:
+                self._events[number].record(stream)
+        for earlier in self._waits[-1]:
+            main.wait_event(self._events[earlier])
+
+
+def _waits(launches: Sequence[Launch]) -> list[list[int]]:
+    """For each launch, and last for the caller, the launches on other streams that it waits for.
+
+    Everything follows the first launch, which stores the call's addresses.
+    """
+    needs = [launch.after or [0] for launch in launches]
+    needs.append([number for number in range(len(launches)) if not any(number in need for need in needs[1:])])
+    streams = [*(launch.stream for launch in launches), 0]
+    return [[n for n in need if streams[n] != stream] for need, stream in zip(needs, streams, strict=True)]
 
 
 def _run_fallback(call: Fallback, rows: int, reads: list[Tensor], writes: list[Tensor], stream: int) -> None:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from kernels.dpiframe.program import generate
-from kernels.dpiframe.run_cuda import bucket_of
+from kernels.dpiframe.run_cuda import _waits, bucket_of
 from tests.kernels.dpiframe.checks import SLOTS, USER, Function, kinds, trained
 from tests.kernels.dpiframe.emulator import gpu_plan
 from tests.kernels.dpiframe.random_models import RandomModel, random_inputs
@@ -112,6 +112,15 @@ def test_launches_that_share_a_buffer_are_ordered(seed):
         for other, before in enumerate(launches[:number]):
             if set(before.writes) & set(launch.buffers) or set(before.reads) & set(launch.writes):
                 assert other in earlier[number]
+
+
+def test_streams_fork_after_the_lookup_and_join_at_the_head():
+    assert _waits(plan_of(DCNv2, target="hopper").launches) == [[], [], [0], [], [], [], [], [6], []]
+
+
+def test_the_caller_waits_for_a_branch_that_ends_on_another_stream():
+    model = Function(lambda m, x: (m.a(x), m.b(x)), a=nn.Linear(32, 32), b=nn.Linear(32, 32))
+    assert _waits(gpu_plan(model, (torch.zeros(2, 32),), target="hopper").launches) == [[], [], [0], [2]]
 
 
 def test_buckets_hold_their_batches_with_little_to_spare():
