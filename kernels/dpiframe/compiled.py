@@ -28,16 +28,14 @@ class Signature:
 
     def __init__(self, forward: Callable[..., Any], examples: Sequence[Any], shared: Sequence[str]) -> None:
         self._python = inspect.signature(forward)
-        names = [
-            name if self._python.parameters[name].kind != inspect.Parameter.VAR_POSITIONAL else f"{name}[{place}]"
-            for name, value in self._python.bind(*examples).arguments.items()
-            for place in range(
-                len(value) if self._python.parameters[name].kind == inspect.Parameter.VAR_POSITIONAL else 1
-            )
-        ]
+        names = []
+        for name, value in self._python.bind(*examples).arguments.items():
+            starred = self._python.parameters[name].kind == inspect.Parameter.VAR_POSITIONAL
+            names += [f"{name}[{place}]" for place in range(len(value))] if starred else [name]
         if unknown := [name for name in shared if name not in names]:
             raise ValueError(f"shared names {unknown[0]!r}, but the inputs are {', '.join(names)}")
-        paths, self._nesting = pytree.tree_flatten_with_path(_sorted(tuple(examples)))
+        paths, self._nesting = pytree.tree_flatten_with_path(tuple(examples))
+        self._outline = pytree.tree_unflatten([None] * len(paths), self._nesting)
         self._fixed = {place: leaf for place, (_, leaf) in enumerate(paths) if not isinstance(leaf, Tensor)}
         tensors: list[Any] = [(path, leaf) for path, leaf in paths if isinstance(leaf, Tensor)]
         self.names = [names[path[0].idx] + pytree.keystr(path[1:]) for path, _ in tensors]
@@ -48,7 +46,7 @@ class Signature:
 
     def flatten(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Tensor]:
         bound = self._python.bind(*arguments, **keywords)
-        leaves, nesting = pytree.tree_flatten(_sorted(bound.args))
+        leaves, nesting = pytree.tree_flatten(_ordered(bound.args, self._outline))
         if bound.kwargs or nesting != self._nesting:
             raise TypeError(f"the inputs must be arranged as in the example: {', '.join(self.names)}")
         for place, value in self._fixed.items():
@@ -63,11 +61,13 @@ class Signature:
         return pytree.tree_unflatten(leaves, self._nesting)
 
 
-def _sorted(value: Any) -> Any:
-    """With its dictionaries' keys in order, so that a caller may list them in any."""
-    if type(value) is dict:
-        return {key: _sorted(value[key]) for key in sorted(value, key=str)}
-    return type(value)(map(_sorted, value)) if type(value) in (list, tuple) else value
+def _ordered(value: Any, outline: Any) -> Any:
+    """With its dictionaries' keys in the example's order, so that a caller may list them in any."""
+    if type(value) is type(outline) is dict and value.keys() == outline.keys():
+        return {key: _ordered(value[key], part) for key, part in outline.items()}
+    if type(value) is type(outline) and type(value) in (list, tuple) and len(value) == len(outline):
+        return type(value)(map(_ordered, value, outline))
+    return value
 
 
 class Compiled:

@@ -77,10 +77,7 @@ class _Lowering:
 
     def visit(self, node: fx.Node, needed: set[fx.Node]) -> None:
         name = _name(node)
-        if name in _FACTORIES:
-            node.meta["varies"] = False
-            if name == "new_empty":
-                node.meta["values"] = tuple(map(torch.zeros_like, node.meta["values"]))
+        node.meta["varies"] = name not in _FACTORIES and any(x.meta["varies"] for x in node.all_input_nodes)
         if not node.meta["varies"]:
             return
         if name == "__getitem__":
@@ -230,7 +227,7 @@ def _all_overwritten(node: fx.Node) -> bool:
     """Whether the node is `torch.empty`, or a view of it, whose contents mean nothing."""
     while node.all_input_nodes and _name(node) in MOVES:
         node = node.all_input_nodes[0]
-    return _name(node) in ("empty", "empty_like", "empty_strided")
+    return _name(node) in ("empty", "empty_like", "empty_strided", "new_empty")
 
 
 def _step(offsets: fx.Node) -> int | None:

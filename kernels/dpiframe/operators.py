@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from kernels.dpiframe.rows import NotFusibleError, Rows, apply, elements_of, lookup, product
+from kernels.dpiframe.trace import UnsupportedError
 
 # A product of two varying matrices fuses up to this many multiplications a row. Past it, a library is faster.
 _FUSED_MULTIPLICATIONS = 8192
@@ -198,7 +199,7 @@ def _matvec(matrix: Any, vector: Any) -> Rows:
 
 def _cast(x: Rows, dtype: Any = None, device: Any = None, **placement: Any) -> Rows:
     if device is not None and torch.device(device).type != x.graph.device.type:
-        raise NotFusibleError
+        raise UnsupportedError("it moves tensors between devices")
     return x.to(dtype or x.dtype)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from kernels import dpiframe
 from kernels.dpiframe import run_cpu
-from tests.kernels.dpiframe.checks import SLOTS, USER, assert_same, move, reference, trained
+from tests.kernels.dpiframe.checks import SLOTS, USER, Function, assert_same, move, reference, trained
 from tests.kernels.dpiframe.emulator import emulate
 from towers.ctr import DCNv2, example_inputs
 
@@ -159,6 +159,14 @@ def test_dictionaries_of_inputs_and_a_model_left_in_training_mode(device):
     assert_same(fast({"age": one + 2, "town": one}, {"brand": ids}, 2.0), expected)
     with pytest.raises(ValueError, match=r"must stay 2\.0"):
         fast({"age": one, "town": one}, {"brand": ids}, 3.0)
+
+
+def test_the_model_sees_a_dictionary_in_the_examples_order():
+    model, ones = Function(lambda m, fields: torch.stack(list(fields.values()), 1)), torch.ones(1)
+    fast = dpiframe.compile(model, ({"b": ones, "a": ones},))
+    assert fast({"b": ones * 2, "a": ones}).tolist() == [[2, 1]]
+    with pytest.raises(TypeError, match="arranged as in the example"):
+        fast({"b": ones})
 
 
 def test_dropping_it_frees_everything_without_the_collector(device):
