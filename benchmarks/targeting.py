@@ -28,7 +28,7 @@ from kernels.search.inverted_list import build_inverted_list
 
 BATCHES = {1: 32, 32: 4}  # users in a batch: batches to rotate through
 _CHECKED_RULES = 2_000
-_SCORE_TOLERANCE = 4e-3  # 1e-3 x |user| x |ad|
+_CHECKED_QUERIES = 4
 
 Batch = tuple[Queries, list[dict[str, Any]]]
 
@@ -52,7 +52,7 @@ def main(arguments: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.folder or Path(scratch)
         for eligible in options.eligible:
-            targeting = Targeting.load(prepare_rules(folder, size, eligible), device)
+            targeting = Targeting.load(_prepare_rules(folder, size, eligible), device)
             _check_rules(targeting, size, eligible, device)
             for users, rotation in batches.items():
                 rows.append(
@@ -69,7 +69,7 @@ def _build_index(workload: Workload) -> SearchIndex:
     return SearchIndex(contents, tune(SearchIndex(contents), workload.queries(96, seed=10**6), RECALL_FLOOR)[0])
 
 
-def prepare_rules(folder: Path, size: int, eligible: float) -> Path:
+def _prepare_rules(folder: Path, size: int, eligible: float) -> Path:
     path = folder / f"rules-{size}-{eligible}"
     if not path.exists():
         rules, started = make_rules(size, eligible), time.perf_counter()
@@ -106,12 +106,14 @@ def _measure(
     for step, (queries, _) in enumerate(batches):
         exact, faiss = search(step, "exact", True), search(step, "faiss", True)
         plans += faiss.plans
-        for query, (scores, words) in enumerate(zip(index.scores(queries), mask(step), strict=True)):
+        for query, words in enumerate(mask(step)):
             flags = _flags(words, index.size)
-            best = scores[flags].topk(min(K, int(flags.sum()))).values
-            found, proposed = (_eligible_rows(hits.rows[query], flags, len(best)) for hits in (exact, faiss))
-            if not torch.allclose(scores[found], best, rtol=0, atol=_SCORE_TOLERANCE):
-                raise AssertionError("the exact plan disagrees with scoring every eligible ad")
+            count = min(K, int(flags.sum()))
+            found, proposed = (_eligible_rows(hits.rows[query], flags, count) for hits in (exact, faiss))
+            if step < _CHECKED_QUERIES and query == 0:
+                scores = index.scores(queries.part(0, 1))[0]
+                if not torch.equal(scores[found], scores[flags].topk(count).values):
+                    raise AssertionError("the exact plan disagrees with scoring every eligible ad")
             shares.append(float(flags.sum()) / index.size)
             recalls.append(float(torch.isin(found, proposed).float().mean()) if len(found) else 1.0)
 

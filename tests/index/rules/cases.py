@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 
 from index.rules import Targeting
+from tests.index.search.brute_force import pack_mask
 
 BIG = 2**53
 NUMBERS = [0, -0.0, 1, 17, 18, 18.0, "18", "18.0", 18.5, "18.50", -3, 0.1, 0.1 + 2**-56, 1e-7, 1e300, 2**24 + 1, 2**24]
@@ -95,8 +96,7 @@ def compiled(rules, device, **dumps):
 
 
 def packed(flags, device):
-    padded = np.pad(np.asarray(flags, bool), (0, -len(flags) % 32))
-    return torch.from_numpy(np.packbits(padded, bitorder="little").view(np.int32)[None]).to(device)
+    return pack_mask(np.array([flags], bool), device)
 
 
 def unpacked(mask, size):
