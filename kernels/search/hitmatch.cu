@@ -52,7 +52,8 @@ add_frequent(const Query* queries, const int2* terms, const unsigned* offsets, c
             const unsigned pairs[4] = {packed.x, packed.y, packed.z, packed.w};
 #pragma unroll
             for (int i = 0; i < 8; ++i)
-                if (posting + i < (unsigned)segment.z) atomicAdd(sums + ((pairs[i / 2] >> (i % 2 * 16)) & 0xffff), segment.w);
+                if (posting + i < (unsigned)segment.z)
+                    atomicAdd(sums + ((pairs[i / 2] >> (i % 2 * 16)) & 0xffff), segment.w);
         }
         __syncthreads();
     }

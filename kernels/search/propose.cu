@@ -94,7 +94,8 @@ extern "C" __global__ void open_within_reach(const Query* __restrict__ queries, 
 #pragma unroll 8
     for (int q = 0; q < slots; ++q) {
         const float boost = batch[q].boost_weight < 0 ? least_boost : most_boost;
-        hopeful |= (unsigned)(batch[q].k && (reaches(q, place[0] & 0xffff, radius, tile_peaks[q], boost) || !one_list)) << q;
+        const bool possible = batch[q].k && (reaches(q, place[0] & 0xffff, radius, tile_peaks[q], boost) || !one_list);
+        hopeful |= (unsigned)possible << q;
     }
     for (; hopeful; hopeful &= hopeful - 1) {
         const int q = __ffs(hopeful) - 1;
@@ -104,7 +105,8 @@ extern "C" __global__ void open_within_reach(const Query* __restrict__ queries, 
         const int hit[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
         unsigned mask = 0;
 #pragma unroll
-        for (int i = 0; i < 8; ++i) mask |= reaches(q, place[i] & 0xffff, upper_bfloat(place[i]), hit[i], boosts[i]) << i;
+        for (int i = 0; i < 8; ++i)
+            mask |= reaches(q, place[i] & 0xffff, upper_bfloat(place[i]), hit[i], boosts[i]) << i;
         mask &= eligible;
         if (mask) atomicOr(masks + (q * groups + group) / 4, mask << (group % 4 * 8));
         anyone |= mask;

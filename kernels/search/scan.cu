@@ -3,7 +3,7 @@
 
 #include "batch.cuh"
 
-// The codes are read once. Keeping them out of the first cache saves a lone query 2% on an H100, and costs a full batch 1%.
+// Keeping the codes out of the first cache saves a lone query 2% on an H100, and costs a full batch 1%.
 __device__ inline int4 read_once(const int4* address) {
     if (SETS > 1) return *address;
     int4 v;

@@ -64,7 +64,8 @@ __device__ inline unsigned groups_reaching(unsigned mask, const float4* uppers, 
 
 // A query with no vector has bounds that are its scores, and millions of rows can tie. Ties go to the lowest rows, so
 // this looks for a first few words that hold k rows at the threshold or above. It returns `words` if there are none.
-__device__ inline int words_for_ties(const unsigned* masks, const float4* uppers, int words, float threshold, unsigned k) {
+__device__ inline int words_for_ties(const unsigned* masks, const float4* uppers, int words, float threshold,
+                                     unsigned k) {
     unsigned found = 0;
     for (int first = 0; first < min(words, TIE_ROUNDS * SELECT_THREADS); first += SELECT_THREADS) {
         const int word = first + threadIdx.x;
@@ -77,8 +78,8 @@ __device__ inline int words_for_ties(const unsigned* masks, const float4* uppers
 
 // The k-th greatest bucket, which k different rows are proven to reach; minus infinity if fewer are filled.
 extern "C" __global__ void __launch_bounds__(SELECT_THREADS)
-find_threshold(const Query* queries, const float4* buckets, int bucket_count, const unsigned* masks, const float4* uppers,
-               int words, Tally* tallies) {
+find_threshold(const Query* queries, const float4* buckets, int bucket_count, const unsigned* masks,
+               const float4* uppers, int words, Tally* tallies) {
     const int q = blockIdx.x, quads = bucket_count / 4;
     if (queries[q].k == 0) return;
     const float4 none = make_float4(MINUS_INFINITY, MINUS_INFINITY, MINUS_INFINITY, MINUS_INFINITY);
@@ -86,7 +87,8 @@ find_threshold(const Query* queries, const float4* buckets, int bucket_count, co
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
         const int at = i * SELECT_THREADS + threadIdx.x, twin = at + FOLDED_BUCKETS / 4;
-        const float4 a = at < quads ? buckets[q * quads + at] : none, b = twin < quads ? buckets[q * quads + twin] : none;
+        const float4 a = at < quads ? buckets[q * quads + at] : none;
+        const float4 b = twin < quads ? buckets[q * quads + twin] : none;
         keys[4 * i] = to_ordered(fmaxf(a.x, b.x));
         keys[4 * i + 1] = to_ordered(fmaxf(a.y, b.y));
         keys[4 * i + 2] = to_ordered(fmaxf(a.z, b.z));
@@ -173,9 +175,9 @@ __device__ inline float reported_score(const Query& query, float score) {
 
 // A warp scores a group. Rows that reach the threshold go into `candidates` while there is room, and every row's
 // ordered score (or 0) replaces its HitMatch sum, for when there is not.
-extern "C" __global__ void rescore(const Query* queries, const float4* vectors, const uint4* halves, const float* scales,
-                                   int width, const unsigned char* masks, const int* groups, int words, int room,
-                                   Tally* tallies, int* hits, u64* candidates) {
+extern "C" __global__ void rescore(const Query* queries, const float4* vectors, const uint4* halves,
+                                   const float* scales, int width, const unsigned char* masks, const int* groups,
+                                   int words, int room, Tally* tallies, int* hits, u64* candidates) {
     const long long q = blockIdx.y;
     const Query query = queries[q];
     if (query.k == 0) return;
@@ -185,7 +187,8 @@ extern "C" __global__ void rescore(const Query* queries, const float4* vectors, 
         const long long group = groups[4 * q * words + i], row = 8 * group + lane / 4;
         const bool eligible = masks[4 * q * words + group] >> (lane / 4) & 1, leads = lane % 4 == 0;
         int* hit = hits + 32 * q * words + row;
-        const float score = full_score(query, vectors + q * width / 4, halves, scales, width, row, eligible, leads ? *hit : 0);
+        const float score =
+            full_score(query, vectors + q * width / 4, halves, scales, width, row, eligible, leads ? *hit : 0);
         const bool reaches = leads && eligible && score >= threshold;
         if (leads) *hit = reaches ? to_ordered(score) : 0;
         const unsigned reaching = __ballot_sync(FULL_WARP, reaches);
@@ -263,7 +266,8 @@ extern "C" __global__ void write_in_order(const Query* queries, const u64* kept,
 // Every row's score, exactly as a search reports it.
 extern "C" __global__ void score_all(const Query* queries, const float4* vectors, const uint4* halves,
                                      const float* scales, int width, const int* hits, int words, float* scores) {
-    const long long q = blockIdx.y, row = ((long long)blockIdx.x * blockDim.x + threadIdx.x) / 4, at = 32 * q * words + row;
+    const long long q = blockIdx.y, row = ((long long)blockIdx.x * blockDim.x + threadIdx.x) / 4;
+    const long long at = 32 * q * words + row;
     if (row >= 32ll * words) return;
     const float score = full_score(queries[q], vectors + q * width / 4, halves, scales, width, row, true, hits[at]);
     if (threadIdx.x % 4 == 0) scores[at] = reported_score(queries[q], score);
