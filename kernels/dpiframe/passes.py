@@ -8,7 +8,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernels.dpiframe.graph import COPIES, REDUCTIONS, Dense, Graph, Layout, Node
+from kernels.dpiframe.graph import COPIES, REDUCTIONS, Dense, Elements, Graph, Layout, Node
+
+_LONG_SUM = 6  # fewer terms are cheaper added where they are
+
+
+def collapse_sums(graph: Graph) -> None:
+    """Make one reduction of a long run of additions, such as Python's `sum` over fields, so its terms can merge."""
+    readers = graph.readers()
+    terms: dict[Node, list[Elements]] = {}
+    for node in readers:
+        if node.op == "add":
+            terms[node] = []
+            for operand in node.operands:
+                source = graph.whole(operand)
+                if source in terms and readers[source] == [node] and _read_once(graph, node, source):
+                    terms[node] += terms.pop(source)
+                else:
+                    terms[node].append(operand)
+    for node, parts in terms.items():
+        if len(parts) >= _LONG_SUM:
+            node.op, node.operands = "sum", [np.stack(parts, 1)]
+
+
+def _read_once(graph: Graph, node: Node, source: Node) -> bool:
+    return sum(source in graph.owners(operand) for operand in node.operands) == 1
 
 
 def merge_siblings(graph: Graph) -> None:

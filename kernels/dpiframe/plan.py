@@ -94,6 +94,7 @@ def make_plan(
 ) -> Plan:
     """`target` is `cpu`, `cuda` or `hopper`, wherever the weights are."""
     if options.merge_lookups:
+        passes.collapse_sums(graph)
         passes.merge_siblings(graph)
     half = target != "cpu" and precision == "half"
     passes.fold_into_products(graph, lambda product: half and not operands.is_tiled(product, target))

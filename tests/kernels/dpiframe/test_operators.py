@@ -64,6 +64,7 @@ FUSED = {
     "moments": lambda m, ids, x: (x.var(1), x.std(-1, unbiased=False), x.sign(), (ids > 7).any(1)),
     "no columns": lambda m, ids, x: x[:, :0].sum(1, True) + x[:, :0] @ m.linear.weight[:0] + x,
     "made like an input": lambda m, ids, x: x + (x.new_ones(24) * 2).cumsum(0) + x.new_zeros(len(x), 1),
+    "long sums": lambda m, ids, x: (sum(m.table(ids[:, n % 4]) * n for n in range(9)), (y := sum(x.chunk(8, 1))) + y),
     "reshaped in place": lambda m, ids, x: (x * 2).unsqueeze_(1).transpose_(1, 2),
     "ids from numbers": lambda m, ids, x: m.table((x[:, :2].abs() * 3).clamp(max=9).long()),
     "indexed table": lambda m, ids, x: m.table.weight[ids - 5] + m.table.weight.index_select(0, ids[:, 0])[:, None],

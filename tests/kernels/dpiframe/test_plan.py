@@ -43,6 +43,13 @@ def test_a_kernel_does_not_grow_with_the_fields():
     assert len(few.stages) == len(many.stages)
 
 
+def test_a_python_sum_over_fields_is_one_lookup_and_one_reduction():
+    tables = nn.ModuleList(nn.Embedding(5, 1) for _ in range(12))
+    model = Function(lambda m, ids: sum(table(ids[:, n]) for n, table in enumerate(m.tables)), tables=tables)
+    (launch,) = gpu_plan(model, (torch.zeros(2, 12, dtype=torch.int64),)).launches
+    assert sum(value.op == "lookup" for stage in launch.stages for value in stage.values) == 1
+
+
 def test_batch_norm_folds_into_the_product():
     plain, normed = (plan_of(WideDeep, settings={"batch_norm": on}, precision="half") for on in (False, True))
     assert str(plain) == str(normed)
