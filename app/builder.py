@@ -9,7 +9,7 @@ import prometheus_client as prometheus
 
 from app import __version__
 from app.logs import configure_logging
-from app.settings import Settings, open_workspace
+from app.settings import Settings, open_workspace, url_of
 from index.errors import UnavailableError
 from index.presence import Presence, Report
 from kernels.device import describe_device, select_device
@@ -40,7 +40,7 @@ def run_builder(root: Path, settings: Settings) -> None:
         )
         presence, about = Presence(workspace.database), {"version": __version__, "device": describe_device(device)}
         manager.start()
-        log.info("ready", extra={"role": "builder", "port": server.server_port, **about})
+        log.info("ready", extra={"role": "builder", "url": url_of(settings.host, server.server_port), **about})
         try:
             while not stopping.wait(_POLL_SECONDS):
                 if dead := [thread.name for thread in manager.threads if not thread.is_alive()]:

@@ -49,6 +49,13 @@ def share_settings(root: Path) -> None:
         put_document(connection, SHARED_SETTINGS, (root / FILE).read_text(encoding="utf-8-sig"))
 
 
+def shared_settings(root: Path) -> str:
+    with open_workspace(root, _fleet_settings(root)) as workspace:
+        if (text := workspace.database.document(SHARED_SETTINGS)) is None:
+            raise InputError("the fleet has no shared settings: give it some with `adframe fleet configure`")
+        return text
+
+
 @contextlib.contextmanager
 def vacant(workspace: Workspace) -> Iterator[None]:
     """For filling a fleet's new catalogue. It must be empty, and a failure in the block leaves it so."""

@@ -19,7 +19,7 @@ from app.http.application import create_application
 from app.logs import configure_logging
 from app.metrics import SHARED_FOLDER
 from app.service import Service, tune_interpreter
-from app.settings import Settings, load_settings, open_workspace
+from app.settings import Settings, load_settings, open_workspace, url_of
 from index.errors import UnavailableError
 from kernels.device import DeviceError, select_device
 from towers.errors import InputError
@@ -43,8 +43,7 @@ def serve(root: Path, flags: Mapping[str, Any], on_loaded: Callable[[str], None]
     select_device(settings.device)
     configure_logging(root)
     with _bind(settings) as listener:
-        host, port = listener.getsockname()[:2]
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        url = url_of(*listener.getsockname()[:2])
         logging.getLogger("adframe").info("starting", extra={"url": url, "workers": settings.workers})
         if settings.workers > 1:
             _supervise(root, flags, settings, listener)

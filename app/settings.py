@@ -103,6 +103,10 @@ def open_workspace(root: Path, settings: Settings) -> Workspace:
     return workspace
 
 
+def url_of(host: str, port: int) -> str:
+    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+
+
 def _shared_text(root: Path, flags: Mapping[str, Any] | None) -> str:
     given = layered_settings(root / FILE, {}, flags)
     if not given.database_url:

@@ -8,6 +8,7 @@ BENCHMARKS = {
     "retrieval": "HitMatch and both plans beside cuSPARSE, PyTorch, Faiss and SciPy",
     "quality": "the trained models beside popularity, EASE and logistic regression",
     "service": "the whole service over HTTP, beside an empty route and a plain peer",
+    "fleet": "how fast pauses and swaps reach three replicas on PostgreSQL and S3",
 }
 HEADLINE = ("retrieval", "ctr")
 

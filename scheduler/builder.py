@@ -1,5 +1,6 @@
 """The build subprocess, from both sides. Its crashes, memory and CPU time stay out of serving."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -55,6 +56,7 @@ def build_apart(order: Order, time_limit: float, stopping: threading.Event) -> O
         tempfile.TemporaryFile() as output,
         subprocess.Popen(
             [sys.executable, "-P", "-m", "scheduler.builder"],
+            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=errors,
@@ -63,10 +65,12 @@ def build_apart(order: Order, time_limit: float, stopping: threading.Event) -> O
         ) as child,
     ):
         try:
-            os.setpriority(os.PRIO_PROCESS, child.pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
             assert child.stdin
-            child.stdin.write(order.model_dump_json().encode() + b"\n")
-            child.stdin.flush()
+            with contextlib.suppress(BrokenPipeError, ProcessLookupError):  # a child that is dead already is told below
+                os.setpriority(os.PRIO_PROCESS, child.pid, os.getpriority(os.PRIO_PROCESS, 0) + _NICENESS)
+                unsent = order.model_dump_json().encode() + b"\n"
+                while unsent:
+                    unsent = unsent[child.stdin.write(unsent) :]
             while child.poll() is None:
                 if stopping.wait(0.05):
                     return INTERRUPTED.model_copy()

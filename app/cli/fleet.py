@@ -34,6 +34,14 @@ def move(folder: Folder) -> None:
 
 
 @commands.command()
+def settings(folder: Folder) -> None:
+    """Print the adframe.toml that processes with an empty folder start with."""
+    from app.fleet import shared_settings
+
+    print(shared_settings(folder), end="")
+
+
+@commands.command()
 def configure(folder: Folder) -> None:
     """Make this folder's adframe.toml the one that processes with an empty folder start with."""
     from app.fleet import share_settings

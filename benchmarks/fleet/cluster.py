@@ -105,7 +105,7 @@ class Load:
     """Sends one request again and again from each client, for as long as the block runs."""
 
     def __init__(self, clients: list[httpx.Client], body: Mapping[str, Any], pause: float = 0) -> None:
-        self.answered: list[tuple[float, dict[str, Any]]] = []  # each with the time at which it was sent
+        self.answered: list[tuple[float, dict[str, Any]]] = []  # each with the time at which it came
         self.failures: list[str] = []
         self._stop = threading.Event()
         self._threads = [threading.Thread(target=self._send, args=(client, body, pause)) for client in clients]
@@ -122,8 +122,8 @@ class Load:
 
     def _send(self, client: httpx.Client, body: Mapping[str, Any], pause: float) -> None:
         while not self._stop.wait(pause):
-            sent = time.monotonic()
             try:
-                self.answered.append((sent, client.post("/v1/retrieve", json=body).raise_for_status().json()))
+                answer = client.post("/v1/retrieve", json=body).raise_for_status().json()
+                self.answered.append((time.monotonic(), answer))
             except httpx.HTTPError as error:
                 self.failures.append(repr(error))

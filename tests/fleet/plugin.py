@@ -1,12 +1,14 @@
 """`pytest -p tests.fleet.plugin` runs the one-machine suites with each workspace on PostgreSQL and S3."""
 
+import contextlib
 from pathlib import Path
 
 import pytest
 
+from app.creation import create_workspace
 from app.fleet import move_to_fleet
+from tests import workspaces
 from tests.fleet.services import join, new_fleet
-from tests.workspaces import ignore
 from towers.progress import silent
 
 # These damage or lock a generation's folder, which in a fleet is only a cache. `test_store.py` has their counterparts.
@@ -28,8 +30,14 @@ def in_a_fleet(request, monkeypatch):
     if request.path.parent == Path(__file__).parent:
         yield
         return
-    with new_fleet() as variables:
-        join(monkeypatch, variables)
+    with contextlib.ExitStack() as fleets:
+
+        def create(*arguments):
+            join(monkeypatch, fleets.enter_context(new_fleet()))
+            return create_workspace(*arguments)
+
+        monkeypatch.setattr(workspaces, "create_workspace", create)
         if "trained" in request.fixturenames:
-            move_to_fleet(request.getfixturevalue("trained"), silent, ignore)
+            join(monkeypatch, fleets.enter_context(new_fleet()))
+            move_to_fleet(request.getfixturevalue("trained"), silent, workspaces.ignore)
         yield

@@ -8,7 +8,10 @@ import threading
 import uuid
 from urllib.parse import urlsplit
 
+import fsspec
 import pytest
+
+from benchmarks.fleet.cluster import scratch_database
 
 SERVER = "ADFRAME_TEST_POSTGRES"
 needs_services = pytest.mark.skipif(SERVER not in os.environ, reason="needs the servers of .ci/services")
@@ -17,8 +20,6 @@ needs_services = pytest.mark.skipif(SERVER not in os.environ, reason="needs the 
 @contextlib.contextmanager
 def new_fleet():
     """Yields the two variables that name it."""
-    from benchmarks.fleet.cluster import scratch_database
-
     assert urlsplit(os.environ["AWS_ENDPOINT_URL"]).hostname == "127.0.0.1"
     with scratch_database(os.environ[SERVER]) as url:
         yield {"ADFRAME_DATABASE_URL": url, "ADFRAME_STORE_URL": f"s3://adframe-tests/{uuid.uuid4().hex}"}
@@ -31,9 +32,12 @@ def join(monkeypatch, variables):
 
 def store_files():
     """The store as another client sees it, and its root."""
-    import fsspec
-
     return fsspec.url_to_fs(os.environ["ADFRAME_STORE_URL"], use_listings_cache=False)
+
+
+def reach_store_through(relay, monkeypatch):
+    """For workspaces opened from now on. A variable would not do, since fsspec reuses the clients that it has made."""
+    monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": relay.url})
 
 
 class Relay:
