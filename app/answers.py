@@ -5,6 +5,15 @@ from typing import Any, Literal
 from pydantic import BaseModel
 
 
+class Problem(BaseModel):
+    type: str = "about:blank"
+    title: str
+    status: int
+    code: str
+    detail: str
+    request_id: str
+
+
 class Served(BaseModel):
     generation: str
     model: str

@@ -1,5 +1,6 @@
 """Prometheus metrics. With several workers, counters and histograms are summed over all of them."""
 
+import functools
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -15,12 +16,13 @@ from kernels.device import used_bytes
 from scheduler.runs import Run
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
-_SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.002, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5)
+_SECONDS = tuple(float(f"{step}e{power}") for power in range(-4, 1) for step in (1, 1.5, 2, 3, 5, 7))
 
 
 class Metrics(Collector):
     def __init__(self, replica: Replica, queue_depth: Callable[[], int]) -> None:
         self._replica, self._queue_depth = replica, queue_depth
+        self._of = functools.cache(lambda family, *labels: family.labels(*labels))  # `labels` takes a lock each time
         self._registry = prometheus.CollectorRegistry()
         self._registry.register(self)
         prometheus.ProcessCollector(registry=self._registry)
@@ -49,20 +51,20 @@ class Metrics(Collector):
         self._build_time = histogram("build_seconds", "Time of a rebuild.", buckets=(10, 30, 60, 300, 900, 3600, 14400))
 
     def request(self, route: str, status: int, arm: str, seconds: float) -> None:
-        self._requests.labels(route, status, arm).inc()
-        self._latency.labels(route, arm).observe(seconds)
+        self._of(self._requests, route, status, arm).inc()
+        self._of(self._latency, route, arm).observe(seconds)
 
     def batch(self, size: int, waited: float, tally: Tally) -> None:
         self._batches.observe(size)
         for stage, seconds in (("queue", waited), *tally.seconds.items()):
-            self._stages.labels(stage).observe(seconds)
+            self._of(self._stages, stage).observe(seconds)
         self._ranked.inc(tally.ranked_users)
         for name, count in tally.unknown_values.items():
-            self._unknown.labels(name).inc(count)
+            self._of(self._unknown, name).inc(count)
 
     def recommended(self, arm: str, ctrs: list[float]) -> None:
-        self._shown.labels(arm).inc(len(ctrs))
-        self._ctr.labels(arm).inc(sum(ctrs))
+        self._of(self._shown, arm).inc(len(ctrs))
+        self._of(self._ctr, arm).inc(sum(ctrs))
 
     def build(self, run: Run) -> None:
         self._builds.labels(run.state).inc()

@@ -6,18 +6,16 @@ import numba
 import numpy as np
 import pyarrow as pa
 
-_SMALL = 4096  # a dict of this many is quicker to make and to ask than the table
-
 
 class Names:
-    """Distinct strings, numbered by position."""
+    """Distinct strings, numbered by position.
+
+    A request's strings cross between Python and the table as one text with NULs between them: Arrow's conversions cost
+    more than the search. The rare string that holds a NUL goes through Arrow.
+    """
 
     def __init__(self, names: pa.Array | pa.ChunkedArray) -> None:
         self.array = _flat(names)
-        self._small: dict[str, int] | None = None
-        if len(self.array) <= _SMALL:
-            self._small = {name: number for number, name in enumerate(self.array.to_pylist())}
-            return
         self._offsets, self._text = _buffers(self.array)
         self._slots = np.full(1 << (2 * len(self.array)).bit_length(), -1, np.int32)
         _fill(self._slots, self._offsets, self._text)
@@ -27,15 +25,20 @@ class Names:
 
     def find(self, wanted: Sequence[str] | pa.Array | pa.ChunkedArray) -> np.ndarray:
         """The position of each wanted string, or -1."""
-        is_arrow = isinstance(wanted, pa.Array | pa.ChunkedArray)
-        if self._small is not None:
-            texts = wanted.to_pylist() if is_arrow else wanted  # type: ignore[union-attr]
-            return np.fromiter((self._small.get(text, -1) for text in texts), np.int64, len(wanted))
-        array = _flat(wanted) if is_arrow else pa.array(wanted, pa.large_string())
-        return _find(self._slots, self._offsets, self._text, *_buffers(array))
+        if isinstance(wanted, list | tuple):
+            joined = "\0".join(wanted)
+            if joined.count("\0") == len(wanted) - 1:
+                return _find_joined(
+                    self._slots, self._offsets, self._text, np.frombuffer(joined.encode(), np.uint8), len(wanted)
+                )
+            wanted = pa.array(wanted, pa.large_string()) if wanted else self.array[:0]
+        offsets, text = _buffers(_flat(wanted))
+        return _find(self._slots, self._offsets, self._text, offsets[:-1], offsets[1:], text)
 
     def take(self, positions: np.ndarray) -> list[str]:
-        return self.array.take(positions).to_pylist()
+        positions = np.ascontiguousarray(positions, np.int64)
+        texts = _join(self._offsets, self._text, positions).tobytes().decode().split("\0")[:-1]
+        return texts if len(texts) == len(positions) else self.array.take(positions).to_pylist()
 
 
 def _flat(names: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -73,12 +76,13 @@ def _fill(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray) -> None:
 
 @numba.njit(cache=True, nogil=True)
 def _find(
-    slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, wanted_offsets: np.ndarray, wanted: np.ndarray
+    slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, starts: np.ndarray, ends: np.ndarray, wanted: np.ndarray
 ) -> np.ndarray:
-    found = np.full(len(wanted_offsets) - 1, -1, np.int64)
+    firsts, found = np.empty(len(starts), np.int64), np.full(len(starts), -1, np.int64)
     for query in range(len(found)):
-        start, end = wanted_offsets[query], wanted_offsets[query + 1]
-        slot = _first_slot(wanted, start, end, len(slots))
+        firsts[query] = _first_slot(wanted, starts[query], ends[query], len(slots))
+    for query in range(len(found)):  # apart from the hashing, so that the cache misses of several queries overlap
+        start, end, slot = starts[query], ends[query], firsts[query]
         while slots[slot] >= 0:
             number = slots[slot]
             if offsets[number + 1] - offsets[number] == end - start:
@@ -90,3 +94,27 @@ def _find(
                     break
             slot = (slot + 1) & (len(slots) - 1)
     return found
+
+
+@numba.njit(cache=True, nogil=True)
+def _find_joined(
+    slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, joined: np.ndarray, count: int
+) -> np.ndarray:
+    starts, ends, query = np.zeros(count, np.int64), np.full(count, len(joined), np.int64), 0
+    for position in range(len(joined)):
+        if joined[position] == 0:
+            ends[query], starts[query + 1], query = position, position + 1, query + 1
+    return _find(slots, offsets, text, starts, ends, joined)
+
+
+@numba.njit(cache=True, nogil=True, boundscheck=True)
+def _join(offsets: np.ndarray, text: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    size = len(positions)
+    for number in positions:
+        size += offsets[number + 1] - offsets[number]
+    joined, filled = np.zeros(size, np.uint8), 0
+    for number in positions:
+        for position in range(offsets[number], offsets[number + 1]):
+            joined[filled], filled = text[position], filled + 1
+        filled += 1
+    return joined

@@ -46,6 +46,7 @@ def create_application(service: Service) -> FastAPI:
         exception_handlers={HTTPException: _no_such_route},
     )
     application.state.service = service
+    application.add_middleware(serving.with_shortcut, service=service)
     application.add_middleware(Gate, service=service)
     for module in (serving, health, catalog, lifecycle, pages):
         application.include_router(module.router)

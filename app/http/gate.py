@@ -75,7 +75,7 @@ class Gate:
             raise UnauthorizedError(f"send the {'admin' if admin else 'API'} token as `Authorization: Bearer TOKEN`")
 
     def _record(self, scope: Scope, status: int, seconds: float, *, admin: bool) -> None:
-        route = getattr(scope.get("route"), "path_format", "other")
+        route = scope.get("route_path") or getattr(scope.get("route"), "path_format", "other")
         self._metrics.request(route, status, scope.get("arm", ""), seconds)
         personal = scope["path"].startswith(_USERS)
         audited = admin and (scope["method"] != "GET" or personal or status == 401)

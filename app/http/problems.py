@@ -3,25 +3,17 @@
 import http
 from collections.abc import Mapping
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 from pydantic_core import to_json
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
+from app.answers import Problem
 from app.faults import describe_faults
 from index.errors import ConflictError, NotFoundError, UnavailableError
 from towers.errors import InputError
 
 MEDIA_TYPE = "application/problem+json"
-
-
-class Problem(BaseModel):
-    type: str = "about:blank"
-    title: str
-    status: int
-    code: str
-    detail: str
-    request_id: str
 
 
 class MalformedError(InputError):

@@ -7,7 +7,8 @@ from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 from starlette.responses import Response
 
-from app.http.problems import MEDIA_TYPE, MalformedError, Problem
+from app.answers import Problem
+from app.http.problems import MEDIA_TYPE, MalformedError
 from app.service import Service
 
 _PROBLEM = {"description": "A problem document.", "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}

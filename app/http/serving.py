@@ -2,14 +2,23 @@
 
 import orjson
 from fastapi import APIRouter, Request
+from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app import answers
 from app.http.routing import documented, reply, service_of
+from app.service import Service
 from index.serving import requests
 
 router = APIRouter(prefix="/v1", tags=["serving"])
+_JSON = "application/json"
+_BUSY: dict[str, type[requests.Request]] = {
+    "/v1/retrieve": requests.Retrieve,
+    "/v1/recommend": requests.Recommend,
+    "/v1/score": requests.Score,
+}
 
 
 @router.post("/retrieve", **documented(answers.Retrieved, requests.Retrieve))
@@ -47,15 +56,33 @@ async def schema(request: Request) -> Response:
 
 
 async def _answer(request: Request, kind: type[requests.Request]) -> Response:
-    service = service_of(request)
-    arm, result = await service.engine.submit(kind.model_validate_json(await request.body()))
-    request.scope["arm"] = arm
+    return Response(await _ask(service_of(request), kind, await request.body(), request.scope), media_type=_JSON)
+
+
+def with_shortcut(app: ASGIApp, service: Service) -> ASGIApp:
+    """Middleware that answers the busy routes itself, since FastAPI's dispatch costs as much as a small search."""
+
+    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
+        busy = _BUSY.get(scope.get("path", "")) if scope.get("method") == "POST" else None
+        if busy is None:
+            return await app(scope, receive, send)
+        scope["route_path"] = scope["path"]
+        body = await _ask(service, busy, await Request(scope, receive).body(), scope)
+        headers = [(b"content-type", _JSON.encode()), (b"content-length", b"%d" % len(body))]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        return await send({"type": "http.response.body", "body": body})
+
+    return dispatch
+
+
+async def _ask(service: Service, kind: type[requests.Request], body: bytes, scope: Scope) -> bytes:
+    scope["arm"], result = await service.engine.submit(kind.model_validate_json(body))
     if isinstance(result, Exception):
         raise result
-    result["request_id"] = request.scope["request_id"]
+    result["request_id"] = scope["request_id"]
     if kind is requests.Recommend:
-        service.metrics.recommended(arm, [ad["ctr"] for ad in result["ads"]])
+        service.metrics.recommended(scope["arm"], [ad["ctr"] for ad in result["ads"]])
     try:
-        return Response(orjson.dumps(result), media_type="application/json")
+        return orjson.dumps(result)
     except orjson.JSONEncodeError:  # an ad's field holds an integer past 64 bits
-        return reply(result)
+        return to_json(result)

@@ -1,5 +1,6 @@
 """From ranked candidates to the ads shown: value, the floor, and the cap on each advertiser."""
 
+import functools
 from collections import Counter
 from dataclasses import dataclass
 
@@ -18,17 +19,21 @@ class Ranked:
     ctr: np.ndarray
     bids: np.ndarray
 
-    @property
+    @functools.cached_property
     def values(self) -> np.ndarray:
         return self.bids * self.ctr
 
-    def by_value(self) -> np.ndarray:
-        return np.argsort(-self.values, kind="stable")
+    def by_value(self, first: int | None = None) -> np.ndarray:
+        """Positions by falling value: all of them, or at least the `first`."""
+        if first is None or first >= len(self.values):
+            return np.argsort(-self.values, kind="stable")
+        best = (self.values >= np.partition(self.values, -first)[-first]).nonzero()[0]
+        return best[(-self.values[best]).argsort(kind="stable")]
 
 
 def choose(view: View, ranked: Ranked, request: Recommend) -> np.ndarray:
     """The positions of the candidates to show, best first. Ads with no advertiser are under no cap."""
-    order = ranked.by_value()
+    order = ranked.by_value(request.k if request.per_advertiser is None else None)
     if request.min_value is not None:
         order = order[ranked.values[order] >= request.min_value]
     if request.per_advertiser is None:

@@ -116,7 +116,7 @@ class _Batch:
             elif isinstance(request, Recommend) and ranked:
                 body = {"calibrated": self._calibrated(number), "ads": _recommended(view, ranked, request)}
             else:
-                listed = zip(view.column("id", places), scores.tolist(), strict=True)
+                listed = zip(view.ids(places), scores.tolist(), strict=True)
                 body = {"ads": _with_fields(view, request, places, [{"id": i, "score": s} for i, s in listed])}
             self._finish(number, {"plan": plans[query], **body})
         self._tally.lap("respond")
@@ -186,7 +186,7 @@ def _recommended(view: View, ranked: Ranked, request: Recommend) -> list[Answer]
     numbers = (array[chosen].tolist() for array in (ranked.values, ranked.ctr, ranked.bids, ranked.scores))
     ads = [
         {"id": ad_id, "value": value, "ctr": ctr, "bid": bid, "score": score}
-        for ad_id, value, ctr, bid, score in zip(view.column("id", places), *numbers, strict=True)
+        for ad_id, value, ctr, bid, score in zip(view.ids(places), *numbers, strict=True)
     ]
     return _with_fields(view, request, places, ads)
 

@@ -65,6 +65,14 @@ class View:
                 gathered = own
         return gathered[0], gathered[1]
 
+    def ids(self, places: np.ndarray) -> list[str]:
+        if len(self.segments) == 1:
+            return self.overlay.base.roster.ids.take(places)
+        ids = np.empty(len(places), object)
+        for roster, positions, rows in self._holders(places):
+            ids[positions] = roster.ids.take(rows)
+        return ids.tolist()
+
     def column(self, name: str, places: np.ndarray) -> list[Any]:
         """A stored column of these ads as they are now."""
         holders = self._holders(places)

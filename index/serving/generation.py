@@ -123,6 +123,8 @@ class Generation:
         names, weights = list(features), np.fromiter(features.values(), np.float32, len(features))
         columns = self.features.find(names)
         known = columns >= 0
+        if known.all():
+            return Query(vector, columns, weights, {}, request.bid_weight)
         unknown = {names[place]: features[names[place]] for place in np.flatnonzero(~known).tolist()}
         return Query(vector, columns[known], weights[known], unknown, request.bid_weight)
 

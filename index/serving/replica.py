@@ -100,10 +100,12 @@ class Replica:
             self.workspace.lifecycle.activate_build(generation, began, scheduled=scheduled)
             self._activate(loaded)
 
-    def roll_back(self) -> str:
+    def roll_back(self, expected: str | None = None) -> str:
         with self._swapping:
             state = self.workspace.lifecycle.state()
-            loaded = self._load(rollback_target(self.workspace, state))
+            if expected not in (None, target := rollback_target(self.workspace, state)):
+                raise ConflictError(f"a rollback now leads to {target}, and not to {expected:.60}")
+            loaded = self._load(target)
             self.workspace.lifecycle.roll_back(loaded.id, state)
             self._publish(Arms(loaded))
             return loaded.id

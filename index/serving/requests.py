@@ -84,7 +84,13 @@ class Request(Body):
     canary: bool | None = Field(default=None, description="Picks the arm outright.")
 
 
+def _example(**body: Any) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": [{"user": {"user_id": "u5", "country": "DE"}, **body}]})
+
+
 class Retrieve(Request):
+    model_config = _example(k=5)
+
     vector: list[Number] | None = Field(default=None, min_length=1, max_length=MAX_DIM)
     features: dict[str, Number] | None = Field(default=None, max_length=MAX_FEATURES, description="Name to weight.")
     k: int = Field(default=100, ge=1, le=MAX_K)
@@ -115,6 +121,8 @@ class Recommend(Retrieve):
 
 
 class Explain(Recommend):
+    model_config = _example(ad="a17")
+
     ad: Id
     k: int = Field(default=100, ge=1, le=MAX_K, description="That of the route explained, by default.")
     route: Literal["retrieve", "recommend"] | None = Field(
@@ -135,6 +143,8 @@ class Explain(Recommend):
 
 
 class Score(Request):
+    model_config = _example(ads=["a17"])
+
     ads: list[Id] | None = Field(default=None, max_length=MAX_K)
     rows: list[Row] | None = Field(default=None, max_length=MAX_K, description="Raw fields, laid over those of `user`.")
     ranker: str | None = None

@@ -84,6 +84,8 @@ class Roster:
         return ad._replace(status="active" if self._active[row] else "paused", bid=float(self._bids[row]))
 
     def paced_bids(self, rows: np.ndarray | slice) -> np.ndarray:
+        if not len(self._campaigns):
+            return self._bids[rows]
         return self._bids[rows] * self._multipliers[self._campaign_of[rows]]
 
     def boost(self) -> torch.Tensor:
@@ -103,8 +105,7 @@ class Roster:
             own = mask[query : query + 1]
             if audience.filter:
                 own &= self.values.mask(audience.filter, self._bids_on_device)
-            rows = self.ids.find(audience.exclude)
-            if len(rows := np.unique(rows[rows >= 0])):
+            if audience.exclude and len(rows := np.setdiff1d(self.ids.find(audience.exclude), -1)):
                 own.copy_(with_bits(own, self._send(rows), own.new_zeros((1, len(rows)))))
         return mask
 

@@ -1,19 +1,22 @@
+import numpy as np
 import pyarrow as pa
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from index import names
 from index.names import Names
 
-TEXTS = st.text("a7é0\0", max_size=4)
 
-
-@given(st.lists(TEXTS, unique=True), st.lists(TEXTS), st.sampled_from([-1, 4096]))
-def test_find_equals_a_dict(known, wanted, small):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(names, "_SMALL", small)
-        table = Names(pa.array(["cut off", *known]).slice(1))
+@given(
+    st.sampled_from(["a7é0", "a\0"]).flatmap(
+        lambda letters: st.lists(st.lists(st.text(letters, max_size=3)), min_size=2, max_size=2)
+    )
+)
+def test_names_behave_as_a_list_does(lists):
+    known, wanted = list(dict.fromkeys(lists[0])), lists[1]
+    table = Names(pa.array(["cut off", *known]).slice(1))
     expected = [known.index(text) if text in known else -1 for text in wanted]
     assert table.find(wanted).tolist() == expected
     assert table.find(pa.chunked_array([wanted[:1], wanted[1:]], pa.string())).tolist() == expected
+    assert table.take(np.array([place for place in expected if place >= 0])) == [
+        text for text in wanted if text in known
+    ]
