@@ -1,0 +1,30 @@
+"""Generated requests, well formed or not, get no 500 and no answer outside the OpenAPI document."""
+
+import subprocess
+import sys
+
+import pytest
+
+from scheduler import manager
+from scheduler.builder import Outcome
+from tests.app.servers import TOKEN
+
+CHECKS = "status_code_conformance,content_type_conformance,response_schema_conformance,not_a_server_error"
+
+
+def test_schemathesis_finds_no_fault(market, monkeypatch, tmp_path):
+    pytest.importorskip("schemathesis")
+    monkeypatch.setattr(manager, "build_apart", lambda *_: Outcome(state="failed", error="no builds in this test"))
+    options = ["--checks", CHECKS, "--seed", "0", "--max-examples", "15", "--phases", "examples,coverage,fuzzing"]
+    options += [
+        "--header",
+        f"Authorization: Bearer {TOKEN}",
+        "--suppress-health-check",
+        "all",
+        "--request-timeout",
+        "60",
+    ]
+    command = [sys.executable, "-m", "schemathesis.cli", "run", str(market.base_url.join("/openapi.json")), *options]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stdout[-8000:] + result.stderr
+    assert "Tested: 2" in result.stdout or "Tested: 3" in result.stdout, result.stdout
