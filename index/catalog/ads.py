@@ -101,7 +101,15 @@ class AdWriter:
 
 
 def get_ad(connection: sa.Connection, ad_id: str) -> Ad | None:
-    row = select_by_id(connection, tables.ads, [ad_id]).get(ad_id)
+    return _present(select_by_id(connection, tables.ads, [ad_id]).get(ad_id))
+
+
+def look_up_ad(database: Database, ad_id: str) -> Ad | None:
+    """For the thread that answers requests: it fails rather than wait for a database that is down."""
+    return _present(database.look_up(tables.ads, [ad_id]).get(ad_id))
+
+
+def _present(row: Sequence[Any] | None) -> Ad | None:
     return Ad._make(row[:_WIDTH]) if row and row[1] != DELETED else None
 
 

@@ -1,7 +1,7 @@
 """Users' profiles and histories. They live here alone, so that one delete erases them."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import sqlalchemy as sa
@@ -25,8 +25,12 @@ class _Row(NamedTuple):
 
 
 def get_users(connection: sa.Connection, ids: Iterable[str]) -> dict[str, User]:
-    rows = select_by_id(connection, tables.users, ids).values()
-    return {row[0]: _user(row) for row in rows if row[1] is not None or row[2] is not None}
+    return _known(select_by_id(connection, tables.users, ids))
+
+
+def look_up_users(database: Database, ids: Collection[str]) -> dict[str, User]:
+    """For the thread that answers requests: it fails rather than wait for a database that is down."""
+    return _known(database.look_up(tables.users, ids))
 
 
 def put_user(connection: sa.Connection, user_id: str, user: User) -> None:
@@ -97,6 +101,10 @@ def _splice(stored: History, source: History, length: int) -> History:
         *(entry for entry in timed if entry[1] > last),
     ][-length:]
     return [ad for ad, _ in entries], [time for _, time in entries]
+
+
+def _known(rows: Mapping[str, Sequence[Any]]) -> dict[str, User]:
+    return {key: _user(row) for key, row in rows.items() if row[1] is not None or row[2] is not None}
 
 
 def _user(row: Sequence[Any]) -> User:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from index.catalog.ads import get_ad
+from index.catalog.ads import look_up_ad
 from index.search import Plan
 from index.serving.auction import Ranked, choose
 from index.serving.candidates import Found, View
@@ -22,6 +22,9 @@ from towers.errors import InputError
 from towers.schema import User
 
 Answer = dict[str, Any]
+_PARTIAL = (
+    "the stored user cannot be read now, so only what was sent is used, and ads that may exclude them are left out"
+)
 
 
 @dataclass
@@ -59,6 +62,7 @@ class _Batch:
         self._results: dict[int, Answer | InputError] = {}
         self._users: dict[int, User] = {}
         self._rankers: dict[int, str] = {}
+        self._partial: set[int] = set()  # the requests whose stored user could not be read
 
     def run(self) -> list[Answer | InputError]:
         self._admit()
@@ -88,6 +92,8 @@ class _Batch:
             except InputError as error:
                 self._results[number] = error.with_traceback(None)  # a traceback would keep the generation alive
         stored = stored_users(generation.database, list(ids.values()))
+        if stored is None:
+            stored, self._partial = {}, {number for number, key in ids.items() if key is not None}
         for number, key in ids.items():
             try:
                 self._users[number] = resolve_user(self._requests[number], stored.get(key or ""), generation.schema)
@@ -97,7 +103,9 @@ class _Batch:
     def _retrieve(self, view: View, group: dict[int, Retrieve], k: int, plan: Plan) -> None:
         users = [self._users[number] for number in group]
         queries = self._generation.queries(list(group.values()), users)
-        audiences = [Audience(u.fields, r.filter, r.exclude or ()) for u, r in zip(users, group.values(), strict=True)]
+        audiences = [
+            Audience(self._users[n].fields, r.filter, r.exclude or (), n in self._partial) for n, r in group.items()
+        ]
         self._tally.lap("encode")
         found = view.search(queries, audiences, k, plan)
         self._tally.lap("search")
@@ -160,8 +168,7 @@ class _Batch:
         for position in np.setdiff1d(np.arange(len(places)), in_base).tolist():
             ad = view.overlay.changed(request.ads[position])
             if request.ads[position] in view.overlay.waiting:
-                with generation.database.read() as connection:
-                    ad = get_ad(connection, request.ads[position])
+                ad = look_up_ad(generation.database, request.ads[position])
             if ad:
                 changed[position] = ad
         if changed:
@@ -177,6 +184,8 @@ class _Batch:
         body = {"generation": generation.id, "model": generation.manifest.recipe.model, **body}
         if sent and (unused := generation.unused(sent.fields)):
             body["warnings"] = [f"user.{name} was ignored: no model or rule uses it" for name in unused]
+        if number in self._partial:
+            body["warnings"] = [*body.get("warnings", ()), _PARTIAL]
         self._results[number] = body
 
 

@@ -1,5 +1,6 @@
 """Why an ad was, or was not, returned for a request."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from index.serving.auction import Ranked, choose
 from index.serving.candidates import View
 from index.serving.generation import Generation
 from index.serving.requests import Explain
-from index.serving.roster import Audience
+from index.serving.roster import NEGATION, Audience
 from index.serving.segment import Query, Segment
 
 Reason = tuple[str, str]
@@ -36,6 +37,10 @@ def explain(
             return _answer(False, [("awaiting_rebuild", "the overlay cannot take this ad; the next rebuild brings it")])
         return _answer(False, [("not_found", f"the catalogue has no ad {request.ad!r}")])
     obstacles = list(_obstacles(current[0].stored(current[1]), view, audience))
+    if current[0].lacks_fields(audience) and re.search(NEGATION, current[0].stored(current[1]).targeting or ""):
+        obstacles.append(
+            ("profile_unavailable", "its targeting has a negation, and the stored user cannot be read now")
+        )
     segment, row = view.overlay.searched(request.ad)
     place = view.starts[view.segments.index(segment)] + row
     scores, eligible = _all_scores(view, query, audience)

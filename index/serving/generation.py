@@ -44,6 +44,8 @@ class Generation:
             self.maker = SegmentMaker(self.embedder, self.features, plain, self.schema.ad_id, self.device)
             base = load_segment(folder, list(recipe.rankers), self.device)
             base.roster.refresh(time.time())
+            if self.database.remote:
+                _ = base.roster.positive_rules  # now, and not in the first batch of an outage
         self.overlay = Overlay(base, self.manifest.position, self.maker, self.database, workspace.config.overlay.cap)
         self.overlay.catch_up()
         model_fields = self.embedder.model.user_fields if self.embedder.model else ()

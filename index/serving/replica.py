@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import torch
 
-from index.errors import ConflictError, DamagedError, NotFoundError, RejectedError
+from index.errors import ConflictError, DamagedError, NotFoundError, RejectedError, UnavailableError
 from index.lifecycle import Canary, State
 from index.rebuild import failed_gates
 from index.serving.batch import answer_batch
@@ -54,6 +54,8 @@ class Replica:
             threading.Lock()
         )  # no change is acknowledged between a generation's last replay and its debut
         self._failed: dict[str, float] = {}
+        self.loading: str | None = None
+        self._stuck_since: float | None = None  # since when an outage has kept it from following
         self.arms = Arms(self._load_first())
         self._current_at = time.monotonic()
         self.follow()
@@ -68,7 +70,7 @@ class Replica:
 
     def staleness(self) -> float:
         """Seconds since the moment up to which every change is known to be applied."""
-        return time.monotonic() - self._current_at
+        return time.monotonic() - min(self._current_at, self._stuck_since or self._current_at)
 
     def compact(self) -> None:
         for generation in self.generations():
@@ -80,9 +82,15 @@ class Replica:
     def follow(self) -> None:
         """Serve what the workspace says, which another process may have changed. On failure the old one serves on."""
         with self._swapping:
-            state = self.workspace.lifecycle.state()
-            active = self._try_load(state.active) or self.arms.active
-            canary = self._try_load(state.canary.generation) if state.canary else None
+            started = time.monotonic()
+            try:
+                state = self.workspace.lifecycle.state()
+                active = self._try_load(state.active) or self.arms.active
+                canary = self._try_load(state.canary.generation) if state.canary else None
+            except UnavailableError:
+                self._stuck_since = self._stuck_since or started
+                raise
+            self._stuck_since = None
             arms = Arms(active, canary, state.canary.share if state.canary and canary else 0.0)
             if arms != self.arms:
                 self._publish(arms)
@@ -133,6 +141,7 @@ class Replica:
         return next((held for held in self.generations() if held.id == generation), None) or self._load_anew(generation)
 
     def _load_anew(self, generation: str) -> Generation:
+        self.loading = generation
         try:
             return self._warmed(Generation(self.workspace, self.workspace.generations.lease(generation), self._rankers))
         except (InputError, OSError, MemoryError, torch.OutOfMemoryError) as error:
@@ -140,6 +149,8 @@ class Replica:
             if isinstance(error, ConflictError | NotFoundError):
                 raise
             raise ConflictError(f"generation {generation} cannot be loaded: {error}") from error
+        finally:
+            self.loading = None
 
     def _warmed(self, generation: Generation) -> Generation:
         with loading(self.device):

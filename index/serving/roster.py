@@ -1,5 +1,6 @@
 """Which of a fixed set of ads may be shown, to whom, and at what bid."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from index.catalog.ads import Campaign
 from index.names import Names
 from index.rules import AdValues, Targeting
 
+NEGATION = r'"not"\s*:|"exists"\s*:\s*false'  # without one, no further field can make a passing rule fail
 _LEAST_BID = 1e-9  # keeps the logarithm of a bid of 0 finite
 
 
@@ -23,6 +25,7 @@ class Audience(NamedTuple):
     user: Mapping[str, Any]
     filter: Mapping[str, Any] | None
     exclude: Sequence[str]
+    partial: bool = False  # the stored profile could not be read, so a field that `user` lacks may have any value
 
 
 class Roster:
@@ -98,16 +101,29 @@ class Roster:
         """The eligible rows: one mask for each audience, or one for all."""
         self.refresh(now)
         mask = self.targeting.mask([audience.user for audience in audiences], self._mask)
-        if not any(audience.filter or audience.exclude for audience in audiences):
+        if not any(audience.filter or audience.exclude or audience.partial for audience in audiences):
             return mask
         mask = mask.expand(len(audiences), -1).clone()
         for query, audience in enumerate(audiences):
             own = mask[query : query + 1]
+            if self.lacks_fields(audience):
+                own &= self.positive_rules
             if audience.filter:
                 own &= self.values.mask(audience.filter, self._bids_on_device)
             if audience.exclude and len(rows := np.setdiff1d(self.ids.find(audience.exclude), -1)):
                 own.copy_(with_bits(own, self._send(rows), own.new_zeros((1, len(rows)))))
         return mask
+
+    def lacks_fields(self, audience: Audience) -> bool:
+        """Whether some rule here may test a value that the user has and that is not known."""
+        return audience.partial and not self.targeting.fields <= audience.user.keys()
+
+    @functools.cached_property
+    def positive_rules(self) -> torch.Tensor:
+        """The mask of the rows whose rule has no negation."""
+        positive = np.zeros(len(self._live), bool)
+        positive[: len(self)] = ~pc.match_substring_regex(self.ads["targeting"], NEGATION).fill_null(False).to_numpy()
+        return self._send(pack(positive))[None]
 
     def refresh(self, now: float) -> None:
         """Bring the device up to date with the changes, and with the flight dates that the clock has crossed."""

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from index.ads import check_id, check_time
 from index.catalog.database import Database
-from index.catalog.users import get_users
+from index.catalog.users import look_up_users
+from index.errors import UnavailableError
 from index.serving.requests import Request, SentUser
 from towers.schema import Schema, User
 
@@ -16,13 +17,15 @@ def user_id(request: Request, schema: Schema) -> str | None:
     return None if value in (None, "") else check_id(value, f"user.{schema.user_id}")
 
 
-def stored_users(database: Database, ids: Sequence[str | None]) -> dict[str, User]:
-    """Read for each batch and never cached, so an erased user is gone from the next request."""
+def stored_users(database: Database, ids: Sequence[str | None]) -> dict[str, User] | None:
+    """Read for each batch and never cached, so an erased user is gone from the next request. None if it cannot be."""
     wanted = {key for key in ids if key is not None}
     if not wanted:
         return {}
-    with database.read() as connection:
-        return get_users(connection, wanted)
+    try:
+        return look_up_users(database, wanted)
+    except UnavailableError:
+        return None
 
 
 def resolve_user(request: Request, stored: User | None, schema: Schema) -> User:

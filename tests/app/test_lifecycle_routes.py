@@ -52,6 +52,7 @@ def scheduled(client, state):
 
     run = wait_until(finished, 60)
     ok(client.put("/admin/schedule", json={"paused": True}))
+    wait_until(lambda: all(later["finished_at"] for later in ok(client.get("/admin/rebuilds"))["rebuilds"]), 60)
     return run
 
 
