@@ -6,7 +6,9 @@ import sys
 BENCHMARKS = {
     "ctr": "the DPIFrame executor beside eager PyTorch and torch.compile",
     "retrieval": "HitMatch and both plans beside cuSPARSE, PyTorch, Faiss and SciPy",
-    "quality": "the trained models beside popularity, EASE and logistic regression",
+    "quality": "the trained models beside popularity, EASE and each user's most-clicked list",
+    "quality_rankers": "the four rankers beside logistic regression",
+    "targeting": "search with a rule on every ad, beside the same search with none",
     "service": "the whole service over HTTP, beside an empty route and a plain peer",
     "fleet": "how fast pauses and swaps reach three replicas on PostgreSQL and S3",
 }
@@ -15,7 +17,7 @@ HEADLINE = ("retrieval", "ctr")
 
 def main(arguments: list[str]) -> None:
     if arguments and arguments[0] not in BENCHMARKS:
-        listing = "\n".join(f"  {name:<10} {about}" for name, about in BENCHMARKS.items())
+        listing = "\n".join(f"  {name:<16} {about}" for name, about in BENCHMARKS.items())
         print(f"usage: python -m benchmarks [NAME [--help] [OPTIONS]]\n\n{listing}")
         sys.exit(0 if arguments[0] in ("-h", "--help") else 2)
     for name in arguments[:1] or HEADLINE:
