@@ -50,6 +50,8 @@ def train(
         if unknown := set(names(ad_columns)) - set(ranker.input_names):
             raise InputError(f"--ad-columns: the ranker has no field {min(unknown)!r}")
         job.workspace.models.save({name: ranker.bind(names(ad_columns))})
+    for note in ranker.report["notes"]:
+        typer.echo(note, err=True)
     (print_json if as_json else print_figures)(ranker.report)
 
 

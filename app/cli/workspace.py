@@ -78,6 +78,7 @@ def train(
     span = check_time(since, "--since"), check_time(until, "--until", end_of_day=True)
     with job_in(folder, force=force, device=device) as job:
         report = job.train(*span)
+    typer.echo("These figures are from the validation split; `adframe evaluate` measures on unseen events.", err=True)
     (print_json if as_json else print_figures)(report)
 
 

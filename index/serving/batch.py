@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from index.catalog.ads import look_up_ad
+from index.rules.fields import tested_fields
 from index.search import Plan
 from index.serving.auction import Ranked, choose
 from index.serving.candidates import Found, View
@@ -184,9 +185,18 @@ class _Batch:
         body = {"generation": generation.id, "model": generation.manifest.recipe.model, **body}
         if sent and (unused := generation.unused(sent.fields)):
             body["warnings"] = [f"user.{name} was ignored: no model or rule uses it" for name in unused]
+        for name in _absent_fields(generation, getattr(self._requests[number], "filter", None)):
+            body.setdefault("warnings", []).append(f"filter tests the field {name}, which no ad has")
         if number in self._partial:
             body["warnings"] = [*body.get("warnings", ()), _PARTIAL]
         self._results[number] = body
+
+
+def _absent_fields(generation: Generation, rule: dict[str, Any] | None) -> list[str]:
+    if not rule:
+        return []
+    names = set(tested_fields(rule)) - {"id", "advertiser", "campaign", "bid"}
+    return sorted(names.difference(*(roster.values.fields for roster in generation.overlay.rosters)))
 
 
 def _recommended(view: View, ranked: Ranked, request: Recommend) -> list[Answer]:

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from index.ads import Change, check_ad, show
+from index.rules.fields import tested_fields
 from towers.errors import InputError
 from towers.schema import AD_ATTRIBUTES, Field, Schema
 from towers.tables import find_column
@@ -23,8 +24,16 @@ def read_ads(
 ) -> Iterator[Change]:
     """Check each `(place, row)`, and add its id to `seen`."""
     reader = _Reader(schema)
+    user_fields = [field.name for field in schema.with_role("user", "context", "rules_only")]
+    tested: set[str] = set()
     for place, row in rows:
-        change = check_ad(reader.record(row, place), place)
+        change = check_ad(record := reader.record(row, place), place)
+        for name in set(tested_fields(record.get("targeting") or {})) - tested:
+            tested.add(name)
+            if (like := find_column(user_fields, name)) not in (None, name):
+                warn(
+                    f"{place}: the targeting tests {name!r}, but the users' field is {like!r}; names must match exactly"
+                )
         if change["id"] in seen:
             raise InputError(f"{place}: ad {change['id']!r} appears a second time; an id may have only one row")
         seen.add(change["id"])

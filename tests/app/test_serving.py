@@ -165,6 +165,9 @@ def test_warnings_and_schema(market):
     assert "warnings" not in ok(market.post("/v1/retrieve", json={"user": {**USER, "user_id": 3, "time": 1e9}}))
     (warning,) = ok(market.post("/v1/retrieve", json={"user": {"contry": "DE"}}))["warnings"]
     assert "contry" in warning
+    rule = {"all": [{"field": "price", "gt": 0}, {"not": {"field": "Brand", "in": ["b1"]}}]}
+    (warning,) = ok(market.post("/v1/retrieve", json={"filter": rule}))["warnings"]
+    assert "Brand" in warning
     ok(market.put("/admin/ads/x", json={"targeting": {"field": "contry", "exists": True}}))
     assert "warnings" not in ok(market.post("/v1/retrieve", json={"user": {"contry": "DE"}}))
     used = {field.name: field.used_by for field in answers.Fields(**ok(market.get("/v1/schema"))).fields}

@@ -161,3 +161,14 @@ def test_a_wrong_supplied_file_is_named(tmp_path, name, spoil, words):
     spoil(files[name])
     with pytest.raises(InputError, match=words):
         create(tmp_path / "new", **files)
+
+
+def test_a_rule_on_a_respelt_field_draws_a_warning(tmp_path):
+    (tmp_path / "users.csv").write_text("user_id,age\nu1,20\nu2,31\n")
+    rules = [{"field": "age", "gte": 18}, {"not": {"field": "AGE", "lt": 18}}, {"field": "os", "exists": True}]
+    ads = write_lines(tmp_path / "ads.jsonl", [{"id": n, "targeting": rule} for n, rule in enumerate(rules)])
+    warnings = []
+    create(tmp_path, warnings.append, ads=ads, users=tmp_path / "users.csv")
+    (warning,) = (warning for warning in warnings if "targeting" in warning)
+    assert "line 2" in warning
+    assert "'AGE'" in warning
