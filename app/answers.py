@@ -180,6 +180,34 @@ class Generations(BaseModel):
     generations: list[GenerationEntry]
 
 
+class Replica(BaseModel):
+    """A process as it last reported. A builder serves nothing, so it has no generation, position or staleness."""
+
+    id: str
+    host: str
+    pid: int
+    role: Literal["replica", "builder"]
+    version: str
+    device: str
+    alive: bool  # false once it has missed several reports
+    seen_seconds_ago: float
+    ready: bool
+    builds: bool  # it holds the lease, and so runs the schedule and the rebuilds
+    generation: str | None
+    canary: str | None
+    loading: str | None
+    position: int | None
+    staleness_seconds: float | None
+
+
+class Replicas(BaseModel):
+    """`active` is the generation that all should serve, and `position` the catalogue's latest change."""
+
+    active: str | None
+    position: int
+    replicas: list[Replica]
+
+
 class Activated(BaseModel):
     active: str
     generation: str

@@ -190,12 +190,12 @@ class Client:
         """Newest first."""
         return self._call(answers.Rebuilds, "GET", f"/admin/rebuilds?limit={limit}")
 
+    def replicas(self) -> answers.Replicas:
+        """Every process on the catalogue, with what it serves."""
+        return self._call(answers.Replicas, "GET", "/admin/replicas")
+
     def generations(self) -> answers.Generations:
         return self._call(answers.Generations, "GET", "/admin/generations")
-
-    def replicas(self) -> dict[str, Any]:
-        """Every process on this catalogue, with what it serves."""
-        return self._send("GET", "/admin/replicas").json()
 
     def swap(self, generation: str, *, force: bool = False) -> answers.Activated:
         """Returns once it serves, however long it takes to load. `force` takes one that failed its gates."""

@@ -1,25 +1,18 @@
 """A workspace's generations and replicas, as the admin routes and the commands show them."""
 
-from pydantic import BaseModel, Field
-
 from app import answers
 from index.ads import iso_time
 from index.lifecycle import read_state
-from index.presence import Member, members
+from index.presence import members
 from index.workspace import Workspace
 from towers.errors import InputError
 
 
-class Replicas(BaseModel):
-    active: str | None = Field(description="The generation that all should serve.")
-    position: int = Field(description="The catalogue's latest change.")
-    replicas: list[Member]
-
-
-def list_replicas(workspace: Workspace) -> Replicas:
+def list_replicas(workspace: Workspace) -> answers.Replicas:
     with workspace.database.read() as connection:
         active, found = read_state(connection).active, members(workspace.database, connection)
-    return Replicas(active=active, position=workspace.database.position(), replicas=found)
+    replicas = [answers.Replica(**dict(member)) for member in found]
+    return answers.Replicas(active=active, position=workspace.database.position(), replicas=replicas)
 
 
 def list_generations(workspace: Workspace) -> answers.Generations:

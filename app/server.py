@@ -18,9 +18,10 @@ from fastapi import FastAPI
 from app.http.application import create_application
 from app.logs import configure_logging
 from app.metrics import SHARED_FOLDER
-from app.service import Service, tune_interpreter
+from app.service import MakeReplica, Service, tune_interpreter
 from app.settings import Settings, load_settings, open_workspace, url_of
 from index.errors import UnavailableError
+from index.serving.replica import Replica
 from kernels.device import DeviceError, select_device
 from towers.errors import InputError
 
@@ -37,7 +38,12 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def serve(root: Path, flags: Mapping[str, Any], on_loaded: Callable[[str], None] = lambda url: None) -> None:
+def serve(
+    root: Path,
+    flags: Mapping[str, Any],
+    on_loaded: Callable[[str], None] = lambda url: None,
+    make_replica: MakeReplica = Replica,
+) -> None:
     """Serve until SIGTERM or SIGINT, and then answer the requests that have begun."""
     settings = load_settings(root, flags)
     select_device(settings.device)
@@ -48,7 +54,7 @@ def serve(root: Path, flags: Mapping[str, Any], on_loaded: Callable[[str], None]
         if settings.workers > 1:
             _supervise(root, flags, settings, listener)
             return
-        server = uvicorn.Server(uvicorn.Config(_application(root, settings), **_OPTIONS))
+        server = uvicorn.Server(uvicorn.Config(_application(root, settings, make_replica), **_OPTIONS))
         listener.listen(server.config.backlog)
         on_loaded(url)
         signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises the signal again once it has drained
@@ -70,8 +76,8 @@ def worker_application() -> FastAPI:
         sys.exit(1)
 
 
-def _application(root: Path, settings: Settings) -> FastAPI:
-    application = create_application(Service(root, settings))
+def _application(root: Path, settings: Settings, make_replica: MakeReplica = Replica) -> FastAPI:
+    application = create_application(Service(root, settings, make_replica))
     tune_interpreter()
     return application
 

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from app import __version__
 from app.engine import Engine
 from app.metrics import Metrics
@@ -17,24 +19,27 @@ from app.tokens import TOKEN_FILE as TOKEN_FILE
 from app.tokens import stored_token
 from index.errors import UnavailableError
 from index.presence import Presence, Report
+from index.serving.rankers import Precision
 from index.serving.replica import Replica
+from index.workspace import Workspace
 from kernels.device import describe_device, select_device
 from scheduler.manager import Manager
 from towers.errors import InputError
 
 log = logging.getLogger("adframe")
 _POLL_SECONDS = 0.1
+MakeReplica = Callable[[Workspace, torch.device, Precision], Replica]
 
 
 class Service:
     """Loading happens on construction, and the threads run inside a `with` block."""
 
-    def __init__(self, root: Path, settings: Settings) -> None:
+    def __init__(self, root: Path, settings: Settings, make_replica: MakeReplica = Replica) -> None:
         self.settings = settings
         device = select_device(settings.device)
         with contextlib.ExitStack() as on_failure:
             self.workspace = on_failure.enter_context(open_workspace(root, settings))
-            self.replica = Replica(self.workspace, device, settings.precision)
+            self.replica = make_replica(self.workspace, device, settings.precision)
             token = settings.admin_token
             self.admin_token = token.get_secret_value() if token else stored_token(self.workspace)
             self.metrics: Metrics = Metrics(self.replica, lambda: self.engine.depth())
@@ -86,7 +91,7 @@ class Service:
             builds=self.manager.leading,
             generation=arms.active.id,
             canary=arms.canary.id if arms.canary else None,
-            loading=getattr(self.replica, "loading", None),
+            loading=self.replica.loading,
             position=arms.active.overlay.position,
             staleness_seconds=round(self.replica.staleness(), 3),
         )

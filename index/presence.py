@@ -8,7 +8,7 @@ import uuid
 from typing import Literal
 
 import sqlalchemy as sa
-from pydantic import BaseModel, Field
+from pydantic import BaseModel
 
 from index.catalog.database import Database
 from index.catalog.tables import replicas
@@ -24,11 +24,11 @@ class Report(BaseModel):
     version: str
     device: str
     ready: bool
-    builds: bool = Field(description="Whether it holds the lease, and so runs the schedule and the rebuilds.")
+    builds: bool
     generation: str | None = None
     canary: str | None = None
-    loading: str | None = Field(default=None, description="The generation that it is fetching or warming.")
-    position: int | None = Field(default=None, description="The last change to the catalogue that it has applied.")
+    loading: str | None = None
+    position: int | None = None
     staleness_seconds: float | None = None
 
 
@@ -36,7 +36,7 @@ class Member(Report):
     id: str
     host: str
     pid: int
-    alive: bool = Field(default=True, description="False once it has missed several reports.")
+    alive: bool = True
     seen_seconds_ago: float = 0
 
 

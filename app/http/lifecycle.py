@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from app import answers
 from app.http.routing import Bytes, Here, documented, reply
-from app.listing import Replicas, list_generations, list_replicas
+from app.listing import list_generations, list_replicas
 from index.ads import iso_time, show
 from index.lifecycle import Canary
 from index.serving.requests import Body
@@ -79,7 +79,7 @@ def generations(service: Here) -> Response:
     return reply(list_generations(service.workspace).model_copy(update={"active": active}))
 
 
-@router.get("/replicas", **documented(Replicas))
+@router.get("/replicas", **documented(answers.Replicas))
 def replicas(service: Here) -> Response:
     """Every process on this catalogue, with what it serves, as it last reported."""
     return reply(list_replicas(service.workspace))

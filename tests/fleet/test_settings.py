@@ -7,9 +7,10 @@ import sys
 
 import pytest
 
+from app.client import Client
 from index.bucket import check_credentials
 from index.errors import UnavailableError
-from tests.app.servers import environment, ok, problem, serving
+from tests.app.servers import TOKEN, environment, ok, problem, serving
 from tests.workspaces import build, create, opened, wait_until, write_supplied
 from towers.errors import InputError
 
@@ -68,7 +69,8 @@ def test_one_machine_lists_its_processes_and_limits_its_history(tmp_path):
         assert {(one["generation"], one["alive"], one["ready"]) for one in listing["replicas"]} == {
             (listing["active"], True, True)
         }
-        assert len(ok(client.get("/admin/replicas"))["replicas"]) == 1
+        with Client(str(client.base_url), TOKEN, trust_env=False) as typed:
+            assert [one.pid for one in typed.replicas().replicas] == [os.getpid()]
         queued = [ok(client.post("/admin/rebuilds"), 202) for _ in range(3)]
         assert ok(client.get("/admin/rebuilds?limit=2"))["rebuilds"] == queued[:0:-1]
         problem(client.get("/admin/rebuilds?limit=0"), 422, "limit")
