@@ -128,11 +128,11 @@ class Pipeline:
     def scan(self, inputs: Inputs, slots: int) -> None:
         """Bound the marked rows' scores, and find each query's threshold."""
         vectors = self._vectors
-        scan = kernel(
-            "scan.cu", "scan", self._device, WIDTH=vectors.width, SETS=ceil_div(slots, 8), ALONE=int(slots == 1)
-        )
+        teams = ceil_div(slots, 16)
+        shape = {"WIDTH": vectors.width, "TEAMS": teams, "SETS": ceil_div(slots, 8 * teams), "ALONE": int(slots == 1)}
+        scan = kernel("scan.cu", "scan", self._device, **shape)
         rows = (vectors.codes, vectors.steps, self._hits, self._masks, self._wanted, self._words)
-        scan((self._scan_blocks,), (THREADS,), inputs.queries, inputs.codes, *rows, self._uppers, self._buckets)
+        scan((self._scan_blocks,), (THREADS, teams), inputs.queries, inputs.codes, *rows, self._uppers, self._buckets)
         buckets = (
             self._buckets,
             np.int32(self._buckets.shape[1]),

@@ -1,11 +1,12 @@
 // The 8-bit pass: a proven lower and upper bound on the score of every row that a query's mask lets through.
-// Compiled for a WIDTH (a multiple of 64) and for SETS of eight queries, which share one read of the vectors.
+// Compiled for a WIDTH (a multiple of 64), and for TEAMS of eight warps with SETS (1 or 2) of eight queries each. The
+// teams of a block go through the same rows, so the whole batch shares one read of the vectors.
 
 #include "batch.cuh"
 
 // Keeping the codes out of the first cache saves a lone query 2% on an H100, and costs a full batch 1%.
 __device__ inline int4 read_once(const int4* address) {
-    if (SETS > 1) return *address;
+    if (SETS * TEAMS > 1) return *address;
     int4 v;
     asm volatile("ld.global.nc.L1::no_allocate.L2::128B.v4.s32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
@@ -13,27 +14,28 @@ __device__ inline int4 read_once(const int4* address) {
     return v;
 }
 
-// sums += (8 queries x 16 columns) * (16 columns x 8 rows), on the tensor cores.
-__device__ inline void multiply(int& first_sum, int& second_sum, int query, int row) {
-    asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-        : "+r"(first_sum), "+r"(second_sum)
-        : "r"(query), "r"(row));
+// (16 queries x 32 columns) * (32 columns x 8 rows) on the tensor cores, added to two sums of each of two queries.
+__device__ inline void multiply(int* sums, int* other_sums, int2 query, int2 other_query, int2 row) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(other_sums[0]), "+r"(other_sums[1])
+        : "r"(query.x), "r"(other_query.x), "r"(query.y), "r"(other_query.y), "r"(row.x), "r"(row.y));
 }
 
-// A warp takes 32 rows, one word of the mask, at a time. Lane 4 * slot + part ends up with the sums of query `slot` of
-// each set for the eight rows from 8 * part. It writes the greatest of their upper bounds, and keeps for each of its
-// eight buckets the greatest lower bound that it has seen. The k-th greatest bucket is then a floor for the k-th score.
-extern "C" __global__ void __launch_bounds__(256, SETS > 2 ? 1 : 2)
+// A warp takes 32 rows, one word of the mask, at a time. A lane ends up with the sums of queries `slot` and `slot + 8`
+// for the eight rows from `8 * part`. It writes the greatest of their upper bounds, and keeps for each of its eight
+// buckets the greatest lower bound that it has seen. The k-th greatest bucket is then a floor for the k-th score.
+extern "C" __global__ void __launch_bounds__(256 * TEAMS, 2 / TEAMS)
 scan(const Query* __restrict__ queries, const int4* __restrict__ query_codes, const int4* __restrict__ codes,
      const uint4* __restrict__ steps, const int4* __restrict__ hits, const unsigned char* __restrict__ masks,
      const unsigned* __restrict__ wanted, int words, float* __restrict__ uppers, float4* __restrict__ buckets) {
-    const int lane = threadIdx.x % 32, slot = lane / 4, part = lane % 4;
+    const int lane = threadIdx.x % 32, slot = 8 * SETS * threadIdx.y + lane / 4, part = lane % 4;
     const int warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32, warps = gridDim.x * blockDim.x / 32;
     const float* boost = queries[0].boost;
     const long long groups = 4ll * words;
 
-    __shared__ float4 factors[8 * SETS];
-    if (threadIdx.x < 8 * SETS) {
+    __shared__ float4 factors[8 * SETS * TEAMS];
+    if (threadIdx.y == 0 && threadIdx.x < 8 * SETS * TEAMS) {
         const Query& query = queries[threadIdx.x];
         factors[threadIdx.x] = make_float4(query.code_step, query.slack, query.hit_unit, query.boost_weight);
     }
@@ -72,25 +74,21 @@ scan(const Query* __restrict__ queries, const int4* __restrict__ query_codes, co
             for (int set = 0; set < SETS; ++set)
                 if (early && active[set] && own) read_hits(set);
 
-            int sums[SETS][8] = {};
+            int sums[2][8] = {};
 #pragma unroll 2
             for (int column = part; column < WIDTH / 16; column += 4) {
                 int4 rows[4] = {};
 #pragma unroll
                 for (int i = 0; i < 4; ++i) {
-                    const int row = slot / 2 * 8 + 2 * i + slot % 2;
+                    const int row = lane / 8 * 8 + 2 * i + lane / 4 % 2;
                     if (anyone >> row & 1) rows[i] = read_once(codes + (32 * word + row) * (WIDTH / 16) + column);
                 }
+                const int4 a = query_codes[slot * (WIDTH / 16) + column];
+                const int4 b = SETS > 1 ? query_codes[(8 + slot) * (WIDTH / 16) + column] : int4{};
 #pragma unroll
-                for (int set = 0; set < SETS; ++set) {
-                    const int4 query = query_codes[(8 * set + slot) * (WIDTH / 16) + column];
-#pragma unroll
-                    for (int i = 0; i < 4; ++i) {
-                        multiply(sums[set][2 * i], sums[set][2 * i + 1], query.x, rows[i].x);
-                        multiply(sums[set][2 * i], sums[set][2 * i + 1], query.y, rows[i].y);
-                        multiply(sums[set][2 * i], sums[set][2 * i + 1], query.z, rows[i].z);
-                        multiply(sums[set][2 * i], sums[set][2 * i + 1], query.w, rows[i].w);
-                    }
+                for (int i = 0; i < 4; ++i) {
+                    multiply(sums[0] + 2 * i, sums[1] + 2 * i, {a.x, a.y}, {b.x, b.y}, {rows[i].x, rows[i].y});
+                    multiply(sums[0] + 2 * i, sums[1] + 2 * i, {a.z, a.w}, {b.z, b.w}, {rows[i].z, rows[i].w});
                 }
             }
 
