@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from app.settings import Limits
 from index.errors import UnavailableError
-from index.serving.batch import Answer, Tally, answer_batch
+from index.serving.batch import Answer, Tally
 from index.serving.generation import Generation
 from index.serving.replica import Replica
 from index.serving.requests import Request
@@ -63,7 +63,7 @@ class Engine:
             return "the worker thread has ended"
         if time.monotonic() - self._heartbeat > _STUCK_SECONDS:
             return f"the worker thread has been in one batch for over {_STUCK_SECONDS} s"
-        return self._device_fault
+        return self._device_fault or self._replica.fault()
 
     def submit(self, request: Request) -> asyncio.Future[Reply]:
         """Called on the event loop. A request that would wait too long is refused now, while that is cheap."""
@@ -115,7 +115,7 @@ class Engine:
         self, generation: Generation, requests: Sequence[Request], tally: Tally
     ) -> Sequence[Answer | Exception]:
         try:
-            return answer_batch(generation, requests, tally)
+            return self._replica.answer(generation, requests, tally)
         except Exception as error:
             self._check_device()
             if len(requests) > 1 and not self._device_fault:  # one by one, so that only the request at fault fails

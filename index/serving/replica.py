@@ -5,7 +5,7 @@ import threading
 import time
 import traceback
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from random import random
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ import torch
 from index.errors import ConflictError, DamagedError, NotFoundError, RejectedError, UnavailableError
 from index.lifecycle import Canary, State
 from index.rebuild import failed_gates
-from index.serving.batch import answer_batch
+from index.serving.batch import Answer, Tally, answer_batch
 from index.serving.generation import Generation
 from index.serving.rankers import Precision, RankerCache
 from index.serving.requests import Recommend, Request, Retrieve
@@ -59,6 +59,13 @@ class Replica:
         self.arms = Arms(self._load_first())
         self._current_at = time.monotonic()
         self.follow()
+
+    def answer(self, generation: Generation, requests: Sequence[Request], tally: Tally) -> list[Answer | InputError]:
+        return answer_batch(generation, requests, tally)
+
+    def fault(self) -> str | None:
+        """Why this replica can never answer again. Only a group of shards has such a state."""
+        return None
 
     def catch_up(self) -> None:
         """Apply the catalogue's changes. Once this returns, no request that starts can miss them."""
@@ -143,7 +150,7 @@ class Replica:
     def _load_anew(self, generation: str) -> Generation:
         self.loading = generation
         try:
-            return self._warmed(Generation(self.workspace, self.workspace.generations.lease(generation), self._rankers))
+            return self._open(generation)
         except (InputError, OSError, MemoryError, torch.OutOfMemoryError) as error:
             traceback.clear_frames(error.__traceback__)  # or what was loaded would wait for the garbage collector
             if isinstance(error, ConflictError | NotFoundError):
@@ -152,10 +159,8 @@ class Replica:
         finally:
             self.loading = None
 
-    def _warmed(self, generation: Generation) -> Generation:
-        with loading(self.device):
-            answer_batch(generation, list(_warm_up_requests(generation)))
-        return generation
+    def _open(self, generation: str) -> Generation:
+        return warmed(Generation(self.workspace, self.workspace.generations.lease(generation), self._rankers))
 
     def _try_load(self, generation: str | None) -> Generation | None:
         held = any(loaded.id == generation for loaded in self.generations())
@@ -184,6 +189,12 @@ class Replica:
                 self.workspace.lifecycle.fall_back(state.active, generation)
             return loaded
         raise DamagedError(f"{faults[0]}, and no earlier one can serve: run `adframe build`, then `adframe swap`")
+
+
+def warmed(generation: Generation) -> Generation:
+    with loading(generation.device):
+        answer_batch(generation, list(_warm_up_requests(generation)))
+    return generation
 
 
 def check_accepted(workspace: Workspace, generation: str, *, force: bool) -> None:
