@@ -12,6 +12,7 @@ from kernels.device import DeviceError, select_device
 PARTS = {
     "grid": (speed.grid, "the paper's 48 cases beside eager PyTorch"),
     "compiled": (speed.compiled, "eight of them beside torch.compile in a CUDA graph, or ONNX Runtime on a CPU"),
+    "forms": (speed.forms, "torch.compile with a table for each field, and with the one table that it is given (GPU)"),
     "shared": (speed.shared, "one user and 1,000 ads"),
     "batches": (speed.batches, "batches of 1 to 16,384"),
     "cost": (speed.cost, "time to compile with a cold cache, and device memory"),
@@ -19,7 +20,7 @@ PARTS = {
     "lookup": (ablations.lookup, "threads laid over the lookup's output, or over its input (GPU)"),
     "timeline": (ablations.timeline, "a picture of the streams (GPU)"),
 }
-_GPU_ONLY = ("parts", "lookup", "timeline")
+_GPU_ONLY = ("forms", "parts", "lookup", "timeline")
 
 
 def main(arguments: list[str]) -> None:
@@ -28,12 +29,14 @@ def main(arguments: list[str]) -> None:
         epilog="\n".join(f"  {name:<9} {about}" for name, (_, about) in PARTS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("parts", nargs="*", metavar="PART", default=["grid"], help="see below; grid by default")
+    parser.add_argument(
+        "forms", "parts", nargs="*", metavar="PART", default=["grid"], help="see below; grid by default"
+    )
     parser.add_argument("--device", default="auto")
     parser.add_argument(
         "--workers",
         type=int,
-        default=min(16, os.cpu_count() or 1),
+        default=min(4, os.cpu_count() or 1),
         help="processes that prepare a GPU's cases at once, before each is timed alone; 1 needs the least memory",
     )
     options = parser.parse_args(arguments)

@@ -61,7 +61,8 @@ def torch_compiled(model: nn.Module, example: Inputs, *, one_table: bool, half: 
     """`torch.compile` in a graph of our own, which has less overhead than its `reduce-overhead` mode."""
     twin = with_one_table(model) if one_table else copy.deepcopy(model)
     torch.compiler.reset()
-    return in_graph(torch.compile(twin.half() if half else twin, dynamic=False, fullgraph=True), example)
+    with warnings.catch_warnings(action="ignore"):  # that TF32 is off, as float32 accuracy needs
+        return in_graph(torch.compile(twin.half() if half else twin, dynamic=False, fullgraph=True), example)
 
 
 def onnx_runtime(model: nn.Module, example: Inputs) -> Call:

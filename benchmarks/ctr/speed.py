@@ -56,18 +56,34 @@ def _compiled_case(item: tuple[str, Case], device: torch.device) -> Measure:
     precision, case = item
     model, inputs = case.build(device), case.inputs(device)
     calls = {
-        name: peers.torch_compiled(model, inputs[0], one_table=name == "one table", half=precision == "half")
-        for name in ("table a field", "one table")
+        "torch.compile": peers.torch_compiled(model, inputs[0], one_table=True, half=precision == "half"),
+        "dpiframe": dpiframe.compile(model, inputs[0], precision),
     }
-    calls["dpiframe"] = dpiframe.compile(model, inputs[0], precision)
     errors = [checked_error(call(*inputs[1]), model(*inputs[1]), _LIMITS[precision]) for call in calls.values()]
 
     def measure() -> list[Row]:
         times = microseconds(calls, inputs, 300)
-        ratio = min(times["table a field"], times["one table"]) / times["dpiframe"]
-        return [{"case": str(case), **times, "x faster form": ratio, "its error": errors[1], "our error": errors[2]}]
+        ratio = times["torch.compile"] / times["dpiframe"]
+        return [{"case": str(case), **times, "x": ratio, "its error": errors[0], "our error": errors[1]}]
 
     return measure
+
+
+def forms(harness: Harness) -> None:
+    """On one case only, since `torch.compile` is slow to compile a table for each field."""
+    publish("ctr-forms", harness.run(_forms_case, list(_LIMITS)), harness.device)
+
+
+def _forms_case(precision: str, device: torch.device) -> Measure:
+    case = CORNERS[0]
+    model, inputs = case.build(device), case.inputs(device)
+    calls = {
+        name: peers.torch_compiled(model, inputs[0], one_table=name == "one table", half=precision == "half")
+        for name in ("table a field", "one table")
+    }
+    for call in calls.values():
+        checked_error(call(*inputs[1]), model(*inputs[1]), _LIMITS[precision])
+    return lambda: [{"case": f"{case} {precision}", **microseconds(calls, inputs, 300)}]
 
 
 def _onnx_case(case: Case, device: torch.device) -> Measure:

@@ -54,7 +54,7 @@ def _feed_float32(graph: Graph, products: list[Node], target: str) -> None:
             plain = Dense(dense.weight.T.contiguous().T, repeat=dense.repeat)
             _finish(node, _product(graph, node, plain, [source]))
         else:
-            node.operands, node.detail = [source.elements], replace(dense, weight=dense.weight.contiguous())
+            node.operands, node.detail = [source.elements], replace(dense, weight=dense.weight.contiguous().clone())
 
 
 def _feed_half(graph: Graph, products: list[Node], tiled: bool) -> None:
