@@ -38,14 +38,16 @@ def run_builder(root: Path, settings: Settings) -> None:
         manager = Manager(
             NoReplica(workspace, device), settings.schedule, rebuilds, lambda run: builds.labels(run.state).inc()
         )
-        presence, about = Presence(workspace.database), {"version": __version__, "device": describe_device(device)}
+        presence, name = Presence(workspace.database), describe_device(device)
         manager.start()
-        log.info("ready", extra={"role": "builder", "url": url_of(settings.host, server.server_port), **about})
+        log.info("ready", extra={"role": "builder", "url": url_of(settings.host, server.server_port), "device": name})
         try:
             while not stopping.wait(_POLL_SECONDS):
                 if dead := [thread.name for thread in manager.threads if not thread.is_alive()]:
                     raise UnavailableError(f"the thread {dead[0]} has ended")
-                presence.report(Report(role="builder", ready=True, builds=manager.leading, **about))
+                presence.report(
+                    Report(role="builder", version=__version__, device=name, ready=True, builds=manager.leading)
+                )
         finally:
             manager.stop()
             presence.leave()

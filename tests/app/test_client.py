@@ -49,7 +49,7 @@ def test_every_route_has_a_method_whose_answer_holds_all_that_was_sent(market, m
         best = whole(client.recommend(USER, k=2, fields=["brand"])).ads[0]
         assert whole(client.score(USER, ads=[best.id, "none"])).scores == [pytest.approx(best.ctr, abs=1e-5), None]
         assert whole(client.explain(best.id, USER, route="recommend")).rank == 1
-        assert client.replicas()["active"] == "g000001"
+        assert client.replicas().active == "g000001"
         assert 'route="/v1/explain"' in client.metrics()
 
         assert whole(client.put_ad("x", {"bid": 2, "campaign": "c", "fields": {"brand": "b1"}})).bid == 2
