@@ -1,6 +1,7 @@
 """The commands that serve."""
 
 import json
+import os
 import signal
 import sys
 import tempfile
@@ -23,10 +24,13 @@ def serve(
     workers: Annotated[int | None, typer.Option(min=1, help="Processes, each with its own copy; 1 by default.")] = None,
     device: Device = None,
 ) -> None:
-    """Serve the active generation, and run the schedule."""
-    from app import server
+    """Serve the active generation, and run the schedule. Under torchrun, each rank holds a slice of the ads."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["WORLD_SIZE"] != "1":
+        from app.shards import serve as run
+    else:
+        from app.server import serve as run  # type: ignore[assignment]
 
-    server.serve(folder, {"host": host, "port": port, "workers": workers, "device": device})
+    run(folder, {"host": host, "port": port, "workers": workers, "device": device})
 
 
 def demo(

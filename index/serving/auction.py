@@ -3,11 +3,16 @@
 import functools
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
-from index.serving.candidates import View
 from index.serving.requests import Recommend
+
+
+class Columns(Protocol):
+    def column(self, name: str, places: np.ndarray) -> list[Any]:
+        """A stored column of these ads."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +36,7 @@ class Ranked:
         return best[(-self.values[best]).argsort(kind="stable")]
 
 
-def choose(view: View, ranked: Ranked, request: Recommend) -> np.ndarray:
+def choose(view: Columns, ranked: Ranked, request: Recommend) -> np.ndarray:
     """The positions of the candidates to show, best first. Ads with no advertiser are under no cap."""
     order = ranked.by_value(request.k if request.per_advertiser is None else None)
     if request.min_value is not None:

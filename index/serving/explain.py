@@ -11,7 +11,7 @@ from pydantic_core import from_json
 from index.ads import Ad, iso_time
 from index.bits import read_bits
 from index.rules import failing_clause, passes
-from index.serving.auction import Ranked, choose
+from index.serving.auction import Columns, Ranked, choose
 from index.serving.candidates import View
 from index.serving.generation import Generation
 from index.serving.requests import Explain
@@ -43,34 +43,35 @@ def explain(
         )
     segment, row = view.overlay.searched(request.ad)
     place = view.starts[view.segments.index(segment)] + row
-    scores, eligible = _all_scores(view, query, audience)
+    scores, eligible = all_scores(view, query, audience)
     body: dict[str, Any] = {"score": float(scores[place]), "parts": _parts(generation, segment, row, query)}
     if obstacles:
         return _answer(False, obstacles, **body)
     ahead = (scores > scores[place]) | ((scores == scores[place]) & (torch.arange(len(scores)) < place))
-    rank = 1 + int((ahead & eligible).sum())
     position = next(iter(np.flatnonzero(places == place).tolist()), None)
+    return _answer(True, [], **body) | fate(view, request, position, int((ahead & eligible).sum()), ranked)
+
+
+def fate(view: Columns, request: Explain, position: int | None, ahead: int, ranked: Ranked | None) -> dict[str, Any]:
+    """What became of an eligible ad: it has a `position` among the candidates, or else is behind `ahead` others."""
     if position is None:
-        limit = "k" if ranked is None else "candidates"
+        rank, limit = ahead + 1, "k" if ranked is None else "candidates"
         reason = ("outranked", f"its score ranks {rank:,} among the eligible ads, and {limit} is {request.searched:,}")
         if rank <= request.searched:
             reason = ("missed", f"its score ranks {rank:,}, but the faiss plan did not propose it; exact finds it")
-        return _answer(True, [reason], rank=rank, **body)
+        return _verdict([reason], rank=rank)
     if ranked is None:
-        return _answer(True, [], rank=position + 1, **body)
-    return _answer(True, **_auction(view, request, ranked, position), retrieval_rank=position + 1, **body)
+        return _verdict([], rank=position + 1)
+    return _verdict(**_auction(view, request, ranked, position), retrieval_rank=position + 1)
 
 
 def _answer(eligible: bool, reasons: list[Reason], **details: Any) -> dict[str, Any]:
-    return {
-        "eligible": eligible,
-        "returned": not reasons,
-        "reasons": [{"code": code, "detail": detail} for code, detail in reasons],
-        "rank": None,
-        "score": None,
-        "parts": {},
-        **details,
-    }
+    return {"eligible": eligible, **_verdict(reasons), "rank": None, "score": None, "parts": {}, **details}
+
+
+def _verdict(reasons: list[Reason], **details: Any) -> dict[str, Any]:
+    listed = [{"code": code, "detail": detail} for code, detail in reasons]
+    return {"returned": not reasons, "reasons": listed, **details}
 
 
 def _obstacles(ad: Ad, view: View, audience: Audience) -> Iterator[Reason]:
@@ -93,7 +94,7 @@ def _obstacles(ad: Ad, view: View, audience: Audience) -> Iterator[Reason]:
         yield "excluded", "the request's exclude names it"
 
 
-def _all_scores(view: View, query: Query, audience: Audience) -> tuple[torch.Tensor, torch.Tensor]:
+def all_scores(view: View, query: Query, audience: Audience) -> tuple[torch.Tensor, torch.Tensor]:
     scores, eligible = [], []
     for segment in view.segments:
         mask = view.mask(segment, [audience])
@@ -107,7 +108,7 @@ def _parts(generation: Generation, segment: Segment, row: int, query: Query) -> 
     products = query.vector.astype(np.float64) * segment.index.vector(row)
     split = generation.embedder.model.tower_dim if generation.embedder.model else len(products)
     columns, weights, places = segment.features_of(query)
-    matched = segment.index.has_features(row, columns)
+    matched = segment.index.has_features(row, columns) & (weights != 0)
     names = [*generation.features.take(query.columns), *query.unknown]
     features = {names[place]: weight for place, weight in zip(places[matched], weights[matched].tolist(), strict=True)}
     parts = {"towers": float(products[:split].sum()), "ipnn": float(products[split:].sum())}
@@ -117,7 +118,7 @@ def _parts(generation: Generation, segment: Segment, row: int, query: Query) -> 
     return {**parts, "hitmatch": sum(features.values(), 0.0), "features": by_size}
 
 
-def _auction(view: View, request: Explain, ranked: Ranked, position: int) -> dict[str, Any]:
+def _auction(view: Columns, request: Explain, ranked: Ranked, position: int) -> dict[str, Any]:
     """The fate of a candidate. Its rank is its place in the answer, or else its place by value."""
     value, chosen = float(ranked.values[position]), choose(view, ranked, request).tolist()
     figures = {"value": value, "ctr": float(ranked.ctr[position]), "bid": float(ranked.bids[position])}

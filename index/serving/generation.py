@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,29 +13,28 @@ from index.errors import ConflictError, ModelMismatchError
 from index.generation.embedder import Embedder
 from index.generation.store import Lease
 from index.names import Names
-from index.serving.overlay import Overlay
+from index.serving.overlay import Overlay, Owns
 from index.serving.rankers import CompiledRanker, RankerCache
 from index.serving.requests import Request, Retrieve
-from index.serving.segment import Query, SegmentMaker, load_segment
+from index.serving.segment import Query, Segment, SegmentMaker, load_segment
 from index.workspace import Workspace
 from kernels.device import free_bytes, loading
 from towers.errors import InputError
 from towers.schema import User
 from towers.storage import read_arrow
 
-_RESIDENT = ("search/", "targeting/", "encoded/", "rankers/")  # the files that end up in the device's memory
+_RESIDENT = ("search", "targeting", "encoded")  # the folders that end up in the device's memory
 _HEADROOM = 1.5  # for copies made while loading, and scratch
 
 
 class Generation:
     """A reference to this object is the lease: its memory and its files are free once the last one is dropped."""
 
-    def __init__(self, workspace: Workspace, lease: Lease, rankers: RankerCache) -> None:
+    def __init__(self, workspace: Workspace, lease: Lease, rankers: RankerCache, owns: Owns | None = None) -> None:
         self._lease, self.manifest, self.database = lease, lease.manifest, workspace.database
         self.id, self.device = self.manifest.id, rankers.device
         folder, recipe = lease.folder, self.manifest.recipe
         self.schema = recipe.columns
-        self._check_memory()
         with loading(self.device):
             self.embedder = Embedder(folder, recipe, self.manifest.dim)
             own_features = read_arrow(folder / "own_features.arrow")["name"]
@@ -42,11 +42,12 @@ class Generation:
             self.rankers = {name: rankers.get(folder, recipe, name) for name in recipe.rankers}
             plain = {name: compiled.ranker for name, compiled in self.rankers.items()}
             self.maker = SegmentMaker(self.embedder, self.features, plain, self.schema.ad_id, self.device)
-            base = load_segment(folder, list(recipe.rankers), self.device)
+            base = self._load_base(folder)
             base.roster.refresh(time.time())
             if self.database.remote:
                 _ = base.roster.positive_rules  # now, and not in the first batch of an outage
-        self.overlay = Overlay(base, self.manifest.position, self.maker, self.database, workspace.config.overlay.cap)
+        cap = workspace.config.overlay.cap
+        self.overlay = Overlay(base, self.manifest.position, self.maker, self.database, cap, owns)
         self.overlay.catch_up()
         model_fields = self.embedder.model.user_fields if self.embedder.model else ()
         self._read_by_models = {field.name for field in model_fields}.union(*(r.input_names for r in plain.values()))
@@ -130,11 +131,12 @@ class Generation:
         unknown = {names[place]: features[names[place]] for place in np.flatnonzero(~known).tolist()}
         return Query(vector, columns[known], weights[known], unknown, request.bid_weight)
 
-    def _check_memory(self) -> None:
-        files = (self._lease.folder / name for name in self.manifest.files if name.startswith(_RESIDENT))
+    def _load_base(self, folder: Path) -> Segment:
+        files = (path for name in _RESIDENT for path in (folder / name).iterdir())
         needed, free = _HEADROOM * sum(path.stat().st_size for path in files), free_bytes(self.device)
         if needed > free:
             raise ConflictError(
                 f"generation {self.id} needs about {needed / 2**20:,.0f} MiB on {self.device}, "
                 f"and {free / 2**20:,.0f} MiB are free"
             )
+        return load_segment(folder, list(self.rankers), self.device)

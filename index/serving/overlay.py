@@ -8,7 +8,7 @@ segment. Past the cap no more ads are embedded: one that the generation has keep
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -26,6 +26,8 @@ _SMALL = 128  # a last segment up to this size is made again with the next chang
 _MOST_PARTS = 8
 _QUIET_SECONDS = 0.5
 
+Owns = Callable[[str], bool]
+
 
 @dataclass(frozen=True, eq=False)
 class Patch:
@@ -42,10 +44,15 @@ class _Entry(NamedTuple):
 
 
 class Overlay:
-    """Hold `lock` while reading. Changes are prepared outside it, and take it only to be put in place."""
+    """Hold `lock` while reading. Changes are prepared outside it, and take it only to be put in place.
 
-    def __init__(self, base: Segment, position: int, maker: SegmentMaker, database: Database, cap: int) -> None:
-        self.lock = threading.Lock()
+    Where `base` is a slice of the generation, `owns` tells which ids are its concern.
+    """
+
+    def __init__(
+        self, base: Segment, position: int, maker: SegmentMaker, database: Database, cap: int, owns: Owns | None = None
+    ) -> None:
+        self.lock = threading.RLock()
         self.base = base
         self.segments: list[Segment] = []
         self.patches: list[Patch] = []
@@ -53,7 +60,7 @@ class Overlay:
         self.waiting: set[str] = set()
         self.position = position
         self._built_at = position
-        self._maker, self._database, self._cap = maker, database, cap
+        self._maker, self._database, self._cap, self._owns = maker, database, cap, owns
         self._entries: dict[str, _Entry] = {}
         self._updating = threading.Lock()
         self._changed_at = 0.0
@@ -96,7 +103,8 @@ class Overlay:
                 for roster in self.rosters:
                     roster.set_campaigns(campaigns)
             for changes in changed_ads(self._database, self.position):
-                self._add_content(self._apply_states(changes))
+                own = [change for change in changes if self._owns(change.ad.id)] if self._owns else changes
+                self._add_content(self._apply_states(own))
             self.position = position
 
     def compact(self) -> None:

@@ -1,0 +1,145 @@
+"""Rank 0's replica, whose generations are spread over the group."""
+
+import contextlib
+import functools
+import itertools
+import logging
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+
+from index.errors import ConflictError, UnavailableError
+from index.serving.batch import Answer, Tally
+from index.serving.generation import Generation
+from index.serving.overlay import Overlay
+from index.serving.rankers import Precision
+from index.serving.replica import Replica
+from index.serving.requests import Explain, Request
+from index.shards.group import Channel, Group
+from index.shards.member import Member, pack_request
+from index.shards.merge import merge, merge_fields
+from index.shards.part import Part
+from index.workspace import Workspace
+from towers.errors import InputError
+
+log = logging.getLogger("adframe")
+_PULSE_SECONDS = 0.25
+
+Ask = Callable[..., list[Any]]
+
+
+class Leader:
+    """Rank 0's end of a group. Its pulse beats inside a `with` block, and the other ranks end with that block."""
+
+    def __init__(self, group: Group) -> None:
+        self.group = group
+        self.member: Member | None = None
+        self.dropped: deque[int] = deque()  # handles whose slices the next pulse frees
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._beat, name="adframe_pulse", daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(UnavailableError):
+            self.group.close()
+        self._stopping.set()
+        self._thread.join()
+
+    def replica(self, workspace: Workspace, device: torch.device, precision: Precision = "float32") -> Replica:
+        self.member = Member(workspace, device, precision, self.group.shard)
+        return _GroupReplica(self, self.member, workspace, device)
+
+    def _beat(self) -> None:
+        while not self._stopping.wait(_PULSE_SECONDS):
+            dropped = [self.dropped.popleft() for _ in range(len(self.dropped))]
+            own = functools.partial(self.member.pulse, dropped) if self.member else lambda: None
+            try:
+                self.group.call(Channel.PULSE, ["pulse", dropped], own)
+            except RuntimeError as error:
+                if not self.group.closed:
+                    self.group.fault = self.group.fault or f"a device has failed: {error}"
+                    log.critical("%s", self.group.fault)
+                return
+
+
+class _GroupOverlay:
+    """What a replica and its service use of an overlay, for all ranks' at once."""
+
+    def __init__(self, own: Overlay, position: Callable[[], int], ask: Ask) -> None:
+        self.base, self.compact = own.base, own.compact
+        self.position, self._length, self.waiting = -1, 0, range(0)
+        self._latest, self._ask = position, ask
+
+    def __len__(self) -> int:
+        return self._length
+
+    def catch_up(self) -> None:
+        latest = self._latest()
+        if latest == self.position:
+            return
+        positions, lengths, waiting = zip(*self._ask(Channel.UPDATE, "catch_up"), strict=True)
+        if min(positions) < latest:
+            raise UnavailableError(f"rank {positions.index(min(positions))} reads another catalogue than rank 0")
+        self.position, self._length, self.waiting = min(positions), sum(lengths), range(sum(waiting))
+
+
+class _GroupGeneration(Generation):
+    """Rank 0's slice, seen as the whole. Every rank frees its own once the last reference to this is dropped."""
+
+    def __init__(self, own: Part, ask: Ask) -> None:
+        vars(self).update(vars(own))
+        self.overlay = _GroupOverlay(own.overlay, own.database.position, ask)  # type: ignore[assignment]
+        self._ask = ask
+
+    def answer(self, requests: Sequence[Request], tally: Tally) -> list[Answer | InputError]:
+        by_rank = self._ask(Channel.QUERY, "shares", [pack_request(request) for request in requests], tally=tally)
+        answers = [
+            merge(request, shares, self._count_ahead) for request, *shares in zip(requests, *by_rank, strict=True)
+        ]
+        tally.lap("respond")
+        return answers
+
+    def describe_fields(self) -> dict[str, Any]:
+        return merge_fields(self._ask(Channel.QUERY, "describe_fields"))
+
+    def _count_ahead(self, request: Explain, score: float, order: int) -> int:
+        return sum(self._ask(Channel.QUERY, "count_ahead", pack_request(request), score, order))
+
+
+class _GroupReplica(Replica):
+    def __init__(self, leader: Leader, member: Member, workspace: Workspace, device: torch.device) -> None:
+        self._group, self._dropped, self._member = leader.group, leader.dropped, member
+        self._handles = itertools.count()
+        super().__init__(workspace, device)
+
+    def answer(self, generation: Generation, requests: Sequence[Request], tally: Tally) -> list[Answer | InputError]:
+        assert isinstance(generation, _GroupGeneration)
+        return generation.answer(requests, tally)
+
+    def fault(self) -> str | None:
+        return self._group.fault
+
+    def _open(self, generation: str) -> Generation:
+        handle = next(self._handles)
+        ask = functools.partial(_ask, self._group, self._member, handle)
+        try:
+            if len(set(ask(Channel.LOAD, "load", generation))) > 1:
+                raise ConflictError(f"the ranks have different builds of {generation}: give them all one workspace")
+        except BaseException:
+            self._dropped.append(handle)
+            raise
+        whole = _GroupGeneration(self._member.parts[handle], ask)
+        weakref.finalize(whole, self._dropped.append, handle)
+        return whole
+
+
+def _ask(group: Group, member: Member, handle: int, channel: Channel, step: str, *given: Any, **own: Any) -> list[Any]:
+    """Have every rank take a step on one generation. Keywords go to this rank alone."""
+    return group.call(channel, [step, handle, *given], lambda: getattr(member, step)(handle, *given, **own))

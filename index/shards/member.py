@@ -1,0 +1,105 @@
+"""What every rank does at rank 0's order."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import torch
+
+from index.errors import ConflictError, UnavailableError
+from index.serving.batch import Tally
+from index.serving.rankers import Precision, RankerCache
+from index.serving.replica import warmed
+from index.serving.requests import Explain, Recommend, Request, Retrieve, Score, SentUser
+from index.shards.group import Channel, Group
+from index.shards.part import Part
+from index.shards.slicing import Shard
+from index.workspace import Workspace
+from kernels.device import check_alive
+from towers.errors import InputError
+
+log = logging.getLogger("adframe")
+_KINDS: dict[str, type[Request]] = {kind.__name__: kind for kind in (Retrieve, Recommend, Explain, Score)}
+_COMPACT_SECONDS = 0.1
+
+
+class Member:
+    """An order is a method's name and its arguments. It names a generation by the `handle` of the order to load it.
+
+    No rank but the first knows which generation is active, so a swap is one step there, and no answer mixes two.
+    """
+
+    def __init__(self, workspace: Workspace, device: torch.device, precision: Precision, shard: Shard) -> None:
+        self._workspace, self._shard = workspace, shard
+        self._rankers = RankerCache(device, precision)
+        self.parts: dict[int, Part] = {}
+
+    def carry_out(self, order: list[Any]) -> Any:
+        steps = (self.pulse, self.load, self.catch_up, self.shares, self.count_ahead, self.describe_fields)
+        step: Any = next(step for step in steps if step.__name__ == order[0])
+        return step(*order[1:])
+
+    def pulse(self, dropped: list[int]) -> None:
+        for handle in dropped:
+            self.parts.pop(handle, None)
+        check_alive(self._rankers.device)
+
+    def load(self, handle: int, generation: str) -> float:
+        """Returns when it was built, by which rank 0 knows that this rank has the same workspace."""
+        try:
+            part = Part(self._workspace, self._workspace.generations.lease(generation), self._rankers, self._shard)
+            warmed(part)
+        except (OSError, MemoryError, torch.OutOfMemoryError) as error:
+            raise ConflictError(f"generation {generation} cannot be loaded: {error}") from None
+        self.parts[handle] = part
+        return part.manifest.created_at
+
+    def catch_up(self, handle: int) -> tuple[int, int, int]:
+        overlay = self.parts[handle].overlay
+        overlay.catch_up()
+        return overlay.position, len(overlay), len(overlay.waiting)
+
+    def shares(self, handle: int, requests: list[Any], tally: Tally | None = None) -> list[dict[str, Any]]:
+        return self.parts[handle].shares([_unpack(request) for request in requests], tally)
+
+    def count_ahead(self, handle: int, request: Any, score: float, order: int) -> int:
+        return self.parts[handle].count_ahead(_unpack(request), score, order)
+
+    def describe_fields(self, handle: int) -> dict[str, Any]:
+        return self.parts[handle].describe_fields()
+
+    def compact(self) -> None:
+        for part in list(self.parts.values()):
+            part.overlay.compact()
+
+
+def follow(group: Group, member: Member) -> None:
+    """The life of every rank but the first. It ends when that closes the group, and raises if that is lost."""
+
+    def carry_out(order: list[Any]) -> Any:
+        try:
+            return member.carry_out(order)
+        except Exception as error:
+            if not isinstance(error, InputError | UnavailableError):
+                log.exception("rank %d failed at %s", group.shard.rank, order[0])
+            raise
+
+    with ThreadPoolExecutor(len(Channel)) as threads:
+        channels = [threads.submit(group.obey, channel, carry_out) for channel in Channel]
+        while wait(channels, _COMPACT_SECONDS).not_done:
+            try:
+                member.compact()
+            except Exception:
+                log.exception("compact will be tried again")
+    for channel in channels:
+        channel.result()
+
+
+def pack_request(request: Request) -> list[Any]:
+    return [type(request).__name__, vars(request)]
+
+
+def _unpack(packed: list[Any]) -> Any:
+    """Rank 0 has checked it."""
+    kind, fields = packed
+    return _KINDS[kind].model_construct(**{**fields, "user": fields["user"] and SentUser(*fields["user"])})

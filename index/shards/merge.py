@@ -1,0 +1,91 @@
+"""From every rank's share to the answer that one process would give."""
+
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from index.serving.auction import Ranked, choose
+from index.serving.batch import Answer
+from index.serving.explain import fate
+from index.serving.requests import Explain, Recommend, Request, Retrieve
+from index.shards.group import unpack_error
+from towers.errors import InputError
+
+CountAhead = Callable[[Explain, float, int], int]
+_OF_THE_SLICE = ("value", "ctr", "bid", "retrieval_rank", "warnings")  # what only the merged list can tell
+
+
+class _Candidates:
+    """All ranks' ads, one rank after another. `places` are those of the best overall."""
+
+    def __init__(self, shares: Sequence[Answer], count: int) -> None:
+        names = next((share["ads"] for share in shares if share["ads"]), ("id", "score", "order"))
+        self._columns = {name: list(chain.from_iterable(s["ads"].get(name, ()) for s in shares)) for name in names}
+        self.places = np.lexsort((self._columns["order"], -np.array(self._columns["score"])))[:count]
+
+    def column(self, name: str, places: np.ndarray) -> list[Any]:
+        return [self._columns[name][place] for place in places.tolist()]
+
+    def ranked(self) -> Ranked:
+        figures = (np.array(self._columns.get(name, ()))[self.places] for name in ("score", "ctr", "bid"))
+        return Ranked(self.places, *figures)
+
+    def ads(self, places: np.ndarray) -> list[Answer]:
+        names = [name for name in self._columns if name not in ("order", "advertiser")]
+        rows = zip(*(self.column(name, places) for name in names), strict=True)
+        return [dict(zip(names, row, strict=True)) for row in rows]
+
+
+def merge(request: Request, shares: Sequence[Answer], count_ahead: CountAhead) -> Answer | InputError:
+    if refusal := next((share for share in shares if "error" in share), None):
+        return unpack_error(refusal)
+    if not isinstance(request, Retrieve):
+        by_ad = zip(*(share["scores"] for share in shares), strict=True)
+        body = {**shares[0], "scores": [next((s for s in scores if s is not None), None) for scores in by_ad]}
+    else:
+        candidates = _Candidates(shares, request.searched)
+        if isinstance(request, Explain):
+            body = _explained(request, shares, candidates, count_ahead)
+        elif isinstance(request, Recommend):
+            chosen = choose(candidates, candidates.ranked(), request)
+            body = {**shares[0], "ads": candidates.ads(candidates.places[chosen])}
+        else:
+            body = {**shares[0], "ads": candidates.ads(candidates.places)}
+        body["plan"] = "faiss" if any(share["plan"] == "faiss" for share in shares) else "exact"
+    body.pop("warnings", None)
+    return {**body, "warnings": warnings} if (warnings := _warnings(shares)) else body
+
+
+def _explained(request: Explain, shares: Sequence[Answer], candidates: _Candidates, count_ahead: CountAhead) -> Answer:
+    """The ad's own rank knows whether it is eligible, and its score."""
+    account, order = next(share["account"] for share in shares if "account" in share)
+    if not account["eligible"]:
+        return account
+    ids = candidates.column("id", candidates.places)
+    position = ids.index(request.ad) if request.ad in ids else None
+    ranked = candidates.ranked() if request.route == "recommend" else None
+    own = {name: value for name, value in account.items() if name not in _OF_THE_SLICE}
+    ahead = 0 if position is not None else count_ahead(request, account["score"], int(order[0]))
+    return own | fate(candidates, request, position, ahead, ranked)
+
+
+def _warnings(shares: Sequence[Answer]) -> list[str]:
+    """A user's field was ignored only if every rank ignored it."""
+    lists = [share.get("warnings", ()) for share in shares]
+    distinct = dict.fromkeys(chain.from_iterable(lists))
+    return [text for text in distinct if not text.startswith("user.") or all(text in texts for texts in lists)]
+
+
+def merge_fields(descriptions: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The models' fields are the same on every rank. Those of rules and filters depend on its ads."""
+    fields: dict[tuple[str, bool], dict[str, Any]] = {}
+    for entry in chain.from_iterable(description["fields"] for description in descriptions):
+        key = (entry["name"], entry["role"] == "ad")
+        fields[key] = max(fields.get(key, entry), entry, key=lambda field: len(field["used_by"]))
+    return {
+        **descriptions[0],
+        "fields": sorted(fields.values(), key=lambda field: field["name"] if field["role"] == "rules_only" else ""),
+        "filter_fields": sorted({name for description in descriptions for name in description["filter_fields"]}),
+    }
