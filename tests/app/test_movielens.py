@@ -22,8 +22,9 @@ def data(tmp_path):
 @pytest.mark.timeout(1200)
 def test_from_the_log_to_a_scheduled_swap(data, tmp_path, device, capsys):
     def run(*arguments):
-        with pytest.raises(SystemExit, match="0"):
+        with pytest.raises(SystemExit) as exit:
             main([*map(str, arguments), "--device", str(device)])
+        assert exit.value.code == 0
         return capsys.readouterr().out
 
     root = tmp_path / "workspace"
