@@ -69,7 +69,7 @@ class _Batch:
         self._admit()
         self._tally.lap("users")
         passes: dict[tuple[Plan, int], dict[int, Retrieve]] = defaultdict(dict)
-        with self._generation.overlay.lock, torch.inference_mode():
+        with self._generation.overlay.lock:
             view = View(self._generation.overlay, time.time())
             for number in self._users:
                 request = self._requests[number]
