@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from index.generation.store import Lease
 from index.serving.batch import Answer, Tally, answer_batch
@@ -58,7 +57,7 @@ class Part(Generation):
         stored = stored_users(self.database, [key])
         user = resolve_user(request, (stored or {}).get(key or ""), self.schema)
         audience = Audience(user.fields, request.filter, request.exclude or (), stored is None)
-        with self.overlay.lock, torch.inference_mode():
+        with self.overlay.lock:
             view = View(self.overlay, time.time())
             scores, eligible = all_scores(view, self.queries([request], [user])[0], audience)
             tied = np.flatnonzero((eligible & (scores == score)).numpy())
