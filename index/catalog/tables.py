@@ -91,4 +91,5 @@ generations = sa.Table(
     sa.Column("format", sa.Integer, nullable=False),
     sa.Column("checksum", sa.Text, nullable=False),  # of the manifest's file
     sa.Column("manifest", sa.Text, nullable=False),
+    sa.Column("folders", sa.Text, nullable=False),  # a JSON list, since a bucket keeps no empty one
 )

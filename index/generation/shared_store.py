@@ -1,6 +1,7 @@
 """A fleet's generations: their files in the bucket, their list in the catalogue, and a checked copy on each machine."""
 
 import contextlib
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -59,24 +60,32 @@ class SharedGenerationStore(GenerationStore):
         manifest = read_manifest(folder)
         for files in (list(manifest.files), [NAME]):
             self._bucket.put(f"{_PARENT}/{manifest.id}", folder, files)
-        stored = {"format": FORMAT, "checksum": checksum(folder / NAME), "manifest": manifest.model_dump_json()}
-        return {"id": manifest.id, **stored}
+        return {
+            "id": manifest.id,
+            "format": FORMAT,
+            "checksum": checksum(folder / NAME),
+            "manifest": manifest.model_dump_json(),
+            "folders": json.dumps([path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_dir()]),
+        }
 
     def manifest(self, generation: str) -> Manifest:
-        return self._entry(generation)[0]
+        return Manifest.model_validate_json(self._row(generation).manifest)
 
     def lease(self, generation: str) -> Lease:
-        manifest, digest = self._entry(generation)
-        if lease := self._cached(generation, digest):
+        row = self._row(generation)
+        if lease := self._cached(generation, row.checksum):
             return lease
         with self._cache_lock():
-            if lease := self._cached(generation, digest):  # another worker fetched it meanwhile
+            if lease := self._cached(generation, row.checksum):  # another worker fetched it meanwhile
                 return lease
             self._trim_cache()
             # Apart from the builds' staging, which a builder on this machine clears whenever it starts.
             clear_staging(downloads := self.folder / ".downloads")
             with staged_folder(self.folder / generation, within=downloads) as folder:
-                self._bucket.get(f"{_PARENT}/{generation}", folder, {**manifest.files, NAME: digest})
+                for name in json.loads(row.folders):
+                    (folder / name).mkdir(parents=True, exist_ok=True)
+                files = Manifest.model_validate_json(row.manifest).files | {NAME: row.checksum}
+                self._bucket.get(f"{_PARENT}/{generation}", folder, files)
                 self._discard(generation)
             return Lease(self.folder / generation)
 
@@ -100,7 +109,7 @@ class SharedGenerationStore(GenerationStore):
     def check_reachable(self) -> None:
         self._bucket.claim()
 
-    def _entry(self, generation: str) -> tuple[Manifest, str]:
+    def _row(self, generation: str) -> sa.Row[Any]:
         with self._database.read() as connection:
             listed = _listed(connection)
             query = sa.select(generations).where(generations.c.id == generation)
@@ -112,7 +121,7 @@ class SharedGenerationStore(GenerationStore):
                 f"generation {generation} has format {row.format}, and this release reads up to {FORMAT}: "
                 "upgrade adframe"
             )
-        return Manifest.model_validate_json(row.manifest), row.checksum
+        return row
 
     def _cached(self, generation: str, digest: str) -> Lease | None:
         with contextlib.suppress(DamagedError, NotFoundError, OSError):

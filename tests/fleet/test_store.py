@@ -19,6 +19,10 @@ from towers.ranker import Ranker
 pytestmark = needs_services
 
 
+def names_in(folder):
+    return {path.relative_to(folder) for path in folder.rglob("*")}
+
+
 def test_the_manifest_goes_last_and_the_cache_mends_itself(fleet, tmp_path, monkeypatch):
     put, sent = Bucket.put, []
     monkeypatch.setattr(Bucket, "put", lambda *given: (put(*given), sent.append(given[-1])))
@@ -28,6 +32,7 @@ def test_the_manifest_goes_last_and_the_cache_mends_itself(fleet, tmp_path, monk
     built = checksums(fleet / "generations" / second)
     with opened(tmp_path / "other") as other:
         folder = other.generations.lease(second).folder
+        assert names_in(folder) == names_in(fleet / "generations" / second)  # empty folders too
         for damage in (
             lambda: (folder / "ads.arrow").write_bytes(b"x"),
             lambda: shutil.rmtree(folder / "search"),

@@ -65,5 +65,5 @@ def upgrade() -> None:
         "generations",
         sa.Column("id", sa.Text, primary_key=True),
         sa.Column("format", sa.Integer, nullable=False),
-        *(sa.Column(name, sa.Text, nullable=False) for name in ("checksum", "manifest")),
+        *(sa.Column(name, sa.Text, nullable=False) for name in ("checksum", "manifest", "folders")),
     )
