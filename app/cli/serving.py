@@ -28,7 +28,7 @@ def serve(
     if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["WORLD_SIZE"] != "1":
         from app.shards import serve as run
     else:
-        from app.server import serve as run  # type: ignore[assignment]
+        from app.server import serve as run
 
     run(folder, {"host": host, "port": port, "workers": workers, "device": device})
 

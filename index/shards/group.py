@@ -38,7 +38,7 @@ class Group:
         self._ended: set[Channel] = set()
         self._patience = timedelta(seconds=patience)
         self._locks = {channel: threading.Lock() for channel in Channel}
-        self._gloo = dist.ProcessGroupGloo(store, shard.rank, shard.size, _JOINING)
+        self._gloo: Any = dist.ProcessGroupGloo(store, shard.rank, shard.size, _JOINING)
 
     def call(self, channel: Channel, order: Any, own: Callable[[], Any]) -> list[Any]:
         """On rank 0: every rank's result, with `own()` as the first. If any rank fails, the call does."""

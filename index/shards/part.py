@@ -102,5 +102,5 @@ def _uncapped(request: Request) -> Request:
         return request
     kind = Retrieve if getattr(request, "route", None) == "retrieve" else Recommend
     changes = {"k": request.searched, "candidates": request.searched, "per_advertiser": None, "min_value": None}
-    given = vars(request) | changes
+    given: dict[str, Any] = vars(request) | changes
     return kind.model_construct(**{name: given[name] for name in kind.model_fields})
