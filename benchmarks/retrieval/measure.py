@@ -1,5 +1,6 @@
 """The measurements: each checks that the answers agree, and then times both sides in turn."""
 
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -63,6 +64,8 @@ class Case:
         prepared = [peer.prepare(queries) for queries in batches]
         self._check(batches[0], prepared[0])
         calls: dict[str, Callable[[int], object]] = {
+            # After the peer's product, BLAS threads spin on a CPU's cores for a while, and would slow what comes next.
+            "rest": lambda _: time.sleep(0.04 if self.device.type == "cpu" else 0),
             "HitMatch": lambda step: index.hitmatch(batches[step % len(batches)]),
             "exact": lambda step: index.search(batches[step % len(batches)], K, plan="exact"),
             "faiss": lambda step: index.search(batches[step % len(batches)], K, plan="faiss"),

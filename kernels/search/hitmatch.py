@@ -5,7 +5,7 @@ from numba import njit
 
 from kernels.search.inverted_list import TILE
 
-_TILES_TOGETHER = 4
+_TILES_TOGETHER = 4  # 256 KiB of sums; 1 and 8 are 5% and 17% slower on a core with a second cache of 512 KiB
 
 
 @njit(cache=True, nogil=True)
@@ -23,18 +23,21 @@ def add_postings(
     """Fill `hits[:, start:stop]`, where `start` is the first row of a tile."""
     places, last_tile = words.view(np.uint16), (stop + TILE - 1) // TILE
     for q in range(len(records)):
+        sums = hits[q]
         for first_tile in range(start // TILE, last_tile, _TILES_TOGETHER):
-            hits[q, first_tile * TILE : min(stop, (first_tile + _TILES_TOGETHER) * TILE)] = 0
+            for row in range(np.uint64(first_tile * TILE), np.uint64(min(stop, (first_tile + _TILES_TOGETHER) * TILE))):
+                sums[row] = 0
             for term in range(records[q].first, records[q].last):
                 feature, weight = terms[term, 0], terms[term, 1]
                 record = np.int64(offsets[feature])
                 if offsets[feature + 1] - record <= 2 * tiles:
                     continue
+                # Unsigned indexes spare Numba's test for negative ones.
                 base = np.uint64(2 * (record + tiles + 1))
                 for tile in range(first_tile, min(first_tile + _TILES_TOGETHER, last_tile)):
-                    sums = hits[q, tile * TILE :]
+                    first_row = np.uint64(tile * TILE)
                     for posting in range(base + words[record + tile], base + words[record + tile + 1]):
-                        sums[places[posting]] += weight
+                        sums[first_row + places[posting]] += weight
         for term in range(records[q].first, records[q].last):
             record = np.int64(offsets[terms[term, 0]])
             length = offsets[terms[term, 0] + 1] - record
@@ -44,4 +47,4 @@ def add_postings(
                 pair = np.int64(words[record + bit // 32]) | np.int64(words[record + bit // 32 + 1]) << 32
                 row = ((pair >> (bit % 32)) & ((1 << row_bits) - 1)) - 1
                 if start <= row < stop:
-                    hits[q, row] += terms[term, 1]
+                    sums[row] += terms[term, 1]
