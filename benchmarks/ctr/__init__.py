@@ -29,9 +29,7 @@ def main(arguments: list[str]) -> None:
         epilog="\n".join(f"  {name:<9} {about}" for name, (_, about) in PARTS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument(
-        "forms", "parts", nargs="*", metavar="PART", default=["grid"], help="see below; grid by default"
-    )
+    parser.add_argument("parts", nargs="*", metavar="PART", default=["grid"], help="see below; grid by default")
     parser.add_argument("--device", default="auto")
     parser.add_argument(
         "--workers",

@@ -178,7 +178,10 @@ class CudaRunner:
             reads, writes = ([work[b.number][:rows] for b in side] for side in (launch.reads, launch.writes))
             return functools.partial(_run_fallback, launch.detail, rows, reads, writes)
         words = [tensor.data_ptr() for tensor in (self._pool, self._record, *buffers)]
-        early = number > 0 and not self._foreign and torch.cuda.get_device_capability() >= (9, 0)
+        # Starting early is kept to what follows generated kernels, whose part in the handshake is known.
+        previous = [n for n in range(number) if self._plan.launches[n].stream == launch.stream][-1:]
+        generated = all(self._plan.launches[n].stages for n in (*previous, *launch.after))
+        early = number > 0 and generated and not self._foreign and torch.cuda.get_device_capability() >= (9, 0)
         maps = []
         if launch.kind == "product":
             words.append(launch.detail.weight.data_ptr())
