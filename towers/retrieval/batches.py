@@ -17,11 +17,11 @@ from towers.tables.arrays import list_lengths, whole
 
 TARGETS = 32  # of a query, at most
 HORIZON = 0.25  # targets reach this far ahead, as a share of the clicks so far
-MIN_HORIZON = 4
+MIN_HORIZON = 4  # clicks. 32, with a horizon of 0.5 and more damping, was no better on The Complete Journey
 NEGATIVES = 2048  # a catalogue up to this size gets the full softmax
 USER_DAMPING = 0.5  # a user with four times the clicks is drawn twice as often
 HALF_LIFE = 1.0  # of a click's chance of being drawn, as a share of the log
-TREND_HALF_LIFE = 0.04
+TREND_HALF_LIFE = 0.04  # of a click's weight in the trend, as a share of the log
 TREND_SHRINK = 3.0  # clicks
 # What a request may lack is hidden from this share of the queries, so that the model has met the case.
 HIDE_FIELD, HIDE_PROFILE, HIDE_HISTORY, HIDE_TIMES, HIDE_NOW = 0.1, 0.1, 0.03, 0.1, 0.5

@@ -29,6 +29,7 @@ TIMED = 15
 REACH = 16  # how many users have clicked the feature
 COLUMNS = 17  # with the habit they make a multiple of three, as the gate on the host needs
 
+# The gate reads log(count + floor) - centre. Like the half-lives, these are part of the stored format.
 FLOORS = np.array([0.05] * 6 + [0.01] * 3 + [0.5, 0.5, 1, 1, 1, 1, 1, 5], np.float32)
 CENTRES = np.array([-1.5] * 6 + [-3] * 3 + [0.5, 0.5, 2.5, 3, 4, 1, 0, 4], np.float32)
 _FAINTEST = 30.0  # halvings; fading stops here, clear of subnormal numbers, which are slow

@@ -14,8 +14,8 @@ from towers.retrieval.crosses import COLUMNS, PACES, RECENT, Tallies
 GATE_WIDTH = 16
 POOLS = 2 * PACES  # the history, at each pace, as its ads' ids and as their fields
 FAINT = 0.15  # a fading count below this is left out of its pool
-POPULARITY = 0.7
-DROPOUT = 0.4
+POPULARITY = 0.7  # the weight of the counted popularity; the learned appeal corrects it
+DROPOUT = 0.4  # of the user's fields. MovieLens's validation loss was 5.519 at 0.2, and 5.497 at 0.5
 
 
 @dataclass(frozen=True)
