@@ -1,6 +1,7 @@
 """The ad record: checking what a user wrote, and merging it into what is stored."""
 
 import math
+import struct
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -99,12 +100,13 @@ def check_values(fields: Any, place: str) -> dict[str, Any]:
     return fields
 
 
-def check_vector(value: Any, place: str) -> np.ndarray:
+def check_vector(value: Any, place: str) -> bytes:
+    """As float32."""
     if not isinstance(value, list) or not 0 < len(value) <= MAX_DIM:
         raise InputError(f"{place} must be a list of 1 to {MAX_DIM} numbers, not {show(value)}")
-    if set(map(type, value)) == {float} and np.abs(numbers := np.array(value)).max() <= MAX_MAGNITUDE:
-        return numbers.astype(np.float32)
-    return np.array([check_number(x, f"{place}[{position}]") for position, x in enumerate(value)], np.float32)
+    if set(map(type, value)) != {float} or not math.hypot(*value) <= MAX_MAGNITUDE:
+        value = [check_number(x, f"{place}[{position}]") for position, x in enumerate(value)]
+    return struct.pack(f"<{len(value)}f", *value)
 
 
 def check_number(value: Any, place: str) -> float:
@@ -147,11 +149,12 @@ def _check_part(key: str, value: Any, place: str) -> Any:
             check_rule(value, place)
             return to_json(value).decode()
         case "vector":
-            return check_vector(value, place).tobytes()
+            return check_vector(value, place)
     if not isinstance(value, list) or len(value) > MAX_FEATURES:
         raise InputError(f"{place} must be a list of at most {MAX_FEATURES} names, not {show(value)}")
-    names = (name if type(name) is str and name else check_id(name, f"{place}[{n}]") for n, name in enumerate(value))
-    return to_json(list(dict.fromkeys(names))).decode()
+    if set(map(type, value)) != {str} or not all(value):
+        value = [check_id(name, f"{place}[{number}]") for number, name in enumerate(value)]
+    return to_json(list(dict.fromkeys(value))).decode()
 
 
 def merge(stored: Ad | None, change: Change) -> Ad:
