@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import gc
 import tempfile
 import time
 from pathlib import Path
@@ -30,7 +29,7 @@ def index_bytes(holder: Any) -> int:
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks shards", description=__doc__)
-    parser.add_argument("--ads", type=int, default=1_000_000)
+    parser.add_argument("--ads", type=int, default=500_000)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 3, 8])
     parser.add_argument("--device", default="auto")
     options = parser.parse_args(arguments)
@@ -39,29 +38,11 @@ def main(arguments: list[str]) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         build_index(folder, *workload.arrays(), device, sample=workload.queries(96, seed=1))
-        queries = workload.queries(32)
-        whole, taken = _load(folder, device)
-        publish("shards", [_measure(folder, whole, taken, queries, size) for size in options.ranks], device)
+        whole, queries = SearchIndex.load(folder, device), workload.queries(32)
+        publish("shards", [_measure(folder, whole, queries, size) for size in options.ranks], device)
 
 
-def _load(folder: Path, device: torch.device) -> tuple[SearchIndex, dict[str, float]]:
-    """The index, with the MiB of its arrays. A GPU's allocator also tells them with scratch, and at the peak."""
-    if device.type != "cuda":
-        index = SearchIndex.load(folder, device)
-        return index, {"arrays": index_bytes(index.contents) / 2**20}
-    gc.collect()
-    torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device)
-    index = SearchIndex.load(folder, device)
-    taken = {
-        "arrays": index_bytes(index.contents),
-        "with scratch": torch.cuda.memory_allocated(device) - before,
-        "peak": torch.cuda.max_memory_allocated(device) - before,
-    }
-    return index, {name: count / 2**20 for name, count in taken.items()}
-
-
-def _measure(folder: Path, whole: SearchIndex, taken: dict[str, float], queries: Queries, size: int) -> dict[str, Any]:
+def _measure(folder: Path, whole: SearchIndex, queries: Queries, size: int) -> dict[str, Any]:
     owners = np.fromiter(map(Shard(0, size).owner, map(str, range(whole.size))), np.int64)
     held, seconds, found = [], [], []
     for rank in range(size):
@@ -69,15 +50,16 @@ def _measure(folder: Path, whole: SearchIndex, taken: dict[str, float], queries:
             started = time.process_time()
             write_search(folder, Path(scratch), np.flatnonzero(owners == rank))
             seconds.append(time.process_time() - started)
-            part, own = _load(Path(scratch), whole.device)
-        held.append(own)
+            part = SearchIndex.load(Path(scratch), whole.device)
+        held.append(index_bytes(part.contents))
         found.append(part.search(queries, _K, plan="faiss").scores)
     truth = whole.search(queries, _K, plan="exact").scores
     return {
         "ads": whole.size,
         "ranks": size,
-        **{f"{name}, whole MiB": taken[name] for name in taken},
-        **{f"{name}, times 1/N": max(own[name] for own in held) * size / taken[name] for name in taken},
+        "whole MiB": index_bytes(whole.contents) / 2**20,
+        "largest rank MiB": max(held) / 2**20,
+        "times 1/N": max(held) * size / index_bytes(whole.contents),
         "recall, merged": recall_of(torch.cat(found, 1).topk(_K).values, truth),
         "recall, whole": recall_of(whole.search(queries, _K, plan="faiss").scores, truth),
         "CPU s to cut": float(np.median(seconds)),

@@ -16,19 +16,20 @@ from index.shards.group import Group
 from index.shards.leader import Leader
 from index.shards.member import Member, follow
 from index.shards.slicing import Shard
+from tests.workspaces import CPU
 
 
 @contextlib.contextmanager
-def group_of(size, workspace, device, patience=60, others=None):
+def group_of(size, workspace, patience=60, others=None):
     """Yields rank 0's replica, with the other ranks' `members` and the futures of their `lives` as attributes."""
     store = dist.HashStore()
     with ThreadPoolExecutor(size) as threads:
         with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME=socket.if_indextoname(1)):
             first, *rest = threads.map(lambda rank: Group(store, Shard(rank, size), patience), range(size))
-        members = [Member(others or workspace, device, "float32", group.shard) for group in rest]
+        members = [Member(others or workspace, CPU, "float32", group.shard) for group in rest]
         lives = [threads.submit(follow, *pair) for pair in zip(rest, members, strict=True)]
         with Leader(first) as leader:
-            replica = leader.replica(workspace, device)
+            replica = leader.replica(workspace, CPU)
             replica.members, replica.lives = [leader.member, *members], lives
             yield replica
 

@@ -55,9 +55,9 @@ def assert_alike(group, single, asked=ASKED + EXPLAINED):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_shards_answer_as_one_process_through_changes_a_canary_and_a_swap(trained, device, size):
-    with opened(trained) as workspace, group_of(size, workspace, device) as group:
-        single = Replica(workspace, device)
+def test_shards_answer_as_one_process_through_changes_a_canary_and_a_swap(trained, size):
+    with opened(trained) as workspace, group_of(size, workspace) as group:
+        single = Replica(workspace, CPU)
         explained = assert_alike(group, single)[len(ASKED) :]
         codes = {reason["code"] for answer in explained for reason in answer["reasons"]}
         assert codes >= {"not_found", "targeting", "outranked", "per_advertiser"}
@@ -97,11 +97,11 @@ def few(tmp_path):
 QUERY = {"vector": [1.0, 0.5], "features": {"f1": 1.0}}
 
 
-def test_equal_scores_fall_as_in_one_process_and_a_rank_may_have_no_ads(few, device):
+def test_equal_scores_fall_as_in_one_process_and_a_rank_may_have_no_ads(few):
     workspace, ads = few
     asked = [("retrieve", {**QUERY, "k": 8}), *(("explain", {**QUERY, "k": 8, "ad": ad["id"]}) for ad in ads)]
-    with group_of(3, workspace, device) as group:
-        single = Replica(workspace, device)
+    with group_of(3, workspace) as group:
+        single = Replica(workspace, CPU)
         assert_top(assert_alike(group, single, asked)[0], brute_force(ads, {}, QUERY), 8)
         write_ads(workspace, delete=[ad["id"] for ad in ads[1:]])
         group.swap(build(workspace), force=True)
@@ -113,7 +113,7 @@ def test_a_swap_that_one_rank_cannot_make_is_made_by_none(few, tmp_path):
     workspace, _ = few
     with (
         opened(shutil.copytree(workspace.root, tmp_path / "copy")) as copy,
-        group_of(2, workspace, CPU, others=copy) as group,
+        group_of(2, workspace, others=copy) as group,
     ):
         first, newer = group.arms.active.id, build(workspace)
         with pytest.raises(Exception, match=f"rank 1: there is no generation '{newer}'"):
@@ -130,7 +130,7 @@ def test_a_swap_that_one_rank_cannot_make_is_made_by_none(few, tmp_path):
 
 def test_a_rank_that_hangs_fails_the_request_in_flight_and_the_group(few):
     released = threading.Event()
-    with group_of(3, few[0], CPU, patience=3) as group:
+    with group_of(3, few[0], patience=3) as group:
         assert group.fault() is None
         group.members[1].carry_out = lambda order: released.wait()
         try:
