@@ -1,6 +1,7 @@
 """A search on a GPU: the batch is packed into pinned memory, and one CUDA graph does the rest."""
 
 import threading
+import time
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
@@ -15,6 +16,7 @@ from kernels.search.pipeline import Inputs, Pipeline
 _MOST_SLOTS = 32
 _SLOT_BYTES_PER_ROW = 5.125  # a query's HitMatch sums, mask, upper bounds and list of groups
 _FREE_SHARE = 0.7
+_REST_SECONDS = 0.008  # captures are Python that holds the GIL; back to back they stall a generation that is serving
 _FIRST_TERMS = _MOST_SLOTS * 10_000
 
 
@@ -50,6 +52,7 @@ class GpuSearcher:
             for lists in {probe.lists if probe else 0 for probe in probes}:
                 for power in range(self.slots.bit_length()):
                     self._graph(GpuSearcher._search, 1 << power, lists)
+                    time.sleep(_REST_SECONDS)
 
     def search(
         self, queries: Queries, probe: Probe | None, mask: Tensor | None, boost: Tensor | None, out: Hits
