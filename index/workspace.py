@@ -15,6 +15,7 @@ from index.bucket import Bucket, check_credentials
 from index.catalog.database import Database
 from index.catalog.leases import DatabaseLease, FileLease, WorkLease
 from index.config import Config, Fleet
+from index.errors import DamagedError, NotFoundError
 from index.files import clear_staging
 from index.generation.shared_store import SharedGenerationStore
 from index.generation.store import GenerationStore
@@ -60,8 +61,10 @@ class Workspace:
 
     def vector_length(self) -> int | None:
         """The length that an ad's own vector must have, once a generation has settled it."""
-        active = self.lifecycle.state().active
-        return (self.generations.manifest(active).dim or None) if active else None
+        with contextlib.suppress(DamagedError, NotFoundError):  # the build that replaces a lost one must not need it
+            if active := self.lifecycle.state().active:
+                return self.generations.manifest(active).dim or None
+        return None
 
     def lease(self, work: str) -> WorkLease:
         if self.database.remote:
