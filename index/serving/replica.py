@@ -9,8 +9,10 @@ from collections.abc import Iterator, Sequence
 from random import random
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from index.ads import check_ad, merge
 from index.errors import ConflictError, DamagedError, NotFoundError, RejectedError, UnavailableError
 from index.lifecycle import Canary, State
 from index.rebuild import failed_gates
@@ -18,6 +20,8 @@ from index.serving.batch import Answer, Tally, answer_batch
 from index.serving.generation import Generation
 from index.serving.rankers import Precision, RankerCache
 from index.serving.requests import Recommend, Request, Retrieve
+from index.serving.roster import Audience
+from index.serving.segment import Query
 from index.workspace import Workspace
 from kernels.device import loading
 from towers.errors import InputError
@@ -57,6 +61,7 @@ class Replica:
         self.loading: str | None = None
         self._stuck_since: float | None = None  # since when an outage has kept it from following
         self.arms = Arms(self._load_first())
+        _rehearse_a_change(self.arms.active)
         self._current_at = time.monotonic()
         self.follow()
 
@@ -211,6 +216,18 @@ def rollback_target(workspace: Workspace, state: State) -> str:
     if target is None:
         raise ConflictError(f"there is no earlier generation than {state.active} to roll back to")
     return target
+
+
+def _rehearse_a_change(generation: Generation) -> None:
+    """Search a made-up overlay, so that the first real change, rule and filter wait for no compiler."""
+    rule = {"all": [{"field": "a", "in": ["b"]}, {"not": {"field": "c", "gt": 1}}]}
+    ad = merge(None, check_ad({"id": "-", "targeting": rule, "fields": {"a": "b", "c": 0}, "features": ["-"]}, ""))
+    query = Query(np.ones(generation.manifest.dim, np.float32), np.zeros(0, np.int64), np.zeros(0, np.float32), {}, 0)
+    with loading(generation.device):
+        segment = generation.maker.segment([ad])
+        for count in (1, 2):
+            mask = segment.roster.mask([Audience({"a": "b", "c": 0}, rule, ["x"])] * count, time.time())
+            segment.index.search(segment.queries([query] * count), 1, plan="exact", mask=mask)
 
 
 def _warm_up_requests(generation: Generation) -> Iterator[Request]:
