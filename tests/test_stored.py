@@ -1,0 +1,94 @@
+"""What a release stored opens in every later one, and what a later one stored is refused by name."""
+
+import gc
+import json
+import shutil
+import sqlite3
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from index.files import checksums
+from index.generation.manifest import read_manifest, write_manifest
+from index.serving.replica import Replica
+from tests.app.servers import ok, serving
+from tests.workspaces import CPU, build, opened
+from towers.errors import InputError
+
+ARCHIVES = sorted(Path(__file__).with_name("stored").glob("*.tar.xz"))
+
+
+def unpack(archive, folder):
+    with tarfile.open(archive) as packed:
+        packed.extractall(folder, filter="data")
+    return folder
+
+
+def assert_holds(found, expected, place):
+    """Later releases may add keys."""
+    if isinstance(expected, dict):
+        for key, part in expected.items():
+            assert_holds(found[key], part, f"{place}.{key}")
+    elif isinstance(expected, list):
+        for number, pair in enumerate(zip(found, expected, strict=True)):
+            assert_holds(*pair, f"{place}[{number}]")
+    else:
+        assert found == (pytest.approx(expected, abs=1e-3) if isinstance(expected, float) else expected), place
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
+def test_a_stored_workspace_answers_as_it_did_and_builds_on(archive, tmp_path):
+    root = unpack(archive, tmp_path)
+    calls = json.loads((root / "answers.json").read_text())
+    with serving(root) as client:
+        for rebuilt in (False, True):
+            for method, path, body, expected in calls:
+                found = ok(client.request(method, path, json=body))
+                if not rebuilt or path.startswith("/v1"):
+                    assert_holds(found, expected, path)
+            client.service.replica.swap(build(client.service.workspace))
+
+
+def test_every_newer_format_in_a_generation_is_refused_by_name(trained):
+    folder = trained / "generations/g000001"
+    documents = {path: path.read_text() for path in folder.rglob("*.json")}
+    manifest = read_manifest(folder)
+    assert len(documents) >= 8
+    for path, text in documents.items():
+        path.write_text(json.dumps(json.loads(text) | {"version": 99}))
+        if path.name != "manifest.json":
+            files = {name: digest for name, digest in checksums(folder).items() if name != "manifest.json"}
+            write_manifest(folder, manifest.model_copy(update={"files": files}))
+        gc.collect()  # a model that is still in memory is not read again
+        with opened(trained) as workspace, pytest.raises(InputError, match=r"format (version )?99.*upgrade"):
+            Replica(workspace, CPU)
+        path.write_text(text)
+
+
+def test_a_newer_list_of_models_is_refused_by_name(trained):
+    path = trained / "models/current.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
+    with opened(trained) as workspace, pytest.raises(InputError, match="model list format 99"):
+        build(workspace)
+
+
+def test_a_backup_restores_as_the_manual_says(trained, tmp_path):
+    backup = tmp_path / "backup"
+    with serving(trained) as client:
+        ok(client.put("/admin/ads/kept", json={"status": "paused"}))
+        shutil.copytree(trained / "models", backup / "models")
+        shutil.copytree(trained / "data", backup / "data")
+        shutil.copy(trained / "adframe.toml", backup)
+        with (
+            closing(sqlite3.connect(trained / "catalog.db")) as live,
+            closing(sqlite3.connect(backup / "catalog.db")) as copy,
+        ):
+            live.backup(copy)
+        before = ok(client.post("/v1/recommend", json={"user": {"user_id": "u5"}}))["ads"]
+    with opened(backup) as workspace:
+        workspace.lifecycle.swap(build(workspace, force=False))
+    with serving(backup) as client:
+        assert ok(client.get("/admin/ads/kept"))["status"] == "paused"
+        assert_holds(ok(client.post("/v1/recommend", json={"user": {"user_id": "u5"}}))["ads"], before, "ads")
