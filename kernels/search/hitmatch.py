@@ -45,6 +45,6 @@ def add_postings(
                 continue
             for bit in range(0, 32 * length - row_bits + 1, row_bits):
                 pair = np.int64(words[record + bit // 32]) | np.int64(words[record + bit // 32 + 1]) << 32
-                row = ((pair >> (bit % 32)) & ((1 << row_bits) - 1)) - 1
-                if start <= row < stop:
-                    sums[row] += terms[term, 1]
+                owner = ((pair >> (bit % 32)) & ((1 << row_bits) - 1)) - 1
+                if start <= owner < stop:
+                    sums[owner] += terms[term, 1]
