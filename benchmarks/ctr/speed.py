@@ -55,7 +55,7 @@ def compiled(harness: Harness) -> None:
 def _compiled_case(item: tuple[str, Case], device: torch.device) -> Measure:
     precision, case = item
     model, inputs = case.build(device), case.inputs(device)
-    calls = {
+    calls: dict[str, peers.Call] = {
         "torch.compile": peers.torch_compiled(model, inputs[0], one_table=True, half=precision == "half"),
         "dpiframe": dpiframe.compile(model, inputs[0], precision),
     }
