@@ -123,13 +123,12 @@ class ScheduleStore:
         return Kept(**self._database.document(_DOCUMENT))
 
     def update(self, changes: dict[str, Any]) -> Kept:
-        """Set the given keys and keep the others. An interval replaces a cron, and a cron an interval."""
+        """Set the given keys and keep the others, except that a new interval or cron starts afresh: running, in UTC."""
         with self._database.write() as connection:
             kept = Kept(**get_document(connection, _DOCUMENT))
-            timing = (
-                {"every_seconds": None, "cron": None} if changes.get("every_seconds") or changes.get("cron") else {}
-            )
-            schedule = Schedule.model_validate(kept.schedule.model_dump() | timing | changes)
+            afresh = changes.get("every_seconds") or changes.get("cron")
+            before = Schedule(train_cron=kept.schedule.train_cron) if afresh else kept.schedule
+            schedule = Schedule.model_validate(before.model_dump() | changes)
             if schedule != kept.schedule:
                 kept = _fresh(schedule, kept.configured)
                 put_document(connection, _DOCUMENT, kept)

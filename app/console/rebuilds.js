@@ -106,6 +106,7 @@ function edit(schedule) {
     async act({ when, training, timezone }) {
       const seconds = Number(when.value);
       await call("PUT", "admin/schedule", {
+        paused: schedule.paused,
         ...(Number.isFinite(seconds) ? { every_seconds: seconds } : { cron: when.value.trim() }),
         train_cron: training.value.trim() || null,
         timezone: timezone.value.trim(),

@@ -40,7 +40,7 @@ class CanaryBody(SwapBody):
 
 
 class ScheduleBody(Body):
-    """An absent key keeps its value. An interval replaces a cron, and a cron an interval."""
+    """An absent key keeps its value, but a new interval or cron runs, in UTC, unless the body says otherwise."""
 
     every_seconds: float | None = Field(default=None, ge=1)
     cron: str | None = None

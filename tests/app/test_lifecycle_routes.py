@@ -224,6 +224,9 @@ def test_the_schedule_is_checked_and_outlasts_a_restart(supplied):
             problem(client.put("/admin/schedule", json=body), 422, word)
         stored = ok(client.put("/admin/schedule", json={"cron": "0 3 1 1 *", "timezone": "Asia/Tokyo"}))
         assert [run[4:] for run in stored["next_runs"]] == ["-01-01T03:00:00+09:00"] * 5
+        assert ok(client.put("/admin/schedule", json={"paused": True})) == stored | {"paused": True, "next_runs": []}
+        resumed = ok(client.put("/admin/schedule", json={"cron": "@yearly"}))
+        assert (resumed["paused"], resumed["timezone"], len(resumed["next_runs"])) == (False, "UTC", 5)
         assert ok(client.put("/admin/schedule", json=stored)) == stored
     with serving(supplied[0]) as client:
         assert ok(client.get("/admin/schedule")) == stored

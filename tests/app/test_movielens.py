@@ -33,7 +33,7 @@ def test_from_the_log_to_a_scheduled_swap(data, tmp_path, device, capsys):
     assert report["auc"] > 0.65
     run("build", root)
     with serving(root, device=str(device)) as client:
-        with serving(root, schedule={"paused": True}) as host:
+        with serving(root) as host:
             for user in ({"user_id": number} for number in range(1, 900, 45)):
                 for route, body in (("retrieve", {"plan": "exact"}), ("retrieve", {}), ("recommend", {})):
                     mine, its = (ok(one.post(f"/v1/{route}", json={"user": user, **body})) for one in (client, host))
