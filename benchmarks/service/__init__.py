@@ -7,7 +7,7 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
-from benchmarks.report import publish
+from benchmarks.report import Row, publish
 from benchmarks.service import parts, workload
 from kernels.device import select_device
 
@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> None:
             workload.prepare_vectors(vectors, options.ads or 1_000_000, device)
         bench = parts.Bench(market, vectors, device, options.seconds, options.workers, pool, generators)
         for name in () if options.prepare else options.parts:
-            rows = []
+            rows: list[Row] = []
             try:
                 rows += parts.PARTS[name](bench)
             finally:

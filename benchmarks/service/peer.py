@@ -40,7 +40,7 @@ def prepare_peer(root: Path, size: int) -> None:
     ads = ad_table(size)
     vectors, matrix = RetrievalModel.load(root / _MODELS / "retrieval").embed_ads(ads)
     ids, numbers = Ranker.load(root / _MODELS / "rankers/default").encode_ads(ads)
-    arrays = {
+    arrays: dict[str, np.ndarray] = {
         field: np.full((size, _LONGEST_LIST if field in LISTED else 2), -1, np.int32) for field in LISTED | RANGED
     }
     negated = {field: np.ones(size, bool) for field in arrays}  # so that a field with no test passes
@@ -65,11 +65,8 @@ class Peer:
         matrix = scipy.sparse.load_npz(root / "peer-matrix.npz")
         self._columns = matrix.tocsc() if device.type == "cpu" else None  # SciPy's best form there
         with warnings.catch_warnings(action="ignore"):
-            parts = (
-                self._send(part)
-                for part in (matrix.indptr.astype(np.int32), matrix.indices.astype(np.int32), matrix.data)
-            )
-            self._matrix = torch.sparse_csr_tensor(*parts, size=matrix.shape)
+            starts, columns = (self._send(part).int() for part in (matrix.indptr, matrix.indices))
+            self._matrix = torch.sparse_csr_tensor(starts, columns, self._send(matrix.data), matrix.shape)
         self._vectors = self._ads.pop("vectors").to(torch.float32 if device.type == "cpu" else torch.float16)
 
     @torch.inference_mode()
