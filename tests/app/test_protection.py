@@ -11,7 +11,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from app import engine
-from index.serving import replica
+from index.serving.replica import Replica
 from tests.app.servers import TOKEN, client_of, ok, problem, serving
 from tests.workspaces import wait_until
 
@@ -71,14 +71,14 @@ def test_a_body_past_the_limit_is_refused_at_once(supplied):
 @pytest.fixture
 def blocked(monkeypatch):
     """Holds the engine inside its next batch until `release` is set."""
-    entered, release, real = threading.Event(), threading.Event(), replica.answer_batch
+    entered, release, real = threading.Event(), threading.Event(), Replica.answer
 
     def held(*arguments):
         entered.set()
         release.wait(60)
         return real(*arguments)
 
-    monkeypatch.setattr(replica, "answer_batch", held)
+    monkeypatch.setattr(Replica, "answer", held)
     return entered, release
 
 
@@ -117,7 +117,7 @@ def test_health_fails_with_the_device_and_with_the_worker_thread(supplied, monke
     with serving(supplied[0]) as client:
         with monkeypatch.context() as broken:
             broken.setattr(engine, "check_alive", sticky)
-            broken.setattr(replica, "answer_batch", sticky)
+            broken.setattr(Replica, "answer", sticky)
             for response in (client.post("/v1/retrieve", json=ANY), client.get("/healthz"), client.get("/readyz")):
                 problem(response, 503, "illegal memory access")
         client.service.engine.stop()
