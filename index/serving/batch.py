@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -181,22 +181,21 @@ class _Batch:
         return self._generation.rankers[self._rankers[number]].ranker.calibrated
 
     def _finish(self, number: int, body: Answer) -> None:
-        generation, sent = self._generation, self._requests[number].user
+        generation = self._generation
         body = {"generation": generation.id, "model": generation.manifest.recipe.model, **body}
-        if sent and (unused := generation.unused(sent.fields)):
-            body["warnings"] = [f"user.{name} was ignored: no model or rule uses it" for name in unused]
-        for name in _absent_fields(generation, getattr(self._requests[number], "filter", None)):
-            body.setdefault("warnings", []).append(f"filter tests the field {name}, which no ad has")
-        if number in self._partial:
-            body["warnings"] = [*body.get("warnings", ()), _PARTIAL]
+        if warnings := list(self._warnings(number)):
+            body["warnings"] = warnings
         self._results[number] = body
 
-
-def _absent_fields(generation: Generation, rule: dict[str, Any] | None) -> list[str]:
-    if not rule:
-        return []
-    names = set(tested_fields(rule)) - {"id", "advertiser", "campaign", "bid"}
-    return sorted(names.difference(*(roster.values.fields for roster in generation.overlay.rosters)))
+    def _warnings(self, number: int) -> Iterator[str]:
+        generation, request = self._generation, self._requests[number]
+        for name in generation.unused(request.user.fields) if request.user else ():
+            yield f"user.{name} was ignored: no model or rule uses it"
+        if isinstance(request, Retrieve) and request.filter:
+            for name in sorted(set(tested_fields(request.filter)) - generation.filter_fields()):
+                yield f"filter tests the field {name}, which no ad has"
+        if number in self._partial:
+            yield _PARTIAL
 
 
 def _recommended(view: View, ranked: Ranked, request: Recommend) -> list[Answer]:

@@ -95,9 +95,13 @@ class Generation:
         others = [name for name in fields if name not in self._read_by_models]
         return [name for name in others if not any(name in roster.targeting.fields for roster in self.overlay.rosters)]
 
+    def filter_fields(self) -> set[str]:
+        """The fields that a filter can test. Call it under the overlay's lock."""
+        return {"id", "advertiser", "campaign", "bid"}.union(*(roster.values.fields for roster in self.overlay.rosters))
+
     def describe_fields(self) -> dict[str, Any]:
         with self.overlay.lock:
-            rosters = self.overlay.rosters
+            rosters, filter_fields = self.overlay.rosters, sorted(self.filter_fields())
         model = self.embedder.model
         readers = {"retrieval": (*model.user_fields, *model.ad_fields)} if model else {}
         readers |= {f"ranker:{name}": compiled.ranker.fields for name, compiled in self.rankers.items()}
@@ -114,7 +118,7 @@ class Generation:
             "time": self.schema.time,
             "dim": self.manifest.dim,
             "fields": list(fields.values()),
-            "filter_fields": sorted({"id", "advertiser", "campaign", "bid"}.union(*(r.values.fields for r in rosters))),
+            "filter_fields": filter_fields,
             "rankers": {name: {"calibrated": c.ranker.calibrated} for name, c in self.rankers.items()},
         }
 
