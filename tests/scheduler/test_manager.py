@@ -1,5 +1,6 @@
 import contextlib
 import threading
+from datetime import UTC, datetime, timedelta
 
 import psutil
 import pytest
@@ -53,6 +54,13 @@ def test_with_two_processes_each_scheduled_run_happens_once_and_the_lease_passes
             first.close()
             count = len(runs.latest())
             wait_until(lambda: len(runs.latest(None, "skipped")) > count + 1)
+
+
+def test_a_run_is_not_dropped_for_being_late(workspace):
+    with managing(workspace, Schedule(every_seconds=3600)) as manager:
+        (job,) = wait_until(manager._clock.get_jobs)
+        job.modify(next_run_time=datetime.now(UTC) - timedelta(minutes=5))  # as after a machine's suspension
+        assert [run.trigger for run in wait_until(manager.runs.latest, 20)] == ["schedule"]
 
 
 def test_a_failed_scheduled_run_is_retried_with_back_off(workspace, monkeypatch):

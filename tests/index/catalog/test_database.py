@@ -6,7 +6,7 @@ from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
 from index.catalog import tables
-from index.catalog.ads import changed_ads
+from index.catalog.ads import AdWriter, changed_ads
 from index.errors import DamagedError
 from tests.workspaces import create, opened, write_ads
 
@@ -28,6 +28,20 @@ def test_a_newer_catalogue_is_refused_by_name(workspace):
         connection.execute(sa.text("UPDATE alembic_version SET version_num = '99'"))
     with pytest.raises(DamagedError, match="catalogue has format 99"):
         opened(workspace.root)
+
+
+def test_a_later_position_cannot_commit_before_an_earlier_one(workspace):
+    later, before = (
+        threading.Thread(target=write_ads, args=(workspace, [{"id": "later"}])),
+        workspace.database.position(),
+    )
+    with workspace.database.write() as connection:
+        AdWriter(connection).merge([{"id": "earlier"}])
+        later.start()
+        later.join(0.3)
+        assert (later.is_alive(), workspace.database.position()) == (True, before)
+    later.join()
+    assert [change.ad.id for page in changed_ads(workspace.database, before + 1) for change in page] == ["later"]
 
 
 def test_a_follower_misses_no_change_of_concurrent_writers(workspace):
