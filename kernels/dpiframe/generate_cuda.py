@@ -13,6 +13,9 @@ from kernels.dpiframe.stages import LOCAL_BYTES, Address, Stage, Value
 _VECTORS_A_THREAD = 3
 _BLOCK_THREADS = 128
 _MAX_TEAM = 256
+_HOLD = True
+_RESIDENT_THREADS = 1024
+_FEW_VECTORS = 8  # a row with no more than these in any stage is one thread's
 _MAX_UNROLLED = 12  # vectors of one value that a thread keeps in registers
 _CELLS = {
     torch.float32: "float",
@@ -170,7 +173,9 @@ class KernelWriter:
 class RowWriter(KernelWriter):
     def form(self) -> KernelForm:
         vectors = max(stage.items * stage.turns for stage in self.launch.stages)
-        while self.team < _MAX_TEAM and self.team * (1 if self.launch.shared else _VECTORS_A_THREAD) < vectors:
+        if vectors <= _FEW_VECTORS and not self.launch.shared:
+            self.team = 1
+        while 1 < self.team < _MAX_TEAM and self.team * (1 if self.launch.shared else _VECTORS_A_THREAD) < vectors:
             self.team *= 2
         self.private = self._private_buffers()
         self.unsynchronized: set[Buffer] = set()
@@ -182,7 +187,7 @@ class RowWriter(KernelWriter):
                 loop = f"for (int n = t; n < {length}; n += {self.team})"
                 self.lines.append(f"if (row == 0) {loop} ((i64*)words.at[1])[n] = {record}[n];")
         self.declare_buffers(record)
-        for stage in self.launch.stages:
+        for stage in sorted(self.launch.stages, key=self._turn):
             self._stage(stage)
         rows = 1 if self.launch.shared else max(1, _BLOCK_THREADS // self.team)
         while rows > 1 and rows * self.row_bytes > LOCAL_BYTES:
@@ -197,9 +202,18 @@ class RowWriter(KernelWriter):
             *self.declarations,
             *self.lines,
         ]
-        head = f"KERNEL({rows * self.team}) step{self.number}(const __grid_constant__ Words<{words}> words)"
+        bounds = f"{rows * self.team}" + (
+            f", {min(16, _RESIDENT_THREADS // (rows * self.team))}" if _RESIDENT_THREADS else ""
+        )
+        head = f"KERNEL({bounds}) step{self.number}(const __grid_constant__ Words<{words}> words)"
         text = "\n".join(block(head, body))
         return KernelForm(f"step{self.number}", text, (self.team, rows), rows, rows * self.row_bytes)
+
+    def _turn(self, stage: Stage) -> int:
+        """Stages that need no other go first, and reductions last among them, so no barrier parts their reads."""
+        if any(buffer.place == "local" or buffer in self.launch.writes for buffer, _ in loads(stage)):
+            return 2
+        return stage.reduction is not None
 
     def _private_buffers(self) -> dict[Buffer, int]:
         """Local buffers that stay in registers, with their lanes: each thread reads only what it wrote itself."""
@@ -219,21 +233,37 @@ class RowWriter(KernelWriter):
             self.lines.append(f"row_barrier<{self.team}>();")
             self.unsynchronized.clear()
         if stage.reduction is None:
-            self.lines += self._over_items(stage, self.store(stage, f"v{len(stage.values) - 1}", f"j < {stage.items}"))
+            self.lines += self._pointwise(stage)
         else:
             self.lines += self._total(stage) if stage.total else self._columns(stage)
         self.unsynchronized.update(target for target in stage.targets if target not in self.private)
 
-    def _over_items(self, stage: Stage, ending: list[str]) -> list[str]:
-        rounds = -(-stage.items // self.team)
-        body = [f"[[maybe_unused]] const int j = k * {self.team} + t, i = j < {stage.items} ? j : {stage.items - 1};"]
-        return _loop("k", rounds, [*body, *self.values(stage), *ending])
+    def _over_items(self, stage: Stage, body: list[str]) -> list[str]:
+        item = f"[[maybe_unused]] const int j = k * {self.team} + t, i = j < {stage.items} ? j : {stage.items - 1};"
+        return _loop("k", -(-stage.items // self.team), [item, *body])
+
+    def _pointwise(self, stage: Stage) -> list[str]:
+        """A thread computes all its vectors before it stores any: a read may not pass a write that could change it."""
+        rounds, result, inside = -(-stage.items // self.team), f"v{len(stage.values) - 1}", f"j < {stage.items}"
+        if not 1 < rounds <= _MAX_UNROLLED or not _HOLD:
+            return self._over_items(stage, [*self.values(stage), *self.store(stage, result, inside)])
+        body = [
+            f"Vec<{_type(stage.values[-1].floating)}, {stage.lanes}> held[{rounds}];",
+            *self._over_items(stage, [*self.values(stage), f"held[k] = {result};"]),
+            *self._over_items(stage, self.store(stage, "held[k]", inside)),
+        ]
+        return block("", body)
 
     def _total(self, stage: Stage) -> list[str]:
         start, step = self.accumulate(stage, f"j < {stage.items}")
         partials = self._reserve(_type(stage.values[-1].floating), self.team // 32 * 8 if self.team > 32 else 0)
         result = f"const auto result = across_row<{flag(stage.reduction == 'sum')}, {self.team}>(total, {partials});"
-        body = [start, *self._over_items(stage, [step]), result, *self.store(stage, "result", "t == 0")]
+        body = [
+            start,
+            *self._over_items(stage, [*self.values(stage), step]),
+            result,
+            *self.store(stage, "result", "t == 0"),
+        ]
         return block("", body)
 
     def _columns(self, stage: Stage) -> list[str]:

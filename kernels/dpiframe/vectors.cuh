@@ -65,7 +65,9 @@ template <bool aligned, int N> DEVICE void store_split(half* cells, int part, Ve
 
 // A kernel cannot raise an error, so a bad id reads row 0 and gives NaN, which reaches that row's result.
 template <int N, bool aligned> DEVICE Vec<float, N> lookup(const Table* entry, int column, Vec<i64, N> id) {
-  const Table table = *entry;
+  const float4 raw = __ldg(reinterpret_cast<const float4*>(entry));
+  Table table;
+  memcpy(&table, &raw, sizeof table);
   const bool good = (unsigned long long)id.at[0] < table.length;
   const float* cells = table.data + (unsigned long long)(good ? (unsigned)id.at[0] : 0u) * table.stride + column;
   Vec<float, N> v;
@@ -139,12 +141,12 @@ template <bool sum, int first, int last, class T, int N> DEVICE Vec<T, N> across
 
 template <int threads> DEVICE void row_barrier() {
   if (threads > 32) __syncthreads();
-  else __syncwarp();
+  else if (threads > 1) __syncwarp();
 }
 
 // Combines all lanes of all of a row's threads, and gives each of them the result.
 template <bool sum, int threads, class T, int N> DEVICE Vec<T, 1> across_row(Vec<T, N> v, T* partials) {
-  Vec<T, 1> total = across_warp<sum, 1, 32>(across_lanes<sum>(v));
+  Vec<T, 1> total = across_warp<sum, 1, (threads < 32 ? threads : 32)>(across_lanes<sum>(v));
   if (threads > 32) {
     if (threadIdx.x % 32 == 0) partials[threadIdx.x / 32] = total.at[0];
     __syncthreads();

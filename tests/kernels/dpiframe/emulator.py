@@ -17,6 +17,7 @@ from kernels.dpiframe.generate_products import multiplications
 from kernels.dpiframe.program import generate
 from kernels.dpiframe.run_cuda import bucket_of
 
+BLOCK_ROWS = 128  # the most that a block takes, all of which it reads and writes
 # Stands in for hopper.cuh. A block is one warp, which hands 8 rows of ready results to the generated code.
 PRODUCT = """
 #define PRODUCT(threads) extern "C" void
@@ -92,7 +93,7 @@ class Emulator:
             subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", f"{folder}/k.so"], input=source.encode(), check=True)
             self.library = ctypes.CDLL(f"{folder}/k.so")
         self.pool = torch.frombuffer(bytearray(plan.pool or b"\0"), dtype=torch.uint8).clone()
-        self.work = [torch.zeros(1 if b.shared else self.max_rows, b.pitch, dtype=b.dtype) for b in plan.work]
+        self.work = [torch.zeros(1 if b.shared else BLOCK_ROWS, b.pitch, dtype=b.dtype) for b in plan.work]
 
     def __call__(self, inputs, rows):
         outputs = [shape.empty(rows, "cpu").fill_(1) for shape in self.plan.outputs]
