@@ -57,14 +57,16 @@ class AdWriter:
         self._position = 0
         self._dim = get_document(connection, "dim") if dim is None else dim
 
-    def merge(self, changes: Iterable[Change], *, replace: bool = False, revive: bool = True) -> None:
-        """Merge each change into its ad, or `replace` the ad. Without `revive`, a deleted ad stays deleted."""
+    def merge(self, changes: Iterable[Change], *, replace: bool = False, revive: bool = True) -> list[str]:
+        """Merge each change into its ad, or `replace` the ad. Without `revive`, returns the ids that stay deleted."""
+        kept_out = []
         for part in chunks(changes, _ROWS):
             stored = select_by_id(self._connection, tables.ads, {change["id"] for change in part})
             written = {}
             for change in part:
                 row = stored.get(change["id"])
                 if row and row[1] == DELETED and not revive:
+                    kept_out.append(change["id"])
                     continue
                 old = Ad._make(row[:_WIDTH]) if row and row[1] != DELETED else None
                 new = merge(None if replace else old, change)
@@ -80,6 +82,7 @@ class AdWriter:
                 self.counts.updated += old is not None
                 self.counts.rewritten += old is not None and not same_content
             upsert(self._connection, tables.ads, list(written.values()))
+        return kept_out
 
     def delete(self, ids: Iterable[str]) -> None:
         for part in chunks(ids, _ROWS):

@@ -27,7 +27,8 @@ source_ads = sa.Table(
     "source_ads",
     metadata,
     sa.Column("id", _ID, primary_key=True),
-    sa.Column("record", sa.Text, nullable=False),  # as the source last gave it
+    # A JSON list: the ad as the source last gave it. Once it has dropped the ad, an object to merge if it returns.
+    sa.Column("record", sa.Text, nullable=False),
 )
 
 campaigns = sa.Table(

@@ -68,7 +68,7 @@ def load_from_source(
         with database.write() as connection:
             stored = select_by_id(connection, tables.users, [user_id for user_id, _ in chunk])
             written = []
-            for user_id, value in chunk:
+            for user_id, value in dict(chunk).items():  # of two rows for one user, the last counts
                 row = _Row(*stored.get(user_id, [user_id]))
                 digest = hashlib.blake2b(text := to_json(value), digest_size=12).hexdigest()
                 if row.erased or digest == getattr(row, f"{part}_digest"):

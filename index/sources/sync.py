@@ -68,7 +68,7 @@ def _sync_ads(workspace: Workspace, force: bool, progress: Progress, warn: Warn)
         ids = read_lines(source, "id").to_pylist()
         seen.update(ids)
         rows = (check_ad({"id": ad_id}, f"{source}, line {line}") for line, ad_id in enumerate(ids, 1))
-    follow_source(workspace, source, rows, seen, force=force, progress=progress)
+    follow_source(workspace, source, rows, seen, force=force, progress=progress, warn=warn)
     if sources.ads and sources.ad_ids:
         ids = read_lines(workspace.locate(sources.ad_ids), "id").to_pylist()
         if absent := [ad_id for ad_id in ids if ad_id not in seen]:
@@ -111,7 +111,7 @@ def _sync_events(workspace: Workspace, force: bool, progress: Progress, warn: Wa
     if (latest := ads.result()) is not None:
         source = workspace.locate(sources.events or "")
         rows = read_ads(((source, row) for row in _rows(latest.drop_columns(_Latest.TIME))), schema, set(), warn)
-        follow_source(workspace, source, rows, None, force=force, progress=progress)
+        follow_source(workspace, source, rows, None, force=force, progress=progress, warn=warn)
     if (latest := users.result()) is not None:
         load_from_source(workspace.database, "profile", _profiles(latest.drop_columns(_Latest.TIME), schema.user_id), 0)
     if (latest := clicks.result()) is not None:

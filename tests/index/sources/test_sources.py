@@ -43,6 +43,86 @@ def test_a_source_undoes_no_pause_and_no_delete(tmp_path):
     }
 
 
+def statuses(workspace):
+    return {key: ad["status"] for key, ad in catalog(workspace).items()}
+
+
+def test_a_source_that_catches_up_with_the_api_undoes_no_pause_and_no_delete(tmp_path):
+    create(tmp_path, ads=table(tmp_path / "ads.csv", {"old": 1.5}))
+    warnings = []
+    with opened(tmp_path) as workspace:
+        write_ads(workspace, [{"id": "paused", "status": "paused"}, {"id": "deleted"}], delete=["deleted"])
+        table(tmp_path / "ads.csv", dict.fromkeys(("old", "paused", "deleted"), 1.5))
+        job_for(workspace, warn=warnings.append).read_sources()
+        assert statuses(workspace) == {"old": "active", "paused": "paused"}
+    assert ["'deleted'" in warning for warning in warnings] == [True]
+
+
+def test_a_log_does_not_bring_back_an_ad_that_was_shown_and_then_deleted(tmp_path):
+    (log := tmp_path / "events.csv").write_text("user_id,ad_id,click,brand\nu,a,1,x\nv,b,0,y\n")
+    create(tmp_path, events=log, ad_columns=("brand",))
+    with opened(tmp_path) as workspace:
+        write_ads(workspace, [{"id": "gone", "targeting": {"field": "age", "gte": 18}}], delete=["gone"])
+        log.write_text(log.read_text() + "u,gone,1,x\nu,c,1,z\n")
+        job_for(workspace).read_sources()
+        assert set(catalog(workspace)) == set("abc")
+
+
+def test_a_row_that_is_missing_from_one_export_ends_no_pause_and_no_delete(tmp_path):
+    def export(rows):
+        write_lines(tmp_path / "ads.jsonl", [{"id": ad, "status": status} for ad, status in rows.items()])
+        return tmp_path / "ads.jsonl"
+
+    whole = dict.fromkeys(("stays", "returns", "paused", "deleted", "resumed"), "active")
+    create(tmp_path, ads=export(whole | {"resumed": "paused"}))
+    with opened(tmp_path) as workspace:
+        write_ads(workspace, [{"id": "paused", "status": "paused"}], delete=["deleted"])
+        for _ in range(2):
+            export({"stays": "active"})
+            job_for(workspace).read_sources()
+            assert statuses(workspace) == {"stays": "active"}
+            export(whole)
+            job_for(workspace).read_sources()
+            assert statuses(workspace) == dict.fromkeys(("stays", "returns", "resumed"), "active") | {
+                "paused": "paused"
+            }
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("targeting", {"any": []}), ("status", "paused"), ("ends_at", "2001-01-01"), ("campaign", "c")]
+)
+def test_a_source_that_loses_a_restricting_column_touches_nothing(tmp_path, key, value):
+    ads = [{"id": number, key: value if number < 20 else None} for number in range(100)]
+    create(tmp_path, ads=write_lines(tmp_path / "ads.jsonl", ads))
+    with opened(tmp_path) as workspace:
+        before = catalog(workspace)
+        write_lines(tmp_path / "ads.jsonl", [{"id": number} for number in range(100)])
+        with pytest.raises(RejectedError, match=f"no longer has '{key}', which 20 "):
+            job_for(workspace).read_sources()
+        assert catalog(workspace) == before
+        write_lines(tmp_path / "ads.jsonl", [{"id": number, key: None} for number in range(100)])
+        job_for(workspace).read_sources()
+        assert catalog(workspace)["0"] == before["99"] | {"id": "0"}
+
+
+def test_a_misspelt_restriction_draws_a_warning(tmp_path):
+    (tmp_path / "ads.csv").write_text("id,End_At,state,stars,target_url\na,2001-01-01,x,3,y\nb,2001-01-02,y,4,z\n")
+    warnings = []
+    create(tmp_path, warnings.append, ads=tmp_path / "ads.csv")
+    (warning,) = (warning for warning in warnings if "restricts nothing" in warning)
+    assert "'End_At'" in warning
+    assert "'ends_at'" in warning
+
+
+def test_of_two_rows_for_a_user_the_last_counts_at_every_reading(tmp_path):
+    (users := tmp_path / "users.csv").write_text("user_id,age\nu,40\nu,15\n")
+    create(tmp_path, users=users)
+    with opened(tmp_path) as workspace, workspace.database.read() as connection:
+        users.write_text(users.read_text() + "v,30\n")
+        job_for(workspace).read_sources()
+        assert int(get_users(connection, ["u"])["u"].fields["age"]) == 15
+
+
 @pytest.mark.parametrize(
     ("prices", "word"), [(dict.fromkeys(range(60), 1.5), "delete 40"), (dict.fromkeys(range(100), 2.25), "rewrite 100")]
 )
