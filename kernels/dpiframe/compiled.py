@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 from torch.utils import _pytree as pytree
 
 from kernels.dpiframe.plan import Plan
@@ -154,11 +153,17 @@ class Executor(Compiled):
 
 
 def _guard(inputs: Sequence[Tensor]) -> Callable[..., bool]:
-    """Whether inputs have these ones' shapes, strides, types and device, in a tenth of the time that Python takes."""
+    """Whether inputs have these ones' shapes, strides, types and device, in a tenth of the time that Python takes.
+
+    PyTorch keeps this test private. Without it, every call is checked in full.
+    """
     if len(set(map(id, inputs))) < len(inputs):  # one guard would refuse the same tensor twice
         guards = [_guard([x]) for x in inputs]
         return lambda *given: all(map(operator.call, guards, given))
-    return TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    try:
+        return torch._C._dynamo.guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+    except (AttributeError, TypeError):
+        return lambda *given: False
 
 
 class Uncompiled(Compiled):

@@ -21,7 +21,6 @@ _COMPUTE_32F = 68
 _TRANSPOSE_A, _EPILOGUE, _BIAS_POINTER = 3, 7, 8  # attributes of a product
 _PLAIN, _RELU, _BIAS = 1, 2, 4  # epilogues
 _MAX_WORKSPACE_BYTES = 1
-_CHOICE = 0
 
 
 class _Heuristic(ctypes.Structure):
@@ -74,34 +73,15 @@ class ProductLaunch:
         )
         preference = self._create("MatmulPreference")
         self._set("MatmulPreference", preference, _MAX_WORKSPACE_BYTES, ctypes.c_uint64(SCRATCH_BYTES))
-        handle, self._best, found = _handle(result.device), (_Heuristic * 16)(), ctypes.c_int()
+        handle, self._best, found = _handle(result.device), _Heuristic(), ctypes.c_int()
         layouts = (a[1], b[1], c[1], c[1])
-        _call(
-            "MatmulAlgoGetHeuristic",
-            handle,
-            product,
-            *layouts,
-            preference,
-            _CHOICE + 1,
-            self._best,
-            ctypes.byref(found),
-        )
+        answer = (ctypes.byref(self._best), ctypes.byref(found))
+        _call("MatmulAlgoGetHeuristic", handle, product, *layouts, preference, 1, *answer)
         if not found.value:
             raise RuntimeError(f"cuBLASLt has no kernel for a product of {rows} x {inputs} x {outputs}")
         one, zero = ctypes.pointer(ctypes.c_float(1)), ctypes.pointer(ctypes.c_float(0))
         space = (ctypes.c_void_p(scratch.data_ptr()), ctypes.c_size_t(SCRATCH_BYTES))
-        self._arguments = (
-            handle,
-            product,
-            one,
-            *a,
-            *b,
-            zero,
-            *c,
-            *c,
-            ctypes.byref(self._best[found.value - 1]),
-            *space,
-        )
+        self._arguments = (handle, product, one, *a, *b, zero, *c, *c, ctypes.byref(self._best), *space)
 
     def __call__(self, stream: int) -> None:
         _call("Matmul", *self._arguments, ctypes.c_void_p(stream))
