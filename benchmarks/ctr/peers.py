@@ -73,5 +73,7 @@ def onnx_runtime(model: nn.Module, example: Inputs) -> Call:
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(model, example, exported, input_names=names, dynamo=False)  # type: ignore[arg-type]
     options.intra_op_num_threads = torch.get_num_threads()
+    # Its threads would spin on after a call, on the cores that the next contestant is timed on.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(exported.getvalue(), options, providers=["CPUExecutionProvider"])
     return lambda ids, *empty: torch.from_numpy(session.run(None, {names[0]: ids.numpy()})[0])

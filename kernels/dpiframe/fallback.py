@@ -59,10 +59,6 @@ class Fallback:
     def giving(self, places: Sequence[int]) -> "Fallback":
         return Fallback(self.operator, self.arguments, {place: self.results[place] for place in places})
 
-    def run(self, rows: int, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        for output, result in zip(outputs, self(rows, inputs), strict=True):
-            output.view(result.shape).copy_(result)
-
     def keeps_rows_apart(self, shapes: Sequence[Shape], device: torch.device) -> bool:
         """Whether each row's result is the same alone as in a batch. Only then may a batch be padded or cut.
 

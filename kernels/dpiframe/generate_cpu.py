@@ -1,19 +1,20 @@
-"""A fused step as LLVM's assembly language. Going straight to it compiles a model in a fraction of Numba's time."""
+"""A plan as LLVM's assembly language. Going straight to it compiles a model in a fraction of Numba's time."""
 
 import struct
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 
+from kernels.dpiframe.assembly import ATTRIBUTES, Function
 from kernels.dpiframe.memory import Buffer
-from kernels.dpiframe.plan import Launch
+from kernels.dpiframe.panels import PanelWriter
+from kernels.dpiframe.plan import Launch, Plan
 from kernels.dpiframe.stages import Address, Stage, Value
 
-# A kernel's one argument is an array of 64-bit words: these, then the address of each of the launch's buffers.
-ROWS, NEXT_ROW, BAD_ID, POOL, HEADER = range(5)
-_CLAIMED_ROWS = 16
+# A kernel's one argument is an array of 64-bit words: these, then the addresses of the plan's inputs, outputs and work
+# buffers, and of its products' weights.
+ROWS, BLOCK, NEXT_ROW, BAD_ID, POOL, HEADER = range(6)
 LIBRARY_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "pow")
 
 _FLOAT = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
@@ -21,15 +22,19 @@ _INTEGER = {"add": "add", "sub": "sub", "mul": "mul", "quotient": "sdiv"}
 _COMPARISONS = {"lt": ("olt", "slt"), "le": ("ole", "sle"), "eq": ("oeq", "eq"), "ne": ("une", "ne")}
 
 
-def generate(launches: list[Launch], library_lanes: int) -> str:
-    """A module with `step<N>` for each fused launch. `library_lanes` is the length of SLEEF's vectors, or 0."""
+def generate(plan: Plan, runs: Sequence[Sequence[int]], library_lanes: int) -> str:
+    """A module with a kernel `run<N>` for each run of launches, named by its first.
+
+    `library_lanes` is the length of SLEEF's vectors, or 0.
+    """
     declarations: dict[str, None] = {}
-    functions = [
-        _Function(launch, library_lanes, declarations).text(f"step{number}")
-        for number, launch in enumerate(launches)
-        if launch.kind == "fused"
-    ]
-    return "\n".join([*functions, *declarations, 'attributes #0 = { nounwind "min-legal-vector-width"="512" }'])
+    functions = [_RunWriter(plan, declarations).text(run) for run in runs]
+    for number, launch in enumerate(plan.launches):
+        if launch.kind == "fused":
+            functions.append(_StepWriter(launch, library_lanes, declarations).text(f"step{number}"))
+        elif launch.kind == "product":
+            functions.append(PanelWriter(launch.detail, declarations).text(f"step{number}"))
+    return "\n".join([*functions, *declarations, ATTRIBUTES])
 
 
 def _cell(dtype: torch.dtype) -> str:
@@ -40,76 +45,61 @@ def _number(value: float, floating: bool) -> str:
     return f"0x{struct.pack('>d', value).hex()}" if floating else str(int(value))
 
 
-class _Function:
+class _RunWriter(Function):
+    """Each thread that runs it claims a block of rows and takes it through every step, until none is left."""
+
+    def __init__(self, plan: Plan, declarations: dict[str, None]) -> None:
+        super().__init__(declarations)
+        self.plan = plan
+
+    def text(self, run: Sequence[int]) -> str:
+        rows, block = (self.let(f"load i64, ptr {self.at('%words', 'i64', word)}") for word in (ROWS, BLOCK))
+        self.lines += ["br label %claim", "claim:"]
+        first = self.let(f"atomicrmw add ptr {self.at('%words', 'i64', NEXT_ROW)}, i64 {block} monotonic")
+        with self.branch(self.let(f"icmp slt i64 {first}, {rows}")):
+            end = self.smaller(self.let(f"add i64 {first}, {block}"), rows)
+            for number in run:
+                pointers = "".join(f"ptr {pointer}, " for pointer in self.pointers(number))
+                self.lines.append(f"call void @step{number}({pointers}i64 {first}, i64 {end})")
+            self.lines += ["br label %claim", "unreached:"]
+        return self.define(f"@run{run[0]}(ptr %words)")
+
+    def pointers(self, number: int) -> list[str]:
+        """A step's buffers, and then a product's weights, or the pool and the flag for a bad id."""
+        plan, launch = self.plan, self.plan.launches[number]
+        first = {"input": HEADER, "output": HEADER + len(plan.inputs)}
+        first["work"] = first["output"] + len(plan.outputs)
+        pointers = [self.address(first[buffer.place] + buffer.number) for buffer in launch.buffers]
+        if launch.kind == "fused":
+            return [*pointers, self.address(POOL), self.at("%words", "i64", BAD_ID)]
+        products = sum(earlier.kind == "product" for earlier in plan.launches[:number])
+        return [*pointers, self.address(first["work"] + len(plan.work) + products)]
+
+    def address(self, word: int) -> str:
+        return self.let(f"load ptr, ptr {self.at('%words', 'i64', word)}")
+
+
+class _StepWriter(Function):
     def __init__(self, launch: Launch, library_lanes: int, declarations: dict[str, None]) -> None:
-        self.launch, self.library_lanes, self.declarations = launch, library_lanes, declarations
-        self.entry: list[str] = []
-        self.lines: list[str] = []
+        super().__init__(declarations)
+        self.launch, self.library_lanes = launch, library_lanes
         self.pointers: dict[Buffer, str] = {}
-        self.lanes, self.turn, self.item = 1, "0", "0"
+        self.turn, self.item = "0", "0"
 
     def text(self, name: str) -> str:
-        """Threads that run it at once each claim rows until none is left."""
-        self.pool = self.let(f"load ptr, ptr {self.word(POOL)}")
-        rows = self.let(f"load i64, ptr {self.word(ROWS)}")
-        bases = [self.let(f"load ptr, ptr {self.word(HEADER + n)}") for n in range(len(self.launch.buffers))]
-        self.lines += ["br label %claim", "claim:"]
-        first = self.let(f"atomicrmw add ptr {self.word(NEXT_ROW)}, i64 {_CLAIMED_ROWS} monotonic")
-        left = self.let(f"sub i64 {rows}, {first}")
-        self.lines += [f"br i1 {self.let(f'icmp sgt i64 {left}, 0')}, label %work, label %done", "work:"]
-        with self.loop(self.call("llvm.smin.i64", "i64", left, str(_CLAIMED_ROWS))) as counter:
-            row = self.let(f"add i64 {first}, {counter}")
-            for buffer, base in zip(self.launch.buffers, bases, strict=True):
-                offset = self.let(f"mul i64 {row}, {0 if buffer.shared else buffer.pitch}")
-                self.pointers[buffer] = self.let(f"getelementptr {_cell(buffer.dtype)}, ptr {base}, i64 {offset}")
+        bases = {buffer: f"%{buffer.place}{buffer.number}" for buffer in self.launch.buffers}
+        with self.loop("%end", start="%first") as row:
+            for buffer, base in bases.items():
+                self.pointers[buffer] = self.at(
+                    base, f"[{buffer.pitch} x {_cell(buffer.dtype)}]", 0 if buffer.shared else row
+                )
             for stage in self.launch.stages:
                 self.stage(stage)
-        self.lines += ["br label %claim", "done:", "ret void"]
-        return "\n".join([f"define void @{name}(ptr %words) #0 {{", *self.entry, *self.lines, "}"])
-
-    def let(self, expression: str) -> str:
-        self.lines.append(f"%v{len(self.lines)} = {expression}")
-        return f"%v{len(self.lines) - 1}"
-
-    def variable(self, kind: str) -> str:
-        self.entry.append(f"%s{len(self.entry)} = alloca {kind}, align 64")
-        return f"%s{len(self.entry) - 1}"
-
-    def word(self, number: int) -> str:
-        return self.let(f"getelementptr i64, ptr %words, i64 {number}")
-
-    def call(self, name: str, kind: str, *arguments: str) -> str:
-        self.declarations[f"declare {kind} @{name}({', '.join([kind] * len(arguments))}) #0"] = None
-        return self.let(f"call {kind} @{name}({', '.join(f'{kind} {argument}' for argument in arguments)})")
-
-    @contextmanager
-    def loop(self, count: int | str) -> Iterator[str]:
-        if count == 1:
-            yield "0"
-            return
-        counter, label = self.variable("i64"), f"loop{len(self.lines)}"
-        self.lines += [f"store i64 0, ptr {counter}", f"br label %{label}", f"{label}:"]
-        yield (now := self.let(f"load i64, ptr {counter}"))
-        following = self.let(f"add nuw nsw i64 {now}, 1")
-        self.lines.append(f"store i64 {following}, ptr {counter}")
-        more = self.let(f"icmp slt i64 {following}, {count}")
-        self.lines += [f"br i1 {more}, label %{label}, label %{label}end", f"{label}end:"]
-
-    def vector(self, cell: str) -> str:
-        return cell if self.lanes == 1 else f"<{self.lanes} x {cell}>"
+        pointers = "".join(f"ptr {pointer}, " for pointer in (*bases.values(), "%pool", "%bad_id"))
+        return self.define(f"@{name}({pointers}i64 %first, i64 %end)")
 
     def kind(self, floating: bool) -> str:
         return self.vector("float" if floating else "i64")
-
-    def splat(self, scalar: str, cell: str) -> str:
-        if self.lanes == 1:
-            return scalar
-        kind = self.vector(cell)
-        one = self.let(f"insertelement {kind} poison, {cell} {scalar}, i32 0")
-        return self.let(f"shufflevector {kind} {one}, {kind} poison, {self.vector('i32')} zeroinitializer")
-
-    def lane(self, vector: str, cell: str, number: int) -> str:
-        return vector if self.lanes == 1 else self.let(f"extractelement {self.vector(cell)} {vector}, i32 {number}")
 
     def stage(self, stage: Stage) -> None:
         self.lanes, self.turn = stage.lanes, "0"
@@ -169,8 +159,8 @@ class _Function:
     def pointer(self, buffer: Buffer, address: Address, cell: str | None = None) -> str:
         if buffer.place == "local" and buffer not in self.pointers:
             self.pointers[buffer] = self.variable(f"[{buffer.pitch} x {_cell(buffer.dtype)}]")
-        base = self.pointers.get(buffer) or self.let(f"getelementptr i8, ptr {self.pool}, i64 {buffer.number}")
-        return self.let(f"getelementptr {cell or _cell(buffer.dtype)}, ptr {base}, i64 {self.offset(address)}")
+        base = self.pointers.get(buffer) or self.at("%pool", "i8", buffer.number)
+        return self.at(base, cell or _cell(buffer.dtype), self.offset(address))
 
     def store(self, stage: Stage, result: str) -> None:
         for buffer in stage.targets:
@@ -236,15 +226,14 @@ class _Function:
         """A bad id raises the flag, and reads row 0 instead."""
         assert value.buffer is not None
         entry = self.pointer(value.buffer, value.addresses[0], "{ptr, i32, i32}")
-        fields = [self.let(f"getelementptr i8, ptr {entry}, i64 {offset}") for offset in (8, 12)]
+        fields = [self.at(entry, "i8", offset) for offset in (8, 12)]
         stride, length = (self.let(f"zext i32 {self.let(f'load i32, ptr {field}')} to i64") for field in fields)
-        good, label = self.let(f"icmp ult i64 {row}, {length}"), f"bad{len(self.lines)}"
-        self.lines += [f"br i1 {good}, label %{label}end, label %{label}", f"{label}:"]
-        flag = self.word(BAD_ID)
-        self.lines += [f"store i64 1, ptr {flag}", f"br label %{label}end", f"{label}end:"]
-        start = self.let(f"mul i64 {self.let(f'select i1 {good}, i64 {row}, i64 0')}, {stride}")
+        bad = self.let(f"icmp uge i64 {row}, {length}")
+        with self.branch(bad):
+            self.lines.append("store i64 1, ptr %bad_id")
+        start = self.let(f"mul i64 {self.let(f'select i1 {bad}, i64 0, i64 {row}')}, {stride}")
         cell = self.let(f"add i64 {start}, {self.offset(value.addresses[1])}")
-        pointer = self.let(f"getelementptr float, ptr {self.let(f'load ptr, ptr {entry}')}, i64 {cell}")
+        pointer = self.at(self.let(f"load ptr, ptr {entry}"), "float", cell)
         return self.let(f"load {self.kind(True)}, ptr {pointer}, align 4")
 
     def library(self, op: str, operands: list[str]) -> str:

@@ -29,6 +29,10 @@ class Dense:
     relu: bool = False
     repeat: int = 1
 
+    @property
+    def outputs(self) -> int:
+        return len(self.weight)
+
 
 @dataclass(frozen=True)
 class Layout:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernels.dpiframe import hopper
+from kernels.dpiframe import hopper, panels
 from kernels.dpiframe.graph import Dense, Elements, Graph, Layout, Node
 from kernels.dpiframe.rows import Rows, apply
 
@@ -23,9 +23,7 @@ _ALIGNMENT = 8
 def is_tiled(node: Node, target: str) -> bool:
     """Whether the product is generated, and not left to cuBLAS."""
     dense: Dense = node.detail
-    return (
-        target == "hopper" and not node.shared and dense.repeat == 1 and len(dense.weight) % hopper.OUTPUT_MULTIPLE == 0
-    )
+    return target == "hopper" and not node.shared and dense.repeat == 1 and dense.outputs % hopper.OUTPUT_MULTIPLE == 0
 
 
 def prepare_products(graph: Graph, target: str, precision: str) -> None:
@@ -50,9 +48,7 @@ def _feed_float32(graph: Graph, products: list[Node], target: str) -> None:
     for node in products:
         dense: Dense = node.detail
         if target == "cpu":
-            # MKL multiplies one row twice as fast by a weight stored inputs first. The next kernel adds the bias free.
-            plain = Dense(dense.weight.T.contiguous().T, repeat=dense.repeat)
-            _finish(node, _product(graph, node, plain, [source]))
+            _finish(node, _product(graph, node, panels.pack(dense.weight, dense.repeat), [source]))
         else:
             node.operands, node.detail = [source.elements], replace(dense, weight=dense.weight.contiguous().clone())
 
@@ -105,9 +101,8 @@ def _feed_split(graph: Graph, products: list[Node], tiled: bool) -> None:
 
 def _product(graph: Graph, old: Node, detail: Any, sources: list[Node], dtype: torch.dtype = torch.float32) -> Rows:
     """A new product's results that stand for the old one's. It may have more, as padding."""
-    repeat, outputs = old.detail.repeat, len(old.detail.weight)
-    width = repeat * len(detail.weight) if isinstance(detail, Dense) else outputs
-    node = graph.add("product", dtype, width, [source.elements for source in sources], detail)
+    repeat, outputs = old.detail.repeat, old.detail.outputs
+    node = graph.add("product", dtype, repeat * detail.outputs, [source.elements for source in sources], detail)
     return Rows(graph, node.elements.reshape(1, repeat, -1)[..., :outputs], 0, torch.float32)
 
 

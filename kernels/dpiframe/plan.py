@@ -14,6 +14,7 @@ from kernels.dpiframe.fuse import Step, group_nodes, make_steps
 from kernels.dpiframe.graph import Graph, Node
 from kernels.dpiframe.hopper import Tiled
 from kernels.dpiframe.memory import Buffer, Memory
+from kernels.dpiframe.panels import Panels
 from kernels.dpiframe.schedule import ORDERS, schedule
 from kernels.dpiframe.stages import Stage, StageBuilder, plan_storage
 
@@ -44,11 +45,17 @@ class Launch:
     writes: list[Buffer] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)  # of a generated kernel
     result: Buffer | None = None  # where the stages of a generated product find it
-    detail: Any = None  # a product's `Dense` or `Tiled`, or PyTorch's `Fallback`
+    detail: Any = None  # a product's `Dense`, `Tiled` or `Panels`, or PyTorch's `Fallback`
 
     @property
     def buffers(self) -> list[Buffer]:
         return list(dict.fromkeys(self.reads + self.writes))
+
+    def fall_back(self, rows: int, work: Sequence[torch.Tensor]) -> None:
+        """Run PyTorch's operator on the first rows of the work buffers."""
+        reads, writes = ([work[buffer.number][:rows] for buffer in side] for side in (self.reads, self.writes))
+        for matrix, result in zip(writes, self.detail(rows, reads), strict=True):
+            matrix.view(result.shape).copy_(result)
 
 
 @dataclass
@@ -62,6 +69,11 @@ class Plan:
     work: list[Buffer] = field(default_factory=list)
     pool: bytes = b""
     tables: list[torch.Tensor] = field(default_factory=list)  # the pool holds their addresses
+
+    def allocate(self, rows: int, device: torch.device) -> list[torch.Tensor]:
+        """Work buffers for up to this many rows, which calls may use in inference mode or out of it."""
+        with torch.inference_mode(False):
+            return [torch.zeros(1 if b.shared else rows, b.pitch, dtype=b.dtype, device=device) for b in self.work]
 
     def tensors(self) -> list[torch.Tensor]:
         """The weights that its launches read."""
@@ -150,6 +162,8 @@ def _summary(graph: Graph, step: Step) -> str:
     if isinstance(tiled := first.detail, Tiled):
         words = [f"{tiled.inputs} -> {tiled.outputs} in {'split halves' if tiled.split else 'float16'}"]
         return ", then ".join(words + ([_operators(graph, step.nodes[1:])] if step.nodes[1:] else []))
+    if isinstance(panels := first.detail, Panels):
+        return f"{panels.inputs} -> {panels.outputs} in float32"
     if step.kind == "product":
         dense = first.detail
         form = "split halves" if graph.sources(first)[0].op == "split" else str(dense.weight.dtype).split(".")[1]

@@ -2,20 +2,30 @@
 
 import ctypes
 import functools
+import math
 from collections.abc import Sequence
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 import torch
 from torch import Tensor
 
 from kernels.dpiframe import generate_cpu
-from kernels.dpiframe.plan import Plan
+from kernels.dpiframe.panels import BLOCK_ROWS, TILE_ROWS
+from kernels.dpiframe.plan import Launch, Plan
 
-# Waking the other threads costs about as much as computing this many numbers.
-_PARALLEL_NUMBERS = 50_000
+# Waking another thread costs about as much as computing this many numbers.
+_THREAD_NUMBERS = 50_000
 _CPU = torch.device("cpu")
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+
+
+class _Run(NamedTuple):
+    first: Launch
+    kernel: Any  # None for one of PyTorch's operators
+    cost: int
 
 
 @functools.cache
@@ -56,60 +66,76 @@ def _engine(source: str) -> Any:
     return engine
 
 
+def _in_threads(kernel: Any, words: Any, threads: int) -> None:
+    """PyTorch's own OpenMP threads where they can be reached, since they start in microseconds."""
+    if team := _torch_symbol("GOMP_parallel"):
+        team(kernel, words, threads, 0)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        pool.map(kernel, [words] * threads)
+
+
 class CpuRunner:
-    max_rows = 2048  # larger batches go through in pieces, whose buffers stay in the cache
+    max_rows = 2048  # larger batches go through in pieces, which bounds the buffers
 
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
-        self._engine = _engine(generate_cpu.generate(plan.launches, _library_lanes()))
+        self._plan, runs = plan, _runs(plan.launches)
+        generated = [run for run in runs if plan.launches[run[0]].kind != "torch"]
+        self._engine = _engine(generate_cpu.generate(plan, generated, _library_lanes()))
         self._pool = torch.frombuffer(bytearray(plan.pool or b"\0"), dtype=torch.uint8).clone()
-        self._team = _torch_symbol("GOMP_parallel")
-        first = {"input": 0, "output": len(plan.inputs), "work": len(plan.inputs) + len(plan.outputs)}
-        self._idle: dict[tuple[int, bool], list[Tensor]] = {}
-        self._steps = []
-        for number, launch in enumerate(plan.launches):
-            slots = [first[buffer.place] + buffer.number for buffer in launch.buffers]
-            work: Any = launch.detail
-            if launch.kind == "fused":
-                size = sum(stage.turns * stage.items * stage.lanes for stage in launch.stages)
-                words = ctypes.c_int64 * (generate_cpu.HEADER + len(slots))
-                work = (_KERNEL(self._engine.get_function_address(f"step{number}")), words, size)
-            elif launch.kind == "product":
-                work = launch.detail.weight.T
-            self._steps.append((launch, slots, work))
+        self._weights = [launch.detail.weight.data_ptr() for launch in plan.launches if launch.kind == "product"]
+        slots = len(plan.inputs) + len(plan.outputs) + len(plan.work)
+        self._words = ctypes.c_int64 * (generate_cpu.HEADER + slots + len(self._weights))
+        self._idle: dict[int, list[Tensor]] = {}  # work buffers that no call holds, by their rows
+        self._runs = [
+            _Run(
+                plan.launches[run[0]],
+                _KERNEL(self._engine.get_function_address(f"run{run[0]}")) if run in generated else None,
+                sum(_cost(plan.launches[number]) for number in run),
+            )
+            for run in runs
+        ]
 
     def warm(self, rows: int) -> None:
         """Everything was compiled with the plan."""
 
     def __call__(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
         outputs = [shape.empty(rows, _CPU) for shape in self._plan.outputs]
-        form = (rows, torch.is_inference_mode_enabled())
-        work = self._idle.pop(form, None) or [
-            torch.empty(1 if buffer.shared else rows, buffer.pitch, dtype=buffer.dtype, device=_CPU)
-            for buffer in self._plan.work
-        ]
-        tensors = [*inputs, *outputs, *work]
-        for launch, slots, task in self._steps:
+        capacity = 1 << (rows - 1).bit_length()
+        work = self._idle.pop(capacity, None) or self._plan.allocate(capacity, _CPU)
+        addresses = [self._pool.data_ptr(), *map(Tensor.data_ptr, (*inputs, *outputs, *work)), *self._weights]
+        for launch, kernel, cost in self._runs:
             count = 1 if launch.shared else rows
-            if launch.kind == "fused":
-                self._run_kernel(task, count, [tensors[slot].data_ptr() for slot in slots])
-            elif launch.kind == "product":
-                source, result = tensors[slots[0]], tensors[slots[1]]
-                if launch.detail.repeat > 1:
-                    source, result = source.view(-1, len(task)), result.view(-1, task.shape[1])
-                torch.mm(source, task, out=result)
+            if kernel is None:
+                launch.fall_back(count, work)
+                continue
+            threads = min(torch.get_num_threads(), 1 + count * cost // _THREAD_NUMBERS, math.ceil(count / TILE_ROWS))
+            words = self._words(count, _block(count, threads), 0, 0, *addresses)
+            if threads > 1:
+                _in_threads(kernel, words, threads)
             else:
-                matrices = [tensors[slot] for slot in slots]
-                task.run(count, matrices[: len(launch.reads)], matrices[len(launch.reads) :])
-        self._idle = {form: work}  # new pages would cost a large batch a tenth of its time
+                kernel(words)
+            if words[generate_cpu.BAD_ID]:
+                raise IndexError("an id is negative, or past the end of its embedding table")
+        self._idle[capacity] = work  # new pages would cost a large batch a tenth of its time
         return outputs
 
-    def _run_kernel(self, task: tuple[Any, Any, int], rows: int, addresses: list[int]) -> None:
-        kernel, word_array, size = task
-        words = word_array(rows, 0, 0, self._pool.data_ptr(), *addresses)
-        if self._team is not None and rows * size > _PARALLEL_NUMBERS and (threads := torch.get_num_threads()) > 1:
-            self._team(kernel, words, threads, 0)  # PyTorch's own OpenMP threads, which the products keep awake
-        else:
-            kernel(words)
-        if words[generate_cpu.BAD_ID]:
-            raise IndexError("an id is negative, or past the end of its embedding table")
+
+def _runs(launches: Sequence[Launch]) -> list[list[int]]:
+    """Launches that one kernel does together. What is shared comes first, and each of PyTorch's operators is alone."""
+    order = sorted(range(len(launches)), key=lambda n: not launches[n].shared)
+    runs = groupby(order, key=lambda n: (launches[n].shared, n if launches[n].kind == "torch" else None))
+    return [list(run) for _, run in runs]
+
+
+def _cost(launch: Launch) -> int:
+    """Of one row, in numbers that a fused step computes. A product multiplies about 16 times as fast."""
+    if launch.kind == "product":
+        return int(launch.detail.repeat * launch.detail.weight.numel() // 16)
+    return sum(stage.turns * stage.items * stage.lanes for stage in launch.stages)
+
+
+def _block(rows: int, threads: int) -> int:
+    """Whole tiles, and so many that each thread gets the same number of blocks."""
+    blocks = threads * math.ceil(rows / (threads * BLOCK_ROWS))
+    return TILE_ROWS * math.ceil(rows / (blocks * TILE_ROWS))

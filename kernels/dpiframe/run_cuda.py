@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernels.device import stream_handle
 from kernels.dpiframe import driver
-from kernels.dpiframe.fallback import Fallback
 from kernels.dpiframe.plan import Launch, Plan
 from kernels.dpiframe.products import SCRATCH_BYTES, ProductLaunch
 from kernels.dpiframe.program import generate
@@ -103,7 +103,7 @@ class CudaRunner:
             self._bucket(rows)
 
     def __call__(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
+        stream = stream_handle(self._index)
         form = (rows, stream, torch.is_inference_mode_enabled())
         with self._turn.lock:
             if stream != self._stream or self._foreign:
@@ -155,10 +155,7 @@ class CudaRunner:
     def _prepare(self, size: int) -> _Bucket:
         capacity = max(_USUAL_ROWS, 1 << (size - 1).bit_length())
         if capacity not in self._work:
-            self._work[capacity] = [
-                torch.zeros(1 if buffer.shared else capacity, buffer.pitch, dtype=buffer.dtype, device=self._device)
-                for buffer in self._plan.work
-            ]
+            self._work[capacity] = self._plan.allocate(capacity, self._device)
         launches = [self._launch(number, size, self._work[capacity]) for number in range(len(self._plan.launches))]
         if self._graphs and len(launches) > 1:
             with _CAPTURE:
@@ -175,8 +172,7 @@ class CudaRunner:
         if launch.kind == "product" and not launch.stages:
             return ProductLaunch(launch.detail, buffers[0], buffers[1], rows, self._scratch[launch.stream])
         if launch.kind == "torch":
-            reads, writes = ([work[b.number][:rows] for b in side] for side in (launch.reads, launch.writes))
-            return functools.partial(_run_fallback, launch.detail, rows, reads, writes)
+            return lambda stream: launch.fall_back(rows, work)
         words = [tensor.data_ptr() for tensor in (self._pool, self._record, *buffers)]
         # Starting early is kept to what follows generated kernels, whose part in the handshake is known.
         previous = [n for n in range(number) if self._plan.launches[n].stream == launch.stream][-1:]
@@ -242,7 +238,3 @@ def _waits(launches: Sequence[Launch]) -> list[list[int]]:
     needs.append([number for number in range(len(launches)) if not any(number in need for need in needs[1:])])
     streams = [*(launch.stream for launch in launches), 0]
     return [[n for n in need if streams[n] != stream] for need, stream in zip(needs, streams, strict=True)]
-
-
-def _run_fallback(call: Fallback, rows: int, reads: list[Tensor], writes: list[Tensor], stream: int) -> None:
-    call.run(rows, reads, writes)

@@ -93,7 +93,7 @@ class Emulator:
             subprocess.run(["g++", *flags, "-x", "c++", "-", "-o", f"{folder}/k.so"], input=source.encode(), check=True)
             self.library = ctypes.CDLL(f"{folder}/k.so")
         self.pool = torch.frombuffer(bytearray(plan.pool or b"\0"), dtype=torch.uint8).clone()
-        self.work = [torch.zeros(1 if b.shared else BLOCK_ROWS, b.pitch, dtype=b.dtype) for b in plan.work]
+        self.work = plan.allocate(BLOCK_ROWS, "cpu")
 
     def __call__(self, inputs, rows):
         outputs = [shape.empty(rows, "cpu").fill_(1) for shape in self.plan.outputs]
@@ -103,7 +103,7 @@ class Emulator:
             size = 1 if launch.shared else bucket_of(rows)
             work = [self.work[buffer.number][:size] for buffer in launch.buffers if buffer.place == "work"]
             if launch.kind == "torch":
-                launch.detail.run(size, work[: len(launch.reads)], work[len(launch.reads) :])
+                launch.fall_back(size, self.work)
             elif not launch.stages:
                 dense = launch.detail
                 y = work[0].view(size * dense.repeat, -1).float() @ dense.weight.float().T
