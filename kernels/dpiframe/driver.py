@@ -122,8 +122,8 @@ def can_capture(stream: int, enqueue: Callable[[int], None]) -> bool:
 def tensor_map(matrix: Tensor, tile_rows: int) -> Any:
     """Tells the copy engine how to fetch 128 bytes of each of a tile's rows. What is outside the matrix reads as 0."""
     (rows, width), size = matrix.shape, matrix.element_size()
-    space = (ctypes.c_char * 192)()
-    described = (ctypes.c_char * 128).from_buffer(space, -ctypes.addressof(space) % 64)
+    space = (ctypes.c_char * 256)()
+    described = (ctypes.c_char * 128).from_buffer(space, -ctypes.addressof(space) % 128)
     extent = ((ctypes.c_uint64 * 2)(width, rows), (ctypes.c_uint64 * 1)(width * size))
     tile = ((ctypes.c_uint32 * 2)(128 // size, tile_rows), (ctypes.c_uint32 * 2)(1, 1))
     kind, address = _MAP_TYPES[matrix.dtype], ctypes.c_void_p(matrix.data_ptr())
