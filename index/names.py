@@ -1,18 +1,28 @@
 """Finding text among millions of ids or feature names, with no Python object for each."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numba
 import numpy as np
 import pyarrow as pa
 
+END = 0xFF  # a byte that UTF-8 never holds
+Packed = np.ndarray
+"""Texts as bytes, each followed by `END`. A request's texts travel so, since Arrow costs more than the search."""
+
+NO_TEXTS = np.zeros(0, np.uint8)
+
+
+def pack_texts(texts: Iterable[str]) -> Packed:
+    return np.frombuffer(bytearray([END]).join([*map(str.encode, texts), b""]), np.uint8)
+
+
+def unpack_texts(packed: Packed) -> list[str]:
+    return packed.tobytes().decode("utf-8", "surrogateescape").split(chr(0xDC00 + END))[:-1]
+
 
 class Names:
-    """Distinct strings, numbered by position.
-
-    A request's strings cross between Python and the table as one text with NULs between them: Arrow's conversions cost
-    more than the search. The rare string that holds a NUL goes through Arrow.
-    """
+    """Distinct strings, numbered by position. Work for one request keeps the GIL, which is slower to win back."""
 
     def __init__(self, names: pa.Array | pa.ChunkedArray) -> None:
         self.array = _flat(names)
@@ -26,19 +36,21 @@ class Names:
     def find(self, wanted: Sequence[str] | pa.Array | pa.ChunkedArray) -> np.ndarray:
         """The position of each wanted string, or -1."""
         if isinstance(wanted, list | tuple):
-            joined = "\0".join(wanted)
-            if joined.count("\0") == len(wanted) - 1:
-                return _find_joined(
-                    self._slots, self._offsets, self._text, np.frombuffer(joined.encode(), np.uint8), len(wanted)
-                )
-            wanted = pa.array(wanted, pa.large_string()) if wanted else self.array[:0]
+            return self.find_packed(pack_texts(wanted))
         offsets, text = _buffers(_flat(wanted))
         return _find(self._slots, self._offsets, self._text, offsets[:-1], offsets[1:], text)
 
+    def find_packed(self, wanted: Packed) -> np.ndarray:
+        return _find_packed(self._slots, self._offsets, self._text, wanted)
+
     def take(self, positions: np.ndarray) -> list[str]:
-        positions = np.ascontiguousarray(positions, np.int64)
-        texts = _join(self._offsets, self._text, positions).tobytes().decode().split("\0")[:-1]
-        return texts if len(texts) == len(positions) else self.array.take(positions).to_pylist()
+        if len(positions) and not 0 <= positions.min() <= positions.max() < len(self):
+            raise IndexError(f"a position is not among the {len(self)} names")
+        return unpack_texts(self.take_packed(np.ascontiguousarray(positions, np.int64)))
+
+    def take_packed(self, places: np.ndarray, first: int = 0, others: Packed = NO_TEXTS) -> Packed:
+        """The names, which are numbered from `first`. A place that is not theirs keeps its text in `others`, if any."""
+        return _take(self._offsets, self._text, places, first, others)
 
 
 def _flat(names: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -57,11 +69,11 @@ def _buffers(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return views
 
 
-@numba.njit(cache=True, nogil=True)
+@numba.njit(cache=True, inline="always")
 def _first_slot(text: np.ndarray, start: int, end: int, slots: int) -> int:
     value = np.uint64(0xCBF29CE484222325)  # FNV-1a
     for position in range(start, end):
-        value = (value ^ np.uint64(text[position])) * np.uint64(0x100000001B3)
+        value = (value ^ np.uint64(text[np.uint64(position)])) * np.uint64(0x100000001B3)
     return int(np.int64((value ^ (value >> np.uint64(32))) & np.uint64(slots - 1)))
 
 
@@ -78,11 +90,19 @@ def _fill(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray) -> None:
 def _find(
     slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, starts: np.ndarray, ends: np.ndarray, wanted: np.ndarray
 ) -> np.ndarray:
-    firsts, found = np.empty(len(starts), np.int64), np.full(len(starts), -1, np.int64)
+    firsts, found = np.empty(len(starts), np.int64), np.empty(len(starts), np.int64)
     for query in range(len(found)):
         firsts[query] = _first_slot(wanted, starts[query], ends[query], len(slots))
-    for query in range(len(found)):  # apart from the hashing, so that the cache misses of several queries overlap
+    # Each step of a look-up misses the cache. Taken for all the queries in turn, their misses overlap.
+    for query in range(len(found)):
+        found[query] = slots[firsts[query]]
+    for query in range(len(found)):
+        found[query] = offsets[max(found[query], 0)]
+    for query in range(len(found) if len(text) else 0):
+        found[query] = text[min(found[query], len(text) - 1)]
+    for query in range(len(found)):
         start, end, slot = starts[query], ends[query], firsts[query]
+        found[query] = -1
         while slots[slot] >= 0:
             number = slots[slot]
             if offsets[number + 1] - offsets[number] == end - start:
@@ -96,25 +116,29 @@ def _find(
     return found
 
 
-@numba.njit(cache=True, nogil=True)
-def _find_joined(
-    slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, joined: np.ndarray, count: int
-) -> np.ndarray:
-    starts, ends, query = np.zeros(count, np.int64), np.full(count, len(joined), np.int64), 0
-    for position in range(len(joined)):
-        if joined[position] == 0:
-            ends[query], starts[query + 1], query = position, position + 1, query + 1
-    return _find(slots, offsets, text, starts, ends, joined)
+@numba.njit(cache=True)
+def _find_packed(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, wanted: Packed) -> np.ndarray:
+    ends, count = np.empty(len(wanted) + 2, np.int64), 0
+    ends[0] = -1
+    for position in range(len(wanted)):
+        ends[count + 1] = position
+        count += wanted[position] == END
+    return _find(slots, offsets, text, ends[:count] + 1, ends[1 : count + 1], wanted)
 
 
-@numba.njit(cache=True, nogil=True, boundscheck=True)
-def _join(offsets: np.ndarray, text: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    size = len(positions)
-    for number in positions:
-        size += offsets[number + 1] - offsets[number]
-    joined, filled = np.zeros(size, np.uint8), 0
-    for number in positions:
-        for position in range(offsets[number], offsets[number + 1]):
-            joined[filled], filled = text[position], filled + 1
-        filled += 1
-    return joined
+@numba.njit(cache=True)
+def _take(offsets: np.ndarray, text: np.ndarray, places: np.ndarray, first: int, others: Packed) -> Packed:
+    size = len(places) + len(others)
+    for place in places:
+        if 0 <= place - first < len(offsets) - 1:
+            size += offsets[place - first + 1] - offsets[place - first]
+    packed, filled, other = np.empty(size, np.uint8), 0, 0
+    for place in places:
+        own = 0 <= place - first < len(offsets) - 1
+        if own:
+            for position in range(offsets[place - first], offsets[place - first + 1]):
+                packed[filled], filled = text[np.uint64(position)], filled + 1
+        while other < len(others) and others[other] != END:
+            packed[filled], filled, other = others[other], filled + (not own), other + 1
+        packed[filled], filled, other = END, filled + 1, other + 1
+    return packed[:filled]

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
@@ -28,43 +27,42 @@ def _module(source: str, options: tuple[str, ...], device_index: int) -> Any:
     return module
 
 
+@functools.cache
+def kernel(path: Path, name: str, device: torch.device, **constants: int) -> "Kernel":
+    """A kernel of a `.cu` file, compiled once a process for each set of constants."""
+    return Kernel(read_source(path), name, device, [f"-D{constant}={value}" for constant, value in constants.items()])
+
+
 class Kernel:
     """One `extern "C"` kernel, compiled for one device.
 
-    A tensor argument is passed as its address, so the kernel sees no strides. `None` is a null pointer, and a scalar
-    must be a NumPy scalar of the parameter's exact type.
+    A tensor argument is passed as its address, so the kernel sees no strides. `None` is a null pointer, an `int`
+    has 64 bits, and any other scalar must be a NumPy scalar of the parameter's exact type.
     """
 
     def __init__(self, source: str, name: str, device: torch.device, options: Sequence[str] = ()) -> None:
         import cupy
 
-        self._cupy = cupy
-        self._device = device
-        self._index = device.index or 0
-        with cupy.cuda.Device(self._index):
-            self._function = _module(source, tuple(options), self._index).get_function(name)
+        self._from_external, self._device = cupy.cuda.Stream.from_external, device
+        self._context = cupy.cuda.Device(device.index or 0)
+        with self._context:
+            self._function = _module(source, tuple(options), self._context.id).get_function(name)
         self._shared_limit = _DEFAULT_SHARED_BYTES
         self._streams: dict[int, Any] = {}
 
-    def __call__(self, grid: Sequence[int], block: Sequence[int], *arguments: Any, shared_bytes: int = 0) -> None:
+    def __call__(self, grid: tuple[int, ...], block: tuple[int, ...], *arguments: Any, shared_bytes: int = 0) -> None:
         if 0 in grid:
             return
-        stream = torch.cuda.current_stream(self._device)
-        if stream.cuda_stream not in self._streams:
-            self._streams[stream.cuda_stream] = self._cupy.cuda.Stream.from_external(stream)
-        with self._cupy.cuda.Device(self._index):
+        stream = raw_stream(self._context.id)
+        if stream not in self._streams:
+            self._streams[stream] = self._from_external(torch.cuda.current_stream(self._device))
+        given = tuple([x.data_ptr() if isinstance(x, torch.Tensor) else 0 if x is None else x for x in arguments])
+        with self._context:
             if shared_bytes > self._shared_limit:
                 self._function.max_dynamic_shared_size_bytes = self._shared_limit = shared_bytes
-            self._function(
-                tuple(grid),
-                tuple(block),
-                tuple(_argument(value) for value in arguments),
-                shared_mem=shared_bytes,
-                stream=self._streams[stream.cuda_stream],
-            )
+            self._function(grid, block, given, shared_mem=shared_bytes, stream=self._streams[stream])
 
 
-def _argument(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return np.uint64(value.data_ptr())
-    return np.uint64(0) if value is None else value
+def raw_stream(device_index: int) -> int:
+    """The handle of PyTorch's current stream, in a tenth of the public call's time."""
+    return torch._C._cuda_getCurrentRawStream(device_index)

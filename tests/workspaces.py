@@ -15,7 +15,7 @@ from index.config import Sources
 from index.rebuild import Job
 from index.rules import passes
 from index.serving import requests
-from index.serving.batch import answer
+from index.serving.batch import answer_batch, to_json
 from towers.progress import silent
 from towers.tables import ReadOptions
 
@@ -71,8 +71,15 @@ def write_ads(workspace, ads=(), delete=(), replace=False):
 
 
 def ask(replica, route="retrieve", **body):
-    request = getattr(requests, route.title()).model_validate_json(json.dumps(body))
-    return answer(replica.arms.pick(request), request)
+    request = getattr(requests, route.title()).parse(json.dumps(body).encode())
+    return sent(answer_batch(replica.arms.pick(request), [request])[0])
+
+
+def sent(answer):
+    """As a caller gets it."""
+    if isinstance(answer, Exception):
+        raise answer
+    return json.loads(to_json(answer))
 
 
 def ids_of(reply):

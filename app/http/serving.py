@@ -1,8 +1,6 @@
 """The `/v1` routes."""
 
-import orjson
 from fastapi import APIRouter, Request
-from pydantic_core import to_json
 from starlette.concurrency import run_in_threadpool
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -11,6 +9,7 @@ from app import answers
 from app.http.routing import documented, reply, service_of
 from app.service import Service
 from index.serving import requests
+from index.serving.batch import to_json
 
 router = APIRouter(prefix="/v1", tags=["serving"])
 _JSON = "application/json"
@@ -76,13 +75,10 @@ def with_shortcut(app: ASGIApp, service: Service) -> ASGIApp:
 
 
 async def _ask(service: Service, kind: type[requests.Request], body: bytes, scope: Scope) -> bytes:
-    scope["arm"], result = await service.engine.submit(kind.model_validate_json(body))
+    scope["arm"], result = await service.engine.submit(kind.parse(body))
     if isinstance(result, Exception):
         raise result
     result["request_id"] = scope["request_id"]
     if kind is requests.Recommend:
-        service.metrics.recommended(scope["arm"], [ad["ctr"] for ad in result["ads"]])
-    try:
-        return orjson.dumps(result)
-    except orjson.JSONEncodeError:  # an ad's field holds an integer past 64 bits
-        return to_json(result)
+        service.metrics.recommended(scope["arm"], result["ads"].column("ctr"))
+    return to_json(result)

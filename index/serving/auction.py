@@ -1,13 +1,14 @@
 """From ranked candidates to the ads shown: value, the floor, and the cap on each advertiser."""
 
-import functools
 from collections import Counter
-from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+import numba
 import numpy as np
 
 from index.serving.requests import Recommend
+
+_FEW = 100  # up to this many are found faster by insertion than by sorting 1,000
 
 
 class Columns(Protocol):
@@ -15,34 +16,33 @@ class Columns(Protocol):
         """A stored column of these ads."""
 
 
-@dataclass(frozen=True)
-class Ranked:
-    """One request's candidates, in the order of retrieval."""
+class Ranked(NamedTuple):
+    """One request's candidates, in the order of retrieval. An ad's value is its bid times its `ctr`."""
 
     places: np.ndarray
     scores: np.ndarray
     ctr: np.ndarray
     bids: np.ndarray
 
-    @functools.cached_property
-    def values(self) -> np.ndarray:
-        return self.bids * self.ctr
+    def by_value(self, first: int | None = None, least: float | None = None) -> np.ndarray:
+        """Positions by falling value: all that are worth at least `least`, or the `first` of those."""
+        least = -np.inf if least is None else least
+        if first is not None and first <= _FEW:
+            return _best_few(self.ctr, self.bids, first, least)
+        values = self.bids * self.ctr
+        order = np.argsort(-values, kind="stable")
+        return order[values[order] >= least][:first]
 
-    def by_value(self, first: int | None = None) -> np.ndarray:
-        """Positions by falling value: all of them, or at least the `first`."""
-        if first is None or first >= len(self.values):
-            return np.argsort(-self.values, kind="stable")
-        best = (self.values >= np.partition(self.values, -first)[-first]).nonzero()[0]
-        return best[(-self.values[best]).argsort(kind="stable")]
+    def figures(self, positions: np.ndarray) -> np.ndarray:
+        """A row for each: value, ctr, bid and score."""
+        return _figures(self.scores, self.ctr, self.bids, positions)
 
 
 def choose(view: Columns, ranked: Ranked, request: Recommend) -> np.ndarray:
     """The positions of the candidates to show, best first. Ads with no advertiser are under no cap."""
-    order = ranked.by_value(request.k if request.per_advertiser is None else None)
-    if request.min_value is not None:
-        order = order[ranked.values[order] >= request.min_value]
     if request.per_advertiser is None:
-        return order[: request.k]
+        return ranked.by_value(request.k, request.min_value)
+    order = ranked.by_value(least=request.min_value)
     shown: Counter[str] = Counter()
     chosen: list[int] = []
     step = 4 * request.k  # advertisers are read only as far as needed
@@ -55,3 +55,28 @@ def choose(view: Columns, ranked: Ranked, request: Recommend) -> np.ndarray:
         if len(chosen) >= request.k:
             break
     return np.array(chosen[: request.k], np.int64)
+
+
+@numba.njit(cache=True)
+def _best_few(ctr: np.ndarray, bids: np.ndarray, first: int, least: float) -> np.ndarray:
+    """Equal values keep their order. A value that is not a number is never shown."""
+    order, values, count = np.empty(min(first, len(bids)), np.int64), np.empty(min(first, len(bids))), 0
+    for position in range(len(bids)):
+        value = bids[position] * ctr[position]
+        if not value >= least or (count == len(order) and value <= values[-1]):
+            continue
+        count = min(count + 1, len(order))
+        at = count - 1
+        while at and values[at - 1] < value:
+            order[at], values[at], at = order[at - 1], values[at - 1], at - 1
+        order[at], values[at] = position, value
+    return order[:count]
+
+
+@numba.njit(cache=True)
+def _figures(scores: np.ndarray, ctr: np.ndarray, bids: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    figures = np.empty((len(positions), 4))
+    for row, at in enumerate(positions):
+        figures[row, 0], figures[row, 1] = bids[at] * ctr[at], ctr[at]
+        figures[row, 2], figures[row, 3] = bids[at], scores[at]
+    return figures

@@ -7,18 +7,22 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import orjson
 import torch
 
 from index.catalog.ads import look_up_ad
 from index.rules.fields import tested_fields
-from index.search import Plan
+from index.search import Hits, Plan
 from index.serving.auction import Ranked, choose
-from index.serving.candidates import Found, View
+from index.serving.candidates import View
 from index.serving.explain import explain
 from index.serving.generation import Generation
+from index.serving.listing import RECOMMENDED, RETRIEVED, Listing
 from index.serving.requests import Explain, Recommend, Request, Retrieve, Score
 from index.serving.roster import Audience
 from index.serving.users import resolve_user, stored_users, user_id
+from kernels.search.contents import plans_of
+from kernels.transfer import to_host
 from towers.errors import InputError
 from towers.schema import User
 
@@ -50,11 +54,8 @@ def answer_batch(
     return _Batch(generation, requests, tally or Tally()).run()
 
 
-def answer(generation: Generation, request: Request) -> Answer:
-    (result,) = answer_batch(generation, [request])
-    if isinstance(result, InputError):
-        raise result
-    return result
+def to_json(answer: Answer) -> bytes:
+    return orjson.dumps(answer, default=Listing.json)
 
 
 class _Batch:
@@ -87,7 +88,7 @@ class _Batch:
         for number, request in enumerate(self._requests):
             try:
                 generation.check(request)
-                if isinstance(request, Score | Recommend) and getattr(request, "route", None) != "retrieve":
+                if request.ranks:
                     self._rankers[number] = generation.ranker(request.ranker)[0]
                 ids[number] = user_id(request, generation.schema)
             except InputError as error:
@@ -111,42 +112,45 @@ class _Batch:
         found = view.search(queries, audiences, k, plan)
         self._tally.lap("search")
         ctr = self._rank(view, found, list(group))
-        all_places, all_scores = found.places.cpu().numpy(), found.scores.cpu().numpy()
-        plans = found.base.plans
+        probed = () if found.scanned is None else (found.scanned,)
+        all_places, all_scores, *others = to_host([found.rows, found.scores, *ctr.values(), *probed])
         self._tally.lap("rank" if ctr else "search")
+        plans, probabilities = (
+            plans_of(others.pop().tolist() if probed else None, len(group)),
+            dict(zip(ctr, others, strict=True)),
+        )
+        bids, wide_scores = view.bids(all_places) if ctr else all_scores, all_scores.astype(np.float64)
         for query, (number, request) in enumerate(group.items()):
-            count = np.count_nonzero(all_places[query] >= 0)
-            places, scores = all_places[query, :count], all_scores[query, :count]
-            ranked = None
-            if number in self._rankers:
-                ranked = Ranked(places, scores, ctr[query][:count] if count else np.zeros(0), view.bids(places))
-            if isinstance(request, Explain):
+            places = all_places[query]
+            count = len(places) if places[-1] >= 0 else np.count_nonzero(places >= 0)
+            places, scores, ranked = places[:count], wide_scores[query, :count], None
+            if query in probabilities:
+                ranked = Ranked(places, scores, probabilities[query][:count], bids[query, :count])
+            if type(request) is Explain:
                 body = explain(self._generation, view, request, queries[query], audiences[query], places, ranked)
-            elif isinstance(request, Recommend) and ranked:
-                body = {"calibrated": self._calibrated(number), "ads": _recommended(view, ranked, request)}
+            elif type(request) is Recommend and ranked:
+                chosen = choose(view, ranked, request)
+                ads = _listing(view, request, places[chosen], RECOMMENDED, ranked.figures(chosen))
+                body = {"calibrated": self._calibrated(number), "ads": ads}
             else:
-                listed = zip(view.ids(places), scores.tolist(), strict=True)
-                body = {"ads": _with_fields(view, request, places, [{"id": i, "score": s} for i, s in listed])}
+                body = {"ads": _listing(view, request, places, RETRIEVED, scores[:, None])}
             self._finish(number, {"plan": plans[query], **body})
         self._tally.lap("respond")
 
-    def _rank(self, view: View, found: Found, numbers: Sequence[int]) -> dict[int, np.ndarray]:
+    def _rank(self, view: View, found: Hits, numbers: Sequence[int]) -> dict[int, torch.Tensor]:
         """Click probabilities for the candidates of each query that ranks. They go to the ranker on the device."""
         by_ranker = defaultdict(list)
         for query, number in enumerate(numbers):
-            if number in self._rankers and view.starts[-1]:
+            if number in self._rankers:
                 by_ranker[self._rankers[number]].append(query)
-        ctr: dict[int, np.ndarray] = {}
-        width = found.places.shape[1]
+        ctr: dict[int, torch.Tensor] = {}
         for name, queries in by_ranker.items():
             ranker = self._generation.rankers[name]
             users, unknown = ranker.encode_users([self._users[numbers[query]] for query in queries])
             self._tally.unknown_values.update(unknown)
             self._tally.ranked_users += len(queries)
-            places = found.places if len(queries) == len(numbers) else found.places[queries]
-            ads = zip(*(array.split(width) for array in view.encoded(name, places.flatten())), strict=True)
-            scored = [ranker.for_user(users, user, (ids, values)) for user, (ids, values) in enumerate(ads)]
-            ctr |= dict(zip(queries, torch.stack(scored).cpu().numpy().astype(np.float64), strict=True))
+            places = found.rows if len(queries) == len(numbers) else found.rows[queries]
+            ctr.update(zip(queries, ranker.for_users(users, view.encoded(name, places)), strict=True))
         return ctr
 
     def _score(self, view: View, request: Score, user: User, name: str) -> Answer:
@@ -164,7 +168,7 @@ class _Batch:
         scores = np.full(len(places), None, object)
         if len(in_base):
             encoded = view.encoded(name, torch.from_numpy(places[in_base]).to(generation.device))
-            scores[in_base] = ranker.for_user(users, 0, encoded).tolist()
+            scores[in_base] = ranker.for_users(users, encoded)[0].tolist()
         changed = {}
         for position in np.setdiff1d(np.arange(len(places)), in_base).tolist():
             ad = view.overlay.changed(request.ads[position])
@@ -174,7 +178,7 @@ class _Batch:
                 changed[position] = ad
         if changed:
             encoded = generation.maker.encode(name, list(changed.values()))
-            scores[list(changed)] = ranker.for_user(users, 0, encoded).tolist()
+            scores[list(changed)] = ranker.for_users(users, encoded)[0].tolist()
         return {**body, "scores": scores.tolist()}
 
     def _calibrated(self, number: int) -> bool:
@@ -198,19 +202,7 @@ class _Batch:
             yield _PARTIAL
 
 
-def _recommended(view: View, ranked: Ranked, request: Recommend) -> list[Answer]:
-    chosen = choose(view, ranked, request)
-    places = ranked.places[chosen]
-    numbers = (array[chosen].tolist() for array in (ranked.values, ranked.ctr, ranked.bids, ranked.scores))
-    ads = [
-        {"id": ad_id, "value": value, "ctr": ctr, "bid": bid, "score": score}
-        for ad_id, value, ctr, bid, score in zip(view.ids(places), *numbers, strict=True)
-    ]
-    return _with_fields(view, request, places, ads)
-
-
-def _with_fields(view: View, request: Retrieve, places: np.ndarray, ads: list[Answer]) -> list[Answer]:
-    if request.fields is not None:
-        for ad, fields in zip(ads, view.fields(request.fields, places), strict=True):
-            ad["fields"] = fields
-    return ads
+def _listing(view: View, request: Retrieve, places: np.ndarray, names: tuple[str, ...], figures: np.ndarray) -> Listing:
+    return Listing(
+        view.ids(places), names, figures, None if request.fields is None else view.fields(request.fields, places)
+    )

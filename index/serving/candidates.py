@@ -1,7 +1,7 @@
 """Searching a generation and its overlay as one, and reading what was found."""
 
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,28 +9,24 @@ import torch
 from pydantic_core import from_json
 
 from index.bits import read_bits, with_bits
+from index.names import NO_TEXTS, Packed
 from index.search import Hits, Plan
 from index.serving.overlay import Overlay
 from index.serving.roster import Audience, Roster
-from index.serving.segment import Encoded, Query, Segment
-
-
-@dataclass(frozen=True)
-class Found:
-    """Each query's best ads, on the device. `places` number the segments' rows one after another; -1 is no ad."""
-
-    places: torch.Tensor
-    scores: torch.Tensor
-    base: Hits  # of the generation's own ads, which say which plan ran
+from index.serving.segment import Query, Segment
+from kernels.search.candidates import Encoded, gather_rows, merge_hits
 
 
 class View:
-    """The overlay at one moment. It is used under the overlay's lock, for one batch."""
+    """The overlay at one moment. It is used under the overlay's lock, for one batch.
+
+    *Places* number the segments' rows one after another, and -1 is no ad.
+    """
 
     def __init__(self, overlay: Overlay, now: float) -> None:
         self.overlay, self.now = overlay, now
         self.segments = [overlay.base, *overlay.segments]
-        self.starts = np.cumsum([0, *(len(segment.roster) for segment in self.segments)]).tolist()
+        self.starts = [0, *itertools.accumulate(len(segment.roster) for segment in self.segments)]
 
     def mask(self, segment: Segment, audiences: Sequence[Audience]) -> torch.Tensor:
         mask = segment.roster.mask(audiences, self.now)
@@ -39,55 +35,36 @@ class View:
             mask = with_bits(mask, patch.rows, own | read_bits(mask, patch.rows))
         return mask
 
-    def search(self, queries: Sequence[Query], audiences: Sequence[Audience], k: int, plan: Plan) -> Found:
-        hits: list[Hits] = []
-        for segment in self.segments:
-            mask, batch = self.mask(segment, audiences), segment.queries(queries)
-            boost = None if batch.boost_weights is None else segment.roster.boost()
-            wanted = max(1, min(k, len(segment.roster)))
-            hits.append(segment.index.search(batch, wanted, plan="exact" if hits else plan, mask=mask, boost=boost))
-        if len(hits) == 1:
-            return Found(hits[0].rows, hits[0].scores, hits[0])
-        scores, order = torch.cat([hit.scores for hit in hits], 1).sort(dim=1, descending=True, stable=True)
-        places = torch.cat([hit.rows + start for hit, start in zip(hits, self.starts, strict=False)], 1)
-        scores = scores[:, :k]
-        return Found(places.gather(1, order[:, :k]).masked_fill_(scores.isneginf(), -1), scores, hits[0])
+    def search(self, queries: Sequence[Query], audiences: Sequence[Audience], k: int, plan: Plan) -> Hits:
+        """Each query's best ads, on the device, with places for rows. The plans are those of the generation's own."""
+        found = self._search(self.overlay.base, queries, audiences, k, plan)
+        for segment, start in zip(self.segments[1:], self.starts[1:], strict=False):
+            found = merge_hits(found, self._search(segment, queries, audiences, k, "exact"), start, k)
+        return found
 
     def encoded(self, ranker: str, places: torch.Tensor) -> Encoded:
-        """The ranker's inputs for these ads, gathered on the device. Place -1 gets some ad's."""
-        gathered: list[torch.Tensor] = []
-        for segment, start in zip(self.segments, self.starts, strict=False):
-            if len(segment.roster):
-                rows = (places - start if start else places).clamp(0, len(segment.roster) - 1)
-                own = [array.index_select(0, rows) for array in segment.encoded[ranker]]
-                if gathered:
-                    own = [torch.where((places >= start)[:, None], *pair) for pair in zip(own, gathered, strict=True)]
-                gathered = own
-        return gathered[0], gathered[1]
+        """The ranker's inputs for these ads, gathered on the device."""
+        return gather_rows([segment.encoded[ranker] for segment in self.segments], places)
 
-    def ids(self, places: np.ndarray) -> list[str]:
-        if len(self.segments) == 1:
-            return self.overlay.base.roster.ids.take(places)
-        ids = np.empty(len(places), object)
-        for roster, positions, rows in self._holders(places):
-            ids[positions] = roster.ids.take(rows)
-        return ids.tolist()
+    def ids(self, places: np.ndarray) -> Packed:
+        ids = NO_TEXTS
+        for segment, start in zip(self.segments, self.starts, strict=False):
+            ids = segment.roster.ids.take_packed(places, start, ids)
+        return ids
 
     def column(self, name: str, places: np.ndarray) -> list[Any]:
         """A stored column of these ads as they are now."""
-        holders = self._holders(places)
-        if len(holders) == 1:
-            return holders[0][0].ads[name].take(holders[0][2]).to_pylist()
         values = np.empty(len(places), object)
-        for roster, positions, rows in holders:
+        for roster, positions, rows in self._holders(places):
             values[positions] = roster.ads[name].take(rows).to_pylist()
         return values.tolist()
 
     def bids(self, places: np.ndarray) -> np.ndarray:
-        bids = np.empty(len(places))
-        for roster, positions, rows in self._holders(places):
+        """Of any shape. Place -1 gets 0."""
+        bids = np.zeros(places.size)
+        for roster, positions, rows in self._holders(places.ravel()):
             bids[positions] = roster.paced_bids(rows)
-        return bids
+        return bids.reshape(places.shape)
 
     def fields(self, names: Sequence[str], places: np.ndarray) -> list[dict[str, Any]]:
         """The named fields of these ads, with null for one that an ad lacks."""
@@ -97,16 +74,23 @@ class View:
                 record[name] = record.get(name) if value is None else value
         return [{name: record.get(name) for name in names} for record in records]
 
+    def _search(
+        self, segment: Segment, queries: Sequence[Query], audiences: Sequence[Audience], k: int, plan: Plan
+    ) -> Hits:
+        mask, batch = self.mask(segment, audiences), segment.queries(queries)
+        boost = None if batch.boost_weights is None else segment.roster.boost()
+        return segment.index.search(batch, max(1, min(k, len(segment.roster))), plan=plan, mask=mask, boost=boost)
+
     def _holders(self, places: np.ndarray) -> list[tuple[Roster, np.ndarray | slice, np.ndarray]]:
         """Each roster that holds some of these ads, with their positions in `places` and their rows in it."""
         base = self.overlay.base.roster
-        if len(self.segments) == 1 and not self.overlay.patches:
+        if len(self.segments) == 1 and not self.overlay.patches and places.min(initial=0) >= 0:
             return [(base, slice(None), places)]
         holders: list[tuple[Roster, np.ndarray | slice, np.ndarray]] = []
         for segment, start, end in zip(self.segments, self.starts, self.starts[1:], strict=False):
             positions = np.flatnonzero((places >= start) & (places < end))
             holders.append((segment.roster, positions, places[positions] - start))
-        moved = np.flatnonzero(places < len(base))
+        moved = np.flatnonzero((places >= 0) & (places < len(base)))
         moved = moved[~base.present[places[moved]]]
         for patch in self.overlay.patches if len(moved) else ():
             rows = patch.roster.ids.find(base.ids.take(places[moved]))

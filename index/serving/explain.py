@@ -107,10 +107,11 @@ def all_scores(view: View, query: Query, audience: Audience) -> tuple[torch.Tens
 def _parts(generation: Generation, segment: Segment, row: int, query: Query) -> dict[str, Any]:
     products = query.vector.astype(np.float64) * segment.index.vector(row)
     split = generation.embedder.model.tower_dim if generation.embedder.model else len(products)
-    columns, weights, places = segment.features_of(query)
-    matched = segment.index.has_features(row, columns) & (weights != 0)
+    columns, weights = segment.features_of(query)
+    places = np.flatnonzero((columns >= 0) & (weights != 0))
+    matched = places[segment.index.has_features(row, columns[places])]
     names = [*generation.features.take(query.columns), *query.unknown]
-    features = {names[place]: weight for place, weight in zip(places[matched], weights[matched].tolist(), strict=True)}
+    features = {names[place]: weight for place, weight in zip(matched, weights[matched].tolist(), strict=True)}
     parts = {"towers": float(products[:split].sum()), "ipnn": float(products[split:].sum())}
     if query.bid_weight:
         parts["bid"] = query.bid_weight * float(segment.roster.boost()[row])
@@ -120,7 +121,7 @@ def _parts(generation: Generation, segment: Segment, row: int, query: Query) -> 
 
 def _auction(view: Columns, request: Explain, ranked: Ranked, position: int) -> dict[str, Any]:
     """The fate of a candidate. Its rank is its place in the answer, or else its place by value."""
-    value, chosen = float(ranked.values[position]), choose(view, ranked, request).tolist()
+    value, chosen = float(ranked.bids[position] * ranked.ctr[position]), choose(view, ranked, request).tolist()
     figures = {"value": value, "ctr": float(ranked.ctr[position]), "bid": float(ranked.bids[position])}
     if position in chosen:
         return {"reasons": [], "rank": chosen.index(position) + 1, **figures}

@@ -1,7 +1,7 @@
 """One generation, loaded on a device and following the catalogue."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,10 @@ from index.ads import show
 from index.errors import ConflictError, ModelMismatchError
 from index.generation.embedder import Embedder
 from index.generation.store import Lease
-from index.names import Names
+from index.names import Names, unpack_texts
 from index.serving.overlay import Overlay, Owns
 from index.serving.rankers import CompiledRanker, RankerCache
-from index.serving.requests import Request, Retrieve
+from index.serving.requests import Request, Retrieve, as_features
 from index.serving.segment import Query, Segment, SegmentMaker, load_segment
 from index.workspace import Workspace
 from kernels.device import free_bytes, loading
@@ -25,6 +25,7 @@ from towers.storage import read_arrow
 
 _RESIDENT = ("search", "targeting", "encoded")  # the folders that end up in the device's memory
 _HEADROOM = 1.5  # for copies made while loading, and scratch
+_NO_FEATURES = as_features({})
 
 
 class Generation:
@@ -78,10 +79,10 @@ class Generation:
         raw = [request.vector is None and request.features is None for request in requests]
         model = self.embedder.model
         made = model.embed_users([u for u, r in zip(users, raw, strict=True) if r]) if model and any(raw) else None
-        queries, number = [], 0
+        queries, number, offsets = [], 0, made.offsets.tolist() if made else []
         for request, is_raw in zip(requests, raw, strict=True):
             if made is not None and is_raw:
-                span = slice(made.offsets[number], made.offsets[number + 1])
+                span = slice(offsets[number], offsets[number + 1])
                 queries.append(
                     Query(made.vectors[number], made.features[span], made.weights[span], {}, request.bid_weight)
                 )
@@ -90,8 +91,10 @@ class Generation:
                 queries.append(self._sent_query(request))
         return queries
 
-    def unused(self, fields: Iterable[str]) -> list[str]:
+    def unused(self, fields: Collection[str]) -> list[str]:
         """The user fields that no model and no rule reads. Call it under the overlay's lock."""
+        if self._read_by_models.issuperset(fields):
+            return []
         others = [name for name in fields if name not in self._read_by_models]
         return [name for name in others if not any(name in roster.targeting.fields for roster in self.overlay.rosters)]
 
@@ -123,16 +126,13 @@ class Generation:
         }
 
     def _sent_query(self, request: Retrieve) -> Query:
-        vector = (
-            np.zeros(self.manifest.dim, np.float32) if request.vector is None else np.array(request.vector, np.float32)
-        )
-        features = request.features or {}
-        names, weights = list(features), np.fromiter(features.values(), np.float32, len(features))
-        columns = self.features.find(names)
-        known = columns >= 0
-        if known.all():
+        vector = np.zeros(self.manifest.dim, np.float32) if request.vector is None else request.vector
+        names, weights = request.features or _NO_FEATURES
+        columns = self.features.find_packed(names)
+        if not len(columns) or columns[columns.argmin()] >= 0:  # a fifth of the time of `min`
             return Query(vector, columns, weights, {}, request.bid_weight)
-        unknown = {names[place]: features[names[place]] for place in np.flatnonzero(~known).tolist()}
+        known, texts = columns >= 0, unpack_texts(names)
+        unknown = {texts[place]: weights.item(place) for place in np.flatnonzero(~known).tolist()}
         return Query(vector, columns[known], weights[known], unknown, request.bid_weight)
 
     def _load_base(self, folder: Path) -> Segment:

@@ -11,8 +11,9 @@ import torch
 from index.generation.build import load_ranker
 from index.generation.manifest import Recipe
 from index.serving.requests import DEFAULT_CANDIDATES
-from index.serving.segment import Encoded
 from kernels import dpiframe
+from kernels.search.candidates import Encoded
+from kernels.transfer import to_device
 from towers.ctr import example_inputs
 from towers.ranker import Ranker
 from towers.schema import User
@@ -39,14 +40,18 @@ class CompiledRanker:
         ids, numbers = self.ranker.encode_users(users)
         return (self._send(ids), self._send(numbers)), self.ranker.count_unknown(ids)
 
-    def for_user(self, users: Encoded, user: int, ads: Encoded) -> torch.Tensor:
-        return self._for_user(users[0][user : user + 1], users[1][user : user + 1], *ads)
+    def for_users(self, users: Encoded, ads: Encoded) -> list[torch.Tensor]:
+        """Each user's click probabilities for an equal share of the ads."""
+        count = users[0].shape[0]
+        if count == 1:
+            return [self._for_user(*users, *ads)]
+        return list(map(self._for_user, *(part.tensor_split(count) for part in (*users, *ads))))
 
     def for_rows(self, inputs: Sequence[np.ndarray]) -> np.ndarray:
         return self._for_rows(*map(self._send, inputs)).cpu().numpy()
 
     def _send(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self._device)
+        return to_device(array, self._device)
 
 
 class RankerCache:

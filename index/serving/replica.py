@@ -10,13 +10,14 @@ from random import random
 from typing import NamedTuple
 
 import numpy as np
+import orjson
 import torch
 
 from index.ads import check_ad, merge
 from index.errors import ConflictError, DamagedError, NotFoundError, RejectedError, UnavailableError
 from index.lifecycle import Canary, State
 from index.rebuild import failed_gates
-from index.serving.batch import Answer, Tally, answer_batch
+from index.serving.batch import Answer, Tally, answer_batch, to_json
 from index.serving.generation import Generation
 from index.serving.rankers import Precision, RankerCache
 from index.serving.requests import Recommend, Request, Retrieve
@@ -24,6 +25,7 @@ from index.serving.roster import Audience
 from index.serving.segment import Query
 from index.workspace import Workspace
 from kernels.device import loading
+from kernels.search.candidates import merge_hits
 from towers.errors import InputError
 
 log = logging.getLogger("adframe")
@@ -54,9 +56,8 @@ class Replica:
         self.workspace, self.device = workspace, device
         self._rankers = RankerCache(device, precision)
         self._swapping = threading.Lock()
-        self._publishing = (
-            threading.Lock()
-        )  # no change is acknowledged between a generation's last replay and its debut
+        # No change is acknowledged between a generation's last replay and its first request.
+        self._publishing = threading.Lock()
         self._failed: dict[str, float] = {}
         self.loading: str | None = None
         self._stuck_since: float | None = None  # since when an outage has kept it from following
@@ -198,7 +199,9 @@ class Replica:
 
 def warmed(generation: Generation) -> Generation:
     with loading(generation.device):
-        answer_batch(generation, list(_warm_up_requests(generation)))
+        for answer in answer_batch(generation, list(_warm_up_requests(generation))):
+            if isinstance(answer, dict):
+                to_json(answer)
     return generation
 
 
@@ -227,16 +230,15 @@ def _rehearse_a_change(generation: Generation) -> None:
         segment = generation.maker.segment([ad])
         for count in (1, 2):
             mask = segment.roster.mask([Audience({"a": "b", "c": 0}, rule, ["x"])] * count, time.time())
-            segment.index.search(segment.queries([query] * count), 1, plan="exact", mask=mask)
+            hits = segment.index.search(segment.queries([query] * count), 1, plan="exact", mask=mask)
+        merge_hits(hits, hits, 1, 1)
 
 
 def _warm_up_requests(generation: Generation) -> Iterator[Request]:
     """One of each usual kind, so that no caller waits for a compiler or a first allocation."""
     dim = generation.manifest.dim
-    query = (
-        {} if generation.embedder.model else {"vector": [1.0] * dim if dim else None, "features": dict[str, float]()}
-    )
+    query = {} if generation.embedder.model else {"vector": [1.0] * dim if dim else None, "features": {"-": 1}}
     for plan in ("faiss", "exact"):
-        yield Retrieve.model_validate({**query, "plan": plan})
+        yield Retrieve.parse(orjson.dumps({**query, "plan": plan}))
         for ranker in generation.rankers:
-            yield Recommend.model_validate({**query, "plan": plan, "ranker": ranker})
+            yield Recommend.parse(orjson.dumps({**query, "plan": plan, "ranker": ranker}))

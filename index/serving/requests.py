@@ -1,27 +1,49 @@
 """The questions that a generation answers, with their limits. The HTTP routes take these as their bodies."""
 
 from collections.abc import Callable
-from datetime import datetime
-from operator import itemgetter
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, PlainValidator, WithJsonSchema, model_validator
+import numpy as np
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetPydanticSchema,
+    PlainValidator,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
 
-from index.ads import MAX_DIM, MAX_FEATURES, MAX_ID_LENGTH, MAX_MAGNITUDE, check_id, check_time, check_values, show
+from index.ads import MAX_DIM, MAX_FEATURES, MAX_MAGNITUDE, check_id, check_time, check_values, show
+from index.names import Packed, pack_texts
 from index.rules import check_rule
+from index.serving.scanner import MAX_HISTORY, lift
 from towers.errors import InputError
 
 MAX_K = 10_000
 MAX_EXCLUDED = 100_000
-MAX_HISTORY = 10_000
 DEFAULT_CANDIDATES = 1_000
-_AD_AND_TIME = itemgetter("ad", "time")
 
 
 class SentUser(NamedTuple):
     fields: dict[str, Any]
     history: list[str]
     times: list[float | None]
+
+
+class Features(NamedTuple):
+    names: Packed
+    weights: np.ndarray  # float32
+
+
+def as_vector(numbers: list[float]) -> np.ndarray:
+    return np.array(numbers, np.float32)
+
+
+def as_features(weights: dict[str, float]) -> Features:
+    return Features(pack_texts(weights), as_vector(list(weights.values())))
 
 
 def check_user(value: Any, place: str = "user") -> SentUser:
@@ -32,22 +54,10 @@ def check_user(value: Any, place: str = "user") -> SentUser:
     entries = [] if entries is None else entries
     if not isinstance(entries, list) or len(entries) > MAX_HISTORY:
         raise InputError(f"{place}.history must be a list of at most {MAX_HISTORY} entries, not {show(entries)}")
-    return SentUser(check_values(fields, place), *(_usual_history(entries) or _any_history(entries, place)))
+    return SentUser(check_values(fields, place), *_check_history(entries, place))
 
 
-def _usual_history(entries: list[Any]) -> tuple[list[str], list[float | None]] | None:
-    """Text ids with times that end in Z, which take a quarter of the time when read a column at once."""
-    try:
-        ads, times = zip(*map(_AD_AND_TIME, entries), strict=True)
-        plain = sum(map(len, entries)) == 2 * len(ads) and all(ads) and max(map(len, ads)) <= MAX_ID_LENGTH
-        if plain and "\0" not in "".join(ads) and "\n".join([*times, ""]).count("Z\n") == len(times):
-            return list(ads), list(map(datetime.timestamp, map(datetime.fromisoformat, times)))
-    except (TypeError, KeyError, ValueError):
-        pass
-    return None
-
-
-def _any_history(entries: list[Any], place: str) -> tuple[list[str], list[float | None]]:
+def _check_history(entries: list[Any], place: str) -> tuple[list[str], list[float | None]]:
     history, times = [], []
     for number, entry in enumerate(entries):
         if not isinstance(entry, dict) or len(entry) != 1 + ("time" in entry) or "ad" not in entry:
@@ -61,6 +71,10 @@ def _checked(check: Callable[[Any], Any], schema: dict[str, Any]) -> tuple[Any, 
     return PlainValidator(check), WithJsonSchema(schema)
 
 
+def _made_from(sent: Any, make: Callable[[Any], Any]) -> GetPydanticSchema:
+    return GetPydanticSchema(lambda _, handler: handler(Annotated[sent, AfterValidator(make)]))
+
+
 def _rule(value: Any) -> dict[str, Any]:
     check_rule(value, "filter")
     return value
@@ -68,6 +82,8 @@ def _rule(value: Any) -> dict[str, Any]:
 
 Id = Annotated[str, *_checked(lambda value: check_id(value, "an id"), {"type": ["string", "integer"]})]
 Number = Annotated[float, Field(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE, allow_inf_nan=False)]
+Vector = Annotated[np.ndarray, _made_from(Annotated[list[Number], Field(min_length=1, max_length=MAX_DIM)], as_vector)]
+Weights = Annotated[Features, _made_from(Annotated[dict[str, Number], Field(max_length=MAX_FEATURES)], as_features)]
 UserBody = Annotated[SentUser, *_checked(check_user, {"type": "object", "description": "Raw fields and `history`."})]
 Rule = Annotated[dict[str, Any], *_checked(_rule, {"type": "object", "description": "A rule over the ad's fields."})]
 Row = Annotated[dict[str, Any], AfterValidator(lambda row: check_values(row, "a row"))]
@@ -83,6 +99,31 @@ class Request(Body):
     routing_key: Id | None = Field(default=None, description="Picks the canary's arm; the user's id does by default.")
     canary: bool | None = Field(default=None, description="Picks the arm outright.")
 
+    @property
+    def ranks(self) -> bool:
+        """Whether it needs a ranker."""
+        return True
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        """What `model_validate_json` gives, in a fraction of its time."""
+        rest, vector, names, weights, ads, times = lift(body)
+        if not len(rest):
+            return cls.model_validate_json(body)
+        try:
+            request = cls.model_validate_json(rest.tobytes())
+        except ValidationError:
+            return cls.model_validate_json(body)  # so that the message counts places in what was sent
+        values = vars(request)
+        if len(vector):
+            values["vector"] = vector
+        if len(weights):
+            values["features"] = Features(names, weights)
+        if len(ads):
+            history = ads.tobytes().decode().split("\0")[:-1]
+            values["user"] = SentUser(values["user"].fields, history, times.tolist() or [None] * len(history))
+        return request
+
 
 def _example(**body: Any) -> ConfigDict:
     return ConfigDict(json_schema_extra={"examples": [{"user": {"user_id": "u5", "country": "DE"}, **body}]})
@@ -91,14 +132,18 @@ def _example(**body: Any) -> ConfigDict:
 class Retrieve(Request):
     model_config = _example(k=5)
 
-    vector: list[Number] | None = Field(default=None, min_length=1, max_length=MAX_DIM)
-    features: dict[str, Number] | None = Field(default=None, max_length=MAX_FEATURES, description="Name to weight.")
+    vector: Vector | None = None
+    features: Weights | None = Field(default=None, description="Name to weight.")
     k: int = Field(default=100, ge=1, le=MAX_K)
     filter: Rule | None = None
     exclude: list[Id] | None = Field(default=None, max_length=MAX_EXCLUDED)
     plan: Literal["faiss", "exact"] = "faiss"
     fields: list[str] | None = Field(default=None, max_length=1_000, description="The ad fields to return.")
     bid_weight: float = Field(default=0, ge=0, le=1e6, description="Adds this times ln(bid) to every ad's score.")
+
+    @property
+    def ranks(self) -> bool:
+        return False
 
     @property
     def searched(self) -> int:
@@ -114,6 +159,10 @@ class Recommend(Retrieve):
     ranker: str | None = None
     per_advertiser: int | None = Field(default=None, ge=1)
     min_value: Number | None = None
+
+    @property
+    def ranks(self) -> bool:
+        return True
 
     @property
     def searched(self) -> int:
@@ -138,8 +187,12 @@ class Explain(Recommend):
         return self
 
     @property
+    def ranks(self) -> bool:
+        return self.route == "recommend"
+
+    @property
     def searched(self) -> int:
-        return super().searched if self.route == "recommend" else self.k
+        return super().searched if self.ranks else self.k
 
 
 class Score(Request):

@@ -1,10 +1,12 @@
 """A searchable set of ads: the generation's own, or some that have changed since."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import numba
 import numpy as np
 import pyarrow as pa
 import scipy.sparse
@@ -17,10 +19,8 @@ from index.names import Names
 from index.rules import AdValues, Targeting
 from index.search import Queries, SearchIndex
 from index.serving.roster import Roster
+from kernels.search.candidates import Encoded
 from towers.ranker import Ranker
-
-Encoded = tuple[torch.Tensor, torch.Tensor]
-"""A ranker's ids and numbers for each ad."""
 
 
 class Query(NamedTuple):
@@ -41,30 +41,50 @@ class Segment:
     columns: np.ndarray | None = None  # the generation's features that these ads have, sorted; None for all of them
     new_features: Names | None = None  # numbered after `columns`
 
-    def features_of(self, query: Query) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A query's features in this segment's numbering, their weights, and their places among known then unknown."""
+    def features_of(self, query: Query) -> tuple[np.ndarray, np.ndarray]:
+        """A query's features, the known and then the unknown, in this segment's numbering or -1; and their weights."""
         if self.columns is None or self.new_features is None:
-            return query.columns, query.weights, np.arange(len(query.columns))
-        local = self.columns.searchsorted(query.columns)
-        local[self.columns.searchsorted(query.columns, "right") == local] = -1
-        weights = query.weights
-        if query.unknown and len(self.new_features):
-            new = self.new_features.find(list(query.unknown))
-            local = np.concatenate([local, np.where(new < 0, -1, new + len(self.columns))])
-            weights = np.concatenate([weights, np.array(list(query.unknown.values()), np.float32)])
-        places = np.flatnonzero(local >= 0)
-        return local[places], weights[places], places
+            return query.columns, query.weights
+        local = _places_in(self.columns, query.columns)
+        if not (query.unknown and len(self.new_features)):
+            return local, query.weights
+        new = self.new_features.find(list(query.unknown))
+        return (
+            np.concatenate([local, np.where(new < 0, -1, new + len(self.columns))]),
+            np.concatenate([query.weights, np.array(list(query.unknown.values()), np.float32)]),
+        )
 
     def queries(self, queries: Sequence[Query]) -> Queries:
         features = [self.features_of(query) for query in queries]
-        boosted = any(query.bid_weight for query in queries)
+        if self.columns is not None:
+            features = [_without_absent(*pair) for pair in features]
+        columns, weights = zip(*features, strict=True)
+        bid_weights = [query.bid_weight for query in queries]
         return Queries(
             np.array([query.vector for query in queries]),
-            np.cumsum([0, *(len(columns) for columns, _, _ in features)]),
-            np.concatenate([columns for columns, _, _ in features]),
-            np.concatenate([weights for _, weights, _ in features]),
-            np.array([query.bid_weight for query in queries], np.float32) if boosted else None,
+            np.array([0, *itertools.accumulate(map(len, columns))]),
+            np.concatenate(columns),
+            np.concatenate(weights),
+            np.array(bid_weights, np.float32) if any(bid_weights) else None,
         )
+
+
+@numba.njit(cache=True)
+def _places_in(ordered: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """The binary searches take each step together, so that their cache misses overlap."""
+    places, span = np.zeros(len(wanted), np.int64), len(ordered)
+    while span > 1:
+        for at in range(len(wanted)):
+            places[at] += span // 2 * (ordered[places[at] + span // 2] <= wanted[at])
+        span -= span // 2
+    for at in range(len(wanted)):
+        places[at] = places[at] if span and ordered[places[at]] == wanted[at] else -1
+    return places
+
+
+@numba.njit(cache=True)
+def _without_absent(columns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    return columns[columns >= 0], weights[columns >= 0]
 
 
 def load_segment(folder: Path, rankers: Sequence[str], device: torch.device) -> Segment:
@@ -117,5 +137,5 @@ class SegmentMaker:
 
 
 def _encoded(arrays: Sequence[np.ndarray], device: torch.device) -> Encoded:
-    ids, numbers = (torch.from_numpy(array).to(device) for array in arrays)
+    ids, numbers = (torch.from_numpy(np.ascontiguousarray(array)).to(device) for array in arrays)
     return ids, numbers

@@ -1,16 +1,18 @@
 """What every rank does at rank 0's order."""
 
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
+import numpy as np
 import torch
 
 from index.errors import ConflictError, UnavailableError
 from index.serving.batch import Tally
 from index.serving.rankers import Precision, RankerCache
 from index.serving.replica import warmed
-from index.serving.requests import Explain, Recommend, Request, Retrieve, Score, SentUser
+from index.serving.requests import Explain, Features, Recommend, Request, Retrieve, Score, SentUser, as_vector
 from index.shards.group import Channel, Group
 from index.shards.part import Part
 from index.shards.slicing import Shard
@@ -20,6 +22,11 @@ from towers.errors import InputError
 
 log = logging.getLogger("adframe")
 _KINDS: dict[str, type[Request]] = {kind.__name__: kind for kind in (Retrieve, Recommend, Explain, Score)}
+_REMADE: dict[str, Callable[[Any], Any]] = {  # from the lists that they travel as
+    "user": SentUser._make,
+    "vector": as_vector,
+    "features": lambda parts: Features(np.array(parts[0], np.uint8), as_vector(parts[1])),
+}
 _COMPACT_SECONDS = 0.1
 
 
@@ -102,4 +109,6 @@ def pack_request(request: Request) -> list[Any]:
 def _unpack(packed: list[Any]) -> Any:
     """Rank 0 has checked it."""
     kind, fields = packed
-    return _KINDS[kind].model_construct(**{**fields, "user": fields["user"] and SentUser(*fields["user"])})
+    return _KINDS[kind].model_construct(
+        **fields | {name: make(fields[name]) for name, make in _REMADE.items() if fields.get(name)}
+    )

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from index.names import pack_texts
 from index.serving.auction import Ranked, choose
 from index.serving.batch import Answer
 from index.serving.explain import fate
+from index.serving.listing import RECOMMENDED, RETRIEVED, Listing
 from index.serving.requests import Explain, Recommend, Request, Retrieve
 from index.shards.group import unpack_error
 from towers.errors import InputError
@@ -21,21 +23,20 @@ class _Candidates:
     """All ranks' ads, one rank after another. `places` are those of the best overall."""
 
     def __init__(self, shares: Sequence[Answer], count: int) -> None:
-        names = next((share["ads"] for share in shares if share["ads"]), ("id", "score", "order"))
-        self._columns = {name: list(chain.from_iterable(s["ads"].get(name, ()) for s in shares)) for name in names}
+        self._columns = {name: list(chain.from_iterable(s["ads"][name] for s in shares)) for name in shares[0]["ads"]}
         self.places = np.lexsort((self._columns["order"], -np.array(self._columns["score"])))[:count]
 
     def column(self, name: str, places: np.ndarray) -> list[Any]:
         return [self._columns[name][place] for place in places.tolist()]
 
     def ranked(self) -> Ranked:
-        figures = (np.array(self._columns.get(name, ()))[self.places] for name in ("score", "ctr", "bid"))
+        figures = (np.array(self._columns[name])[self.places] for name in ("score", "ctr", "bid"))
         return Ranked(self.places, *figures)
 
-    def ads(self, places: np.ndarray) -> list[Answer]:
-        names = [name for name in self._columns if name not in ("order", "advertiser")]
-        rows = zip(*(self.column(name, places) for name in names), strict=True)
-        return [dict(zip(names, row, strict=True)) for row in rows]
+    def ads(self, places: np.ndarray, names: tuple[str, ...]) -> Listing:
+        figures = np.column_stack([np.array(self.column(name, places), np.float64) for name in names])
+        fields = self.column("fields", places) if self._columns["fields"] else None
+        return Listing(pack_texts(self.column("id", places)), names, figures, fields)
 
 
 def merge(request: Request, shares: Sequence[Answer], count_ahead: CountAhead) -> Answer | InputError:
@@ -50,9 +51,9 @@ def merge(request: Request, shares: Sequence[Answer], count_ahead: CountAhead) -
             body = _explained(request, shares, candidates, count_ahead)
         elif isinstance(request, Recommend):
             chosen = choose(candidates, candidates.ranked(), request)
-            body = {**shares[0], "ads": candidates.ads(candidates.places[chosen])}
+            body = {**shares[0], "ads": candidates.ads(candidates.places[chosen], RECOMMENDED)}
         else:
-            body = {**shares[0], "ads": candidates.ads(candidates.places)}
+            body = {**shares[0], "ads": candidates.ads(candidates.places, RETRIEVED)}
         body["plan"] = "faiss" if any(share["plan"] == "faiss" for share in shares) else "exact"
     body.pop("warnings", None)
     return {**body, "warnings": warnings} if (warnings := _warnings(shares)) else body
@@ -65,7 +66,7 @@ def _explained(request: Explain, shares: Sequence[Answer], candidates: _Candidat
         return account
     ids = candidates.column("id", candidates.places)
     position = ids.index(request.ad) if request.ad in ids else None
-    ranked = candidates.ranked() if request.route == "recommend" else None
+    ranked = candidates.ranked() if request.ranks else None
     own = {name: value for name, value in account.items() if name not in _OF_THE_SLICE}
     ahead = 0 if position is not None else count_ahead(request, account["score"], int(order[0]))
     return own | fate(candidates, request, position, ahead, ranked)

@@ -9,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from index.generation.store import Lease
+from index.names import unpack_texts
 from index.serving.batch import Answer, Tally, answer_batch
 from index.serving.candidates import View
 from index.serving.explain import all_scores
 from index.serving.generation import Generation
+from index.serving.listing import Listing
 from index.serving.rankers import RankerCache
 from index.serving.requests import Explain, Recommend, Request, Retrieve
 from index.serving.roster import Audience
@@ -72,14 +74,13 @@ class Part(Generation):
     def _explains(self, request: Request) -> bool:
         return isinstance(request, Explain) and self._shard.owns(request.ad)
 
-    def _columns(self, view: View, request: Retrieve, ads: list[Answer]) -> dict[str, Any]:
-        names = ("id", "value", "ctr", "bid", "score", "fields")
-        columns: dict[str, Any] = {name: [ad[name] for ad in ads] for name in names if ads and name in ads[0]}
-        if ads:
-            places = self._places(view, columns["id"])
-            columns["order"] = self._orders(view, places).tolist()
-            if getattr(request, "per_advertiser", None):
-                columns["advertiser"] = view.column("advertiser", places)
+    def _columns(self, view: View, request: Retrieve, ads: Listing) -> dict[str, Any]:
+        ids = unpack_texts(ads.ids)
+        places = self._places(view, ids)
+        columns: dict[str, Any] = {name: ads.column(name) for name in ads.names}
+        columns |= {"id": ids, "order": self._orders(view, places).tolist(), "fields": ads.fields or ()}
+        if getattr(request, "per_advertiser", None):
+            columns["advertiser"] = view.column("advertiser", places)
         return columns
 
     def _places(self, view: View, ids: list[str]) -> np.ndarray:
@@ -100,7 +101,7 @@ def _uncapped(request: Request) -> Request:
     """The request for all of a slice's candidates. The floor and the caps apply once the best overall are known."""
     if not isinstance(request, Recommend):
         return request
-    kind = Retrieve if getattr(request, "route", None) == "retrieve" else Recommend
+    kind = Recommend if request.ranks else Retrieve
     changes = {"k": request.searched, "candidates": request.searched, "per_advertiser": None, "min_value": None}
     given: dict[str, Any] = vars(request) | changes
     return kind.model_construct(**{name: given[name] for name in kind.model_fields})

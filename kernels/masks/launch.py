@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernels.cuda import Kernel, read_source
+from kernels import cuda
 
 BLOCK = (256,)
 WORDS_A_WARP = 8
 
 
 @functools.cache
-def kernel(file: str, name: str, device: torch.device) -> Kernel:
-    return Kernel(read_source(Path(__file__).with_name(file)), name, device)
+def kernel(file: str, name: str, device: torch.device) -> cuda.Kernel:
+    return cuda.kernel(Path(__file__).with_name(file), name, device)
 
 
 def grid(work: int, a_warp: int) -> tuple[int]:

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from kernels.masks.launch import BLOCK, WORDS_A_WARP, grid, kernel, on_device
 from kernels.masks.programs import LANES, Programs
+from kernels.transfer import to_device
 
 _FEW_JOBS = 32  # as in rules.cu. On an H100 machine a copy costs the host 20 µs, as much as a launch
 _BY_VALUE = np.dtype([("jobs", np.int64, (_FEW_JOBS, 4))])  # CuPy passes an array of one record as a struct
@@ -52,8 +53,7 @@ class CudaRules:
         if len(jobs) <= _FEW_JOBS:
             few[: len(jobs)] = jobs
             return None, np.frombuffer(few, _BY_VALUE)
-        # The driver has copied pageable memory by the time that this returns, so `jobs` may go.
-        return torch.from_numpy(jobs).to(self._device, non_blocking=True), np.frombuffer(few, _BY_VALUE)
+        return to_device(jobs, self._device), np.frombuffer(few, _BY_VALUE)
 
     def _one(self, marks: Tensor, rows: tuple[object, ...], mask: Tensor) -> None:
         answers = self._words(self._groups, LANES // 4)

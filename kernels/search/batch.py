@@ -88,7 +88,7 @@ def _exponent_above(value: float) -> int:
     return math.frexp(value)[1]
 
 
-@njit(cache=True, nogil=True)
+@njit(cache=True)  # it keeps the GIL, which takes longer to win back than this runs
 def _pack(
     given: np.ndarray,
     offsets: np.ndarray,

@@ -92,13 +92,15 @@ class Hits:
     @property
     def plans(self) -> list[str]:
         """What really ran for each query. On a GPU this waits for the search, so read it last."""
-        if self.scanned is None:
-            return ["exact"] * len(self.rows)
-        return ["exact" if count < 0 else "faiss" for count in self.scanned.tolist()]
+        return plans_of(None if self.scanned is None else self.scanned.tolist(), len(self.rows))
 
     def part(self, start: int, stop: int) -> Self:
         scanned = None if self.scanned is None else self.scanned[start:stop]
         return type(self)(self.rows[start:stop], self.scores[start:stop], scanned)
+
+
+def plans_of(scanned: list[int] | None, queries: int) -> list[str]:
+    return ["exact"] * queries if scanned is None else ["exact" if count < 0 else "faiss" for count in scanned]
 
 
 class Probe(NamedTuple):

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kernels.cuda import raw_stream
 from kernels.search.batch import Batch
 from kernels.search.contents import Contents, Hits, Probe, Queries
+from kernels.search.launch import ceil_div
 from kernels.search.pipeline import Inputs, Pipeline
 
 _MOST_SLOTS = 32
@@ -76,7 +78,7 @@ class GpuSearcher:
         with self._lock, self._context:
             self._hitmatch(self._pack(queries))
             self._pipeline.score_all(self._inputs, scores)
-            self._cuda.runtime.eventRecord(self._done.ptr, torch.cuda.current_stream(self._device).cuda_stream)
+            self._cuda.runtime.eventRecord(self._done.ptr, raw_stream(self._context.id))
         return scores[:, : self._contents.vectors.size]
 
     def _stage(self, terms: int) -> None:
@@ -87,7 +89,9 @@ class GpuSearcher:
         pinned.numpy()[: starts[-1]] = 0
         staged = torch.empty_like(pinned, device=self._device)
         self._batch = Batch(pinned.numpy(), _MOST_SLOTS, self._contents)
-        self._inputs = Inputs(pinned, staged, *(np.uint64(staged.data_ptr() + start) for start in starts))
+        pieces = torch.zeros(1, dtype=torch.int32, pin_memory=True)
+        self._pieces, self._terms_start = pieces.numpy(), starts[-1]
+        self._inputs = Inputs(pinned, pieces, staged, *(np.uint64(staged.data_ptr() + start) for start in starts))
 
     def _pack(self, queries: Queries, k: int = 1, **options: Any) -> int:
         """Returns the slots that the batch takes."""
@@ -96,10 +100,7 @@ class GpuSearcher:
         if len(queries.features) > len(self._batch.terms):
             self._stage(2 * len(queries.features))
         self._batch.pack(queries, k, **options)
-        unused = 8 * (len(self._batch.terms) - len(queries.features))
-        rest = slice(self._inputs.copied_bytes(slots), self._inputs.pinned.shape[0] - unused)
-        if rest.start < rest.stop:
-            self._inputs.staged[rest].copy_(self._inputs.pinned[rest], non_blocking=True)
+        self._pieces[0] = ceil_div(self._terms_start + 8 * len(queries.features), 16)
         return slots
 
     def _graph(self, launch: Callable[..., None], *shape: int) -> Any:
@@ -116,7 +117,7 @@ class GpuSearcher:
         return graph
 
     def _replay(self, graph: Any) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(self._context.id)  # a tenth of the public call's time
+        stream = raw_stream(self._context.id)
         self._cuda.runtime.graphLaunch(graph.graphExec, stream)
         self._cuda.runtime.eventRecord(self._done.ptr, stream)
 

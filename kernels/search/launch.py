@@ -5,18 +5,17 @@ from pathlib import Path
 
 import torch
 
-from kernels.cuda import Kernel, read_source
+from kernels import cuda
 from kernels.device import DeviceError
 
 THREADS = 256
 
 
 @functools.cache
-def kernel(file: str, name: str, device: torch.device, **constants: int) -> Kernel:
+def kernel(file: str, name: str, device: torch.device, **constants: int) -> cuda.Kernel:
     if (found := torch.cuda.get_device_capability(device)) < (8, 0):
         raise DeviceError(f"search needs a GPU of compute capability 8.0 or later, not {found}; use --device cpu")
-    options = [f"-D{constant}={value}" for constant, value in constants.items()]
-    return Kernel(read_source(Path(__file__).with_name(file)), name, device, options)
+    return cuda.kernel(Path(__file__).with_name(file), name, device, **constants)
 
 
 def ceil_div(count: int, size: int) -> int:

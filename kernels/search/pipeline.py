@@ -12,7 +12,7 @@ from kernels.search.inverted_list import TILE
 from kernels.search.launch import THREADS, ceil_div, kernel
 
 _TALLY_WORDS = 7
-_COPIED_TERMS = 384  # for each query
+_USUAL_TERMS = 384  # for each query
 _SCAN_BLOCKS = 256  # two for each multiprocessor of an H100; their 65,536 buckets are the most that are folded
 _SELECT_THREADS = 1024
 _CANDIDATE_ROOM = 1 << 15
@@ -26,15 +26,12 @@ class Inputs(NamedTuple):
     """A packed batch on the host, its place on the device, and the addresses of its parts there."""
 
     pinned: Tensor
+    pieces: Tensor  # pinned too: how many times 16 bytes the batch takes
     staged: Tensor
     queries: np.uint64
     vectors: np.uint64
     codes: np.uint64
     terms: np.uint64
-
-    def copied_bytes(self, slots: int) -> int:
-        """What a graph copies. The features of a larger batch must be sent ahead of it."""
-        return int(self.terms) - int(self.queries) + 8 * _COPIED_TERMS * slots
 
 
 class Pipeline:
@@ -71,10 +68,8 @@ class Pipeline:
             self._places = self._lists.places(padded)
 
     def copy_in(self, inputs: Inputs, slots: int) -> None:
-        pieces = inputs.copied_bytes(slots) // 16
-        self._launch(
-            "batch.cu", "copy_batch", (ceil_div(pieces, THREADS),), inputs.pinned, np.int32(pieces), inputs.staged
-        )
+        usual = (int(inputs.terms) - int(inputs.queries) + 8 * _USUAL_TERMS * slots) // 16
+        self._launch("batch.cu", "copy_batch", (ceil_div(usual, THREADS),), inputs.pinned, inputs.pieces, inputs.staged)
 
     def hitmatch(self, inputs: Inputs, slots: int) -> None:
         postings = self._postings

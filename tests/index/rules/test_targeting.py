@@ -111,7 +111,7 @@ def test_rules_at_the_limits(device, rule, padding):
 
 
 def test_long_lists_on_both_sides(device, monkeypatch):
-    monkeypatch.setattr(jobs, "_REMEMBERED_TERMS", 3_010)
+    monkeypatch.setattr(jobs, "_REMEMBERED_VALUES", 2)
     rules = [{"field": "postcode", "in": [f"{code:05}" for code in range(start, 30_000, 3)]} for start in range(3)]
     users = [
         {"postcode": code} for code in ("00004", 4, 29_999, [f"{code:05}" for code in range(0, 9_000, 3)], "\udc00")
@@ -121,7 +121,7 @@ def test_long_lists_on_both_sides(device, monkeypatch):
     for _ in range(3):
         assert answers(targeting, 3, users, device).tolist() == wanted
         assert not answers(targeting, 3, [{"postcode": list(range(-20, 0))}], device).any()
-        assert len(targeting._jobs._remembered) <= 3_010
+        assert len(targeting._jobs._remembered) <= 2
 
 
 @pytest.mark.parametrize("rules", [pa.array([], pa.string()), pa.chunked_array([], pa.string()), pa.nulls(40)])

@@ -16,7 +16,7 @@ from index.shards.group import Group
 from index.shards.leader import Leader
 from index.shards.member import Member, follow
 from index.shards.slicing import Shard
-from tests.workspaces import CPU
+from tests.workspaces import CPU, sent
 
 
 @contextlib.contextmanager
@@ -36,9 +36,9 @@ def group_of(size, workspace, patience=60, others=None):
 
 def answers(replica, asked):
     """One batch of (route, body). A refusal comes as its class and its message."""
-    batch = [getattr(requests, route.title()).model_validate_json(json.dumps(body)) for route, body in asked]
+    batch = [getattr(requests, route.title()).parse(json.dumps(body).encode()) for route, body in asked]
     results = replica.answer(replica.arms.pick(batch[0]), batch, Tally())
-    return [[type(result), str(result)] if isinstance(result, Exception) else result for result in results]
+    return [[type(result), str(result)] if isinstance(result, Exception) else sent(result) for result in results]
 
 
 def nearly(value):

@@ -1,0 +1,62 @@
+"""A batch's small arrays on their way to a device and back, with one wait for all of them."""
+
+import functools
+import struct
+from collections.abc import Sequence
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernels.cuda import kernel
+from kernels.device import synchronize
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_TYPES = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
+_PIECE_BYTES = 24
+_LEAST_BYTES = 1 << 20  # 32 requests of 1,000 candidates, twice over. Pinning memory takes milliseconds
+_BLOCKS, _THREADS = 8, 256
+
+
+def to_device(array: np.ndarray, device: torch.device) -> Tensor:
+    """Queued on the current stream. The driver has taken its own copy by the time that this returns."""
+    return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+def to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    """Waits for the current stream. The tensors are on one device, and are int32, int64 or float32."""
+    device = tensors[0].device
+    if device.type != "cuda":
+        return [tensor.numpy() for tensor in tensors]
+    tensors = [tensor.contiguous() for tensor in tensors]
+    pieces, firsts, end = [], [], _PIECE_BYTES * len(tensors)
+    for tensor in tensors:
+        firsts.append(end)
+        pieces += tensor.data_ptr(), end // 4, tensor.nbytes // 4
+        end += tensor.nbytes + tensor.nbytes % 8
+    idle = _idle_buffers()
+    try:
+        buffer, address = idle.get_nowait()
+    except Empty:
+        buffer, address = _pin(end)
+    if len(buffer) < end:
+        buffer, address = _pin(end)
+    struct.pack_into(f"{len(pieces)}q", buffer.data, 0, *pieces)
+    kernel(_SOURCE, "copy_out", device)((_BLOCKS, len(tensors)), (_THREADS,), address, address)
+    synchronize(device)
+    own = buffer[:end].copy()
+    idle.put((buffer, address))
+    return [np.ndarray(t.shape, _TYPES[t.dtype], own, first) for t, first in zip(tensors, firsts, strict=True)]
+
+
+@functools.cache
+def _idle_buffers() -> SimpleQueue[tuple[np.ndarray, int]]:
+    """There are never more than the threads that have waited at once."""
+    return SimpleQueue()
+
+
+def _pin(size: int) -> tuple[np.ndarray, int]:
+    pinned = torch.empty(max(size, _LEAST_BYTES), dtype=torch.uint8, pin_memory=True)
+    return pinned.numpy(), pinned.data_ptr()
