@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter, Request
 from starlette.concurrency import run_in_threadpool
+from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -66,12 +67,23 @@ def with_shortcut(app: ASGIApp, service: Service) -> ASGIApp:
         if busy is None:
             return await app(scope, receive, send)
         scope["route_path"] = scope["path"]
-        body = await _ask(service, busy, await Request(scope, receive).body(), scope)
+        body = await _ask(service, busy, await _body(receive), scope)
         headers = [(b"content-type", _JSON.encode()), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         return await send({"type": "http.response.body", "body": body})
 
     return dispatch
+
+
+async def _body(receive: Receive) -> bytes:
+    parts, more = [], True
+    while more:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        parts.append(message.get("body", b""))
+        more = message.get("more_body", False)
+    return b"".join(parts)
 
 
 async def _ask(service: Service, kind: type[requests.Request], body: bytes, scope: Scope) -> bytes:

@@ -1,6 +1,7 @@
 """The measurements. Each yields the rows of one table."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import shutil
@@ -8,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +22,10 @@ from benchmarks.service.servers import Server
 from index.generation.manifest import read_manifest, write_manifest
 
 RECOMMEND, RETRIEVE = "/v1/recommend", "/v1/retrieve"
+_TURNS = 3  # two servers that are compared take turns, since a machine's speed drifts
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Bench:
     market: Path
     vectors: Path
@@ -157,7 +158,11 @@ def changes(bench: Bench) -> Iterator[Row]:
                     }
                 time.sleep(2)  # the overlay merges once changes pause
                 for plan, sent in bodies.items():
-                    before, after = (bench.load(server, RETRIEVE, sent, 1).p50 for server in (unchanged, ours))
+                    short = dataclasses.replace(bench, seconds=bench.seconds / _TURNS)
+                    turns = [
+                        [short.load(each, RETRIEVE, sent, 1).p50 for each in (unchanged, ours)] for _ in range(_TURNS)
+                    ]
+                    before, after = np.median(turns, 0)
                     yield {"what": f"{plan} with that overlay", "p50 ms": 1e3 * after, "over none": after / before}
     finally:
         shutil.rmtree(copy)

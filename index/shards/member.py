@@ -109,6 +109,5 @@ def pack_request(request: Request) -> list[Any]:
 def _unpack(packed: list[Any]) -> Any:
     """Rank 0 has checked it."""
     kind, fields = packed
-    return _KINDS[kind].model_construct(
-        **fields | {name: make(fields[name]) for name, make in _REMADE.items() if fields.get(name)}
-    )
+    remade = {name: make(fields[name]) for name, make in _REMADE.items() if fields.get(name) is not None}
+    return _KINDS[kind].model_construct(**fields | remade)
