@@ -18,7 +18,8 @@ from fastapi import FastAPI
 from app.http.application import create_application
 from app.logs import configure_logging
 from app.metrics import SHARED_FOLDER
-from app.service import MakeReplica, Service, tune_interpreter
+from app.process import tune_interpreter
+from app.service import MakeReplica, Service
 from app.settings import Settings, load_settings, open_workspace, url_of
 from index.errors import UnavailableError
 from index.serving.replica import Replica

@@ -1,9 +1,7 @@
 """One serving process: its replica, its engine, and the threads that keep them current."""
 
 import contextlib
-import gc
 import logging
-import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +12,7 @@ import torch
 from app import __version__
 from app.engine import Engine
 from app.metrics import Metrics
+from app.process import release_memory
 from app.settings import Settings, open_workspace
 from app.tokens import TOKEN_FILE as TOKEN_FILE
 from app.tokens import stored_token
@@ -47,11 +46,11 @@ class Service:
             self.manager = Manager(self.replica, settings.schedule, settings.rebuilds, self.metrics.build)
             on_failure.pop_all()
         self.presence, self._device_name = Presence(self.workspace.database), describe_device(device)
-        self._stopping = threading.Event()
+        self._stopping, self._tidied = threading.Event(), -1
         # Each has a thread, so that a pause never waits behind a swap or a merge.
         self._followers = [
             threading.Thread(target=self._repeat, args=(step,), name=f"adframe_{step.__name__}", daemon=True)
-            for step in (self.replica.catch_up, self.replica.follow, self.replica.compact, self.report)
+            for step in (self.replica.catch_up, self.replica.follow, self.replica.compact, self.report, self._tidy)
         ]
 
     def __enter__(self) -> Self:
@@ -109,6 +108,11 @@ class Service:
             "staleness_seconds": round(self.replica.staleness(), 3),
         }
 
+    def _tidy(self) -> None:
+        if self._tidied != (swaps := self.replica.swaps):
+            self._tidied = swaps
+            release_memory()
+
     def _repeat(self, step: Callable[[], None]) -> None:
         pause = _POLL_SECONDS
         while not self._stopping.wait(pause):
@@ -119,13 +123,3 @@ class Service:
                 expected = isinstance(error, UnavailableError | InputError)
                 log.error("%s will be tried again: %s", step.__name__, error, exc_info=not expected)
                 pause = 1
-
-
-def tune_interpreter() -> None:
-    """For a process that only serves, once it has loaded."""
-    # The engine gives up the GIL at every launch, and would wait the default 5 ms for it each time that a loader runs.
-    sys.setswitchinterval(0.0001)
-    # A full collection would walk every object that the imports made, and stall all threads for tens of milliseconds.
-    gc.collect()
-    gc.freeze()
-    gc.set_threshold(20_000)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from app import server
 from app.logs import configure_logging
-from app.service import tune_interpreter
+from app.process import tune_interpreter
 from app.settings import load_settings, open_workspace
 from index.shards.group import Group
 from index.shards.leader import Leader

@@ -61,8 +61,13 @@ def clear_staging(folder: Path) -> None:
 
 
 def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    """`hashlib.file_digest` would take the GIL from a serving process sixteen times as often."""
+    digest = hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        piece = memoryview(bytearray(min(os.fstat(file.fileno()).st_size + 1, 1 << 22)))
+        while count := file.readinto(piece):
+            digest.update(piece[:count])
+    return digest.hexdigest()
 
 
 def checksums(folder: Path) -> dict[str, str]:

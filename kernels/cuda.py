@@ -50,7 +50,7 @@ class Kernel:
         self._shared_limit = _DEFAULT_SHARED_BYTES
         self._streams: dict[int, Any] = {}
 
-    def __call__(self, grid: tuple[int, ...], block: tuple[int, ...], *arguments: Any, shared_bytes: int = 0) -> None:
+    def __call__(self, grid: Sequence[int], block: Sequence[int], *arguments: Any, shared_bytes: int = 0) -> None:
         if 0 in grid:
             return
         stream = raw_stream(self._context.id)
@@ -60,7 +60,7 @@ class Kernel:
         with self._context:
             if shared_bytes > self._shared_limit:
                 self._function.max_dynamic_shared_size_bytes = self._shared_limit = shared_bytes
-            self._function(grid, block, given, shared_mem=shared_bytes, stream=self._streams[stream])
+            self._function(tuple(grid), tuple(block), given, shared_mem=shared_bytes, stream=self._streams[stream])
 
 
 def raw_stream(device_index: int) -> int:

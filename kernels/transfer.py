@@ -31,7 +31,8 @@ def to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
     if device.type != "cuda":
         return [tensor.numpy() for tensor in tensors]
     tensors = [tensor.contiguous() for tensor in tensors]
-    pieces, firsts, end = [], [], _PIECE_BYTES * len(tensors)
+    pieces: list[int] = []
+    firsts, end = [], _PIECE_BYTES * len(tensors)
     for tensor in tensors:
         firsts.append(end)
         pieces += tensor.data_ptr(), end // 4, tensor.nbytes // 4

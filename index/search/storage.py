@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from index.arrays import read_array
 from index.search.arrange import flat_lists
 from kernels.search.contents import Contents, Lists, Probe
 from kernels.search.inverted_list import InvertedList
@@ -17,7 +18,6 @@ from towers.errors import InputError
 
 VERSION = 1
 _MANIFEST = "search.json"
-_COPY_BYTES = 1 << 24  # short copies leave a GPU's copy engine free for the index that is serving
 
 
 class Setting(NamedTuple):
@@ -58,34 +58,18 @@ def read(folder: Path, device: torch.device) -> tuple[Contents, list[Setting]]:
             "upgrade adframe"
         )
 
-    def load(name: str, dtype: type, *shape: int) -> Tensor:
-        return _load(folder / f"{name}.npy", np.dtype(dtype), shape, device)
+    def load(name: str, dtype: type, *shape: int | None) -> Tensor:
+        return read_array(folder / f"{name}.npy", np.dtype(dtype), shape, device)
 
     size, dim = manifest["size"], manifest["dim"]
     rows, width = padded_shape(size, dim)
     vectors = encode(size, dim, load("halves", np.float16, rows, width), load("scales", np.float32, rows))
-    postings = InvertedList(size, load("offsets", np.int32), load("words", np.int32))
+    postings = InvertedList(size, load("offsets", np.int32, None), load("words", np.int32, None))
     if manifest["kind"] == "ivf":
-        starts, spread = load("starts", np.int32), load("spread", np.float32, dim, dim).cpu().numpy()
+        starts, spread = load("starts", np.int32, None), load("spread", np.float32, dim, dim).cpu().numpy()
         centroids = load("centroids", np.float32, len(starts) - 1, width)
         lists: Lists | None = Lists(centroids, starts, load("radii", np.float32, size), spread)
     else:
         lists = flat_lists(vectors)
     settings = [Setting(entry["k"], entry["probe"] and Probe(**entry["probe"])) for entry in manifest["settings"]]
     return Contents(vectors, postings, lists), settings
-
-
-def _load(path: Path, dtype: np.dtype, shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """Read a piece at a time, so that the host never holds a second copy. An empty `shape` allows any length."""
-    with path.open("rb") as file:
-        np.lib.format.read_magic(file)
-        found, _, found_dtype = np.lib.format.read_array_header_1_0(file)
-        if found_dtype != dtype or found != (shape or found[:1]):
-            raise InputError(f"{path} holds {found_dtype} {list(found)}, where the index needs {dtype} {list(shape)}")
-        tensor = torch.empty(found, dtype=getattr(torch, dtype.name), device=device)
-        for piece in tensor.view(-1).split(_COPY_BYTES // dtype.itemsize):
-            values = np.fromfile(file, dtype, len(piece))
-            if len(values) != len(piece):
-                raise InputError(f"{path} is cut short")
-            piece.copy_(torch.from_numpy(values))
-    return tensor

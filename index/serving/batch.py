@@ -89,7 +89,7 @@ class _Batch:
             try:
                 generation.check(request)
                 if request.ranks:
-                    self._rankers[number] = generation.ranker(request.ranker)[0]
+                    self._rankers[number] = generation.ranker(getattr(request, "ranker", None))[0]
                 ids[number] = user_id(request, generation.schema)
             except InputError as error:
                 self._results[number] = error.with_traceback(None)  # a traceback would keep the generation alive

@@ -12,7 +12,9 @@ from index.names import END, NO_TEXTS, Packed, pack_texts
 
 RETRIEVED = ("score",)
 RECOMMENDED = ("value", "ctr", "bid", "score")
-_KEYS = {names: pack_texts(f',"{name}":' for name in (*names, "fields")) for names in (RETRIEVED, RECOMMENDED)}
+_KEYS: dict[tuple[str, ...], Packed] = {
+    names: pack_texts(f',"{name}":' for name in (*names, "fields")) for names in (RETRIEVED, RECOMMENDED)
+}
 _QUOTE, _BACKSLASH, _CLOSE, _COMMA, _OPEN_LIST, _CLOSE_LIST = b'"\\},[]'
 _ID, _ESCAPE, _HEX = (np.frombuffer(text, np.uint8) for text in (b'{"id":"', b"\\u00", b"0123456789abcdef"))
 

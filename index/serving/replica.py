@@ -30,6 +30,9 @@ from towers.errors import InputError
 
 log = logging.getLogger("adframe")
 _RETRY_SECONDS = 30
+_BATCH_SECONDS = (
+    0.01  # a swap outwaits the batch under way, so that its thread frees the old generation, not the engine
+)
 
 
 class Arms(NamedTuple):
@@ -60,6 +63,7 @@ class Replica:
         self._publishing = threading.Lock()
         self._failed: dict[str, float] = {}
         self.loading: str | None = None
+        self.swaps = 0
         self._stuck_since: float | None = None  # since when an outage has kept it from following
         self.arms = Arms(self._load_first())
         _rehearse_a_change(self.arms.active)
@@ -147,8 +151,11 @@ class Replica:
             for generation in (arms.active, arms.canary):
                 if generation:
                     generation.overlay.catch_up()
-            self.arms = arms
+            before, self.arms = self.arms, arms
         log.info("serving", extra={"generation": arms.active.id, "canary": arms.canary.id if arms.canary else None})
+        time.sleep(_BATCH_SECONDS)
+        del before
+        self.swaps += 1
 
     def _load(self, generation: str) -> Generation:
         return next((held for held in self.generations() if held.id == generation), None) or self._load_anew(generation)

@@ -14,6 +14,7 @@ import torch
 
 from index.ad_tables import field_table, stored_table
 from index.ads import Ad
+from index.arrays import read_array
 from index.generation.embedder import Embedder, join_postings
 from index.names import Names
 from index.rules import AdValues, Targeting
@@ -92,10 +93,11 @@ def load_segment(folder: Path, rankers: Sequence[str], device: torch.device) -> 
     with pa.memory_map(str(folder / "ads.arrow")) as source:
         ads = pa.ipc.open_file(source).read_all()
     roster = Roster(ads, Targeting.load(folder / "targeting", device), AdValues.load(folder / "values", device), device)
-    encoded = {
-        name: _encoded([np.load(folder / "encoded" / f"{name}.{kind}.npy") for kind in ("ids", "numbers")], device)
-        for name in rankers
-    }
+
+    def read(name: str, dtype: type) -> torch.Tensor:
+        return read_array(folder / "encoded" / f"{name}.npy", np.dtype(dtype), (len(ads), None), device)
+
+    encoded = {name: (read(f"{name}.ids", np.int32), read(f"{name}.numbers", np.float32)) for name in rankers}
     return Segment(roster, SearchIndex.load(folder / "search", device), encoded)
 
 
