@@ -19,7 +19,7 @@ def as_text(value: Any) -> str | None:
     `18`, `18.0`, `"18"` and `"18.0"` are one value. `"007"` and `"1.10"` stay as they are: they are codes.
     """
     if isinstance(value, str):
-        if value.endswith("0") and (whole := _WHOLE.fullmatch(value)):
+        if "." in value and (whole := _WHOLE.fullmatch(value)):
             return whole[1]
         return _BOOLEANS.get(value, value) or None
     if isinstance(value, bool):
@@ -33,9 +33,10 @@ def as_text(value: Any) -> str | None:
 
 def as_number(value: Any) -> float | None:
     """A finite number from a number or its decimal text, or None for anything else."""
-    if isinstance(value, bool) or not isinstance(value, int | float | str):
-        return None
-    if isinstance(value, str) and not NUMBER.fullmatch(value):
+    if isinstance(value, str):
+        if not NUMBER.fullmatch(value):
+            return None
+    elif isinstance(value, bool) or not isinstance(value, (int, float)):
         return None
     try:
         number = float(value)

@@ -22,7 +22,7 @@ from benchmarks.service.workload import ELIGIBLE, ad_bids, ad_table
 from benchmarks.targeting_rules import LISTED, RANGED, make_rules
 from towers.ranker import HISTORY, Ranker
 from towers.retrieval import RetrievalModel
-from towers.retrieval.crosses import gate_inputs, tally
+from towers.retrieval.crosses import Histories, tally
 from towers.schema import User
 
 _MODELS = "generations/g000001"
@@ -86,12 +86,13 @@ class Peer:
         ]
 
     def _scores(self, user: User) -> torch.Tensor:
-        inputs = self._model.inputs
-        tallies = tally(self._model._histories([user]), inputs.links)
+        inputs, clicks = self._model.inputs, len(user.history)
+        ads = inputs.features.names.find([f"{self._model.ad_id}={ad}" for ad in user.history])
+        spans = (np.array([value]) for value in (0, clicks, np.nan, inputs.longest_pause, 0))
+        tallies = tally(Histories(ads, np.array(user.times), *spans), inputs.links)
         rows, kinds = inputs.rows[tallies.features], inputs.features.kinds[tallies.features]
         vector = self._network.embed_users(inputs.encoder.encode_records([user.fields]).ids, tallies, rows, kinds)[0]
-        order = np.argsort(kinds, kind="stable")
-        weights = self._network.weigh(gate_inputs(tallies.counts[order]), rows[order], kinds[order])
+        order, weights = self._network.weigh(tallies, rows, kinds, np.arange(len(rows)))
         products = self._vectors @ vector.to(self._vectors.dtype)
         if self._columns is not None:
             return products + torch.from_numpy(self._columns[:, tallies.features[order]] @ weights.numpy())

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from towers.encoder import PADDING, UNKNOWN, Encoder
 from towers.errors import InputError
 from towers.schema import Field
+from towers.values import as_list, as_text, decode_list
 
 FIELDS = (
     Field("city", "categorical", "user"),
@@ -96,6 +97,24 @@ def test_any_value_gives_valid_inputs(encoder, value):
     assert np.isfinite(numbers).all()
     for place in encoder.places:
         assert place.size == 0 or all(0 <= id_ < place.size for id_ in ids[0, place.columns])
+
+
+@given(st.lists(st.dictionaries(st.sampled_from(["city", "town", "tags", "history"]), JSON), max_size=3))
+def test_odd_values_among_usual_ones_are_encoded_as_their_text_is(records):
+    fields = (FIELDS[0], Field("town", "categorical", "user"), *FIELDS[2:])
+    encoder = Encoder.fit(fields, [TRAINING.append_column("town", TRAINING["city"])], learn_missing=True)
+    columns = {}
+    for field in fields:
+        values = [record.get(field.name) for record in records]
+        if field.type == "categorical":
+            columns[field.name] = pa.array(map(as_text, values), pa.string())
+        else:
+            lists = ([*map(as_text, as_list(decode_list(value), field.separator))] for value in values)
+            columns[field.name] = pa.array(lists, pa.list_(pa.string()))
+    ids = encoder.encode_records(records).ids
+    np.testing.assert_array_equal(ids, encoder.encode_table(pa.table(columns)).ids, strict=True)
+    unknown = {name: (ids[:, place.columns] == UNKNOWN).sum() for name, place in encoder.layout.items()}
+    assert encoder.count_unknown(ids) == {name: count for name, count in unknown.items() if count}
 
 
 def test_absent_columns_and_no_rows(encoder):

@@ -1,18 +1,36 @@
+import numpy as np
 import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from towers.names import Names
+from towers.names import Names, find_joined, fingerprints, join
 
-texts = st.text("ab0=é\0", max_size=3)
-
-
-@given(st.lists(texts, unique=True), st.lists(texts), texts, st.sampled_from([pa.string(), pa.large_string()]))
-def test_names_are_found_as_a_dict_finds_them(known, wanted, prefix, kind):
-    numbers = {text: number for number, text in enumerate(known)}
-    found = Names(pa.array(known, kind)).find(pa.array(["skipped", *wanted], kind)[1:], prefix)
-    assert found.tolist() == [numbers.get(prefix + text, -1) for text in wanted]
+LISTS = st.sampled_from(["a7=éÿ", "a\0"]).flatmap(
+    lambda letters: st.tuples(*[st.lists(st.text(letters, max_size=3))] * 2)
+)
 
 
-def test_a_null_is_not_found():
-    assert Names(pa.array(["id=7", "id=007"])).find(pa.array([None, "007"]), "id=").tolist() == [-1, 1]
+@given(LISTS, st.sampled_from(["", "a", "\0"]))
+def test_names_behave_as_a_list_does(lists, prefix):
+    known, wanted = list(dict.fromkeys(lists[0])), lists[1]
+    names = Names(pa.array(["cut off", *known]).slice(1))
+
+    def places(texts):
+        return [known.index(text) if text in known else -1 for text in texts]
+
+    assert names.find(wanted).tolist() == places(wanted)
+    assert names.find(pa.chunked_array([wanted[:1], wanted[1:]], pa.string())).tolist() == places(wanted)
+    assert find_joined(*names.table, join(wanted, prefix), len(wanted)).tolist() == places(prefix + w for w in wanted)
+    assert names.take(np.arange(len(known))[::-1]) == known[::-1]
+
+
+def test_a_null_and_half_a_character_are_not_found():
+    names = Names(pa.array(["", "007"]))
+    assert names.find(pa.array([None, "007", ""])).tolist() == [-1, 1, 0]
+    assert names.find(["\udcff", "007"]).tolist() == [-1, 1]
+
+
+def test_fingerprints_are_fnv_1a():
+    """The values are the algorithm's published ones."""
+    found = fingerprints(pa.array(["cut off", "a", "foobar", None]).slice(1))
+    assert found.tolist() == [0xAF63DC4C8601EC8C, 0x85944171F73967E8, 0xCBF29CE484222325]

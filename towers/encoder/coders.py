@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,27 +23,37 @@ UNKNOWN = 1
 _SHORT_COLUMN = 256
 
 
+class Ids(dict[str | None, int]):
+    """Indexed by any hashable raw value. One that is spelled as the vocabulary spells it runs no Python code."""
+
+    def __missing__(self, value: Any) -> int:
+        return self.get(str(value) if type(value) is int else as_text(value), UNKNOWN)
+
+
 class Vocabulary:
     """Texts, each with its id."""
 
     def __init__(self, table: pa.Table) -> None:
         self.table = table.combine_chunks()  # columns: value, id
+        self._ids: dict[int, Ids] = {}
 
     @classmethod
     def of(cls, values: Any, ids: Any) -> "Vocabulary":
         schema = pa.schema({"value": pa.large_string(), "id": pa.int32()})
         return cls(pa.table([values, ids], schema=schema))
 
-    @cached_property
-    def ids(self) -> dict[str, int]:
-        return dict(zip(self.table["value"].to_pylist(), self.table["id"].to_pylist(), strict=True))
+    def ids(self, missing: int = PADDING) -> Ids:
+        """Built at the first call, since a coder that only ever reads long columns has no use for it."""
+        if missing not in self._ids:
+            values, ids = (column.to_pylist() for column in self.table.select(["value", "id"]).columns)
+            self._ids[missing] = Ids(zip([None, *values], [missing, *ids], strict=True))
+        return self._ids[missing]
 
-    def find(self, texts: pa.Array, *, missing: int, unknown: int) -> np.ndarray:
+    def find(self, texts: pa.Array, missing: int = PADDING) -> np.ndarray:
         if len(texts) <= _SHORT_COLUMN:
-            found = [missing if text is None else self.ids.get(text, unknown) for text in texts.to_pylist()]
-            return np.array(found, np.int32)
+            return np.array([self.ids(missing)[text] for text in texts.to_pylist()], np.int32)
         places = pc.index_in(texts.cast(pa.large_string()), value_set=self.table["value"])
-        return np.asarray(pc.if_else(texts.is_null(), missing, self.table["id"].take(places).fill_null(unknown)), "i4")
+        return np.asarray(pc.if_else(texts.is_null(), missing, self.table["id"].take(places).fill_null(UNKNOWN)), "i4")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,14 +88,10 @@ class Category(Coder):
     missing: int = PADDING
 
     def encode_value(self, value: Any) -> list[int]:
-        ids = self.vocabulary.ids
-        if type(value) is str and value in ids:
-            return [ids[value]]
-        text = as_text(value)
-        return [self.missing if text is None else ids.get(text, UNKNOWN)]
+        return [self.vocabulary.ids(self.missing)[as_text(value)]]
 
     def encode_column(self, column: pa.Array) -> np.ndarray:
-        return self.vocabulary.find(text_column(column), missing=self.missing, unknown=UNKNOWN)
+        return self.vocabulary.find(text_column(column), self.missing)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,25 +102,18 @@ class Run(Coder):
     vocabulary: Vocabulary
 
     def encode_value(self, value: Any) -> list[int]:
-        ids, latest = self.vocabulary.ids, self.field.type == "history"
-        if not isinstance(value, list | tuple):
-            value = as_list(decode_list(value), self.field.separator)
-        found = []
-        for element in reversed(value) if latest else value:
-            if type(element) is str and element in ids:
-                found.append(ids[element])
-            elif (text := as_text(element)) is not None:
-                found.append(ids.get(text, UNKNOWN))
-            if len(found) == self.width:
-                break
-        if latest:
-            found.reverse()
+        find, listed = self.vocabulary.ids().__getitem__, isinstance(value, list | tuple)
+        try:
+            found = [*filter(None, map(find, value if listed else as_list(decode_list(value), self.field.separator)))]
+        except TypeError:  # an element that cannot be hashed
+            found = [*map(find, as_list(value))]
+        found = found[-self.width :] if self.field.type == "history" else found[: self.width]
         return found + [PADDING] * (self.width - len(found))
 
     def encode_column(self, column: pa.Array) -> np.ndarray:
         lists = list_column(column, self.field.separator)
         lengths = list_lengths(lists)
-        ids = self.vocabulary.find(lists.flatten(), missing=PADDING, unknown=UNKNOWN)
+        ids = self.vocabulary.find(lists.flatten())
         kept = np.minimum(lengths, self.width)
         starts = np.cumsum(lengths) - (kept if self.field.type == "history" else lengths)
         filled = np.arange(self.width) < kept[:, None]

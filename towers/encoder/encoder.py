@@ -1,11 +1,15 @@
 """All of a model's fields together."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import compress, groupby
+from operator import getitem
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numba
 import numpy as np
 import pyarrow as pa
 
@@ -18,6 +22,7 @@ from towers.schema import Field
 
 _VERSION = 1
 _CODERS: tuple[type[Coder], ...] = (Category, Run, Scale, Buckets, ImportedCategory, ImportedNumber, ImportedSequence)
+_Step = Callable[[Mapping[str, Any]], list[Any]]
 
 
 class Encoded(NamedTuple):
@@ -62,10 +67,9 @@ class Encoder:
         self.places = tuple(places)  # one for each coder
         self.layout = {place.field.name: place for place in places}  # a bucketed number is listed as its number
         self.id_width, self.number_width = taken
-        self._id_steps = [(coder.source, coder.encode_value) for coder in self.coders if coder.size]
-        self._number_steps = [(coder.source, coder.encode_value) for coder in self.coders if not coder.size]
         owners = [coder for coder in self.coders if coder.size for _ in range(coder.width)]
-        self._column_names = [coder.field.name for coder in owners]
+        self._names = [field.name for field in self.fields]
+        self._column_fields = np.array([self._names.index(coder.field.name) for coder in owners], np.int32)
         self._unknown_ids = np.array([-1 if coder.unknown is None else coder.unknown for coder in owners], np.int32)
 
     @classmethod
@@ -114,24 +118,32 @@ class Encoder:
         """What `encode_table` gives, from raw JSON values."""
         ids: list[int] = []
         numbers: list[float] = []
+        id_steps, number_steps = self._steps
         for record in records:
-            get = record.get
-            for source, encode in self._id_steps:
-                ids += encode(get(source))
-            for source, encode in self._number_steps:
-                numbers += encode(get(source))
+            for step in id_steps:
+                ids += step(record)
+            for step in number_steps:
+                numbers += step(record)
         return Encoded(
             np.array(ids, np.int32).reshape(len(records), self.id_width),
             np.array(numbers, np.float32).reshape(len(records), self.number_width),
         )
 
+    @cached_property
+    def _steps(self) -> tuple[list[_Step], list[_Step]]:
+        """For the ids and for the numbers. Categories that follow one another are one step."""
+        id_steps: list[_Step] = []
+        for together, group in groupby((coder for coder in self.coders if coder.size), type):
+            coders: list[Any] = list(group)
+            id_steps += [_categories_step(coders)] if together is Category else map(_step, coders)
+        return id_steps, [_step(coder) for coder in self.coders if not coder.size]
+
     def count_unknown(self, ids: np.ndarray) -> dict[str, int]:
         """How many of each field's values in these encoded rows were unknown. Fields with none are left out."""
-        counts: dict[str, int] = {}
-        for column in (ids == self._unknown_ids).nonzero()[1].tolist():
-            name = self._column_names[column]
-            counts[name] = counts.get(name, 0) + 1
-        return counts
+        if ids.shape[1:] != self._unknown_ids.shape:
+            raise ValueError(f"the rows have the shape {ids.shape}, and this encoder gives {self.id_width} ids")
+        counts = _count_matches(ids, self._unknown_ids, self._column_fields, len(self.fields)).tolist()
+        return dict(compress(zip(self._names, counts, strict=True), counts))
 
     def select(self, names: Iterable[str]) -> "Encoder":
         """An encoder of these fields alone, in the order given, that shares the vocabularies."""
@@ -139,8 +151,8 @@ class Encoder:
         return Encoder(coder for field in fields for coder in self.coders if coder.field == field)
 
     def warm(self) -> None:
-        """Build the vocabularies' dicts now, which the first record would otherwise wait for."""
-        self.encode_records([{}])
+        """Build the vocabularies' dicts and compile now, which the first record would otherwise wait for."""
+        self.count_unknown(self.encode_records([{}]).ids)
 
     def save(self, folder: Path) -> None:
         """Write `encoder.json` and the vocabularies into a folder that holds no other encoder."""
@@ -172,6 +184,33 @@ class Encoder:
         except (KeyError, TypeError) as error:
             raise InputError(f"{folder / 'encoder.json'} is damaged: {error!r}") from error
         return cls(coders)
+
+
+def _step(coder: Coder) -> _Step:
+    source, encode = coder.source, coder.encode_value
+    return lambda record: encode(record.get(source))
+
+
+def _categories_step(coders: Sequence[Category]) -> _Step:
+    sources, tables = [coder.source for coder in coders], [coder.vocabulary.ids(coder.missing) for coder in coders]
+
+    def step(record: Mapping[str, Any]) -> list[int]:
+        try:
+            return [*map(getitem, tables, map(record.get, sources))]
+        except TypeError:  # a value that cannot be hashed
+            return [coder.encode_value(record.get(coder.source))[0] for coder in coders]
+
+    return step
+
+
+@numba.njit(cache=True)
+def _count_matches(ids: np.ndarray, wanted: np.ndarray, fields: np.ndarray, size: int) -> np.ndarray:
+    """Unlike NumPy's operators it keeps the GIL, which would take far longer to get back than this runs."""
+    counts = np.zeros(size, np.int64)
+    for row in range(len(ids)):
+        for column in range(len(wanted)):
+            counts[fields[column]] += ids[row, column] == wanted[column]
+    return counts
 
 
 def _column(table: pa.Table, name: str) -> pa.Array:

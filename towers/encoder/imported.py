@@ -90,7 +90,7 @@ class ImportedCategory(ImportedCoder):
     unknown: int
 
     def encode_value(self, value: Any) -> list[int]:
-        ids, typed = self.vocabulary.ids, self.typed(value)
+        ids, typed = self.vocabulary.ids(), self.typed(value)
         if typed is None:
             return [self.unknown]
         return [ids.get(str(typed + 0.0 if isinstance(typed, float) else typed), self.unknown)]  # -0.0 is 0.0
@@ -120,7 +120,7 @@ class ImportedSequence(ImportedCoder):
     keep_last: bool
 
     def encode_value(self, value: Any) -> list[int]:
-        ids, value = self.vocabulary.ids, decode_list(value)
+        ids, value = self.vocabulary.ids(), decode_list(value)
         if isinstance(value, list | tuple) and value:
             tokens = value
         else:

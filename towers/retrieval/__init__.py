@@ -1,5 +1,6 @@
 """score(user, ad) = two towers + IPNN + HitMatch, trained together."""
 
-from towers.retrieval.model import RetrievalModel, UserQueries
+from towers.retrieval.host import UserQueries
+from towers.retrieval.model import RetrievalModel
 
 __all__ = ["RetrievalModel", "UserQueries"]

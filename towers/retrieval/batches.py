@@ -11,7 +11,7 @@ import scipy.sparse
 
 from towers.clicks import Clicks, Joiner
 from towers.retrieval.crosses import Histories, Links, Tallies, tally
-from towers.retrieval.model import Inputs
+from towers.retrieval.inputs import Inputs
 from towers.retrieval.neighbours import FOLDS
 from towers.tables.arrays import list_lengths, whole
 

@@ -1,10 +1,11 @@
-"""What a click history says about each feature. Training and serving both call `tally`, so they cannot disagree."""
+"""What a click history says about each feature. Training and serving share `tally_user`, so they cannot disagree."""
 
 import math
 from typing import NamedTuple
 
 import numba
 import numpy as np
+from numba import float32, uint64
 
 MAX_FEATURES = 2000
 """The most features in one user's query. Newer clicks have the first claim."""
@@ -27,7 +28,7 @@ LENGTH = 13  # of the whole history
 PAUSE = 14  # hours from the history's end to now
 TIMED = 15
 REACH = 16  # how many users have clicked the feature
-COLUMNS = 17  # with the habit they make a multiple of three, as the gate on the host needs
+COLUMNS = 17
 
 # The gate reads log(count + floor) - centre. Like the half-lives, these are part of the stored format.
 FLOORS = np.array([0.05] * 6 + [0.01] * 3 + [0.5, 0.5, 1, 1, 1, 1, 1, 5], np.float32)
@@ -35,7 +36,7 @@ CENTRES = np.array([-1.5] * 6 + [-3] * 3 + [0.5, 0.5, 2.5, 3, 4, 1, 0, 4], np.fl
 _FAINTEST = 30.0  # halvings; fading stops here, clear of subnormal numbers, which are slow
 _FADES = np.exp2(-(np.arange(1024)[:, None] / CLICK_HALF_LIVES).clip(max=_FAINTEST)).astype(np.float32)
 _LONGEST_HOURS = 1e5
-_SLOTS = 4096  # of the table that finds a feature's row: a power of two, at most half full
+_SLOT_BITS = 13  # of the table that finds a feature's entry, which is at most a quarter full
 
 
 class Links(NamedTuple):
@@ -70,10 +71,10 @@ class Tallies(NamedTuple):
 
 def tally(histories: Histories, links: Links) -> Tallies:
     users = len(histories.starts)
-    offsets, totals = np.zeros(users + 1, np.int64), np.zeros((users, PACES), np.float32)
-    features, counts = np.empty(users * MAX_FEATURES, np.int64), np.empty((users * MAX_FEATURES, COLUMNS), np.float32)
-    scratch = np.empty(_SLOTS, np.int16), np.empty(MAX_FEATURES)
-    _tally(*histories, *links, _FADES, *scratch, offsets, features, counts, totals)
+    offsets, totals = np.zeros(users + 1, np.int64), np.empty((users, PACES), np.float32)
+    room = users * MAX_FEATURES + 1
+    features, counts = np.empty(room, np.int64), np.empty((room, COLUMNS), np.float32)
+    _tally(histories, links, offsets, features, counts, totals)
     return Tallies(offsets, features[: offsets[-1]], counts[: offsets[-1]], totals)
 
 
@@ -86,90 +87,124 @@ def gate_inputs(counts: np.ndarray) -> np.ndarray:
 
 
 @numba.njit(nogil=True, cache=True)
-def _slot(slots: np.ndarray, features: np.ndarray, first: int, feature: int) -> int:
-    """The slot that holds the feature's row, counted from `first`, or the empty one (-1) where it would go."""
-    slot = (feature * 2654435761 >> 12) & (_SLOTS - 1)
-    while slots[slot] >= 0 and features[first + slots[slot]] != feature:
-        slot = (slot + 1) & (_SLOTS - 1)
-    return slot
+def _tally(histories, links, offsets, features, counts, totals):  # type: ignore[no-untyped-def]
+    for user in range(len(totals)):
+        first = offsets[user]
+        offsets[user + 1] = first + tally_user(histories, user, links, features[first:], counts[first:], totals[user])
 
 
 @numba.njit(nogil=True, cache=True)
-def _tally(  # type: ignore[no-untyped-def]
-    ads, times, starts, ends, nows, longest_pauses, tables,
-    feature_offsets, ad_features, neighbour_offsets, neighbours, neighbour_weights, reach,
-    fades, slots, visited, offsets, features, counts, totals,
-):  # fmt: skip
-    for user in range(len(starts)):
-        first, size, length, latest = offsets[user], 0, 0, -math.inf
-        for click in range(starts[user], ends[user]):
-            if ads[click] >= 0:
-                length += 1
-                if math.isfinite(times[click]) and times[click] > latest:
-                    latest = times[click]
-        timed = math.isfinite(latest) and longest_pauses[user] >= 0
-        pause = min(nows[user] - latest, longest_pauses[user]) / 3600 if timed and nows[user] > latest else 0.0
-        for slot in range(_SLOTS):
-            slots[slot] = -1
+def tally_user(histories, user, links, features, counts, totals):  # type: ignore[no-untyped-def]
+    """Fill the start of `features` and `counts`, and `totals`, for one user. Gives the number of entries.
 
-        since, hours, faded_to, day, days, weeks = 0, pause, -1.0, 0.0, 0.0, 0.0
-        for click in range(ends[user] - 1, starts[user] - 1, -1):
-            ad = ads[click]
-            if ad < 0:
-                continue
-            if timed and math.isfinite(times[click]):
-                hours = min(pause + (latest - times[click]) / 3600, _LONGEST_HOURS)
-            if timed and hours != faded_to:
-                faded_to = hours
-                day = math.exp2(-min(hours / HOUR_HALF_LIVES[0], _FAINTEST))
-                days = math.exp2(-min(hours / HOUR_HALF_LIVES[1], _FAINTEST))
-                weeks = math.exp2(-min(hours / HOUR_HALF_LIVES[2], _FAINTEST))
-            step = min(since, len(fades) - 1)
-            for link in range(feature_offsets[ad], feature_offsets[ad + 1]):
-                slot = _slot(slots, features, first, ad_features[link])
-                if slots[slot] < 0:
-                    if size == MAX_FEATURES:
-                        continue
-                    slots[slot], features[first + size], visited[size] = size, ad_features[link], -1.0
-                    for column in range(COLUMNS):
-                        counts[first + size, column] = 0.0
-                    counts[first + size, CLICKS_SINCE], counts[first + size, HOURS_SINCE] = since, hours
-                    size += 1
-                row = first + slots[slot]
-                counts[row, COUNT] += 1
-                if not timed or visited[row - first] != hours:
-                    counts[row, VISITS] += 1
-                    visited[row - first] = hours
-                for pace in range(PACES):
-                    counts[row, RECENT + pace] += fades[step, pace]
-                counts[row, FRESH] += day
-                counts[row, FRESH + 1] += days
-                counts[row, FRESH + 2] += weeks
-            for pace in range(PACES):
-                totals[user, pace] += fades[step, pace]
-            since += 1
+    Both need room for one entry more than `MAX_FEATURES`: what does not fit is counted there, and forgotten.
+    """
+    ads, hours, pause, timed = _newest_first(histories, user)
+    clicked, starts = _gather(links.feature_offsets, links.features, ads)
+    sources = ads[:NEIGHBOUR_SOURCES] + histories.tables[user]
+    near, near_starts = _gather(links.neighbour_offsets, links.neighbours, sources)
+    closeness, _ = _gather(links.neighbour_offsets, links.neighbour_weights, sources)
 
-        since, room = 0, min(size + MAX_NEIGHBOURS, MAX_FEATURES)
-        for click in range(ends[user] - 1, starts[user] - 1, -1):
-            if ads[click] < 0:
-                continue
-            source = tables[user] + ads[click]
-            for link in range(neighbour_offsets[source], neighbour_offsets[source + 1]):
-                slot = _slot(slots, features, first, neighbours[link])
-                if slots[slot] < 0:
-                    if size == room:
-                        continue
-                    slots[slot], features[first + size] = size, neighbours[link]
-                    for column in range(COLUMNS):
-                        counts[first + size, column] = 0.0
-                    size += 1
-                for pace in range(PACES):
-                    counts[first + slots[slot], NEAR + pace] += fades[since, pace] * neighbour_weights[link]
-            since += 1
-            if since == NEIGHBOUR_SOURCES:
+    slots = np.zeros(1 << _SLOT_BITS, np.uint16)
+    own = _enter(clicked, slots, features, 0, MAX_FEATURES)
+    size = _enter(near, slots, features, own, min(own + MAX_NEIGHBOURS, MAX_FEATURES))
+    counts[: size + 1].reshape(-1)[:] = 0
+    _count_clicks(clicked, starts, hours, timed, counts, totals)
+    for since in range(len(sources)):
+        fast, middle, slow = _FADES[since, 0], _FADES[since, 1], _FADES[since, 2]
+        for link in range(uint64(near_starts[since]), uint64(near_starts[since + 1])):
+            entry, weight = uint64(near[link]), closeness[link]
+            counts[entry, NEAR] += fast * weight
+            counts[entry, NEAR + 1] += middle * weight
+            counts[entry, NEAR + 2] += slow * weight
+    reach = links.reach
+    for entry in range(size):
+        counts[entry, LENGTH], counts[entry, PAUSE] = len(ads), pause
+        counts[entry, TIMED], counts[entry, REACH] = timed, reach[uint64(features[entry])]
+    return size
+
+
+@numba.njit(nogil=True, cache=True)
+def _newest_first(histories, user):  # type: ignore[no-untyped-def]
+    """The user's known ads, the hours since each, the hours since the latest, and whether the hours mean anything."""
+    all_ads, times, start, end = histories.ads, histories.times, histories.starts[user], histories.ends[user]
+    ads, hours, length, latest = np.empty(end - start, np.int64), np.empty(end - start), 0, -math.inf
+    for click in range(end - 1, start - 1, -1):
+        if all_ads[click] >= 0:
+            ads[length], hours[length] = all_ads[click], times[click]
+            length += 1
+            if math.isfinite(times[click]) and times[click] > latest:
+                latest = times[click]
+    now, longest_pause = histories.nows[user], histories.longest_pauses[user]
+    timed = math.isfinite(latest) and longest_pause >= 0
+    age = pause = min(now - latest, longest_pause) / 3600 if timed and now > latest else 0.0
+    for since in range(length):
+        if timed and math.isfinite(hours[since]):
+            age = min(pause + (latest - hours[since]) / 3600, _LONGEST_HOURS)
+        hours[since] = age
+    return ads[:length], hours[:length], pause, timed
+
+
+@numba.njit(nogil=True, cache=True)
+def _gather(offsets: np.ndarray, values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """These compressed rows end to end, and where each starts. Done apart from their use, the cache misses overlap."""
+    starts = np.zeros(len(rows) + 1, np.int64)
+    for place in range(len(rows)):
+        starts[place + 1] = starts[place] + offsets[rows[place] + 1] - offsets[rows[place]]
+    gathered = np.empty(starts[-1], values.dtype)
+    for place in range(len(rows)):
+        source, target = uint64(offsets[rows[place]]), uint64(starts[place])
+        for step in range(uint64(starts[place + 1] - starts[place])):
+            gathered[target + step] = values[source + step]
+    return gathered, starts
+
+
+@numba.njit(nogil=True, cache=True)
+def _enter(found: np.ndarray, slots: np.ndarray, features: np.ndarray, size: int, room: int) -> int:
+    """Turn each feature into its entry's number, adding entries while there is room. Gives the new size.
+
+    A slot holds one more than an entry's number. Whether a feature is new cannot be predicted, so it is no branch.
+    """
+    for link in range(len(found)):
+        feature = found[link]
+        features[uint64(size)] = feature
+        slot = uint64(feature * 2654435761 & 0xFFFFFFFF) >> uint64(32 - _SLOT_BITS)
+        while True:
+            held = np.int64(slots[slot])
+            entry = held - 1 + (size + 1) * (held == 0)
+            if features[uint64(entry)] == feature:
                 break
+            slot = (slot + uint64(1)) & uint64(len(slots) - 1)
+        found[link], slots[slot] = entry, (entry + 1) * (entry < room)
+        size = min(size + (entry == size), room)
+    return size
 
-        for row in range(first, first + size):
-            counts[row, LENGTH], counts[row, PAUSE] = length, pause
-            counts[row, TIMED], counts[row, REACH] = timed, reach[features[row]]
-        offsets[user + 1] = first + size
+
+@numba.njit(nogil=True, cache=True)
+def _count_clicks(entries, starts, hours, timed, counts, totals):  # type: ignore[no-untyped-def]
+    visited, faded_to, one = np.full(MAX_FEATURES + 1, -1.0), -1.0, float32(1)
+    day = days = weeks = float32(0)
+    totals[:] = 0
+    for since in range(len(hours)):
+        age, step = hours[since], min(since, len(_FADES) - 1)
+        if timed and age != faded_to:
+            faded_to = age
+            day = float32(math.exp2(-min(age / HOUR_HALF_LIVES[0], _FAINTEST)))
+            days = float32(math.exp2(-min(age / HOUR_HALF_LIVES[1], _FAINTEST)))
+            weeks = float32(math.exp2(-min(age / HOUR_HALF_LIVES[2], _FAINTEST)))
+        fades, moment = (_FADES[step, 0], _FADES[step, 1], _FADES[step, 2]), age if timed else float(since)
+        for pace in range(PACES):
+            totals[pace] += fades[pace]
+        for link in range(uint64(starts[since]), uint64(starts[since + 1])):
+            entry = uint64(entries[link])
+            first = one - min(counts[entry, COUNT], one)
+            counts[entry, CLICKS_SINCE] += first * float32(since)
+            counts[entry, HOURS_SINCE] += first * float32(age)
+            counts[entry, COUNT] += one
+            counts[entry, VISITS] += float32(visited[entry] != moment)
+            visited[entry] = moment
+            for pace in range(PACES):
+                counts[entry, RECENT + pace] += fades[pace]
+            counts[entry, FRESH] += day
+            counts[entry, FRESH + 1] += days
+            counts[entry, FRESH + 2] += weeks

@@ -45,9 +45,9 @@ class AdFeatures:
             groups.append(_prefixed(field.name, values.sort()))
         return cls(ad_id, fields, edges, pa.concat_arrays(groups), [len(group) for group in groups])
 
-    def find_ads(self, ids: pa.Array) -> np.ndarray:
+    def _find_ads(self, ids: pa.Array) -> np.ndarray:
         """The number of each ad, or -1 for one that training did not know."""
-        numbers = self.names.find(ids, f"{self.ad_id}=")
+        numbers = self.names.find(_prefixed(self.ad_id, ids))
         numbers[numbers >= self.sizes[0]] = -1
         return numbers
 
@@ -56,11 +56,11 @@ class AdFeatures:
         owners, found = [np.empty(0, np.int64)], [np.empty(0, np.int32)]
         if self.ad_id in table.column_names:
             owners.append(np.arange(len(table)))
-            found.append(self.find_ads(id_column(table[self.ad_id])))
+            found.append(self._find_ads(id_column(table[self.ad_id])))
         for field in self.fields:
             rows, values = self._values(field, table)
             owners.append(rows)
-            found.append(self.names.find(values, f"{field.name}="))
+            found.append(self.names.find(_prefixed(field.name, values)))
         features, width = np.concatenate(found), len(self.kinds)
         cells = np.sort((np.concatenate(owners) * width + features)[features >= 0])
         rows, columns = np.divmod(cells[np.diff(cells, prepend=-1) > 0], width)

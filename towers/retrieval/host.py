@@ -1,128 +1,213 @@
-"""The user's side of `Network`, compiled for the host: a request cannot wait for forty eager PyTorch calls."""
+"""The user's side of `Network`, compiled for the host: a request cannot wait for forty eager PyTorch calls.
+
+A batch is one call, because each release of the GIL costs a wait to get it back. Numba's cache watches only the file of
+the function that is called, so touch this one after a change to `crosses.py` or `names.py`.
+"""
 
 import math
+from typing import NamedTuple
 
 import numba
 import numpy as np
 import torch
+from numba import float32, int32, uint64
 
-from towers.retrieval.crosses import CENTRES, COLUMNS, FLOORS, PACES, RECENT, Tallies
-from towers.retrieval.network import FAINT, POOLS, Network
+from towers.names import find_joined, join
+from towers.retrieval.crosses import CENTRES, COLUMNS, FLOORS, MAX_FEATURES, PACES, RECENT, Histories, Links, tally_user
+from towers.retrieval.inputs import Inputs
+from towers.retrieval.network import FAINT, GATE_WIDTH, POOLS, Network
+
+_BLOCK = 32  # entries whose logarithms are taken together: their columns fill whole vectors
+_BLOCK_FLOORS = np.tile(FLOORS, _BLOCK)
+_GATE_ROWS = COLUMNS + 3  # then the habit's weights, the bias, and the output's weights
+
+
+class UserQueries(NamedTuple):
+    """User `u` has `vectors[u]`, and gives `weights` to `features` from `offsets[u]` up to `offsets[u + 1]`."""
+
+    vectors: np.ndarray
+    offsets: np.ndarray
+    features: np.ndarray
+    weights: np.ndarray
+
+
+class _Tower(NamedTuple):
+    """The constant 1, the tower's two first maps and IPNN are all linear in the fields: they are one row of outputs."""
+
+    bias: np.ndarray  # [outputs]: the vector, then the hidden units
+    profile: np.ndarray  # [user values, outputs]: each value's embedding, already through that map
+    starts: np.ndarray  # for each column of the ids: its first row of `profile`,
+    fields: np.ndarray  # and its field
+    table: np.ndarray  # [embedded features, width]
+    pooled: np.ndarray  # [POOLS * width, outputs]
+    second: np.ndarray  # [hidden units, tower_dim - 1]
 
 
 class UserSide:
     """Immutable, and safe to share between threads."""
 
-    def __init__(self, network: Network, rows: np.ndarray, kinds: np.ndarray) -> None:
-        shape, tower = network.shape, network.user_tower
-        with torch.no_grad():
-            # The constant 1, the tower's two first maps and IPNN are all linear in the fields: one matrix does them.
-            (linear, hidden), (bias, hidden_bias) = (part.split(tower.sizes) for part in tower.first.parameters())
-            ipnn = torch.kron(network.user_mix, torch.eye(shape.width))
-            first = torch.cat([torch.zeros_like(linear[:1]), linear, ipnn, hidden]).T
-            bias = torch.cat([torch.ones(1), bias, torch.zeros(len(ipnn)), hidden_bias])
-            members = network.user_members
-            fields = (members.T @ torch.arange(len(members), dtype=members.dtype)).long()
-            self._dim, self._rows, self._kinds = shape.dim, rows, kinds
-            self._field_share = 1 / math.sqrt(max(shape.kinds - 1, 1))
-            self._tower = _arrays(
-                network.user_table, network.user_starts, fields, network.table, first, bias, tower.second.weight.T
-            )
-            gates = torch.cat([network.gate_in, network.gate_habit[:, None]], 1).transpose(1, 2)
-            gate_bias = network.gate_bias - torch.from_numpy(CENTRES) @ network.gate_in
-            self._habit, *self._gate = _arrays(network.habit, gates, gate_bias, network.gate_out)
+    def __init__(self, network: Network, inputs: Inputs) -> None:
+        features, shape = inputs.features, network.shape
+        self._prefix = f"{features.ad_id}="
+        # Plain tuples: Numba takes twice as long to tell the type of named ones.
+        self._model = (
+            (*features.names.table,),
+            (*inputs.links,),
+            (*_fold_tower(network),),
+            (inputs.rows, features.kinds, network.habit.numpy(), _fold_gates(network)),
+            (shape.dim, shape.kinds, shape.hitmatch, inputs.longest_pause),
+        )
 
-    def vectors(self, ids: np.ndarray, tallies: Tallies) -> np.ndarray:
-        vectors = np.empty((len(ids), self._dim), np.float32)
-        _embed(ids, *tallies, self._rows, self._kinds, self._field_share, *self._tower, vectors)
-        return vectors
-
-    def weights(self, tallies: Tallies) -> np.ndarray:
-        """The entries are laid out by kind, each column contiguous, so that the gates' loops run over entries."""
-        entries = len(tallies.features)
-        order, bounds = np.empty(entries, np.int32), np.zeros(len(self._gate[0]) + 2, np.int64)
-        inputs, weights = np.empty((COLUMNS + 3, entries), np.float32), np.empty(entries, np.float32)
-        _lay_out(tallies.features, tallies.counts, self._rows, self._kinds, self._habit, FLOORS, order, bounds, inputs)
-        np.log(inputs[:COLUMNS], out=inputs[:COLUMNS])
-        _weigh(inputs, order, bounds, *self._gate, weights)
-        return weights
+    def embed(
+        self, ids: np.ndarray, ads: list[str], times: np.ndarray, offsets: np.ndarray, nows: np.ndarray
+    ) -> UserQueries:
+        """User `u` has the encoded fields `ids[u]`, and clicked the `ads` from `offsets[u]` up to `offsets[u + 1]`."""
+        return UserQueries(*_embed(ids, join(ads, self._prefix), times, offsets, nows, *self._model))
 
 
-def _arrays(*tensors: torch.Tensor) -> tuple[np.ndarray, ...]:
-    return tuple(tensor.detach().contiguous().numpy() for tensor in tensors)
+def _fold_tower(network: Network) -> _Tower:
+    shape, tower = network.shape, network.user_tower
+    (linear, hidden), (bias, hidden_bias) = (part.split(tower.sizes) for part in tower.first.parameters())
+    ipnn = torch.kron(network.user_mix, torch.eye(shape.width))
+    first = torch.cat([torch.zeros_like(linear[:1]), linear, ipnn, hidden]).T
+    *maps, pooled = first.split([shape.width] * len(shape.user_sizes) + [POOLS * shape.width])
+    values = [table @ part for table, part in zip(network.user_table.split(shape.user_sizes), maps, strict=True)]
+    tensors = (
+        torch.cat([torch.ones(1), bias, torch.zeros(len(ipnn)), hidden_bias]),
+        torch.cat([pooled[:0], *values]),
+        network.user_starts,
+        torch.from_numpy(np.arange(len(maps)).repeat(shape.user_widths)),
+        network.table,
+        pooled,
+        tower.second.weight.T,
+    )
+    return _Tower(*(tensor.contiguous().numpy() for tensor in tensors))
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True, inline="always")
-def _add(total: np.ndarray, weight: float, vector: np.ndarray) -> None:
-    for place in range(len(vector)):
-        total[place] += np.float32(weight) * vector[place]
-
-
-@numba.njit(nogil=True, cache=True, fastmath=True)
-def _embed(  # type: ignore[no-untyped-def]
-    ids, offsets, features, counts, totals, rows, kinds, field_share,
-    user_table, user_starts, user_fields, table, first, bias, second, vectors,
-):  # fmt: skip
-    width, dim = table.shape[1], vectors.shape[1]
-    profile = len(first) // width - POOLS
-    for user in range(len(ids)):
-        fields, values = np.zeros((profile + POOLS, width), np.float32), np.zeros(profile + POOLS, np.float32)
-        for column in range(ids.shape[1]):
-            if ids[user, column] > 0:
-                _add(fields[user_fields[column]], 1.0, user_table[user_starts[column] + ids[user, column]])
-                values[user_fields[column]] += 1
-        for pace in range(PACES):
-            values[profile + pace] = math.sqrt(totals[user, pace])
-            values[profile + PACES + pace] = math.sqrt(totals[user, pace]) / field_share
-        for entry in range(offsets[user], offsets[user + 1]):
-            for pace in range(PACES):
-                if counts[entry, RECENT + pace] >= np.float32(FAINT) and rows[features[entry]] > 0:
-                    pool = profile + (PACES if kinds[features[entry]] else 0)
-                    _add(fields[pool + pace], counts[entry, RECENT + pace], table[rows[features[entry]]])
-        outputs = np.zeros(len(bias), np.float32)
-        _add(outputs, 1.0, bias)
-        for field in range(len(fields)):
-            for place in range(width if values[field] > 0 else 0):
-                _add(outputs, fields[field, place] / values[field], first[field * width + place])
-        for unit in range(len(second)):
-            if outputs[dim + unit] > 0:
-                _add(outputs[1:], outputs[dim + unit], second[unit])
-        for place in range(dim):
-            vectors[user, place] = outputs[place]
+def _fold_gates(network: Network) -> np.ndarray:
+    """[kinds, _GATE_ROWS, GATE_WIDTH], flat, so that the compiler knows the strides."""
+    bias = network.gate_bias - torch.from_numpy(CENTRES) @ network.gate_in
+    return torch.cat([network.gate_in, torch.stack([network.gate_habit, bias, network.gate_out], 1)], 1).numpy().ravel()
 
 
 @numba.njit(nogil=True, cache=True)
-def _lay_out(features, counts, rows, kinds, habit, floors, order, bounds, inputs):  # type: ignore[no-untyped-def]
-    """A counting sort, after which kind `k` lies from `bounds[k]` up to `bounds[k + 1]`."""
-    for feature in features:
-        bounds[kinds[feature] + 2] += 1
-    for kind in range(2, len(bounds)):
-        bounds[kind] += bounds[kind - 1]
-    for entry in range(len(features)):
-        place = np.uint64(bounds[kinds[features[entry]] + 1])
-        bounds[kinds[features[entry]] + 1] += 1
-        order[place], inputs[COLUMNS, place] = entry, habit[rows[features[entry]]]
-        for column in range(COLUMNS):
-            inputs[column, place] = counts[entry, column] + floors[column]
+def _embed(ids, joined, times, offsets, nows, names, links, tower, gate, settings):  # type: ignore[no-untyped-def]
+    (rows, kinds, habit, gates), (dim, kind_count, hitmatch, longest_pause), users = gate, settings, len(ids)
+    links, tower, (slots, name_offsets, text) = Links(*links), _Tower(*tower), names
+    ads = find_joined(slots, name_offsets, text, joined, len(times))
+    for click in range(len(ads)):
+        if ads[click] >= len(links.feature_offsets) - 1:  # another kind of feature
+            ads[click] = -1
+    pauses, tables = np.full(users, longest_pause), np.zeros(users, np.int64)
+    histories = Histories(ads, times, offsets[:-1], offsets[1:], nows, pauses, tables)
+
+    ends, pools = np.zeros(users + 1, np.int64), np.zeros((users, POOLS, tower.table.shape[1]), np.float32)
+    features, weights = np.empty(users * MAX_FEATURES + 1, np.int64), np.empty(users * MAX_FEATURES, np.float32)
+    counts, totals = np.empty((MAX_FEATURES + 1, COLUMNS), np.float32), np.empty(PACES, np.float32)
+    for user in range(users):
+        own = features[ends[user] :]
+        own = own[: tally_user(histories, user, links, own, counts, totals)]
+        own_rows, own_kinds = _take(rows, own), _take(kinds, own)
+        _pool(tower.table, counts, totals, own_rows, own_kinds, kind_count, pools[user])
+        if hitmatch:
+            _weigh(gates, counts.reshape(-1), _take(habit, own_rows), own_kinds, weights[ends[user] :])
+            ends[user + 1] = ends[user] + len(own)
+    vectors = np.empty((users, dim), np.float32)
+    for user in range(users):  # apart from the tallies, which would push the tower's weights out of the cache
+        _run_tower(tower, ids[user], pools[user].reshape(-1), vectors[user])
+    return vectors, ends, features[: ends[-1]], weights[: ends[-1]]
+
+
+@numba.njit(nogil=True, cache=True)
+def _take(values: np.ndarray, places: np.ndarray) -> np.ndarray:
+    """`values[places]`, which Numba takes seconds longer to compile."""
+    taken = np.empty(len(places), values.dtype)
+    for number in range(len(places)):
+        taken[number] = values[uint64(places[number])]
+    return taken
 
 
 @numba.njit(nogil=True, cache=True, fastmath=True)
-def _weigh(inputs, order, bounds, gates, bias, gate_out, weights):  # type: ignore[no-untyped-def]
-    """The last two rows of `inputs` are scratch. Places are unsigned, or Numba's check for negative ones stops SIMD."""
-    hidden, total = inputs[-2], inputs[-1]
-    for kind in range(len(gates)):
-        start, end = np.uint64(bounds[kind]), np.uint64(bounds[kind + 1])
-        for place in range(start, end):
-            total[place] = 0
-        for unit in range(gates.shape[1] if end > start else 0):
-            for place in range(start, end):
-                hidden[place] = bias[kind, unit]
-            for column in range(0, COLUMNS + 1, 3):
-                a, b, c = gates[kind, unit, column], gates[kind, unit, column + 1], gates[kind, unit, column + 2]
-                x, y, z = inputs[column], inputs[column + 1], inputs[column + 2]
-                for place in range(start, end):
-                    hidden[place] += a * x[place] + b * y[place] + c * z[place]
-            for place in range(start, end):
-                total[place] += max(hidden[place], np.float32(0)) * gate_out[kind, unit]
-    for place in range(len(order)):
-        weights[order[place]] = total[place]
+def _add_rows(total: np.ndarray, matrix: np.ndarray, rows: np.ndarray, weights: np.ndarray, count: int) -> None:
+    """Add the first `count` weighted rows, four at a time. `rows` and `weights` need room for three more.
+
+    Places are unsigned throughout this file, or Numba's check for negative ones stops SIMD.
+    """
+    for spare in range(count, count + 3):
+        rows[spare], weights[spare] = 0, 0
+    for first in range(0, count, 4):
+        a, b, c, d = weights[first], weights[first + 1], weights[first + 2], weights[first + 3]
+        w, x, y, z = rows[first], rows[first + 1], rows[first + 2], rows[first + 3]
+        for place in range(uint64(matrix.shape[1])):
+            total[place] += a * matrix[w, place] + b * matrix[x, place] + c * matrix[y, place] + d * matrix[z, place]
+
+
+@numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+def _pool(table, counts, totals, rows, kinds, kind_count, pools):  # type: ignore[no-untyped-def]
+    """Add to `pools` the embeddings of the clicked ads' ids, and of their fields, at each pace."""
+    chosen, weights = np.empty((POOLS, len(rows) + 3), np.uint32), np.empty((POOLS, len(rows) + 3), np.float32)
+    for pace in range(PACES):
+        ids = fields = uint64(0)
+        for entry in range(len(rows)):  # with no branch: each entry is written to both, and kept by one at most
+            row, count, of_field = rows[entry], counts[entry, RECENT + pace], kinds[entry] > 0
+            chosen[pace, ids], weights[pace, ids] = row, count
+            chosen[PACES + pace, fields], weights[PACES + pace, fields] = row, count
+            kept = (count >= float32(FAINT)) & (row > 0)
+            ids, fields = ids + uint64(kept > of_field), fields + uint64(kept & of_field)
+        for pool, size, shares in ((pace, ids, 1), (PACES + pace, fields, max(kind_count - 1, 1))):
+            _add_rows(pools[pool], table, chosen[pool], weights[pool], np.int64(size))
+            for place in range(table.shape[1] if size else 0):
+                pools[pool, place] /= float32(math.sqrt(totals[pace] * shares))
+
+
+@numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+def _run_tower(tower, ids, pools, vector):  # type: ignore[no-untyped-def]
+    bias, profile, starts, fields, _, pooled, second = tower
+    room = max(len(ids), len(pools), len(second)) + 3
+    rows, weights = np.empty(room, np.uint32), np.empty(room, np.float32)
+    outputs, values = bias.copy(), np.zeros(len(ids), np.float32)
+    for column in range(len(ids)):
+        values[fields[column]] += ids[column] > 0
+    for column in range(len(ids)):
+        rows[column], weights[column] = starts[column] + ids[column], (ids[column] > 0) / max(values[fields[column]], 1)
+    _add_rows(outputs, profile, rows, weights, len(ids))
+    for place in range(len(pools)):
+        rows[place], weights[place] = place, pools[place]
+    _add_rows(outputs, pooled, rows, weights, len(pools))
+    active = 0
+    for unit in range(len(second)):
+        rows[active], weights[active] = unit, outputs[len(vector) + unit]
+        active += outputs[len(vector) + unit] > 0
+    _add_rows(outputs[1:], second, rows, weights, active)
+    for place in range(len(vector)):
+        vector[place] = outputs[place]
+
+
+@numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy", inline="always")
+def _log(number: np.float32) -> np.float32:
+    """Of a positive, normal number, to float32's precision. Unlike libm's, it compiles to vector instructions."""
+    bits = np.float32(number).view(np.int32)
+    exponent = int32(bits - int32(0x3F3504F3)) >> int32(23)  # leaves a mantissa between the roots of 1/2 and of 2
+    mantissa = np.int32(bits - int32(exponent << int32(23))).view(np.float32)
+    ratio = (mantissa - float32(1)) / (mantissa + float32(1))
+    square = ratio * ratio
+    series = float32(2) + square * (float32(2 / 3) + square * (float32(2 / 5) + square * float32(2 / 7)))
+    return float32(int32(exponent)) * float32(math.log(2)) + ratio * series
+
+
+@numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+def _weigh(gates, counts, habits, kinds, weights):  # type: ignore[no-untyped-def]
+    """Each entry's gate. `counts` is flat, and becomes the logarithms."""
+    for first in range(0, len(habits), _BLOCK):
+        entries, start = min(_BLOCK, len(habits) - first), uint64(first * COLUMNS)
+        for place in range(uint64(entries * COLUMNS)):
+            counts[start + place] = _log(counts[start + place] + _BLOCK_FLOORS[place])
+    for entry in range(len(habits)):
+        gate, inputs, total = kinds[entry] * _GATE_ROWS * GATE_WIDTH, entry * COLUMNS, float32(0)
+        for unit in range(gate, gate + GATE_WIDTH):
+            hidden = gates[uint64(unit + (COLUMNS + 1) * GATE_WIDTH)]
+            hidden += habits[entry] * gates[uint64(unit + COLUMNS * GATE_WIDTH)]
+            for column in range(COLUMNS):
+                hidden += counts[uint64(inputs + column)] * gates[uint64(unit + column * GATE_WIDTH)]
+            total += max(hidden, float32(0)) * gates[uint64(unit + (COLUMNS + 2) * GATE_WIDTH)]
+        weights[entry] = total

@@ -1,6 +1,7 @@
-"""Learning, by counting, what turns a log's ads and users into a network's inputs."""
+"""What turns raw ads and users into a network's inputs, and how it is counted from a log."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -10,7 +11,6 @@ from towers.clicks import Clicks, Joiner
 from towers.encoder import Encoder
 from towers.retrieval.crosses import Links
 from towers.retrieval.features import RANGES, AdFeatures
-from towers.retrieval.model import Inputs
 from towers.retrieval.neighbours import Neighbours
 from towers.schema import Field
 
@@ -19,6 +19,19 @@ MAX_EMBEDDED = 250_000  # the most clicked features; the others still take part 
 MIN_USERS = 3  # for a profile value to have an embedding, so that none stands for one person
 MAX_USER_VALUES = 50_000
 _ROWS_AT_ONCE = 250_000
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """It holds nothing of any one user."""
+
+    features: AdFeatures
+    rows: np.ndarray  # each feature's row of the embedding table, or 0
+    links: Links
+    encoder: Encoder
+    history_field: Field | None  # a field that lists the user's earlier clicks
+    history_length: int
+    longest_pause: float  # in seconds: training saw few that were longer. -1 if the log had no times
 
 
 def fit_inputs(

@@ -8,8 +8,8 @@ import torch
 
 from towers.options import TrainingOptions
 from towers.retrieval.batches import Batch
+from towers.retrieval.inputs import Inputs
 from towers.retrieval.loss import loss_of
-from towers.retrieval.model import Inputs
 from towers.retrieval.network import Network, Shape
 
 IPNN_RANK = 2

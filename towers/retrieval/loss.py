@@ -6,8 +6,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from towers.retrieval.batches import Batch
-from towers.retrieval.crosses import gate_inputs
-from towers.retrieval.model import Inputs
+from towers.retrieval.inputs import Inputs
 from towers.retrieval.network import Network, bags_of
 
 
@@ -25,9 +24,9 @@ def scores_of(network: Network, inputs: Inputs, batch: Batch) -> Tensor:
     present, columns = np.unique(ads.indices, return_inverse=True)
     numbers = np.full(len(kinds), -1, np.int32)
     numbers[present] = np.arange(len(present))
-    entries = np.flatnonzero(numbers[tallies.features] >= 0)
-    entries = entries[np.argsort(tallied_kinds[entries], kind="stable")]
-    weights = network.weigh(gate_inputs(tallies.counts.take(entries, 0)), tallied_rows[entries], tallied_kinds[entries])
+    entries, weights = network.weigh(
+        tallies, tallied_rows, tallied_kinds, np.flatnonzero(numbers[tallies.features] >= 0)
+    )
     queries = len(batch.ids)
     cells = numbers[tallies.features[entries]].astype(np.int64) * queries
     cells += np.arange(queries).repeat(np.diff(tallies.offsets))[entries]

@@ -2,9 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -14,37 +12,16 @@ import torch
 from towers import storage
 from towers.encoder import Encoder
 from towers.errors import InputError
-from towers.retrieval.crosses import Histories, Links, Tallies, tally
+from towers.retrieval.crosses import Links, Tallies
 from towers.retrieval.features import AdFeatures
-from towers.retrieval.host import UserSide
+from towers.retrieval.host import UserQueries, UserSide
+from towers.retrieval.inputs import Inputs
 from towers.retrieval.network import Network, Shape, bags_of
 from towers.schema import Field, User
 from towers.values import as_list, as_text, decode_list
 
 _VERSION = 1
 _ADS_AT_ONCE = 16_384
-
-
-class UserQueries(NamedTuple):
-    """User `u` has `vectors[u]`, and gives `weights` to `features` from `offsets[u]` up to `offsets[u + 1]`."""
-
-    vectors: np.ndarray
-    offsets: np.ndarray
-    features: np.ndarray
-    weights: np.ndarray
-
-
-@dataclass(frozen=True)
-class Inputs:
-    """What turns raw ads and users into a network's inputs. It holds nothing of any one user."""
-
-    features: AdFeatures
-    rows: np.ndarray  # each feature's row of the embedding table, or 0
-    links: Links
-    encoder: Encoder
-    history_field: Field | None  # a field that lists the user's earlier clicks
-    history_length: int
-    longest_pause: float  # in seconds: training saw few that were longer. -1 if the log had no times
 
 
 class RetrievalModel:
@@ -58,9 +35,9 @@ class RetrievalModel:
         self.dim, self.tower_dim = network.shape.dim, network.shape.tower_dim
         self.ad_id, self.ad_fields = inputs.features.ad_id, inputs.features.fields
         self.user_fields = (*inputs.encoder.fields, *filter(None, [inputs.history_field]))
-        self.feature_names: pa.Array = inputs.features.names.texts
+        self.feature_names: pa.Array = inputs.features.names.array
         self.history_length = inputs.history_length
-        self._user_side = UserSide(self.network, inputs.rows, inputs.features.kinds)
+        self._user_side = UserSide(self.network, inputs)
 
     def embed_ads(self, table: pa.Table) -> tuple[np.ndarray, scipy.sparse.csr_array]:
         """Each ad's vector and features. The ids are in the column `ad_id`, and an absent column is all missing."""
@@ -74,42 +51,24 @@ class RetrievalModel:
 
     def embed_users(self, users: Sequence[User]) -> UserQueries:
         """Each user's vector and weighted features. Ads in a history that training did not know are ignored."""
+        ads: list[str] = []
+        times: list[float | None] = []
+        offsets, latest, field = [0], slice(-self.history_length, None), self.inputs.history_field
+        for user in users:
+            history, moments = _with_listed(user, field) if field else (user.history, user.times)
+            ads += history[latest]
+            times += moments[latest] if len(moments) == len(history) else [None] * (len(ads) - len(times))
+            offsets.append(len(ads))
         ids = self.inputs.encoder.encode_records([user.fields for user in users]).ids
-        return self.embed_tallies(ids, tally(self._histories(users), self.inputs.links))
+        nows = np.array([user.now for user in users], np.float64)
+        return self._user_side.embed(ids, ads, np.array(times, np.float64), np.array(offsets), nows)
 
     def embed_tallies(self, ids: np.ndarray, tallies: Tallies) -> UserQueries:
-        """`embed_users`, from encoded fields and tallied histories."""
-        vectors = self._user_side.vectors(ids, tallies)
-        if not self.network.shape.hitmatch:
-            return UserQueries(vectors, np.zeros_like(tallies.offsets), np.empty(0, np.int64), np.empty(0, np.float32))
-        return UserQueries(vectors, tallies.offsets, tallies.features.copy(), self._user_side.weights(tallies))
-
-    def _histories(self, users: Sequence[User]) -> Histories:
-        ads: list[str | None] = []
-        times: list[float | None] = []
-        bounds, field = [0], self.inputs.history_field
-        for user in users:
-            history: Sequence[str | None] = user.history
-            moments = user.times
-            if field and (listed := as_list(decode_list(user.fields.get(field.name)), field.separator)):
-                history = [as_text(ad) for ad in listed]
-                known = set(history)
-                history, moments = history + [ad for ad in user.history if ad not in known], ()
-            ads += history[-self.history_length :]
-            times += (
-                moments[-self.history_length :] if len(moments) == len(history) else [None] * (len(ads) - len(times))
-            )
-            bounds.append(len(ads))
-        offsets = np.array(bounds)
-        return Histories(
-            self.inputs.features.find_ads(pa.array(ads, pa.string())),
-            np.array(times, np.float64),
-            offsets[:-1],
-            offsets[1:],
-            np.array([user.now for user in users], np.float64),
-            np.full(len(users), self.inputs.longest_pause),
-            np.zeros(len(users), np.int64),
-        )
+        """`embed_users` by eager PyTorch, from encoded fields and tallied histories."""
+        rows, kinds = self.inputs.rows[tallies.features], self.inputs.features.kinds[tallies.features]
+        entries, weights = self.network.weigh(tallies, rows, kinds, np.arange(len(rows)))
+        vectors = self.network.embed_users(ids, tallies, rows, kinds).numpy()
+        return UserQueries(vectors, tallies.offsets, tallies.features, weights.numpy()[np.argsort(entries)])
 
     def save(self, folder: Path) -> None:
         inputs, features = self.inputs, self.inputs.features
@@ -124,7 +83,9 @@ class RetrievalModel:
             "longest_pause": inputs.longest_pause,
         }
         storage.write_document(folder / "retrieval.json", "retrieval model", _VERSION, document)
-        storage.write_arrow(folder / "features.arrow", pa.table({"name": self.feature_names, "row": inputs.rows}))
+        storage.write_arrow(
+            folder / "features.arrow", pa.table({"name": self.feature_names.cast(pa.string()), "row": inputs.rows})
+        )
         storage.write_tensors(folder / "network.safetensors", self.network.state_dict())
         links = {name: torch.from_numpy(array) for name, array in inputs.links._asdict().items()}
         storage.write_tensors(folder / "links.safetensors", links)
@@ -138,7 +99,7 @@ class RetrievalModel:
         links, weights = (storage.read_tensors(folder / f"{name}.safetensors") for name in ("links", "network"))
         try:
             fields = [Field(**field) for field in document["ad_fields"]]
-            names = table["name"].combine_chunks()
+            names = table["name"]
             inputs = Inputs(
                 AdFeatures(document["ad_id"], fields, document["edges"], names, document["sizes"]),
                 table["row"].to_numpy().copy(),
@@ -159,6 +120,15 @@ class RetrievalModel:
         return model
 
 
+def _with_listed(user: User, field: Field) -> tuple[Sequence[str], Sequence[float | None]]:
+    """The ads that a history field lists, which have no times, and then the user's other clicks."""
+    listed = [*filter(None, map(as_text, as_list(decode_list(user.fields.get(field.name)), field.separator)))]
+    if not listed:
+        return user.history, user.times
+    known = set(listed)
+    return listed + [ad for ad in user.history if ad not in known], ()
+
+
 def _in_bounds(inputs: Inputs, shape: Shape) -> bool:
     """The compiled code does not check its indices."""
     links, sizes = inputs.links, inputs.features.sizes
@@ -173,6 +143,7 @@ def _in_bounds(inputs: Inputs, shape: Shape) -> bool:
         len(inputs.rows) == len(links.reach) == sum(sizes)
         and len(links.feature_offsets) == len(links.neighbour_offsets) == sizes[0] + 1
         and len(links.neighbours) == len(links.neighbour_weights)
+        and all((np.diff(offsets) >= 0).all() for offsets in (links.feature_offsets, links.neighbour_offsets))
         and len(sizes) == shape.kinds
         and [(coder.size, coder.width) for coder in inputs.encoder.coders]
         == list(zip(shape.user_sizes, shape.user_widths, strict=True))

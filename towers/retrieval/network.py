@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from towers.retrieval.crosses import COLUMNS, PACES, RECENT, Tallies
+from towers.retrieval.crosses import COLUMNS, PACES, RECENT, Tallies, gate_inputs
 
 GATE_WIDTH = 16
 POOLS = 2 * PACES  # the history, at each pace, as its ads' ids and as their fields
@@ -110,15 +110,19 @@ class Network(nn.Module):
             [fields.new_ones(len(ids), 1), self.user_tower(fields.flatten(1)), _mixed(self.user_mix, fields)], 1
         )
 
-    def weigh(self, inputs: np.ndarray, rows: np.ndarray, kinds: np.ndarray) -> Tensor:
-        """HitMatch's weight for each tallied feature, which must come in order of kind. Each kind has its own gate."""
-        sizes = np.bincount(kinds, minlength=self.shape.kinds).tolist()
-        habits = self.habit.index_select(0, self.tensor(rows))
+    def weigh(
+        self, tallies: Tallies, rows: np.ndarray, kinds: np.ndarray, entries: np.ndarray
+    ) -> tuple[np.ndarray, Tensor]:
+        """These entries of the tallies in order of kind, and HitMatch's weight for each. Each kind has its own gate."""
+        entries = entries[np.argsort(kinds[entries], kind="stable")]
+        inputs = gate_inputs(tallies.counts.take(entries, 0))
+        sizes = np.bincount(kinds[entries], minlength=self.shape.kinds).tolist()
+        habits = self.habit.index_select(0, self.tensor(rows[entries]))
         weights = []
         for kind, (part, habit) in enumerate(zip(self.tensor(inputs).split(sizes), habits.split(sizes), strict=True)):
             hidden = torch.addmm(self.gate_bias[kind], part, self.gate_in[kind]).addr_(habit, self.gate_habit[kind])
             weights.append(hidden.relu_() @ self.gate_out[kind])
-        return torch.cat(weights)
+        return entries, torch.cat(weights)
 
     def sum_bags(self, table: Tensor, bags: Bags) -> Tensor:
         """Not `embedding_bag`, whose backward pass sorts, and takes twice as long on a CPU."""

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from towers.retrieval.model import UserQueries
+from towers.retrieval.host import UserQueries
 
 TOP = 50
 _SCORES_AT_ONCE = 1 << 24

@@ -75,6 +75,22 @@ def test_a_long_history_keeps_its_newest_features():
     assert sorted(found.features) == list(range(5003 - crosses.MAX_FEATURES, 5003))
 
 
+def test_neighbours_have_limited_room_and_users_do_not_spill_into_each_other():
+    long, short = [(ad, ad) for ad in range(5000)], [(7, 0), (9, 1)]
+    together, alone = tallied([(long, None), (short, None)], 5000), tallied([(short, None)], 5000)
+    np.testing.assert_array_equal(together.counts[together.offsets[1] :], alone.counts)
+    ads, each = 2000, 32  # every clicked ad has neighbours of its own
+    neighbours = (np.arange(ads * each) % ads).astype(np.int32)
+    links = links_of(ads)._replace(
+        neighbour_offsets=np.arange(ads + 1) * each, neighbours=neighbours, neighbour_weights=np.ones(ads * each, "f4")
+    )
+    spans = (np.array([value]) for value in (0, 20, np.nan, -1.0, 0))
+    found = tally(Histories(np.arange(30, 50, dtype=np.int32), np.zeros(20), *spans), links)
+    only_near = found.counts[:, crosses.COUNT] == 0
+    assert only_near.sum() == crosses.MAX_NEIGHBOURS
+    np.testing.assert_allclose(found.counts[only_near, crosses.NEAR], 0.5 ** (np.arange(400) // each / 1.5), rtol=1e-6)
+
+
 def test_absurd_times_give_finite_inputs():
     found = tallied([([(0, -1e300), (1, math.inf), (2, 1e300), (3, -math.inf)], math.inf)], 8)
     assert np.isfinite(crosses.gate_inputs(found.counts)).all()

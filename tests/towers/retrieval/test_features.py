@@ -21,7 +21,7 @@ def named(table):
     features = AdFeatures.fit("ad_id", FIELDS, ADS)
     matrix = features.matrix(table)
     assert set(matrix.data) <= {1}
-    return [features.names.texts.take(matrix[[row]].indices).to_pylist() for row in range(len(table))]
+    return [features.names.array.take(matrix[[row]].indices).to_pylist() for row in range(len(table))]
 
 
 def test_an_ad_has_its_id_its_values_and_its_range():
