@@ -20,7 +20,7 @@ def list_generations(workspace: Workspace) -> answers.Generations:
     state, ids = workspace.lifecycle.state(), workspace.generations.ids()
     return answers.Generations(
         active=state.active,
-        previous=next((generation for generation in reversed(state.history) if generation in ids), None),
+        previous=state.previous(ids),
         pinned=state.pinned,
         canary=answers.Canary(**state.canary.model_dump()) if state.canary else None,
         generations=[describe_generation(workspace, generation) for generation in ids],

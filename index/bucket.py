@@ -12,7 +12,7 @@ from typing import Any
 import fsspec
 
 from index.catalog.database import Database, get_document, put_document
-from index.errors import ConflictError, DamagedError, UnavailableError
+from index.errors import ConflictError, DamagedError, UnavailableError, check_format
 from index.files import checksum
 from towers.errors import InputError
 
@@ -116,13 +116,10 @@ class Bucket:
                 return False
         try:
             marker = json.loads(text)
-            newer, owner = marker["version"] > FORMAT, marker.get("catalog")
+            version, owner = int(marker["version"]), marker.get("catalog")
         except (ValueError, KeyError, TypeError):
             raise ConflictError(f"{self.url}/{_MARKER} is damaged, or is not adframe's") from None
-        if newer:
-            raise ConflictError(
-                f"the store has format {marker['version']}, and this release reads up to {FORMAT}: upgrade adframe"
-            )
+        check_format("the store", version, FORMAT)
         if owner != self._database.document(IDENTITY):
             raise ConflictError(f"the store {self.url} belongs to another catalogue; name another")
         return True

@@ -37,3 +37,8 @@ class UnavailableError(RuntimeError):
 
 class LeaseLostError(UnavailableError):
     """This process was silent for too long, and another has taken over its work."""
+
+
+def check_format(what: object, found: int, known: int) -> None:
+    if found > known:
+        raise DamagedError(f"{what} has format {found}, and this release reads up to {known}: upgrade adframe")

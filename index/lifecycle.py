@@ -1,7 +1,7 @@
 """Which generation is active, which came before it, the pin and the canary. Every process follows this one record."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 
 import sqlalchemy as sa
 from pydantic import BaseModel
@@ -39,6 +39,10 @@ class State(BaseModel):
     def in_use(self) -> set[str]:
         """What retention spares: those served, and the next rollback's."""
         return {*self.served, *self.history[-1:]}
+
+    def previous(self, kept: Container[str]) -> str | None:
+        """Where a rollback leads: the latest earlier generation that retention has kept."""
+        return next((generation for generation in reversed(self.history) if generation in kept), None)
 
 
 def read_state(connection: sa.Connection) -> State:

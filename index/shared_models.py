@@ -9,7 +9,7 @@ from typing import Any
 from index.bucket import Bucket
 from index.catalog.database import Database, put_document
 from index.catalog.leases import WorkLease
-from index.errors import DamagedError
+from index.errors import check_format
 from index.files import checksums, staged_folder
 from index.models import FORMAT, ModelList, ModelStore
 
@@ -58,8 +58,5 @@ class SharedModelStore(ModelStore):
 
     def _document(self) -> dict[str, Any]:
         document = self._database.document(DOCUMENT) or {"list": {}, "files": {}}
-        if (found := document["list"].get("version", FORMAT)) > FORMAT:
-            raise DamagedError(
-                f"the model list has format {found}, and this release reads up to {FORMAT}: upgrade adframe"
-            )
+        check_format("the model list", document["list"].get("version", FORMAT), FORMAT)
         return document

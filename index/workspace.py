@@ -15,7 +15,7 @@ from index.bucket import Bucket, check_credentials
 from index.catalog.database import Database
 from index.catalog.leases import DatabaseLease, FileLease, WorkLease
 from index.config import Config, Fleet
-from index.errors import DamagedError, NotFoundError
+from index.errors import ConflictError, DamagedError, NotFoundError
 from index.files import clear_staging
 from index.generation.shared_store import SharedGenerationStore
 from index.generation.store import GenerationStore
@@ -36,16 +36,17 @@ class Workspace:
         self.database = connect(config.database_url, config.fleet) if config.database_url else self._open_sqlite()
         models, generations = self.root / "models", self.root / "generations"
         models_lease = functools.partial(self.lease, "models")
-        if config.database_url:
-            with contextlib.ExitStack() as on_failure:
-                on_failure.push(self)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.push(self)
+            if config.database_url:
                 store = config.store_url or str(self.root / "store")
                 bucket = Bucket(store, self.database, config.fleet.timeout_seconds)
-                on_failure.pop_all()
-            self.models: ModelStore = SharedModelStore(models, models_lease, self.database, bucket)
-            self.generations: GenerationStore = SharedGenerationStore(generations, self.database, bucket)
-        else:
-            self.models, self.generations = ModelStore(models, models_lease), GenerationStore(generations)
+                self.models: ModelStore = SharedModelStore(models, models_lease, self.database, bucket)
+                self.generations: GenerationStore = SharedGenerationStore(generations, self.database, bucket)
+            else:
+                self.models, self.generations = ModelStore(models, models_lease), GenerationStore(generations)
+                self._check_not_behind()
+            on_failure.pop_all()
         self.lifecycle = Lifecycle(self.database, self.generations.check_kept)
 
     def __enter__(self) -> Self:
@@ -77,6 +78,21 @@ class Workspace:
         with self.lease("build").holding():
             clear_staging(self.generations.folder)
             yield
+
+    def _check_not_behind(self) -> None:
+        """A catalogue that was lost or restored would number its next changes as ones that a generation holds already,
+        and that generation would never apply them."""
+        built_at = {}
+        for generation in self.generations.ids():
+            with contextlib.suppress(DamagedError, NotFoundError):
+                built_at[generation] = self.generations.manifest(generation).position
+        position = self.database.position()
+        if ahead := [generation for generation in built_at if built_at[generation] > position]:
+            raise ConflictError(
+                f"{self.root / CATALOG} lacks changes, perhaps pauses and deletes, that {', '.join(ahead)} were built "
+                f"with. Put the current catalogue back; or to go on from this one, remove those from "
+                f"{self.generations.folder}"
+            )
 
     def _open_sqlite(self) -> Database:
         if self.config.store_url:

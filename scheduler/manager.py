@@ -41,12 +41,8 @@ class Manager:
     def __init__(
         self, replica: Replica | NoReplica, schedule: Schedule, settings: Rebuilds, on_finish: Callable[[Run], None]
     ) -> None:
-        self._replica, self._workspace, self._settings, self._on_finish = (
-            replica,
-            replica.workspace,
-            settings,
-            on_finish,
-        )
+        self._replica, self._workspace = replica, replica.workspace
+        self._settings, self._on_finish = settings, on_finish
         self.runs = Runs(self._workspace.database)
         self.schedule = ScheduleStore(self._workspace.database, schedule)
         self._lease = self._workspace.lease("scheduler")
@@ -134,7 +130,9 @@ class Manager:
                 self._finish(run, INTERRUPTED)
             while not (self._stopping.is_set() or self._interrupt.is_set()) and (due := self.runs.next_due()):
                 began = self._workspace.lifecycle.state()
-                due.rollbacks = began.rollbacks = began.rollbacks if due.rollbacks is None else due.rollbacks
+                if due.rollbacks is None:
+                    due.rollbacks = began.rollbacks
+                began.rollbacks = due.rollbacks  # a second attempt must not undo a rollback made during the first
                 due.state, due.started_at = "running", time.time()
                 self.runs.save(due)
                 try:

@@ -15,6 +15,7 @@ from index.generation.manifest import GateResult
 RunState = Literal["queued", "running", "succeeded", "skipped", "rejected", "failed"]
 _MOST_QUEUED = 32
 _KEPT = {"skipped": 100, "failed": 300, "rejected": 300, "succeeded": 1_000}  # by state, so that no flood hides another
+FINAL_STATES = tuple(_KEPT)
 
 
 class Run(BaseModel):
@@ -70,11 +71,10 @@ class Runs:
                 connection.execute(runs.delete().where(runs.c.number.in_(same.offset(_KEPT[run.state]))))
 
     def get(self, run_id: str) -> Run:
-        with self._database.read() as connection:
-            if re.fullmatch(r"r[0-9]{1,9}", run_id) and (
-                found := _select(connection, runs.c.number == int(run_id[1:]))
-            ):
-                return found[0]
+        if re.fullmatch(r"r[0-9]{1,9}", run_id):
+            with self._database.read() as connection:
+                if found := _select(connection, runs.c.number == int(run_id[1:])):
+                    return found[0]
         raise NotFoundError(f"there is no rebuild {run_id!r:.60}")
 
     def latest(self, limit: int | None = None, *states: RunState) -> list[Run]:

@@ -17,5 +17,5 @@ class NoReplica:
         return []
 
     def activate_build(self, generation: str, began: State, *, scheduled: bool) -> None:
-        self.workspace.generations.lease(generation)
-        self.workspace.lifecycle.activate_build(generation, began, scheduled=scheduled)
+        lease = self.workspace.generations.lease(generation)
+        self.workspace.lifecycle.activate_build(lease.manifest.id, began, scheduled=scheduled)

@@ -41,7 +41,8 @@ def swap(
 
     with job_in(folder, device=device or "cpu") as job:
         check_accepted(job.workspace, generation, force=force)
-        job.workspace.lifecycle.swap(job.workspace.generations.lease(generation).manifest.id)
+        lease = job.workspace.generations.lease(generation)
+        job.workspace.lifecycle.swap(lease.manifest.id)
     print(generation)
 
 

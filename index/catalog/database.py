@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import sqlite3
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
@@ -11,7 +12,7 @@ import sqlalchemy as sa
 from pydantic_core import from_json, to_json
 
 from index.catalog import tables
-from index.errors import DamagedError, LeaseLostError, UnavailableError
+from index.errors import DamagedError, LeaseLostError, UnavailableError, check_format
 
 FORMAT = 1
 WRITE_WAIT_SECONDS = 60  # an import holds the write lock until all of it is stored
@@ -132,10 +133,7 @@ class Database:
                 found = int(connection.scalar(sa.text("SELECT version_num FROM alembic_version")) or 0) if known else 0
         except sa.exc.DatabaseError as error:
             raise DamagedError(f"the catalogue {self._engine.url.database} cannot be read: {error.orig}") from error
-        if found > FORMAT:
-            raise DamagedError(
-                f"the catalogue has format {found}, and this release reads up to {FORMAT}: upgrade adframe"
-            )
+        check_format("the catalogue", found, FORMAT)
         if found < FORMAT:
             from alembic import command, config
 
@@ -160,8 +158,20 @@ def _configure_sqlite(connection: Any, _: Any) -> None:
 
 
 def next_position(connection: sa.Connection) -> int:
+    """Without RETURNING, which the SQLite of some supported systems (3.34) lacks."""
     column = tables.counter.c.position
-    return connection.execute(tables.counter.update().values(position=column + 1).returning(column)).scalar_one()
+    connection.execute(tables.counter.update().values(position=column + 1))
+    return connection.execute(sa.select(column)).scalar_one()
+
+
+def is_open_elsewhere(path: Path) -> bool:
+    """Whether anything has this SQLite file open. If not, its log is folded into it, so the file alone is whole."""
+    with contextlib.closing(sqlite3.connect(path, timeout=0)) as connection:
+        try:
+            connection.execute("PRAGMA journal_mode = DELETE")  # only the sole connection may leave WAL mode
+        except sqlite3.OperationalError:
+            return True
+    return False
 
 
 def get_document(connection: sa.Connection, name: str) -> Any:

@@ -24,10 +24,11 @@ from towers.errors import InputError
 log = logging.getLogger("adframe")
 _CHECK_SECONDS = 0.25
 # The lock is held to the commit, so positions commit in order. A writer that hangs with it is thrown out in time for
-# those who wait.
+# those who wait. A server that is set to answer before it has flushed would lose acknowledged changes in a crash.
 _TAKE_TURN = (
     f"SET LOCAL lock_timeout = '{WRITE_WAIT_SECONDS}s'; "
     f"SET LOCAL idle_in_transaction_session_timeout = '{WRITE_WAIT_SECONDS // 2}s'; "
+    "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'; "
     "SELECT pg_advisory_xact_lock(hashtext('adframe'), hashtext(current_schema()))"
 )
 

@@ -12,7 +12,7 @@ from filelock import FileLock
 from index.bucket import Bucket
 from index.catalog.database import Database, get_document, put_document
 from index.catalog.tables import generations
-from index.errors import DamagedError, NotFoundError
+from index.errors import DamagedError, NotFoundError, check_format
 from index.files import checksum, clear_staging, remove_folder, staged_folder
 from index.generation.manifest import FORMAT, NAME, Manifest, read_manifest
 from index.generation.store import GenerationStore, Lease, generation_id, number_of, stored_ids
@@ -116,11 +116,7 @@ class SharedGenerationStore(GenerationStore):
             row = connection.execute(query).first() if generation in listed else None
         if row is None:
             raise self._not_found(generation)
-        if row.format > FORMAT:
-            raise DamagedError(
-                f"generation {generation} has format {row.format}, and this release reads up to {FORMAT}: "
-                "upgrade adframe"
-            )
+        check_format(f"generation {generation}", row.format, FORMAT)
         return row
 
     def _cached(self, generation: str, digest: str) -> Lease | None:
@@ -138,7 +134,10 @@ class SharedGenerationStore(GenerationStore):
             remove_folder(self.folder / generation)
 
     def _trim_cache(self) -> None:
-        self._remove_unleased(set(stored_ids(self.folder)) - set(self.ids()))
+        for generation in set(stored_ids(self.folder)) - set(self.ids()):
+            with self._unleased(generation) as free:
+                if free:
+                    remove_folder(self.folder / generation)
 
 
 def _listed(connection: sa.Connection) -> list[str]:

@@ -5,7 +5,7 @@ import fcntl
 import os
 import re
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -59,7 +59,11 @@ class GenerationStore:
 
     def prune(self, keep: int, lifecycle: Lifecycle) -> None:
         """Remove all but the newest `keep`, those in use, and those that some process has leased."""
-        self._remove_unleased(set(self.ids()[:-keep]) - lifecycle.state().in_use)
+        for generation in self.ids()[:-keep]:
+            with self._unleased(generation) as free:
+                # Asked only now: a swap holds its lease until it has committed, so none can slip in between.
+                if free and generation not in lifecycle.state().in_use:
+                    remove_folder(self.folder / generation)
 
     def check_kept(self, connection: sa.Connection, generation: str) -> None:
         """Called in the transaction that starts serving a generation, which retention may have removed just before."""
@@ -68,13 +72,17 @@ class GenerationStore:
     def check_reachable(self) -> None:
         """Raises if a build could not be stored now. A folder is always there."""
 
-    def _remove_unleased(self, generations: Iterable[str]) -> None:
-        for generation in generations:
-            descriptor = os.open(self.folder / generation, os.O_RDONLY)
-            with contextlib.suppress(BlockingIOError), contextlib.ExitStack() as stack:
-                stack.callback(os.close, descriptor)
+    @contextlib.contextmanager
+    def _unleased(self, generation: str) -> Iterator[bool]:
+        """Whether no process has leased it. If so, none can during the block."""
+        descriptor, free = os.open(self.folder / generation, os.O_RDONLY), False
+        try:
+            with contextlib.suppress(BlockingIOError):
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                remove_folder(self.folder / generation)
+                free = True
+            yield free
+        finally:
+            os.close(descriptor)
 
     def _path(self, generation: str) -> Path:
         if not _ID.fullmatch(generation) or not (self.folder / generation).is_dir():

@@ -16,6 +16,8 @@ _ONE_MACHINE_ONLY = {
     "test_every_damaged_file_is_refused_and_the_old_generation_serves_on",
     "test_the_last_good_generation_serves_if_the_active_one_is_damaged",
     "test_retention_spares_the_active_previous_canary_and_leased",
+    "test_a_catalogue_that_is_older_than_a_generation_is_refused",
+    "test_retention_spares_a_generation_that_is_swapped_to_while_it_runs",
     "test_two_hundred_swaps_under_load",
 }
 
