@@ -2,7 +2,7 @@
 
 import logging
 import signal
-import threading
+import time
 from pathlib import Path
 
 import prometheus_client as prometheus
@@ -14,6 +14,7 @@ from index.errors import UnavailableError
 from index.presence import Presence, Report
 from kernels.device import describe_device, select_device
 from scheduler.manager import Manager
+from scheduler.runs import FINAL_STATES
 from scheduler.standalone import NoReplica
 from towers.errors import InputError
 
@@ -25,10 +26,13 @@ def run_builder(root: Path, settings: Settings) -> None:
     """Until SIGTERM or SIGINT. Its port answers every path with its metrics, which also shows that it is alive."""
     device = select_device(settings.device)
     configure_logging(root)
-    stopping, registry = threading.Event(), prometheus.CollectorRegistry()
+    registry = prometheus.CollectorRegistry()
     builds = prometheus.Counter("adframe_builds", "Rebuilds finished.", ["state"], registry=registry)
+    for state in FINAL_STATES:  # a series that first appears at 1 shows no rise, and so raises no alert
+        builds.labels(state)
+    signals: list[int] = []  # not an event, whose lock the interrupted thread may hold
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stopping.set())
+        signal.signal(number, lambda number, _: signals.append(number))
     try:
         server, _ = prometheus.start_http_server(settings.port, settings.host, registry)
     except OSError as error:
@@ -42,12 +46,13 @@ def run_builder(root: Path, settings: Settings) -> None:
         manager.start()
         log.info("ready", extra={"role": "builder", "url": url_of(settings.host, server.server_port), "device": name})
         try:
-            while not stopping.wait(_POLL_SECONDS):
+            while not signals:
                 if dead := [thread.name for thread in manager.threads if not thread.is_alive()]:
                     raise UnavailableError(f"the thread {dead[0]} has ended")
                 presence.report(
                     Report(role="builder", version=__version__, device=name, ready=True, builds=manager.leading)
                 )
+                time.sleep(_POLL_SECONDS)
         finally:
             manager.stop()
             presence.leave()

@@ -92,6 +92,19 @@ def create_workspace(
     return [*_summary(config), *inferred.notes, f"Loaded {ads:,} ads. The settings are in {root / FILE}."]
 
 
+def adopt_if_empty(root: Path) -> bool:
+    """Make an absent or empty folder a workspace with no ads. Returns whether it did.
+
+    A fleet's empty folder is a workspace already, and a file of its own would hide the settings that the fleet shares.
+    """
+    occupied = root.exists() and (not root.is_dir() or any(root.iterdir()))
+    if occupied or layered_settings(root / FILE, {}).database_url:
+        return False
+    root.mkdir(parents=True, exist_ok=True)
+    write_atomically(root / FILE, render_settings(Config()))
+    return True
+
+
 def _summary(config: Config) -> Iterator[str]:
     if config.sources.events:
         meanings = {"user_id": "user id", "ad_id": "ad id", "label": "label", "time": "time"}

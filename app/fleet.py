@@ -11,7 +11,7 @@ from app.settings import FILE, SHARED_SETTINGS, Settings, load_settings, open_wo
 from index import shared_models
 from index.bucket import IDENTITY
 from index.catalog import tables
-from index.catalog.database import pages, put_document, upsert
+from index.catalog.database import is_open_elsewhere, pages, put_document, upsert
 from index.errors import ConflictError, DamagedError
 from index.generation.shared_store import LAST_NUMBER, SharedGenerationStore
 from index.generation.store import number_of
@@ -29,14 +29,16 @@ def move_to_fleet(root: Path, progress: Progress, warn: Callable[[str], None]) -
     if not (root / CATALOG).exists():
         raise InputError(f"{root} has no {CATALOG}, so there is nothing to move")
     alone = config.model_copy(update={"database_url": None, "store_url": None})
-    with contextlib.ExitStack() as stack:
-        with Workspace(root, alone) as source, Workspace(root, config) as fleet:
-            if not (scheduler := source.lease("scheduler")).acquire():
-                raise ConflictError(f"a server is running on {root}: stop it first, or its later changes would be lost")
-            stack.callback(scheduler.release)
-            with source.building(), source.models.held(), source.database.write(), vacant(fleet):
-                summary = _copy(source, fleet, progress, warn)
-        (root / CATALOG).replace(root / MOVED_CATALOG)  # closing it has folded SQLite's log into the file
+    _check_unused(root)
+    with Workspace(root, config) as fleet, contextlib.ExitStack() as frozen:
+        source = frozen.enter_context(Workspace(root, alone))
+        for hold in (source.building(), source.models.held(), source.database.write()):
+            frozen.enter_context(hold)
+        with vacant(fleet):
+            summary = _copy(source, fleet, progress, warn)
+            frozen.close()
+            _check_unused(root)
+            (root / CATALOG).replace(root / MOVED_CATALOG)
     _warn_of_local_sources(fleet, warn)
     return summary
 
@@ -73,6 +75,11 @@ def vacant(workspace: Workspace) -> Iterator[None]:
                     connection.execute(table.delete())
                 connection.execute(documents.delete().where(documents.c.name != IDENTITY))
             raise
+
+
+def _check_unused(root: Path) -> None:
+    if is_open_elsewhere(root / CATALOG):
+        raise ConflictError(f"a server or a command is running on {root}: stop it first, or its changes would be lost")
 
 
 def _fleet_settings(root: Path) -> Settings:

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import Field, SecretStr, ValidationError
+from pydantic import Field, SecretStr, ValidationError, field_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 from pydantic_settings.sources import InitSettingsSource
 
 from app.faults import describe_faults
 from index.config import Config, Section
+from index.errors import check_format
 from index.workspace import CATALOG, Workspace, connect
 from scheduler.manager import Rebuilds
 from scheduler.schedule import Schedule
@@ -47,6 +48,12 @@ class Settings(BaseSettings, Config):
     schedule: Schedule = Schedule()
     rebuilds: Rebuilds = Rebuilds()
 
+    @field_validator("admin_token", "api_token", mode="before")
+    @classmethod
+    def _trim(cls, token: Any) -> Any:
+        """A secret that was made from a file ends in a line break, which no header can carry."""
+        return (token.strip() or token) if isinstance(token, str) else token
+
     def config(self) -> Config:
         return Config(**{name: getattr(self, name) for name in Config.model_fields})
 
@@ -63,8 +70,8 @@ def load_settings(root: Path, flags: Mapping[str, Any] | None = None) -> Setting
         raise
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
-    if isinstance(found := written.get("format"), int) and found > FORMAT:
-        raise InputError(f"{path} has format {found}, and this release reads up to {FORMAT}: upgrade adframe")
+    if isinstance(found := written.get("format"), int):
+        check_format(path, found, FORMAT)
     return layered_settings(path, written, flags)
 
 
@@ -81,8 +88,9 @@ def layered_settings(path: Path, written: dict[str, Any], flags: Mapping[str, An
             dotenv_settings: PydanticBaseSettingsSource,
             file_secret_settings: PydanticBaseSettingsSource,
         ) -> tuple[PydanticBaseSettingsSource, ...]:
-            timing = {**env_settings().get("schedule", {})}.keys() & {"every_seconds", "cron"}
-            if timing and isinstance(written.get("schedule"), dict):  # one replaces the other
+            schedule = env_settings().get("schedule")
+            timed = isinstance(schedule, dict) and schedule.keys() & {"every_seconds", "cron"}
+            if timed and isinstance(written.get("schedule"), dict):  # one replaces the other
                 written["schedule"] |= {"every_seconds": None, "cron": None}
             return init_settings, env_settings, InitSettingsSource(settings_cls, written)
 

@@ -30,7 +30,7 @@ class ModelList(BaseModel):
     version: int = FORMAT
     retrieval: str | None = None
     rankers: dict[str, str] = {}
-    report: dict[str, Any] = {}  # of the training that made `retrieval`
+    report: dict[str, Any] = {}  # of the training that made `retrieval` and the ranker `default`
     trained_on: str | None = None  # the stamp of the sources and settings of that training
 
     @property
@@ -67,6 +67,8 @@ class ModelStore:
             if retrieval is not None:
                 models.retrieval = self._write(retrieval)
                 models.report, models.trained_on = dict(report or {}), trained_on
+            elif "default" in rankers:  # or the gates would pass it on the figures of the ranker that it replaces
+                models.report = {}
             self._commit(models)
             self._keep_only(models.folders)
 

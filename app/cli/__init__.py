@@ -38,8 +38,7 @@ def main(arguments: list[str] | None = None) -> None:
         from kernels.device import DeviceError
         from towers.errors import InputError
 
-        if not isinstance(error, InputError | DeviceError | UnavailableError | OSError) or os.environ.get(
-            "ADFRAME_DEBUG"
-        ):
+        expected = isinstance(error, InputError | DeviceError | UnavailableError | OSError)
+        if not expected or os.environ.get("ADFRAME_DEBUG"):
             raise
         sys.exit(f"error: {error}")

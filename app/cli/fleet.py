@@ -1,21 +1,14 @@
 """The commands of a fleet: several machines on one PostgreSQL database and one store."""
 
-from typing import Annotated
-
 import typer
 
-from app.cli.options import Device, Folder
+from app.cli.options import Device, Folder, Host, Port
 
 commands = typer.Typer(help="Share a workspace between machines.", no_args_is_help=True)
 
 
-def builder(
-    folder: Folder,
-    host: Annotated[str | None, typer.Option(help="The address of its metrics; 127.0.0.1 by default.")] = None,
-    port: Annotated[int | None, typer.Option(min=0, max=65535, help="8000 by default.")] = None,
-    device: Device = None,
-) -> None:
-    """Run the schedule and the rebuilds, and serve no ads. Give the servers ADFRAME_REBUILDS__HERE=false."""
+def builder(folder: Folder, host: Host = None, port: Port = None, device: Device = None) -> None:
+    """Run the schedule and the rebuilds, and serve only metrics. Give the servers ADFRAME_REBUILDS__HERE=false."""
     from app.builder import run_builder
     from app.settings import load_settings
 

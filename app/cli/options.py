@@ -6,8 +6,18 @@ from typing import Annotated
 
 import typer
 
+
+def _reachable(source: str) -> str:
+    from index.bucket import check_credentials
+
+    check_credentials(source)
+    return source
+
+
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The workspace.", show_default=False)]
-Table = Annotated[str, typer.Argument(metavar="F", help="A file, folder, glob or URL.", show_default=False)]
+Table = Annotated[str, typer.Argument(metavar="F", help="A file, folder, glob or URL.", callback=_reachable)]
+Host = Annotated[str | None, typer.Option(help="The address to listen on; 127.0.0.1 by default.")]
+Port = Annotated[int | None, typer.Option(min=0, max=65535, help="8000 by default.")]
 Device = Annotated[str | None, typer.Option(metavar="auto|cpu|cuda[:N]", help="Where to compute; auto by default.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 Force = Annotated[bool, typer.Option("--force", help="Override the gates.")]

@@ -31,7 +31,7 @@ def train(
     device: Device = None,
 ) -> None:
     """Train on a flat click table, such as Criteo or Avazu."""
-    from app.cli.terminal import print_figures, print_json
+    from app.cli.terminal import print_figures
     from towers.errors import InputError
     from towers.ranker_training import RankerOptions, train_flat
 
@@ -52,7 +52,7 @@ def train(
         job.workspace.models.save({name: ranker.bind(names(ad_columns))})
     for note in ranker.report["notes"]:
         typer.echo(note, err=True)
-    (print_json if as_json else print_figures)(ranker.report)
+    print_figures(ranker.report, as_json=as_json)
 
 
 @commands.command("import")
@@ -87,18 +87,13 @@ def predict(folder: Folder, source: Table, name: Name = "default", read: Read = 
 
 @contextlib.contextmanager
 def _adding(folder: Path, name: str, **flags: Any) -> Iterator["Job"]:
-    """A ranker needs no ads, so a folder that is not yet a workspace becomes an empty one."""
+    """A ranker needs no ads, and so no `adframe init`."""
     from app.cli.terminal import job_in
-    from app.settings import FILE
-    from app.settings_file import render_settings
-    from index.config import Config
-    from index.files import write_atomically
+    from app.creation import adopt_if_empty
     from index.models import check_ranker_name
 
     check_ranker_name(name)
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
-        folder.mkdir(parents=True, exist_ok=True)
-        write_atomically(folder / FILE, render_settings(Config()))
+    if adopt_if_empty(folder):
         typer.echo(f"{folder} is now a workspace with no ads.", err=True)
     with job_in(folder, **flags) as job:
         yield job

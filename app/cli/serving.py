@@ -10,10 +10,8 @@ from typing import Annotated
 
 import typer
 
-from app.cli.options import Device, Folder
+from app.cli.options import Device, Folder, Host, Port
 
-Host = Annotated[str | None, typer.Option(help="The address to listen on; 127.0.0.1 by default.")]
-Port = Annotated[int | None, typer.Option(min=0, max=65535, help="8000 by default.")]
 _REQUEST = {"user": {"user_id": "u5", "country": "DE", "placement": "search"}, "k": 2}
 
 
@@ -41,7 +39,7 @@ def demo(
 ) -> None:
     """Simulate a small ad marketplace, train on it, build, and serve."""
     from app import server
-    from app.service import TOKEN_FILE
+    from app.tokens import TOKEN_FILE
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the temporary workspace is removed
     with tempfile.TemporaryDirectory(prefix="adframe-demo-") as scratch:

@@ -73,7 +73,10 @@ def print_json(value: Any) -> None:
     print(to_json(value, inf_nan_mode="null").decode())
 
 
-def print_figures(figures: dict[str, Any]) -> None:
+def print_figures(figures: dict[str, Any], *, as_json: bool) -> None:
+    if as_json:
+        print_json(figures)
+        return
     for name, value in figures.items():
         if isinstance(value, float | int | str):
             print(f"{name:<32} {f'{value:.4f}' if isinstance(value, float) else value}")

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 import subprocess
 import sys
 
@@ -13,6 +14,7 @@ from app.cli import main
 from app.settings import load_settings
 from tests.app.servers import environment, ok, serving
 from tests.workspaces import write_supplied
+from towers.errors import InputError
 
 
 @pytest.fixture
@@ -93,6 +95,18 @@ def test_a_ranker_alone_predicts_and_serves(run, tmp_path):
         assert ok(client.post("/v1/score", json={"ads": ["a"]}))["scores"] == [None]
 
 
+def test_a_default_ranker_from_elsewhere_is_not_gated_on_its_predecessors_figures(run, trained, tmp_path):
+    run(
+        "ranker",
+        "import",
+        trained,
+        shutil.copytree(trained / "generations/g000001/rankers/default", tmp_path / "saved"),
+    )
+    gates = {gate["gate"] for gate in json.loads(run("build", trained, "--json"))["gates"]}
+    assert "answers" in gates
+    assert not gates & {"auc", "calibration"}
+
+
 def test_imported_checkpoints_predict_and_serve_as_fuxictr_does(run, reference_data, tmp_path, device):
     folders = [reference_data / "fuxictr" / name for name in ("avazu_like", "dcn_numeric_sequence")]
     expected = {
@@ -140,6 +154,15 @@ def test_flags_win_over_variables_and_those_over_the_file(tmp_path, monkeypatch)
     assert (settings.schedule.interval, settings.schedule.paused) == (5, True)
 
 
+def test_variables_as_deployments_write_them(tmp_path, monkeypatch):
+    (tmp_path / "adframe.toml").touch()
+    monkeypatch.setenv("ADFRAME_ADMIN_TOKEN", "from-a-file\n")
+    assert load_settings(tmp_path).admin_token.get_secret_value() == "from-a-file"
+    monkeypatch.setenv("ADFRAME_SCHEDULE", "600")
+    with pytest.raises(InputError, match="schedule"):
+        load_settings(tmp_path)
+
+
 def test_every_commented_setting_holds_its_default(run, tmp_path):
     run("init", tmp_path)
     file, before = tmp_path / "adframe.toml", load_settings(tmp_path).model_dump()
@@ -156,8 +179,12 @@ def test_doctor_tries_the_device(run, device):
     assert {"faiss", "hitmatch", "executor"} <= report["backends"].keys()
 
 
-def test_help_and_the_client_import_nothing_heavy():
-    code = (
-        "import sys, app.cli, app.answers; app.cli.build_cli(); sys.exit(bool({'torch', 'numpy'} & set(sys.modules)))"
-    )
-    assert subprocess.run([sys.executable, "-c", code], env=environment(), check=False).returncode == 0
+@pytest.mark.parametrize("command", [[], ["ads", "import"]], ids=" ".join)
+def test_help_imports_nothing_heavy(command):
+    arguments = [sys.executable, "-X", "importtime", "-m", "app", *command, "--help"]
+    result = subprocess.run(arguments, env=environment(), capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip().partition(".")[0] for line in result.stderr.splitlines()}
+    assert "Usage: adframe" in result.stdout
+    assert "typer" in imported
+    assert not imported & {"index", "kernels", "scheduler", "towers"}
+    assert not imported & {"fastapi", "httpx", "numpy", "pyarrow", "sqlalchemy", "torch"}

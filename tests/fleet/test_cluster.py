@@ -76,7 +76,9 @@ def test_a_fleet_under_load_loses_no_request_no_change_and_no_rebuild(fleet, tmp
         assert not any(one["builds"] for one in members("replica"))
 
         survivor = next(node for node in builders if node.process is not victim)
-        assert 'adframe_builds_total{state="succeeded"} 1' in cluster.client(survivor.url()).get("/metrics").text
+        metrics = cluster.client(survivor.url()).get("/metrics").text
+        assert 'adframe_builds_total{state="succeeded"} 1' in metrics
+        assert 'adframe_builds_total{state="failed"} 0' in metrics
         survivor.process.terminate()
         assert survivor.process.wait(60) == 0
         assert survivor.process.pid not in [one["pid"] for one in members("builder")]

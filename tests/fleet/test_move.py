@@ -1,5 +1,6 @@
 """How a fleet begins, and how its machines get their settings and their token."""
 
+import contextlib
 import os
 
 import pytest
@@ -8,6 +9,7 @@ from app.cli import main
 from app.fleet import move_to_fleet
 from app.settings import load_settings
 from index.errors import ConflictError, UnavailableError
+from index.workspace import Workspace
 from tests.app.servers import build_in_this_process, client_of, ok, problem, rebuild, serving
 from tests.fleet.services import Relay, join, needs_services, reach_store_through
 from tests.workspaces import build, create, ignore, opened, write_lines, write_supplied
@@ -94,6 +96,42 @@ def test_machines_share_settings_and_one_generated_token(fleet, tmp_path, capsys
         with client_of(second.base_url.port, (tmp_path / "a/admin_token").read_text().strip()) as client:
             ok(client.get("/admin/replicas"))
         problem(second.get("/admin/replicas"), 401)
+
+
+def test_a_ranker_added_from_an_empty_folder_keeps_the_shared_settings(fleet, trained_template, tmp_path):
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(SystemExit, match="0"):
+        main(
+            ["ranker", "import", str(tmp_path / "empty"), str(trained_template / "generations/g000001/rankers/default")]
+        )
+    assert load_settings(tmp_path / "empty").sources == load_settings(fleet).sources
+    with opened(fleet) as workspace:
+        assert list(workspace.models.current().rankers) == ["default"]
+
+
+@pytest.mark.parametrize("opens", ["before", "during"])
+def test_a_move_is_refused_while_anything_else_has_the_catalogue_open(variables, tmp_path, monkeypatch, opens):
+    create(tmp_path, **write_supplied(tmp_path / "in", ads=20)[0])
+    alone = load_settings(tmp_path).config()
+    join(monkeypatch, variables)
+    with contextlib.ExitStack() as others:
+
+        def open_another(*_):
+            others.enter_context(Workspace(tmp_path, alone))
+
+        if opens == "before":
+            open_another()
+        with pytest.raises(ConflictError, match="stop it first"):
+            move_to_fleet(tmp_path, open_another, ignore)
+    assert "Moved" in move_to_fleet(tmp_path, silent, ignore)
+
+
+def test_a_write_is_flushed_whatever_the_servers_default(fleet, monkeypatch):
+    monkeypatch.setenv("PGOPTIONS", "-c synchronous_commit=off")
+    with opened(fleet) as workspace:
+        for transaction, expected in ((workspace.database.read, "off"), (workspace.database.write, "on")):
+            with transaction() as connection:
+                assert connection.exec_driver_sql("SHOW synchronous_commit").scalar() == expected
 
 
 def test_a_database_alone_keeps_its_store_in_the_folder(variables, tmp_path, monkeypatch):

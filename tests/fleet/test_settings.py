@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from app.cli import main
 from app.client import Client
 from index.bucket import check_credentials
 from index.errors import UnavailableError
@@ -34,6 +35,8 @@ def keyless(monkeypatch, tmp_path):
 def test_an_s3_url_needs_credentials(keyless, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="AWS_ACCESS_KEY_ID"):
         create(tmp_path / "new", ads="s3://bucket/ads.csv")
+    with pytest.raises(SystemExit, match="AWS_ACCESS_KEY_ID"):
+        main(["ads", "import", str(tmp_path), "s3://bucket/ads.csv"])
     with pytest.raises(InputError, match="AWS_ACCESS_KEY_ID"):
         check_credentials("simplecache::s3://bucket")
     monkeypatch.setenv("AWS_ACCESS_KEY_ID", "a-key")
