@@ -9,6 +9,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
+
 STAGING_PREFIX = ".staging-"
 
 
@@ -64,7 +66,7 @@ def checksum(path: Path) -> str:
     """`hashlib.file_digest` would take the GIL from a serving process sixteen times as often."""
     digest = hashlib.sha256()
     with path.open("rb", buffering=0) as file:
-        piece = memoryview(bytearray(min(os.fstat(file.fileno()).st_size + 1, 1 << 22)))
+        piece = np.empty(min(os.fstat(file.fileno()).st_size + 1, 1 << 22), np.uint8).data
         while count := file.readinto(piece):
             digest.update(piece[:count])
     return digest.hexdigest()
