@@ -1,41 +1,48 @@
-"""Finding texts among millions without a Python dict, which is large and holds the GIL for as long as it is built."""
+"""Finding text among millions of ids or feature names, with no Python object for each."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
 
 import numba
 import numpy as np
 import pyarrow as pa
 
-_END = 0xFF  # follows each joined text: no UTF-8 holds this byte
+END = 0xFF  # a byte that UTF-8 never holds
+_END_BYTE = bytes([END])
+Packed = np.ndarray
+"""Texts as bytes, each followed by `END`. A request's texts travel so, since Arrow costs more than the search."""
+
+NO_TEXTS = np.zeros(0, np.uint8)
 
 
-class NameTable(NamedTuple):
-    """Name `n` is `text[offsets[n]:offsets[n + 1]]`, and `n` lies in the first free slot from its hash on."""
+def pack_texts(texts: Iterable[str], prefix: str = "") -> Packed:
+    """Each text after the prefix. They are encoded as one, with NULs between them, unless one holds a NUL itself."""
+    texts = [*texts]
+    joined = bytearray(prefix + f"\0{prefix}".join(texts) + "\0", "utf-8")
+    if joined.count(0) == len(texts):
+        return np.frombuffer(joined.replace(b"\0", _END_BYTE), np.uint8)
+    return np.frombuffer(bytearray().join((prefix + text).encode() + _END_BYTE for text in texts), np.uint8)
 
-    slots: np.ndarray
-    offsets: np.ndarray
-    text: np.ndarray
+
+def unpack_texts(packed: Packed) -> list[str]:
+    return packed.tobytes().decode("utf-8", "surrogateescape").split(chr(0xDC00 + END))[:-1]
 
 
 class Names:
-    """Distinct texts, numbered by their place.
-
-    Python strings cross to and from the table joined into one: Arrow's conversions cost more than the search.
-    """
+    """Distinct strings, numbered by position. Work for one request keeps the GIL, which is slower to win back."""
 
     def __init__(self, names: pa.Array | pa.ChunkedArray) -> None:
         self.array = _flat(names)
-        self.table = NameTable(np.full(1 << (2 * len(names)).bit_length(), -1, np.int32), *_buffers(self.array))
+        slots = np.full(1 << (2 * len(self.array)).bit_length(), -1, np.int32)
+        self.table = (slots, *_buffers(self.array))  # each name's position lies in the first free slot from its hash on
         _fill(*self.table)
 
     def __len__(self) -> int:
         return len(self.array)
 
     def find(self, wanted: Sequence[str] | pa.Array | pa.ChunkedArray) -> np.ndarray:
-        """The number of each wanted text, or -1. A null is never found."""
+        """The position of each wanted string, or -1. A null is never found."""
         if isinstance(wanted, list | tuple):
-            return find_joined(*self.table, join(wanted), len(wanted))
+            return self.find_packed(pack_texts(wanted))
         array = _flat(wanted)
         offsets, text = _buffers(array)
         found = _find(*self.table, offsets[:-1], offsets[1:], text)
@@ -43,18 +50,17 @@ class Names:
             found[array.is_null().to_numpy(zero_copy_only=False)] = -1
         return found
 
-    def take(self, numbers: np.ndarray) -> list[str]:
-        numbers = np.ascontiguousarray(numbers, np.int64)
-        texts = _gather(self.table.offsets, self.table.text, numbers).tobytes().decode().split("\0")[:-1]
-        return texts if len(texts) == len(numbers) else self.array.take(numbers).to_pylist()  # one holds a NUL
+    def find_packed(self, wanted: Packed) -> np.ndarray:
+        return find_in_table(*self.table, wanted)
 
+    def take(self, positions: np.ndarray) -> list[str]:
+        if len(positions) and not 0 <= positions.min() <= positions.max() < len(self):
+            raise IndexError(f"a position is not among the {len(self)} names")
+        return unpack_texts(self.take_packed(np.ascontiguousarray(positions, np.int64)))
 
-def join(texts: Sequence[str], prefix: str = "") -> bytes:
-    """The texts, each after the prefix, as `find_joined` reads them."""
-    joined = (prefix + f"\0{prefix}".join(texts)).encode(errors="surrogatepass")
-    if joined.count(0) == len(texts) - 1:
-        return joined.replace(b"\0", bytes([_END]))
-    return bytes([_END]).join((prefix + text).encode(errors="surrogatepass") for text in texts)
+    def take_packed(self, places: np.ndarray, first: int = 0, others: Packed = NO_TEXTS) -> Packed:
+        """The names, which are numbered from `first`. A place that is not theirs keeps its text in `others`, if any."""
+        return _take(*self.table[1:], places, first, others)
 
 
 def fingerprints(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
@@ -62,9 +68,9 @@ def fingerprints(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
     return _hash_all(*_buffers(_flat(texts).fill_null("")))
 
 
-def _flat(texts: pa.Array | pa.ChunkedArray) -> pa.Array:
-    texts = texts.cast(pa.large_string())
-    return texts.combine_chunks() if isinstance(texts, pa.ChunkedArray) else texts
+def _flat(names: pa.Array | pa.ChunkedArray) -> pa.Array:
+    names = names.cast(pa.large_string())
+    return names.combine_chunks() if isinstance(names, pa.ChunkedArray) else names
 
 
 def _buffers(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
@@ -78,17 +84,12 @@ def _buffers(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return views
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@numba.njit(cache=True, inline="always")
 def _hash(text: np.ndarray, start: int, end: int) -> np.uint64:
     value = np.uint64(0xCBF29CE484222325)  # FNV-1a
-    for position in range(np.uint64(start), np.uint64(end)):
-        value = (value ^ np.uint64(text[position])) * np.uint64(0x100000001B3)
+    for position in range(start, end):
+        value = (value ^ np.uint64(text[np.uint64(position)])) * np.uint64(0x100000001B3)
     return value
-
-
-@numba.njit(cache=True, nogil=True, inline="always")
-def _first_slot(value: np.uint64, slots: int) -> np.int64:
-    return np.int64((value ^ (value >> np.uint64(32))) & np.uint64(slots - 1))
 
 
 @numba.njit(cache=True, nogil=True)
@@ -99,10 +100,16 @@ def _hash_all(offsets: np.ndarray, text: np.ndarray) -> np.ndarray:
     return hashes
 
 
+@numba.njit(cache=True, inline="always")
+def _first_slot(text: np.ndarray, start: int, end: int, slots: int) -> int:
+    value = _hash(text, start, end)
+    return int(np.int64((value ^ (value >> np.uint64(32))) & np.uint64(slots - 1)))
+
+
 @numba.njit(cache=True, nogil=True)
 def _fill(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray) -> None:
     for number in range(len(offsets) - 1):
-        slot = _first_slot(_hash(text, offsets[number], offsets[number + 1]), len(slots))
+        slot = _first_slot(text, offsets[number], offsets[number + 1], len(slots))
         while slots[slot] >= 0:
             slot = (slot + 1) & (len(slots) - 1)
         slots[slot] = number
@@ -114,48 +121,54 @@ def _find(
 ) -> np.ndarray:
     firsts, found = np.empty(len(starts), np.int64), np.empty(len(starts), np.int64)
     for query in range(len(found)):
-        firsts[query] = _first_slot(_hash(wanted, starts[query], ends[query]), len(slots))
-    for query in range(len(found)):  # a loop with no branch, so that the cache misses of several queries overlap
+        firsts[query] = _first_slot(wanted, starts[query], ends[query], len(slots))
+    # Each step of a look-up misses the cache. Taken for all the queries in turn, their misses overlap.
+    for query in range(len(found)):
         found[query] = slots[firsts[query]]
     for query in range(len(found)):
-        start, length, slot, number = starts[query], ends[query] - starts[query], firsts[query], found[query]
-        while number >= 0:
-            if offsets[number + 1] - offsets[number] == length:
+        found[query] = offsets[max(found[query], 0)]
+    for query in range(len(found) if len(text) else 0):
+        found[query] = text[min(found[query], len(text) - 1)]
+    for query in range(len(found)):
+        start, end, slot = starts[query], ends[query], firsts[query]
+        found[query] = -1
+        while slots[slot] >= 0:
+            number = slots[slot]
+            if offsets[number + 1] - offsets[number] == end - start:
                 same = 0
-                while same < length and text[offsets[number] + same] == wanted[start + same]:
+                while same < end - start and text[offsets[number] + same] == wanted[start + same]:
                     same += 1
-                if same == length:
+                if same == end - start:
+                    found[query] = number
                     break
             slot = (slot + 1) & (len(slots) - 1)
-            number = slots[slot]
-        found[query] = number
     return found
 
 
-@numba.njit(cache=True, nogil=True)
-def find_joined(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, joined: bytes, count: int) -> np.ndarray:
-    """`Names.find` for compiled code: the numbers of the `count` texts that `join` was given."""
-    wanted = np.frombuffer(joined, np.uint8)
-    starts, ends, query = np.empty(count, np.int64), np.empty(count, np.int64), 0
+@numba.njit(cache=True)
+def find_in_table(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, wanted: Packed) -> np.ndarray:
+    """`Names.find_packed`, for compiled code that was given `Names.table`."""
+    ends, count = np.empty(len(wanted) + 2, np.int64), 0
+    ends[0] = -1
     for position in range(len(wanted)):
-        ends[query] = position
-        query += wanted[position] == _END
-    for query in range(count):
-        starts[query] = ends[query - 1] + 1 if query else 0
-    if count:
-        ends[-1] = len(wanted)
-    return _find(slots, offsets, text, starts, ends, wanted)
+        ends[count + 1] = position
+        count += wanted[position] == END
+    return _find(slots, offsets, text, ends[:count] + 1, ends[1 : count + 1], wanted)
 
 
-@numba.njit(cache=True, nogil=True, boundscheck=True)
-def _gather(offsets: np.ndarray, text: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """These names, with a NUL after each."""
-    size = len(numbers)
-    for number in numbers:
-        size += offsets[number + 1] - offsets[number]
-    joined, filled = np.zeros(size, np.uint8), 0
-    for number in numbers:
-        for position in range(offsets[number], offsets[number + 1]):
-            joined[filled], filled = text[position], filled + 1
-        filled += 1
-    return joined
+@numba.njit(cache=True)
+def _take(offsets: np.ndarray, text: np.ndarray, places: np.ndarray, first: int, others: Packed) -> Packed:
+    size = len(places) + len(others)
+    for place in places:
+        if 0 <= place - first < len(offsets) - 1:
+            size += offsets[place - first + 1] - offsets[place - first]
+    packed, filled, other = np.empty(size, np.uint8), 0, 0
+    for place in places:
+        own = 0 <= place - first < len(offsets) - 1
+        if own:
+            for position in range(offsets[place - first], offsets[place - first + 1]):
+                packed[filled], filled = text[np.uint64(position)], filled + 1
+        while other < len(others) and others[other] != END:
+            packed[filled], filled, other = others[other], filled + (not own), other + 1
+        packed[filled], filled, other = END, filled + 1, other + 1
+    return packed[:filled]

@@ -112,7 +112,7 @@ class Ranker:
         width = self._history_width
         return self._users.encode_records(
             [
-                {**user.fields, HISTORY: list(user.history[-width:])} if width and user.history else user.fields
+                {**user.fields, HISTORY: user.history[-width:]} if width and user.history else user.fields
                 for user in users
             ]
         )

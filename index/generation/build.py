@@ -19,12 +19,12 @@ from index.generation.embedder import Embedder, join_postings
 from index.generation.manifest import Manifest, Recipe
 from index.generation.store import Lease
 from index.models import ModelList
-from index.names import Names
 from index.rules import AdValues, Targeting
 from index.search import Queries, build_index
 from index.sources.supplied import VECTORS, store_supplied, supplied_fingerprint
 from index.workspace import Workspace
 from towers.errors import InputError
+from towers.names import Names
 from towers.progress import Progress
 from towers.ranker import Ranker
 from towers.schema import Schema, User

@@ -13,9 +13,9 @@ import scipy.sparse
 from index.ad_tables import parse_all
 from index.ads import Ad
 from index.generation.manifest import Recipe
-from index.names import Names
 from index.sources.supplied import Supplied
 from towers.errors import InputError
+from towers.names import Names
 from towers.retrieval import RetrievalModel
 
 _LOADED: weakref.WeakValueDictionary[str, RetrievalModel] = weakref.WeakValueDictionary()

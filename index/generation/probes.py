@@ -14,8 +14,8 @@ import torch
 from index.bits import pack
 from index.generation.embedder import Embedder
 from index.generation.manifest import Manifest
-from index.names import Names
 from index.search import Queries, SearchIndex
+from towers.names import Names
 from towers.schema import User
 from towers.storage import read_arrow, write_arrow
 

@@ -12,13 +12,13 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from index.names import Names
 from index.rules.language import COMPARISONS, Rule, bounds_of, text_of, texts_of
 from index.rules.pieces import join_numbered, number_distinct
 from index.rules.quantities import sort_key, sort_keys
 from index.rules.records import RecordFile, write_records
 from kernels.masks import CodeColumn, full_mask, pack_mask
 from towers.columns import text_column
+from towers.names import Names
 from towers.storage import read_document, write_document
 from towers.tables.arrays import is_list, list_lengths, plain
 from towers.values import as_number

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from index.names import Names
 from index.rules.atoms import Lookup
 from index.rules.language import is_unicode, texts_of
 from index.rules.leaves import term_prefix
 from index.rules.quantities import FLOAT_EXACT, Quantity, as_quantity, sort_key
 from kernels.masks.programs import POSTINGS
+from towers.names import Names
 
 # Users repeat their countries and ages, and looking a value up takes ten times as long as remembering it.
 _REMEMBERED_VALUES = 1 << 15

@@ -9,12 +9,12 @@ import torch
 from pydantic_core import from_json
 
 from index.bits import read_bits, with_bits
-from index.names import NO_TEXTS, Packed
 from index.search import Hits, Plan
 from index.serving.overlay import Overlay
 from index.serving.roster import Audience, Roster
 from index.serving.segment import Query, Segment
 from kernels.search.candidates import Encoded, gather_rows, merge_hits
+from towers.names import NO_TEXTS, Packed
 
 
 class View:

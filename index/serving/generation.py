@@ -12,7 +12,6 @@ from index.ads import show
 from index.errors import ConflictError, ModelMismatchError
 from index.generation.embedder import Embedder
 from index.generation.store import Lease
-from index.names import Names, unpack_texts
 from index.serving.overlay import Overlay, Owns
 from index.serving.rankers import CompiledRanker, RankerCache
 from index.serving.requests import Request, Retrieve, as_features
@@ -20,6 +19,7 @@ from index.serving.segment import Query, Segment, SegmentMaker, load_segment
 from index.workspace import Workspace
 from kernels.device import free_bytes, loading
 from towers.errors import InputError
+from towers.names import Names, unpack_texts
 from towers.schema import User
 from towers.storage import read_arrow
 

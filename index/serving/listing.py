@@ -8,7 +8,7 @@ import numpy as np
 import orjson
 from pydantic_core import to_json
 
-from index.names import END, NO_TEXTS, Packed, pack_texts
+from towers.names import END, NO_TEXTS, Packed, pack_texts
 
 RETRIEVED = ("score",)
 RECOMMENDED = ("value", "ctr", "bid", "score")

@@ -17,10 +17,10 @@ from pydantic import (
 )
 
 from index.ads import MAX_DIM, MAX_FEATURES, MAX_MAGNITUDE, check_id, check_time, check_values, show
-from index.names import Packed, pack_texts
 from index.rules import check_rule
 from index.serving.scanner import MAX_HISTORY, lift
 from towers.errors import InputError
+from towers.names import Packed, pack_texts
 
 MAX_K = 10_000
 MAX_EXCLUDED = 100_000

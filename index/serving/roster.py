@@ -12,8 +12,8 @@ import torch
 from index.ads import Ad
 from index.bits import pack, with_bits
 from index.catalog.ads import Campaign
-from index.names import Names
 from index.rules import AdValues, Targeting
+from towers.names import Names
 
 NEGATION = r'"not"\s*:|"exists"\s*:\s*false'  # without one, no further field can make a passing rule fail
 _LEAST_BID = 1e-9  # keeps the logarithm of a bid of 0 finite

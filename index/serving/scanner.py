@@ -13,7 +13,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from index.ads import MAX_DIM, MAX_FEATURES, MAX_ID_LENGTH, MAX_MAGNITUDE
-from index.names import END
+from towers.names import END
 
 MAX_HISTORY = 10_000
 _QUOTE, _BACKSLASH, _OPEN, _CLOSE, _COLON, _COMMA, _OPEN_LIST, _CLOSE_LIST = b'"\\{}:,[]'

@@ -16,11 +16,11 @@ from index.ad_tables import field_table, stored_table
 from index.ads import Ad
 from index.arrays import read_array
 from index.generation.embedder import Embedder, join_postings
-from index.names import Names
 from index.rules import AdValues, Targeting
 from index.search import Queries, SearchIndex
 from index.serving.roster import Roster
 from kernels.search.candidates import Encoded
+from towers.names import Names
 from towers.ranker import Ranker
 
 

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from index.names import pack_texts
 from index.serving.auction import Ranked, choose
 from index.serving.batch import Answer
 from index.serving.explain import fate
@@ -14,6 +13,7 @@ from index.serving.listing import RECOMMENDED, RETRIEVED, Listing
 from index.serving.requests import Explain, Recommend, Request, Retrieve
 from index.shards.group import unpack_error
 from towers.errors import InputError
+from towers.names import pack_texts
 
 CountAhead = Callable[[Explain, float, int], int]
 _OF_THE_SLICE = ("value", "ctr", "bid", "retrieval_rank", "warnings")  # what only the merged list can tell

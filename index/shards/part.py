@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from index.generation.store import Lease
-from index.names import unpack_texts
 from index.serving.batch import Answer, Tally, answer_batch
 from index.serving.candidates import View
 from index.serving.explain import all_scores
@@ -24,6 +23,7 @@ from index.shards.group import pack_error
 from index.shards.slicing import Shard, write_slice
 from index.workspace import Workspace
 from towers.errors import InputError
+from towers.names import unpack_texts
 
 
 class Part(Generation):

@@ -15,9 +15,9 @@ from fsspec.implementations.local import LocalFileSystem
 
 from index.ads import MAX_DIM, MAX_MAGNITUDE
 from index.errors import RejectedError
-from index.names import Names
 from index.workspace import Workspace
 from towers.errors import InputError
+from towers.names import Names
 from towers.storage import read_arrow, write_arrow
 from towers.tables import fingerprint
 

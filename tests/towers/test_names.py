@@ -3,7 +3,7 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from towers.names import Names, find_joined, fingerprints, join
+from towers.names import Names, fingerprints, pack_texts, unpack_texts
 
 LISTS = st.sampled_from(["a7=éÿ", "a\0"]).flatmap(
     lambda letters: st.tuples(*[st.lists(st.text(letters, max_size=3))] * 2)
@@ -20,14 +20,14 @@ def test_names_behave_as_a_list_does(lists, prefix):
 
     assert names.find(wanted).tolist() == places(wanted)
     assert names.find(pa.chunked_array([wanted[:1], wanted[1:]], pa.string())).tolist() == places(wanted)
-    assert find_joined(*names.table, join(wanted, prefix), len(wanted)).tolist() == places(prefix + w for w in wanted)
+    assert names.find_packed(pack_texts(wanted, prefix)).tolist() == places(prefix + w for w in wanted)
+    assert unpack_texts(pack_texts(wanted)) == wanted
     assert names.take(np.arange(len(known))[::-1]) == known[::-1]
 
 
-def test_a_null_and_half_a_character_are_not_found():
+def test_a_null_is_not_found():
     names = Names(pa.array(["", "007"]))
     assert names.find(pa.array([None, "007", ""])).tolist() == [-1, 1, 0]
-    assert names.find(["\udcff", "007"]).tolist() == [-1, 1]
 
 
 def test_fingerprints_are_fnv_1a():

@@ -102,7 +102,7 @@ class Run(Coder):
     vocabulary: Vocabulary
 
     def encode_value(self, value: Any) -> list[int]:
-        find, listed = self.vocabulary.ids().__getitem__, isinstance(value, list | tuple)
+        find, listed = self.vocabulary.ids().__getitem__, isinstance(value, (list, tuple))
         try:
             found = [*filter(None, map(find, value if listed else as_list(decode_list(value), self.field.separator)))]
         except TypeError:  # an element that cannot be hashed

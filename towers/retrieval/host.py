@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from numba import float32, int32, uint64
 
-from towers.names import find_joined, join
+from towers.names import find_in_table, pack_texts
 from towers.retrieval.crosses import CENTRES, COLUMNS, FLOORS, MAX_FEATURES, PACES, RECENT, Histories, Links, tally_user
 from towers.retrieval.inputs import Inputs
 from towers.retrieval.network import FAINT, GATE_WIDTH, POOLS, Network
@@ -51,7 +51,7 @@ class UserSide:
         self._prefix = f"{features.ad_id}="
         # Plain tuples: Numba takes twice as long to tell the type of named ones.
         self._model = (
-            (*features.names.table,),
+            features.names.table,
             (*inputs.links,),
             (*_fold_tower(network),),
             (inputs.rows, features.kinds, network.habit.numpy(), _fold_gates(network)),
@@ -62,7 +62,7 @@ class UserSide:
         self, ids: np.ndarray, ads: list[str], times: np.ndarray, offsets: np.ndarray, nows: np.ndarray
     ) -> UserQueries:
         """User `u` has the encoded fields `ids[u]`, and clicked the `ads` from `offsets[u]` up to `offsets[u + 1]`."""
-        return UserQueries(*_embed(ids, join(ads, self._prefix), times, offsets, nows, *self._model))
+        return UserQueries(*_embed(ids, pack_texts(ads, self._prefix), times, offsets, nows, *self._model))
 
 
 def _fold_tower(network: Network) -> _Tower:
@@ -91,10 +91,10 @@ def _fold_gates(network: Network) -> np.ndarray:
 
 
 @numba.njit(nogil=True, cache=True)
-def _embed(ids, joined, times, offsets, nows, names, links, tower, gate, settings):  # type: ignore[no-untyped-def]
+def _embed(ids, packed, times, offsets, nows, names, links, tower, gate, settings):  # type: ignore[no-untyped-def]
     (rows, kinds, habit, gates), (dim, kind_count, hitmatch, longest_pause), users = gate, settings, len(ids)
     links, tower, (slots, name_offsets, text) = Links(*links), _Tower(*tower), names
-    ads = find_joined(slots, name_offsets, text, joined, len(times))
+    ads = find_in_table(slots, name_offsets, text, packed)
     for click in range(len(ads)):
         if ads[click] >= len(links.feature_offsets) - 1:  # another kind of feature
             ads[click] = -1

@@ -4,10 +4,10 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from index.names import pack_texts
 from index.serving.auction import Ranked
 from index.serving.batch import to_json
 from index.serving.listing import RECOMMENDED, RETRIEVED, Listing
+from towers.names import pack_texts
 
 finite = st.floats(allow_nan=False, allow_infinity=False)
 ads = st.tuples(

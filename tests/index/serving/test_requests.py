@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from index.names import unpack_texts
 from index.serving.requests import Recommend, Retrieve, Score
 from index.serving.scanner import lift
+from towers.names import unpack_texts
 
 USUAL = {
     "user": {"country": "DE", "tags": ["a]", 'b"}'], "history": [{"ad": "a1", "time": "2024-02-29T09:30:59.25Z"}] * 2},
