@@ -18,7 +18,6 @@ MAX_FIELDS = 1_000
 MAX_FEATURES = 10_000
 MAX_DIM = 4_096
 MAX_MAGNITUDE = 1e15  # of a vector's component, a weight or a bid: products and sums then stay finite in float32
-RESTRICTIONS = ("targeting", "status", "starts_at", "ends_at", "campaign")  # the keys that can keep an ad out
 _LAST_TIME = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC).timestamp()
 _FIRST_TIME = datetime(1, 1, 2, tzinfo=UTC).timestamp()
 

@@ -2,7 +2,6 @@
 
 import datetime
 import decimal
-import difflib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,7 +9,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from index.ads import RESTRICTIONS, Change, check_ad, show
+from index.ads import Change, check_ad, show
 from index.rules.fields import tested_fields
 from towers.errors import InputError
 from towers.schema import AD_ATTRIBUTES, Field, Schema
@@ -24,7 +23,7 @@ def read_ads(
     rows: Iterable[tuple[str, Mapping[str, Any]]], schema: Schema, seen: set[str], warn: Callable[[str], None]
 ) -> Iterator[Change]:
     """Check each `(place, row)`, and add its id to `seen`."""
-    reader = _Reader(schema, warn)
+    reader = _Reader(schema)
     user_fields = [field.name for field in schema.with_role("user", "context", "rules_only")]
     tested: set[str] = set()
     for place, row in rows:
@@ -55,12 +54,11 @@ def plain(value: Any) -> Any:
 
 
 class _Reader:
-    def __init__(self, schema: Schema, warn: Callable[[str], None]) -> None:
+    def __init__(self, schema: Schema) -> None:
         self.strays: Counter[str] = Counter()
         self.first_stray: dict[str, str] = {}
-        self._schema, self._warn = schema, warn
+        self._schema = schema
         self._fields = {field.name: field for field in schema.fields}
-        self._doubted: set[str] = set()
         self._layouts: dict[tuple[str, ...], list[tuple[str, str | Field]]] = {}
 
     def record(self, row: Mapping[str, Any], place: str) -> dict[str, Any]:
@@ -92,9 +90,6 @@ class _Reader:
             if column == key or (known and known.role == "ignore"):
                 continue
             attribute = find_column([*AD_ATTRIBUTES, "fields"], column)
-            if not attribute and column not in self._doubted and (like := _restriction_like(column)):
-                self._doubted.add(column)
-                self._warn(f"{place}: the column {column!r} is a plain field and restricts nothing; is it {like!r}?")
             layout.append((column, attribute or known or Field(column, "categorical", "rules_only")))
         return layout
 
@@ -108,11 +103,6 @@ class _Reader:
             self.first_stray.setdefault(field.name, f"{place}: {show(value)}")
             return value
         return int(value) if value.isdigit() else number
-
-
-def _restriction_like(column: str) -> str | None:
-    """`targetting` or `end_at` would otherwise let an ad run for everyone, or for ever, without a word."""
-    return next(iter(difflib.get_close_matches(column.lower(), RESTRICTIONS, 1, 0.85)), None)
 
 
 def _attribute(name: str, value: Any, place: str) -> Any:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 from pydantic_core import from_json, to_json
 
-from index.ads import RESTRICTIONS, Ad, Change, difference, merge
+from index.ads import Ad, Change, difference, merge
 from index.catalog import tables
 from index.catalog.ads import DELETED, AdWriter, Counts, ad_ids, count_ads
 from index.catalog.database import chunks, select_by_id, upsert
@@ -21,6 +21,7 @@ from towers.progress import Progress
 from towers.tables import read_records
 
 _ROWS = 10_000
+_RESTRICTIONS = ("targeting", "status", "starts_at", "ends_at", "campaign")  # the keys that can keep an ad out
 
 
 class _Delta(NamedTuple):
@@ -140,7 +141,7 @@ def _withdraw(connection: sa.Connection, writer: AdWriter, ids: Sequence[str]) -
 
 def _check_restrictions(source: str, deltas: Iterable[_Delta], keys: set[str], limits: Gates) -> None:
     """An export that lost or renamed a column would free every ad that it restricts, however small their share."""
-    absent = [key for key in RESTRICTIONS if key not in keys]
+    absent = [key for key in _RESTRICTIONS if key not in keys]
     freed = Counter(key for delta in deltas if not delta.is_new for key in absent if key in delta.change)
     for key, count in freed.items():
         if count >= limits.min_ads:

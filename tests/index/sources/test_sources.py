@@ -105,15 +105,6 @@ def test_a_source_that_loses_a_restricting_column_touches_nothing(tmp_path, key,
         assert catalog(workspace)["0"] == before["99"] | {"id": "0"}
 
 
-def test_a_misspelt_restriction_draws_a_warning(tmp_path):
-    (tmp_path / "ads.csv").write_text("id,End_At,state,stars,target_url\na,2001-01-01,x,3,y\nb,2001-01-02,y,4,z\n")
-    warnings = []
-    create(tmp_path, warnings.append, ads=tmp_path / "ads.csv")
-    (warning,) = (warning for warning in warnings if "restricts nothing" in warning)
-    assert "'End_At'" in warning
-    assert "'ends_at'" in warning
-
-
 def test_of_two_rows_for_a_user_the_last_counts_at_every_reading(tmp_path):
     (users := tmp_path / "users.csv").write_text("user_id,age\nu,40\nu,15\n")
     create(tmp_path, users=users)
