@@ -34,7 +34,10 @@ _TAKE_TURN = (
 
 
 class _Connection(psycopg.Connection[Any]):
-    """Whenever a wait has brought nothing for a moment, `give_up` gets its length and may name a reason to end it."""
+    """Whenever a wait has brought nothing for a moment, `give_up` gets its length and may name a reason to end it.
+
+    psycopg reports such moments from 3.2.11.
+    """
 
     give_up: Callable[[float], str | None] = staticmethod(lambda seconds: None)
 
