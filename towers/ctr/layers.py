@@ -1,6 +1,7 @@
 """The explicit and implicit branches that the click models are made of."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -16,10 +17,14 @@ ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
+class Perceptron(NamedTuple):
+    layers: nn.Sequential
+    width: int  # of its output
+
+
 def perceptron(
-    width: int, hidden: Sequence[int], *, head: bool, activation: str, batch_norm: bool, dropout: float
-) -> nn.Sequential:
-    """An MLP. With `head`, it ends in one output with no activation."""
+    width: int, hidden: Sequence[int], *, activation: str = "relu", batch_norm: bool = False, dropout: float = 0.0
+) -> Perceptron:
     layers: list[nn.Module] = []
     for size in hidden:
         linear = nn.Linear(width, size)
@@ -32,9 +37,7 @@ def perceptron(
         if dropout > 0:
             layers.append(nn.Dropout(dropout))
         width = size
-    if head:
-        layers.append(nn.Linear(width, 1))
-    return nn.Sequential(*layers)
+    return Perceptron(nn.Sequential(*layers), width)
 
 
 class VectorCross(nn.Module):

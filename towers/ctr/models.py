@@ -1,15 +1,20 @@
-"""DCN, DCNv2, Wide&Deep and DeepFM. Each is built from its slots, or from table sizes alone."""
+"""DCN, DCNv2, Wide&Deep and DeepFM. Each is built from its slots, or from table sizes alone.
+
+The settings `mlp` are those of `perceptron`.
+"""
 
 from collections.abc import Sequence
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from towers.ctr.embeddings import FieldEmbeddings, Slot
-from towers.ctr.layers import MatrixCross, MixtureCross, VectorCross, perceptron
+from towers.ctr.layers import MatrixCross, MixtureCross, Perceptron, VectorCross, perceptron
 
 STRUCTURES = ("parallel", "stacked", "stacked_parallel", "crossnet_only")
+_DIM, _HIDDEN = 16, (256, 256, 256)
+Slots = Sequence[Slot | int]
 
 
 class ClickModel(nn.Module):
@@ -43,37 +48,20 @@ class Shifted(ClickModel):
         return self.bias
 
 
-class DCNv2(ClickModel):
-    """A matrix cross network, or with `experts` a low-rank mixture, with an MLP beside it, on it, or both."""
+class CrossModel(ClickModel):
+    """A cross network, with the MLP `stacked` on it and perhaps the MLP `deep` beside it."""
 
     def __init__(
-        self,
-        slots: Sequence[Slot | int],
-        *,
-        dim: int = 16,
-        hidden: Sequence[int] = (256, 256, 256),
-        cross_layers: int = 3,
-        structure: str = "parallel",
-        stacked_hidden: Sequence[int] | None = None,  # of the MLP on the cross network; by default `hidden`
-        experts: int = 0,
-        rank: int = 32,
-        activation: str = "relu",
-        batch_norm: bool = False,
-        dropout: float = 0.0,
+        self, embeddings: FieldEmbeddings, cross: nn.Module, stacked: Perceptron, deep: Perceptron | None
     ) -> None:
         super().__init__()
-        if structure not in STRUCTURES:
-            raise ValueError(f"unknown structure {structure!r}: use one of {', '.join(STRUCTURES)}")
-        width = len(slots) * dim
-        mlp = partial(perceptron, width, head=False, activation=activation, batch_norm=batch_norm, dropout=dropout)
-        above = (hidden if stacked_hidden is None else stacked_hidden) if "stacked" in structure else ()
-        self.embeddings = FieldEmbeddings(slots, dim)
-        self.cross = MixtureCross(width, cross_layers, rank, experts) if experts else MatrixCross(width, cross_layers)
-        self.stacked = mlp(above)
-        self.deep = mlp(hidden) if "parallel" in structure else None
-        self.head = nn.Linear([width, *above][-1] + (0 if self.deep is None else [width, *hidden][-1]), 1)
-        if not above:
-            _start_linear(self.embeddings, self.head)
+        self.embeddings, self.cross, self.stacked, self.deep = embeddings, cross, stacked.layers, deep and deep.layers
+        self.head = nn.Linear(stacked.width + (deep.width if deep else 0), 1)
+        if not self.stacked:
+            # It starts as logistic regression on each vector's first element. From a random head it must first grow
+            # that path, and on a short log it overfits before it has.
+            self.head.weight.data[0, : stacked.width : embeddings.dim] = 1
+            embeddings.first_order = True
 
     def logits(self, user_ids: Tensor, user_numbers: Tensor, ad_ids: Tensor, ad_numbers: Tensor) -> Tensor:
         x0 = self.embeddings(user_ids, user_numbers, ad_ids, ad_numbers).flatten(1)
@@ -84,55 +72,53 @@ class DCNv2(ClickModel):
         return self.head.bias
 
 
-class DCN(ClickModel):
+class DCN(CrossModel):
     """A vector cross network beside an MLP."""
 
     def __init__(
-        self,
-        slots: Sequence[Slot | int],
-        *,
-        dim: int = 16,
-        hidden: Sequence[int] = (256, 256, 256),
-        cross_layers: int = 3,
-        activation: str = "relu",
-        batch_norm: bool = False,
-        dropout: float = 0.0,
+        self, slots: Slots, *, dim: int = _DIM, hidden: Sequence[int] = _HIDDEN, cross_layers: int = 3, **mlp: Any
     ) -> None:
-        super().__init__()
-        width = len(slots) * dim
-        self.embeddings = FieldEmbeddings(slots, dim)
-        self.cross = VectorCross(width, cross_layers)
-        self.deep = perceptron(width, hidden, head=False, activation=activation, batch_norm=batch_norm, dropout=dropout)
-        self.head = nn.Linear(width + (hidden[-1] if hidden else 0), 1)
-        _start_linear(self.embeddings, self.head)
+        width, embeddings = len(slots) * dim, FieldEmbeddings(slots, dim)
+        cross = VectorCross(width, cross_layers)
+        super().__init__(embeddings, cross, perceptron(width, ()), perceptron(width, hidden, **mlp) if hidden else None)
 
-    def logits(self, user_ids: Tensor, user_numbers: Tensor, ad_ids: Tensor, ad_numbers: Tensor) -> Tensor:
-        x0 = self.embeddings(user_ids, user_numbers, ad_ids, ad_numbers).flatten(1)
-        x = self.cross(x0)
-        return self.head(torch.cat([x, self.deep(x0)], 1) if self.deep else x).squeeze(1)
 
-    def intercept(self) -> Tensor:
-        return self.head.bias
+class DCNv2(CrossModel):
+    """A matrix cross network, or with `experts` a low-rank mixture, with an MLP beside it, on it, or both."""
+
+    def __init__(
+        self,
+        slots: Slots,
+        *,
+        dim: int = _DIM,
+        hidden: Sequence[int] = _HIDDEN,
+        cross_layers: int = 3,
+        structure: str = "parallel",
+        stacked_hidden: Sequence[int] | None = None,  # of the MLP on the cross network; by default `hidden`
+        experts: int = 0,
+        rank: int = 32,
+        **mlp: Any,
+    ) -> None:
+        if structure not in STRUCTURES:
+            raise ValueError(f"unknown structure {structure!r}: use one of {', '.join(STRUCTURES)}")
+        width, embeddings = len(slots) * dim, FieldEmbeddings(slots, dim)
+        cross = MixtureCross(width, cross_layers, rank, experts) if experts else MatrixCross(width, cross_layers)
+        above = (hidden if stacked_hidden is None else stacked_hidden) if "stacked" in structure else ()
+        stacked = perceptron(width, above, **mlp)
+        super().__init__(
+            embeddings, cross, stacked, perceptron(width, hidden, **mlp) if "parallel" in structure else None
+        )
 
 
 class WideDeep(ClickModel):
     """One weight for each value, beside an MLP."""
 
-    def __init__(
-        self,
-        slots: Sequence[Slot | int],
-        *,
-        dim: int = 16,
-        hidden: Sequence[int] = (256, 256, 256),
-        activation: str = "relu",
-        batch_norm: bool = False,
-        dropout: float = 0.0,
-    ) -> None:
+    def __init__(self, slots: Slots, *, dim: int = _DIM, hidden: Sequence[int] = _HIDDEN, **mlp: Any) -> None:
         super().__init__()
-        width = len(slots) * dim
         self.embeddings = FieldEmbeddings(slots, dim)
         self.wide = FieldEmbeddings(slots, 1, summed=True)
-        self.deep = perceptron(width, hidden, head=True, activation=activation, batch_norm=batch_norm, dropout=dropout)
+        layers, width = perceptron(len(slots) * dim, hidden, **mlp)
+        self.deep = layers.append(nn.Linear(width, 1))
 
     def logits(self, user_ids: Tensor, user_numbers: Tensor, ad_ids: Tensor, ad_numbers: Tensor) -> Tensor:
         inputs = (user_ids, user_numbers, ad_ids, ad_numbers)
@@ -152,15 +138,6 @@ class DeepFM(WideDeep):
     def explicit(self, first_order: Tensor, vectors: Tensor) -> Tensor:
         total = vectors.sum(1)
         return first_order + 0.5 * (total * total - (vectors * vectors).sum(1)).sum(1, keepdim=True)
-
-
-def _start_linear(embeddings: FieldEmbeddings, head: nn.Linear) -> None:
-    """Make a cross network start as logistic regression on each vector's first element.
-
-    From a random head it must first grow that path, and on a short log it overfits before it has.
-    """
-    head.weight.data[0, : len(embeddings.slots) * embeddings.dim : embeddings.dim] = 1
-    embeddings.first_order = True
 
 
 MODELS: dict[str, type[ClickModel]] = {"dcn": DCN, "dcnv2": DCNv2, "widedeep": WideDeep, "deepfm": DeepFM}

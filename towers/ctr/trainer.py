@@ -37,15 +37,14 @@ class Trainer:
         self._model, self._spool, self._device = model, spool, device
         self._batch_size, self._learning_rate = batch_size, learning_rate
         self._rows = Rows(slots)
-        places = [
+        self._places = [
             (parent, name, child)
             for parent in model.modules()
             for name, child in parent.named_children()
             if isinstance(child, FieldEmbeddings)
         ]
-        self._places = places
-        self._tables = {child: SparseTable(child, self._rows, regularization) for _, _, child in places}
-        for parent, name, child in places:
+        self._tables = {child: SparseTable(child, self._rows, regularization) for _, _, child in self._places}
+        for parent, name, child in self._places:
             setattr(parent, name, self._tables[child])
         model.to(device)
         self._rows.to(device)
