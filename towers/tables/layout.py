@@ -101,7 +101,11 @@ def _data_rows(batch: Batch, layout: Layout, note: Callable[[str], None]) -> Bat
     if not batch.table.num_columns:
         return batch.cut(0, 0)
     if all(column.null_count for column in batch.table.columns):
-        batch = batch.without(_where(reduce(pc.and_, [column.is_null() for column in batch.table.columns])))
+        empty = _where(reduce(pc.and_, [column.is_null() for column in batch.table.columns]))
+        if len(empty):
+            others = f", and {len(empty) - 1:,} more after it" if len(empty) > 1 else ""
+            note(f"{batch.place(empty[0])}: skipped a row whose cells are all empty{others}")
+        batch = batch.without(empty)
     heads = [name for name in layout.names if name][:3]
     if len(heads) < 2 or not len(batch.lines):
         return batch

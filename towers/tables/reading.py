@@ -26,7 +26,7 @@ from towers.tables.workbook import workbook_batch
 
 _MAGIC = {b"PAR1\x15": "parquet", b"PK\x03\x04": "excel", b"\xd0\xcf\x11\xe0": "excel"}
 _OTHER_FORMATS = (b"ARROW1", b"Obj\x01", b"ORC\x0a", b"\x93NUMPY", b"SQLite format", b"%PDF", b"\x80\x04", b"\x80\x05")
-_PARQUET_ROWS = 65_536
+_PARQUET_ROWS, _PARQUET_BUFFER = 65_536, 1 << 20
 _MOST_NOTES = 20
 
 
@@ -171,7 +171,10 @@ class _Reading:
 
 def _parquet_batches(file: Any, name: str) -> Iterator[Batch]:
     # Spark's INT96 times overflow nanoseconds past the year 2262, and "9999-12-31" is a usual end.
-    parquet = pyarrow.parquet.ParquetFile(file, coerce_int96_timestamp_unit="us", pre_buffer=False)
+    # With no `buffer_size`, each row group is read whole, and a file may be one row group.
+    parquet = pyarrow.parquet.ParquetFile(
+        file, coerce_int96_timestamp_unit="us", pre_buffer=False, buffer_size=_PARQUET_BUFFER
+    )
     yield Batch(parquet.schema_arrow.empty_table(), f"{name}, row", np.arange(0))
     row = 1
     for records in parquet.iter_batches(_PARQUET_ROWS, use_threads=False):

@@ -4,6 +4,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Callable
+from contextlib import closing
 from datetime import date, datetime, time
 from typing import IO, Any
 
@@ -30,8 +31,8 @@ def workbook_batch(
         sheets = (_read_xlsx if is_xlsx else _read_other)(file, options.sheet)
     except ImportError as error:
         raise InputError(f"{name}: reading a workbook needs the package {error.name}") from None
-    except LookupError as error:
-        raise InputError(f"{name}: {error.args[0]}") from None
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
     except Exception as error:  # a damaged workbook fails anywhere in its parsers
         raise InputError(f"{name}: is damaged, has a password, or is not a workbook: {error}") from None
     sheets = {title: rows for title, rows in sheets.items() if any(_filled(row) for row in rows)}
@@ -61,7 +62,7 @@ def _chosen(titles: list[str], visible: list[str], wanted: str | None) -> list[s
         return visible
     if title := find_column(titles, str(wanted)) or dict(enumerate(titles, 1)).get(_number(str(wanted))):
         return [title]
-    raise LookupError(f"has no sheet {wanted!r}: set read.sheet to one of {', '.join(titles)}")
+    raise InputError(f"has no sheet {wanted!r}: set read.sheet to one of {', '.join(titles)}")
 
 
 def _number(text: str) -> int:
@@ -72,12 +73,16 @@ def _read_xlsx(file: IO[bytes], wanted: str | None) -> dict[str, Sheet]:
     """Through openpyxl, which unlike calamine shows error cells, and the formats that give ids their zeros."""
     import openpyxl
 
-    with warnings.catch_warnings(action="ignore"):  # about styles and extensions that it would not write back
-        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+    with (
+        warnings.catch_warnings(action="ignore"),  # about styles and extensions that it would not write back
+        closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book,
+    ):
         visible = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
         sheets = {}
         for title in _chosen(book.sheetnames, visible, wanted):
             sheet: Any = book[title]
+            if sheet not in book.worksheets:
+                raise InputError(f"the sheet {title!r} is a chart: set read.sheet to one of {', '.join(visible)}")
             sheet.reset_dimensions()  # some writers state a size of one cell
             sheets[title] = [[_as_shown(cell) for cell in row] for row in sheet.iter_rows()]
     return sheets

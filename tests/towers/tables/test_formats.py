@@ -1,8 +1,10 @@
 import json
+import tracemalloc
 import zipfile
 from datetime import date, datetime
 from decimal import Decimal
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -109,6 +111,17 @@ def test_parquet_keeps_its_types_and_gives_plain_records(tmp_path):
     assert [len(batch) for batch in read_batches(tmp_path / "t", rows=1)] == [1, 1]
 
 
+def test_one_large_row_group_is_not_held_whole(tmp_path):
+    values = np.random.default_rng(0).integers(2**62, size=3_000_000)
+    pq.write_table(pa.table({"id": values}), tmp_path / "t", row_group_size=len(values), use_dictionary=False)
+    tracemalloc.start()  # the file's bytes come through Python
+    try:
+        assert sum(map(len, read_batches(tmp_path / "t", rows=50_000))) == len(values)
+        assert tracemalloc.get_traced_memory()[1] < values.nbytes / 2
+    finally:
+        tracemalloc.stop()
+
+
 def test_cut_parquet_is_refused(tmp_path, read):
     pq.write_table(pa.table({"id": range(100)}), tmp_path / "whole")
     with pytest.raises(InputError, match=r"t\.parquet: is damaged or cut short"):
@@ -163,6 +176,20 @@ def test_several_tables_in_a_workbook_need_a_choice(workbook):
         == records(f"{path}#Users")
         == [{"id": "u", "age": "30"}]
     )
+
+
+def test_a_chart_and_a_missing_part_are_named_for_what_they_are(workbook, tmp_path):
+    openpyxl, path = pytest.importorskip("openpyxl"), workbook(Ads=[["id", "bid"], ["a", 1]])
+    book = openpyxl.load_workbook(path)
+    book.create_chartsheet("Plot").add_chart(openpyxl.chart.BarChart())
+    book.save(path)
+    with pytest.raises(InputError, match=r"'Plot' is a chart: set read\.sheet to one of .*Ads"):
+        records(path, sheet="Plot")
+    with zipfile.ZipFile(path) as whole, zipfile.ZipFile(tmp_path / "cut.xlsx", "w") as cut:
+        for name in set(whole.namelist()) - {"xl/_rels/workbook.xml.rels"}:
+            cut.writestr(name, whole.read(name))
+    with pytest.raises(InputError, match=r"cut\.xlsx: is damaged"):
+        records(tmp_path / "cut.xlsx")
 
 
 def test_an_opendocument_sheet(tmp_path):
