@@ -31,7 +31,7 @@ from towers.tables.options import DETECT, ReadOptions
 from towers.tables.places import place_of
 from towers.tables.spelling import day_order
 from towers.times import COMPACT_RANGES, EPOCH_UNITS, as_time
-from towers.values import NUMBER, as_boolean, as_list, as_text, decode_list
+from towers.values import NUMBER, as_boolean, as_list, as_text, decode_list, history_ads
 
 _TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _ISO_CLOCK = r"[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]{1,6})?)?"
@@ -104,8 +104,7 @@ def history_column(column: Column, separator: str | None = None) -> pa.ListArray
     has_json = types.is_string(array.type) and pc.any(pc.match_substring_regex(array, r"^\[.*\{")).as_py()
     if not (has_json or (is_list(array.type) and types.is_struct(array.type.value_type))):
         return list_column(array, separator)
-    cells = [decode_list(cell) for cell in array.to_pylist()]
-    ads = [[e.get("ad") if isinstance(e, dict) else e for e in c] if isinstance(c, list) else c for c in cells]
+    ads = (history_ads(decode_list(cell)) for cell in array.to_pylist())
     return pa.array([[as_text(ad) for ad in as_list(cell, separator)] for cell in ads], pa.list_(pa.string()))
 
 

@@ -19,6 +19,7 @@ from towers.encoder import Encoded, Encoder
 from towers.errors import InputError
 from towers.schema import Field, User
 from towers.tables.arrays import is_list, list_lengths, lists_of, whole
+from towers.values import history_ads
 
 HISTORY = "history"
 """The name of the field that a user's clicked ads feed."""
@@ -59,10 +60,13 @@ class Ranker:
         module: nn.Module,
         architecture: Mapping[str, Any],
         *,
-        calibrated: bool = True,
+        calibrated: bool = False,
         report: Mapping[str, Any] | None = None,
     ) -> None:
-        """`architecture` says how to build the module again: a `model` with its `settings`, or a `graph`."""
+        """`architecture` says how to build the module again: a `model` with its `settings`, or a `graph`.
+
+        `calibrated` says that its answers were fitted to real click rates. It is never assumed: bids multiply them.
+        """
         self.encoder, self.module, self.architecture = encoder, module.cpu().eval(), architecture
         self.calibrated, self.report = calibrated, dict(report or {})
         self.fields: tuple[Field, ...] = encoder.fields
@@ -75,7 +79,7 @@ class Ranker:
 
     @classmethod
     def from_module(
-        cls, encoder: Encoder, module: nn.Module, *, calibrated: bool = True, report: Mapping[str, Any] | None = None
+        cls, encoder: Encoder, module: nn.Module, *, calibrated: bool = False, report: Mapping[str, Any] | None = None
     ) -> "Ranker":
         """A ranker of any traceable module that reads `slots_of(encoder)`. It holds a copy, checked against it."""
         slots, module = slots_of(encoder), copy.deepcopy(module).cpu().eval()
@@ -120,7 +124,7 @@ class Ranker:
     def encode_rows(self, rows: Sequence[Mapping[str, Any]]) -> Inputs:
         """Raw cells. A history may also be written as a request's is, with each ad under the key `ad`."""
         if self._reads_history:
-            rows = [{**row, HISTORY: _ads_of(row.get(HISTORY))} for row in rows]
+            rows = [{**row, HISTORY: history_ads(row.get(HISTORY))} for row in rows]
         return Inputs(*self._users.encode_records(rows), *self._ads.encode_records(rows))
 
     def encode_table(self, table: pa.Table) -> Inputs:
@@ -187,14 +191,8 @@ def restore_module(
     return module
 
 
-def _ads_of(history: Any) -> Any:
-    if not isinstance(history, list):
-        return history
-    return [entry.get("ad") if isinstance(entry, dict) else entry for entry in history]
-
-
 def _ad_lists(column: pa.ChunkedArray) -> pa.Array:
-    """`_ads_of` for a column."""
+    """`history_ads` for a column."""
     lists = whole(column)
     if is_list(lists.type) and pa.types.is_struct(lists.type.value_type) and "ad" in lists.type.value_type.names:
         return lists_of(pc.struct_field(lists.flatten(), "ad"), list_lengths(lists))

@@ -68,3 +68,10 @@ def decode_list(value: Any) -> Any:
         except (ValueError, RecursionError):
             return value
     return value
+
+
+def history_ads(value: Any) -> Any:
+    """A list with each entry such as `{"ad": "a17", "time": ...}` as its ad. Any other value is left as it is."""
+    if not isinstance(value, list):
+        return value
+    return [entry.get("ad") if isinstance(entry, dict) else entry for entry in value]

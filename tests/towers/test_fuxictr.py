@@ -228,6 +228,10 @@ def test_a_cut_or_absent_file_is_named(files, name):
         import_checkpoint(files.root)
 
 
+def test_an_imported_ranker_does_not_claim_to_be_calibrated(files):
+    assert not import_checkpoint(files.write()).calibrated
+
+
 def test_no_pickle_is_run(files):
     class Marker:
         def __reduce__(self):

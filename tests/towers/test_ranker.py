@@ -212,6 +212,9 @@ def test_rows_to_score_are_read_as_people_save_them(ranker, tmp_path):
     path.write_text("brand,city\n" + "B1,c0\n" * 20)
     next(read_rows(ranker, path, warn=warnings.append))
     assert "knows none of the first values of brand;" in warnings[-1]
+    path.write_text("brand,city\nb1,c0\n,\nb2,c1\n,\n")
+    assert len(next(read_rows(ranker, path, warn=warnings.append))) == 2
+    assert f"{path}, line 3: skipped a row whose cells are all empty, and 1 more after it" in warnings
     path.write_text("a,b\n1,2\n")
     with pytest.raises(InputError, match="none of the columns that the ranker reads: city, brand"):
         next(read_rows(ranker, path, warn=warnings.append))
@@ -250,6 +253,7 @@ def test_a_module_of_ones_own_survives_saving_binding_and_tracing(encoder, tmp_p
         ranker.bind(ad_fields).save(tmp_path)
         ranker = Ranker.load(tmp_path)
         np.testing.assert_allclose(ranker.predict(LATER), expected, atol=1e-6)
+    assert not ranker.calibrated and Ranker.from_module(encoder, module, calibrated=True).calibrated
     inputs = example_inputs(ranker.slots, 5)
     torch.testing.assert_close(torch.fx.symbolic_trace(ranker.module)(*inputs), ranker.module(*inputs))
 
