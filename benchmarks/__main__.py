@@ -8,6 +8,7 @@ BENCHMARKS = {
     "retrieval": "HitMatch and both plans beside cuSPARSE, PyTorch, Faiss and SciPy",
     "quality": "the trained models beside popularity, EASE and each user's most-clicked list",
     "quality_rankers": "the four rankers beside logistic regression",
+    "quality_memory": "the peak memory of training as the log grows",
     "targeting": "search with a rule on every ad, beside the same search with none",
     "service": "the whole service over HTTP, beside an empty route and a plain peer",
     "fleet": "how fast pauses and swaps reach three replicas on PostgreSQL and S3",

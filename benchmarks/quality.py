@@ -23,13 +23,14 @@ from towers.columns import conform
 from towers.holdout import Holdout
 from towers.inference import infer_schema
 from towers.log import Log
+from towers.options import TrainingOptions
 from towers.progress import silent
 from towers.retrieval import RetrievalModel
 from towers.retrieval.fitting import fit_retrieval
 from towers.retrieval.quality import Scorer
 from towers.schema import User
 from towers.tables import read_table
-from towers.training import TrainingOptions, train
+from towers.training import train
 
 MODELS = {
     "towers": TrainingOptions(ipnn=False, hitmatch=False),
@@ -90,7 +91,7 @@ def _embedding_times(log: Log, model: RetrievalModel) -> dict[str, float]:
     joiner = Joiner(log)
     clicks = read_clicks(joiner, silent)
     busiest = np.argsort(-np.diff(clicks.offsets))[:100]
-    profiles = joiner.user_columns(clicks.columns.take(clicks.offsets[busiest])).to_pylist()
+    profiles = joiner.user_columns(clicks.columns(clicks.offsets[busiest])).to_pylist()
 
     def embed(length: int) -> Callable[[int], object]:
         rows = [np.arange(*clicks.offsets[user : user + 2])[-length:] for user in busiest]

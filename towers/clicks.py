@@ -15,7 +15,8 @@ from towers.progress import Progress
 from towers.tables.arrays import whole
 
 MAX_CLICKS = 20_000_000
-"""Retrieval learns from this many of the latest clicks. Each takes about 50 bytes, and its context fields."""
+"""Retrieval learns from this many of the latest clicks, which bounds training's memory."""
+_CODED = pa.dictionary(pa.int32(), pa.string())
 
 
 @dataclass(frozen=True)
@@ -100,8 +101,12 @@ class Clicks:
     offsets: np.ndarray
     ads: np.ndarray
     times: np.ndarray
-    columns: pa.Table  # `Joiner.own_columns` of each click
+    coded: pa.Table  # `Joiner.own_columns` of each click, with each distinct text held once
     counts: Counter[str]  # of the whole log
+
+    def columns(self, rows: np.ndarray) -> pa.Table:
+        """`Joiner.own_columns` of these clicks."""
+        return _retyped(self.coded.take(rows), _CODED, pa.string())
 
     def before(self, users: np.ndarray, times: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
         """The span of each user's latest `limit` clicks that are strictly earlier than the time."""
@@ -135,7 +140,8 @@ def read_clicks(joiner: Joiner, progress: Progress, limit: int = MAX_CLICKS) -> 
         counts["usable_clicks"] += int(kept.sum())
         keys.append(pa.table({"user": events.users[kept], "time": events.times[kept], "ad": events.ads[kept]}))
         own = joiner.own_columns(events.table)
-        columns.append((own if own.num_columns else _no_ids(joiner, len(kept))).filter(kept))
+        own = own if own.num_columns else _no_ids(joiner, len(kept))
+        columns.append(_retyped(own.filter(kept), pa.string(), _CODED))
         held += len(keys[-1])
         if held > 1.25 * limit:
             keys, columns, held = *_latest(keys, columns, limit), limit
@@ -143,6 +149,7 @@ def read_clicks(joiner: Joiner, progress: Progress, limit: int = MAX_CLICKS) -> 
     if not counts["events"]:
         raise InputError("there are no events to train on")
     (table,), (fields,) = _latest(keys, columns, limit)
+    del keys, columns
     users, times, ads = (column.to_numpy() for column in table.columns)
     order = np.lexsort((times, users))
     distinct, starts = np.unique(users[order], return_index=True)
@@ -171,6 +178,12 @@ def _latest(keys: list[pa.Table], columns: list[pa.Table], limit: int) -> tuple[
         return [tables[0]], [tables[1]]
     rows = np.sort(np.argsort(tables[0]["time"].to_numpy(), kind="stable")[-limit:])
     return [tables[0].take(rows)], [tables[1].take(rows)]
+
+
+def _retyped(table: pa.Table, old: pa.DataType, new: pa.DataType) -> pa.Table:
+    """With `new` in place of `old`, in columns and in lists."""
+    types = {old: new, pa.list_(old): pa.list_(new)}
+    return table.cast(pa.schema({field.name: types.get(field.type, field.type) for field in table.schema}))
 
 
 def _no_ids(joiner: Joiner, rows: int) -> pa.Table:

@@ -8,21 +8,18 @@ import torch
 from towers import metrics
 from towers.holdout import Holdout, Split
 from towers.log import Log
-from towers.options import TrainingOptions
+from towers.options import CPU, DEFAULT_TRAINING, TrainingOptions
 from towers.progress import Progress, silent
 from towers.ranker import Ranker
 from towers.ranker_rows import LABEL, RankerRows
-from towers.training import figures, train
-
-_CPU = torch.device("cpu")
-_DEFAULTS = TrainingOptions()
+from towers.training import train
 
 
 def evaluate(
     log: Log,
     *,
-    options: TrainingOptions = _DEFAULTS,
-    device: torch.device = _CPU,
+    options: TrainingOptions = DEFAULT_TRAINING,
+    device: torch.device = CPU,
     progress: Progress = silent,
     split: Split = "user",
     keep_repeats: bool = False,
@@ -47,7 +44,7 @@ def evaluate(
     if not len(holdout.users):
         warnings.append("no user has a later click that counts, so recall is undefined")
     return {
-        **figures(found | {"repeat_share": holdout.repeat_share}),
+        **metrics.figures(found | {"repeat_share": holdout.repeat_share}),
         "calibrated": trained.ranker.calibrated,
         "split": holdout.split,
         "keep_repeats": keep_repeats,

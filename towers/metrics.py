@@ -1,6 +1,7 @@
 """How good click probabilities are. A figure that the labels leave undefined is NaN."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -39,3 +40,8 @@ def calibration(labels: ArrayLike, probabilities: ArrayLike) -> float:
     """Predicted clicks over real clicks: 1 is right, and 1.1 overpays by a tenth."""
     clicks = np.count_nonzero(np.asarray(labels) > 0)
     return float(np.sum(np.asarray(probabilities, np.float64)) / clicks) if clicks else math.nan
+
+
+def figures(values: Mapping[str, float | None]) -> dict[str, float | None]:
+    """As JSON can hold them: one that is undefined is None."""
+    return {name: None if value is None or not math.isfinite(value) else value for name, value in values.items()}

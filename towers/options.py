@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from towers.ctr import MODELS
 from towers.errors import InputError
+
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -22,3 +26,6 @@ class TrainingOptions:
                 raise InputError(f"the training setting {name} is {getattr(self, name)}, and must be at least {least}")
         if self.ranker not in MODELS:
             raise InputError(f"the training setting ranker is {self.ranker!r}: use one of {', '.join(MODELS)}")
+
+
+DEFAULT_TRAINING = TrainingOptions()

@@ -19,6 +19,7 @@ from towers.ctr.spool import Spool
 from towers.ctr.trainer import Trainer
 from towers.encoder import Encoder
 from towers.errors import InputError
+from towers.options import CPU
 from towers.progress import Progress, silent
 from towers.ranker import Ranker, slots_of, split_sides
 from towers.ranker_files import FlatTable
@@ -31,7 +32,6 @@ _HELD_SHARE, _MOST_HELD = 0.1, 200_000
 _LEAST_GAIN = 2e-3  # of the logloss; an epoch that gains less does not put off the stop
 _LONG_LOG = 50_000  # rows; from here on validation is steady enough to stop after one such epoch, and not two
 _CALIBRATION_CLICKS = 2500  # so many know their own rate to 2%
-_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def train_flat(
     ignore: Collection[str] = (),
     read_options: ReadOptions = DETECT,
     options: RankerOptions = DEFAULTS,
-    device: torch.device = _CPU,
+    device: torch.device = CPU,
     progress: Progress = silent,
     warn: Callable[[str], None] = lambda message: None,
 ) -> Ranker:
@@ -89,7 +89,7 @@ def fit_ranker(
     label: str,
     *,
     options: RankerOptions = DEFAULTS,
-    device: torch.device = _CPU,
+    device: torch.device = CPU,
     progress: Progress = silent,
     calibrated: bool = True,
 ) -> Ranker:
@@ -179,8 +179,7 @@ def _train(trainer: Trainer, rows: int, held: int, options: RankerOptions, progr
             break
     trainer.restore(start)
     trainer.epoch(range(rows), (options.seed, best), "ranker: last epoch, on all rows", progress)
-    figures_or_null = {name: value if math.isfinite(value) else None for name, value in figures.items()}
-    return {"epochs": best, "validation_rows": held, **figures_or_null}
+    return {"epochs": best, "validation_rows": held, **metrics.figures(figures)}
 
 
 def _shift(logits: Tensor, labels: Tensor) -> float:

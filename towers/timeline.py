@@ -8,7 +8,8 @@ import pyarrow as pa
 
 from towers.clicks import Clicks, Events, Joiner
 
-_EVENTS_AT_ONCE = 1_000_000
+_EVENTS_AT_ONCE = 200_000  # with events of 200 bytes, training's peak was 1.5 GiB at a million
+_MOST_PERIODS = 256  # each part of a log that is out of order leaves a piece in each
 _KEYS = ("\0users", "\0ads", "\0times", "\0clicked")  # no field has these names
 
 
@@ -16,7 +17,7 @@ class Timeline:
     """The events whose ad is known. They are dealt into periods with as many clicks, each sorted alone."""
 
     def __init__(self, joiner: Joiner, clicks: Clicks, file: IO[bytes], *, period: int = _EVENTS_AT_ONCE) -> None:
-        periods = -(-clicks.counts["events"] // period)
+        periods = min(-(-clicks.counts["events"] // period), _MOST_PERIODS)
         edges = np.quantile(clicks.times, np.arange(1, periods) / periods, method="lower")
         self._file, self._longest_run = file, 3 * period
         self._periods: list[list[tuple[int, int]]] = [[] for _ in range(periods)]  # where each piece lies in the file
@@ -33,22 +34,21 @@ class Timeline:
 
     def __iter__(self) -> Iterator[Events]:
         first = 0
-        for tables in self._runs():
-            table = pa.concat_tables(tables, promote_options="default")
+        for table in self._runs():
             table = table.take(np.argsort(table[_KEYS[2]].to_numpy(), kind="stable"))
             yield Events(table, first, *(table[name].to_numpy() for name in _KEYS))
             first += len(table)
 
-    def _runs(self) -> Iterator[list[pa.Table]]:
-        """A period far too large, as when times are dates, comes in several runs, whose times may overlap."""
+    def _runs(self) -> Iterator[pa.Table]:
+        """A period far too large, as in a huge log or one of dates, comes in several runs, whose times may overlap."""
         for pieces in self._periods:
             tables, rows = [], 0
             for piece in pieces:
                 tables.append(self._read(*piece))
                 rows += len(tables[-1])
                 if rows >= self._longest_run or piece is pieces[-1]:
-                    yield tables
-                    tables, rows = [], 0
+                    yield _drained(tables)
+                    rows = 0
 
     def _write(self, table: pa.Table) -> tuple[int, int]:
         sink = pa.BufferOutputStream()
@@ -59,3 +59,10 @@ class Timeline:
     def _read(self, start: int, size: int) -> pa.Table:
         self._file.seek(start)
         return pa.ipc.open_stream(self._file.read(size)).read_all()
+
+
+def _drained(tables: list[pa.Table]) -> pa.Table:
+    """The tables as one. The list is emptied, so that they are freed as soon as they are sorted."""
+    table = pa.concat_tables(tables, promote_options="default")
+    tables.clear()
+    return table

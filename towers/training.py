@@ -1,6 +1,5 @@
 """From a log to a retrieval model and a ranker."""
 
-import math
 import tempfile
 from collections.abc import Mapping
 from functools import partial
@@ -11,7 +10,8 @@ import torch
 from towers.clicks import Clicks, Joiner, read_clicks
 from towers.errors import InputError
 from towers.log import Log
-from towers.options import TrainingOptions
+from towers.metrics import figures
+from towers.options import CPU, DEFAULT_TRAINING, TrainingOptions
 from towers.progress import Progress, silent
 from towers.ranker import Ranker
 from towers.ranker_rows import LABEL, RankerRows
@@ -20,13 +20,9 @@ from towers.retrieval import RetrievalModel
 from towers.retrieval.fitting import fit_retrieval
 from towers.timeline import Timeline
 
-__all__ = ["Trained", "TrainingOptions", "train"]
-
 MIN_CLICKS = 2
 _FEW_CLICKS = 1000
 _SUSPECT_AUC = 0.99
-_CPU = torch.device("cpu")
-_DEFAULTS = TrainingOptions()
 
 
 class Trained(NamedTuple):
@@ -36,7 +32,7 @@ class Trained(NamedTuple):
 
 
 def train(
-    log: Log, *, options: TrainingOptions = _DEFAULTS, device: torch.device = _CPU, progress: Progress = silent
+    log: Log, *, options: TrainingOptions = DEFAULT_TRAINING, device: torch.device = CPU, progress: Progress = silent
 ) -> Trained:
     """Both models stop early on held-out events, which the report's figures come from, and then learn those too."""
     joiner = Joiner(log)
@@ -73,11 +69,6 @@ def train(
         **figures({**found, "calibration": None} | {name: ranker.report[name] for name in ranked}),
     }
     return Trained(retrieval, ranker, report | {"warnings": _warnings(report, clicks)})
-
-
-def figures(values: Mapping[str, float | None]) -> dict[str, float | None]:
-    """As JSON can hold them: one that is undefined is None."""
-    return {name: None if value is None or not math.isfinite(value) else value for name, value in values.items()}
 
 
 def _warnings(report: Mapping[str, Any], clicks: Clicks) -> list[str]:

@@ -27,8 +27,23 @@ def test_past_the_limit_the_latest_clicks_stay():
     clicks = read_clicks(Joiner(log_of(EVENTS, part=20)), silent, limit=30)
     times = sorted(row["time"] for row in EVENTS.to_pylist() if row["click"])
     assert sorted(clicks.times) == times[-30:]
-    assert fingerprints(clicks.columns["user_id"].combine_chunks()).tolist() == clicks.users[clicks.owners()].tolist()
+    assert fingerprints(clicks.columns(np.arange(30))["user_id"]).tolist() == clicks.users[clicks.owners()].tolist()
     assert clicks.counts["clicks"] == len(times)
+
+
+def test_long_texts_are_held_once_and_come_back_as_they_were():
+    pages = [None, *(f"page {number} " * 50 for number in range(3))]
+    rows = [
+        {"user_id": "u", "ad_id": "a1", "click": 1.0, "time": float(n), "placement": pages[n % 4]}
+        | {"interests": pages[1 : n % 5] if n % 7 else None}
+        for n in range(1000)
+    ]
+    events = pa.Table.from_pylist(rows)
+    parts = [events.slice(500), events.slice(0, 1).drop_columns("placement"), events.slice(1, 499)]
+    clicks = read_clicks(Joiner(dataclasses.replace(log_of(events), events=lambda: iter(parts))), silent)
+    found = clicks.columns(np.arange(1000))
+    assert found.equals(events.select(found.column_names)) and found.num_columns == 3
+    assert clicks.coded.nbytes < events.nbytes / 20
 
 
 def test_an_event_overrides_the_profile_where_it_has_a_value():

@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from tests.towers.logs import log_of, taste_events
 from towers.evaluation import evaluate
-from towers.training import TrainingOptions
+from towers.options import TrainingOptions
 
 QUICK = TrainingOptions(dim=16, epochs=4)
 

@@ -7,9 +7,10 @@ import pytest
 
 from tests.towers.logs import BRANDS, SCHEMA, ads_table, log_of, taste_events
 from towers.errors import InputError
+from towers.options import TrainingOptions
 from towers.retrieval.quality import full_scores
 from towers.schema import Field, Schema, User
-from towers.training import TrainingOptions, train
+from towers.training import train
 
 QUICK = TrainingOptions(dim=16, epochs=4)
 BRIEF = TrainingOptions(dim=8, epochs=1)

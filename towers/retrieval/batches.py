@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse
 
 from towers.clicks import Clicks, Joiner
+from towers.encoder import PADDING
 from towers.retrieval.crosses import Histories, Links, Tallies, tally
 from towers.retrieval.inputs import Inputs
 from towers.retrieval.neighbours import FOLDS
@@ -51,17 +52,15 @@ class Examples:
         """The fields and history at each anchor click, and the first click of that moment."""
         clicks, inputs, nows = self.clicks, self.inputs, self.clicks.times[anchors]
         starts, firsts = clicks.before(clicks.users[users], nows, inputs.history_length)
-        ads, times, ends = clicks.ads, clicks.times, firsts
+        ads, times, ends, columns = clicks.ads, clicks.times, firsts, clicks.columns(anchors)
         if inputs.history_field:
-            lists = whole(clicks.columns[inputs.history_field.name].take(anchors))
+            lists = whole(columns[inputs.history_field.name])
             ads, lengths = self.joiner.find_ads(lists.flatten()), list_lengths(lists)
             times, ends = np.full(len(ads), np.nan), lengths.cumsum()
             starts = ends - lengths.clip(max=inputs.history_length)
         pauses, tables = np.full(len(users), inputs.longest_pause), users % FOLDS * self.matrix.shape[0]
-        return self.encode(anchors), Histories(ads, times, starts, ends, nows, pauses, tables), firsts
-
-    def encode(self, rows: np.ndarray) -> np.ndarray:
-        return self.inputs.encoder.encode_table(self.joiner.user_columns(self.clicks.columns.take(rows))).ids
+        ids = inputs.encoder.encode_table(self.joiner.user_columns(columns)).ids
+        return ids, Histories(ads, times, starts, ends, nows, pauses, tables), firsts
 
 
 class Sampler:
@@ -81,7 +80,7 @@ class Sampler:
         self._shares = self._counts / len(times)
         self._negatives = _negative_chances(self._shares)
         self._context = encoder.select(
-            field.name for field in encoder.fields if field.name in clicks.columns.column_names
+            field.name for field in encoder.fields if field.name in clicks.coded.column_names
         )
         self._fields = np.arange(len(encoder.coders)).repeat([coder.width for coder in encoder.coders])
 
@@ -101,9 +100,8 @@ class Sampler:
         def hidden(share: float) -> np.ndarray:
             return random.random(size) < share
 
-        ids[
-            (random.random((size, len(self._fields))) < HIDE_FIELD)[:, self._fields] | hidden(HIDE_PROFILE)[:, None]
-        ] = 0
+        lacking = (random.random((size, len(self._fields))) < HIDE_FIELD)[:, self._fields]
+        ids[lacking | hidden(HIDE_PROFILE)[:, None]] = PADDING
         histories = histories._replace(
             starts=np.where(hidden(HIDE_HISTORY), histories.ends, histories.starts),
             nows=np.where(hidden(HIDE_NOW), np.nan, histories.nows),
@@ -129,7 +127,7 @@ class Sampler:
         if self._context.coders:
             # A click in another context says little about this one. The anchor keeps each query from going without.
             queries, targets = np.append(queries, np.arange(len(ids))), np.append(targets, anchors)
-            context = self._context.encode_table(clicks.columns.take(targets)).ids
+            context = self._context.encode_table(clicks.columns(targets)).ids
             kept = (context == context[-len(ids) :][queries]).all(axis=1) & (targets != anchors[queries])
             kept[-len(ids) :] = True
             queries, targets = queries[kept], targets[kept]

@@ -55,7 +55,7 @@ def fit_inputs(
 
 def history_field(joiner: Joiner, clicks: Clicks) -> Field | None:
     """The field in which events list their user's earlier clicks, if they do."""
-    held = clicks.columns.column_names
+    held = clicks.coded.column_names
     return next((field for field in joiner.user_fields if field.type == "history" and field.name in held), None)
 
 
@@ -76,7 +76,7 @@ def _fit_encoder(joiner: Joiner, clicks: Clicks, fields: list[Field]) -> Encoder
         for role, rows in (("user", clicks.offsets[1:] - 1), ("context", np.arange(len(clicks.ads)))):
             names = {field.name for field in fields if field.role == role}
             for first in range(0, len(rows) if names else 0, _ROWS_AT_ONCE):
-                table = joiner.user_columns(clicks.columns.take(rows[first : first + _ROWS_AT_ONCE]))
+                table = joiner.user_columns(clicks.columns(rows[first : first + _ROWS_AT_ONCE]))
                 yield table.select([name for name in table.column_names if name in names])
 
     fields = [field for field in fields if field.name != joiner.schema.user_id]

@@ -64,7 +64,7 @@ class RetrievalModel:
         return self._user_side.embed(ids, ads, np.array(times, np.float64), np.array(offsets), nows)
 
     def embed_tallies(self, ids: np.ndarray, tallies: Tallies) -> UserQueries:
-        """`embed_users` by eager PyTorch, from encoded fields and tallied histories."""
+        """`embed_users` by eager PyTorch, from tallies that training made with neighbours of its own."""
         rows, kinds = self.inputs.rows[tallies.features], self.inputs.features.kinds[tallies.features]
         entries, weights = self.network.weigh(tallies, rows, kinds, np.arange(len(rows)))
         vectors = self.network.embed_users(ids, tallies, rows, kinds).numpy()

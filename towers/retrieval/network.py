@@ -83,11 +83,8 @@ class Network(nn.Module):
         """[ads, dim]. The first component is the ad's appeal to everyone, and the user's is 1."""
         kinds = self.shape.kinds
         fields = self.sum_bags(self.table, bags).view(-1, kinds, self.shape.width)
-        appeal = (
-            self.sum_bags(self.appeal + POPULARITY * self.popularity + self.trend, bags)
-            .view(-1, kinds)
-            .sum(1, keepdim=True)
-        )
+        appeals = self.sum_bags(self.appeal + POPULARITY * self.popularity + self.trend, bags)
+        appeal = appeals.view(-1, kinds).sum(1, keepdim=True)
         return torch.cat([appeal, self.ad_tower(fields.flatten(1)), _mixed(self.ad_mix, fields)], 1)
 
     def embed_users(self, ids: np.ndarray, tallies: Tallies, rows: np.ndarray, kinds: np.ndarray) -> Tensor:

@@ -34,7 +34,7 @@ def test_serving_gives_the_score_that_training_optimised(examples, model):
     for number in numbers:
         now, fields = (
             clicks.times[ends[number]],
-            joiner.user_columns(clicks.columns.slice(ends[number], 1)).to_pylist()[0],
+            joiner.user_columns(clicks.columns([ends[number]])).to_pylist()[0],
         )
         earlier = [n for n in range(*clicks.offsets[number : number + 2]) if clicks.times[n] < now]
         users.append(User(fields, [f"a{ad}" for ad in clicks.ads[earlier]], clicks.times[earlier].tolist(), now))
