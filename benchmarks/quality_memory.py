@@ -16,6 +16,7 @@ import torch
 
 from benchmarks.report import publish
 
+_LOGS = ["1000000:20000", "6000000:20000", "1000000:500000"]
 _ADS, _USERS, _PART_ROWS = 2_000, 20_000, 250_000
 _CONTEXT = {"placement": 6, "page": 5_000, "browser": 300}  # each field's values
 _AGENT = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Safari/537.36 Build/"
@@ -24,7 +25,7 @@ _PREFIXES = {"placement": "slot-", "page": "https://news.example.com/sections/wo
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks quality_memory", description=__doc__)
-    parser.add_argument("logs", nargs="*", default=["2000000:20000", "8000000:20000"], metavar="EVENTS:CLICKS")
+    parser.add_argument("logs", nargs="*", default=_LOGS, metavar="EVENTS:CLICKS")
     rows = []
     for log in parser.parse_args(arguments).logs:
         with tempfile.TemporaryDirectory() as folder:

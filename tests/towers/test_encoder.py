@@ -55,10 +55,15 @@ def encoder():
     return Encoder.fit(FIELDS, [TRAINING.slice(0, 4), TRAINING.slice(4)], min_count=2, buckets=4)
 
 
+def texts_of(encoder, name):
+    return {row["id"]: row["value"] for row in encoder.layout[name].coder.vocabulary.table.to_pylist()}
+
+
 def decoded(encoder, name, value):
     place = encoder.layout[name]
     ids = encoder.encode_records([{name: value}]).ids[0, place.columns]
-    return [{PADDING: "-", UNKNOWN: "?"}.get(int(id_)) or place.vocabulary[int(id_)].as_py() for id_ in ids]
+    texts = {PADDING: "-", UNKNOWN: "?"} | texts_of(encoder, name)
+    return [texts[id_] for id_ in ids]
 
 
 @pytest.mark.parametrize(
@@ -129,7 +134,7 @@ def test_absent_columns_and_no_rows(encoder):
 def test_missing_can_have_an_id_of_its_own():
     encoder = Encoder.fit(FIELDS[:1], [TRAINING], min_count=2, learn_missing=True)
     assert encoder.encode_records([{}, {"city": "rare"}]).ids[:, 0].tolist() == [5, UNKNOWN]
-    assert encoder.layout["city"].vocabulary.to_pylist() == [None, None, "3", "007", "NA", None]
+    assert texts_of(encoder, "city") == {2: "3", 3: "007", 4: "NA"}
 
 
 def test_numbers_become_normal_scores_whatever_their_unit():
@@ -145,7 +150,7 @@ def test_numbers_become_normal_scores_whatever_their_unit():
 def test_a_huge_vocabulary_keeps_its_commonest_values():
     values = np.random.default_rng(0).zipf(1.2, 200_000)
     encoder = Encoder.fit(FIELDS[:1], (pa.table({"city": part}) for part in np.split(values, 40)), max_vocabulary=100)
-    kept = encoder.layout["city"].vocabulary.drop_null().to_pylist()
+    kept = texts_of(encoder, "city").values()
     assert len(kept) == 100
     assert {str(value) for value, _ in Counter(values.tolist()).most_common(90)} <= set(kept)
 

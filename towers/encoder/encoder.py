@@ -43,15 +43,6 @@ class FieldLayout:
     def width(self) -> int:
         return self.coder.width
 
-    @property
-    def vocabulary(self) -> pa.Array:
-        """The text of each id, and null for those that have none, such as the padding and the unknown value."""
-        if self.coder.vocabulary is None:
-            return pa.nulls(self.size, pa.large_string())
-        table, places = self.coder.vocabulary.table, np.full(self.size, -1)
-        places[table["id"].to_numpy()] = np.arange(len(table))
-        return table["value"].combine_chunks().take(pa.array(places, mask=places < 0))
-
 
 class Encoder:
     """Immutable, and safe to share between threads. Any value gives ids in range and finite numbers."""
