@@ -45,9 +45,19 @@ stream_handle: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStre
 
 def synchronize(device: torch.device) -> None:
     """Wait for this thread's stream. Raises if the device has a sticky error."""
-    if device.type == "cuda":
-        # On an H200's host this takes 1.9 us, and 4.6 through `torch.cuda`.
-        torch.accelerator.current_stream(device.index).synchronize()
+    if (index := _gpu_index(device)) is not None:
+        _stream(index, stream_handle(index)).synchronize()
+
+
+# Cached, since reading a device's type and making a stream's object take several times as long as a short wait.
+@functools.cache
+def _gpu_index(device: torch.device) -> int | None:
+    return (device.index or 0) if device.type == "cuda" else None
+
+
+@functools.cache
+def _stream(index: int, handle: int) -> torch.Stream:
+    return torch.accelerator.current_stream(index)
 
 
 def check_alive(device: torch.device) -> None:

@@ -19,7 +19,7 @@ class Runner(Protocol):
 
     def warm(self, rows: int) -> None: ...
 
-    def __call__(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]: ...
+    def run(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]: ...
 
 
 class Signature:
@@ -108,7 +108,7 @@ class Executor(Compiled):
             known = self._known[rows](*inputs)
         except (AttributeError, LookupError):
             known = False
-        outputs = self._runner(inputs, rows) if known else self._run_checked(inputs)
+        outputs = self._runner.run(inputs, rows) if known else self._run_checked(inputs)
         if self._simple:
             return outputs[0]
         arranged = [shape.arrange(output) for shape, output in zip(self.plan.outputs, outputs, strict=True)]
@@ -121,13 +121,13 @@ class Executor(Compiled):
             return [shape.empty(0, self._device) for shape in self.plan.outputs]
         if rows <= most:
             self._known[rows] = _guard(inputs)
-            return self._runner(inputs, rows)
+            return self._runner.run(inputs, rows)
         pieces = []
         for first in range(0, rows, most):
             parts = [
                 x if once else x[first : first + most] for x, once in zip(inputs, self._signature.shared, strict=True)
             ]
-            pieces.append(self._runner(parts, min(most, rows - first)))
+            pieces.append(self._runner.run(parts, min(most, rows - first)))
         return [torch.cat(parts) for parts in zip(*pieces, strict=True)]
 
     def _conform(self, inputs: Sequence[Any]) -> tuple[list[Tensor], int]:

@@ -5,6 +5,7 @@ At these sizes the host's time is much of a call's, and a launch through a frame
 
 import ctypes
 import functools
+import math
 import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -101,7 +102,7 @@ def load_functions(header: str, forms: Sequence[KernelForm], device_index: int) 
     with entered(device_index):
         for number, (form, function) in enumerate(zip(forms, functions, strict=True)):
             check(cuda.cuModuleGetFunction(ctypes.byref(function), modules[number % _PARTS], form.name.encode()))
-            check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE, form.shared_bytes))
+            check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE, max(form.shared_bytes, form.alone_bytes)))
     return functions
 
 
@@ -143,7 +144,10 @@ class _NodeParameters(ctypes.Structure):
 
 
 class KernelLaunch:
-    """One generated kernel on a fixed number of rows. `early` lets it start while the kernel before it ends."""
+    """One generated kernel on a fixed number of rows. `early` lets it start while the kernel before it ends.
+
+    `record` more words follow `words`, and `set_record` takes them.
+    """
 
     def __init__(
         self,
@@ -159,13 +163,14 @@ class KernelLaunch:
         self._arguments = [(ctypes.c_int64 * (len(words) + record))(*words), *others]
         self._parameters = (ctypes.c_void_p * len(self._arguments))(*map(ctypes.addressof, self._arguments))
         self._attribute = (ctypes.c_int64 * 9)(_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
-        shape = ((*form.grid(rows), 1), (*form.threads, 1), form.shared_bytes)
+        alone = math.prod(form.grid(rows)) <= torch.cuda.get_device_properties().multi_processor_count
+        shape = ((*form.grid(rows), 1), (*form.threads, 1), max(form.shared_bytes, form.alone_bytes * alone))
         self._configuration = _Configuration(*shape, 0, ctypes.addressof(self._attribute), early)
         self._reference = ctypes.byref(self._configuration)
         self.node_parameters = ctypes.byref(_NodeParameters(function, *shape, ctypes.addressof(self._parameters)))
         self.set_record = functools.partial(struct.Struct(f"{record}q").pack_into, self._arguments[0], 8 * len(words))
 
-    def __call__(self, stream: int) -> None:
+    def start(self, stream: int) -> None:
         self._configuration.stream = stream
         if status := self._launch(self._reference, self._function, self._parameters, None):
             check(status)
@@ -183,7 +188,7 @@ class GraphLaunch:
         check(cuda.cuGraphGetRootNodes(ctypes.c_void_p(graph.raw_cuda_graph()), ctypes.byref(self._root), one))
         check(cuda.cuGraphUpload(self._executable, self._stream))
 
-    def __call__(self, stream: int) -> None:
+    def replay(self, stream: int) -> None:
         executable, self._stream.value = self._executable, stream
         status = self._update(executable, self._root, self._first.node_parameters)
         if status := status or self._launch(executable, self._stream):

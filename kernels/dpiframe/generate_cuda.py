@@ -10,7 +10,7 @@ from kernels.dpiframe.plan import Launch, Plan
 from kernels.dpiframe.stages import LOCAL_BYTES, Address, Stage, Value
 
 # On an H100, whole calls take up to 8% longer with 2 or 10.
-_VECTORS_A_THREAD = 3
+_VECTORS_A_THREAD = 5
 _BLOCK_THREADS = 128
 _MAX_TEAM = 256
 _HOLD = True
@@ -43,6 +43,7 @@ class KernelForm:
     rows: int  # in a block
     shared_bytes: int
     column_tiles: int = 1
+    alone_bytes: int = 0  # taken instead of `shared_bytes` while there is a multiprocessor for each block
 
     def grid(self, rows: int) -> tuple[int, int]:
         return -(-rows // self.rows), self.column_tiles

@@ -1,7 +1,7 @@
 """A product on Hopper as a CUDA kernel: `hopper.cuh` multiplies, and the step's stages finish each vector."""
 
 from kernels.dpiframe.generate_cuda import KernelForm, KernelWriter, block, flag, loads
-from kernels.dpiframe.hopper import Tiled
+from kernels.dpiframe.hopper import ALONE_BYTES, Tiled
 from kernels.dpiframe.stages import Stage
 
 
@@ -60,7 +60,7 @@ class ProductWriter(KernelWriter):
         name, words = f"step{self.number}", f"const __grid_constant__ Words<{3 + len(self.work)}> words"
         head = f"PRODUCT({tiled.threads}) {name}({words}, const __grid_constant__ TensorMap left)"
         text = "\n".join(block(head, [*self.before, *block(call, finish), ");"]))
-        return KernelForm(name, text, (tiled.threads, 1), tiled.rows, tiled.shared_bytes, tiles)
+        return KernelForm(name, text, (tiled.threads, 1), tiled.rows, tiled.shared_bytes, tiles, ALONE_BYTES)
 
     def _ending(self, stage: Stage, number: int) -> list[str]:
         """A reduction leaves one number for each row of the tile."""

@@ -83,7 +83,7 @@ class ProductLaunch:
         space = (ctypes.c_void_p(scratch.data_ptr()), ctypes.c_size_t(SCRATCH_BYTES))
         self._arguments = (handle, product, one, *a, *b, zero, *c, *c, ctypes.byref(self._best), *space)
 
-    def __call__(self, stream: int) -> None:
+    def start(self, stream: int) -> None:
         _call("Matmul", *self._arguments, ctypes.c_void_p(stream))
 
     def __del__(self) -> None:

@@ -99,7 +99,7 @@ class CpuRunner:
     def warm(self, rows: int) -> None:
         """Everything was compiled with the plan."""
 
-    def __call__(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
+    def run(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
         outputs = [shape.empty(rows, _CPU) for shape in self._plan.outputs]
         capacity = 1 << (rows - 1).bit_length()
         work = self._idle.pop(capacity, None) or self._plan.allocate(capacity, _CPU)

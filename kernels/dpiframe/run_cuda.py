@@ -21,6 +21,7 @@ from kernels.dpiframe.program import generate
 from kernels.dpiframe.schedule import MAX_STREAMS
 
 _USUAL_ROWS = 2048  # the buffers that every model has; larger ones are made when a larger batch comes
+_Call = Callable[[int], None]  # launches something on a stream
 _CAPTURE = threading.Lock()
 _THREAD = threading.local()
 
@@ -63,8 +64,9 @@ def _capture_streams(device: torch.device) -> _Streams:
 
 @dataclass(frozen=True)
 class _Bucket:
-    launches: list[Any]
-    start: Callable[[int], None]  # on a stream: the graph, or just the first kernel
+    set_record: Callable[..., None]
+    calls: list[_Call]
+    start: _Call  # the graph, or just the first kernel
     whole: bool  # whether that is everything
 
 
@@ -75,7 +77,7 @@ class CudaRunner:
         self._plan, self._device, self._index, self._graphs = plan, device, device.index, graphs
         header, self._forms = generate(plan)
         functions = driver.load_functions(header, list(self._forms.values()), device.index)
-        self._kernels = dict(zip(self._forms, functions, strict=True))
+        self._functions = dict(zip(self._forms, functions, strict=True))
         self._foreign = any(launch.kind == "torch" for launch in plan.launches)
         with _CAPTURE:
             self._streams = _capture_streams(device) if graphs else _Streams(device)
@@ -102,7 +104,7 @@ class CudaRunner:
             self._use_current_stream()
             self._bucket(rows)
 
-    def __call__(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
+    def run(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
         stream = stream_handle(self._index)
         form = (rows, stream, torch.is_inference_mode_enabled())
         with self._turn.lock:
@@ -110,7 +112,7 @@ class CudaRunner:
                 self._use_current_stream()
             bucket = self._by_rows.get(rows) or self._bucket(rows)
             outputs = self._ready.pop(form, None) or [shape.empty(rows, self._device) for shape in self._plan.outputs]
-            bucket.launches[0].set_record(rows, *map(Tensor.data_ptr, inputs), *map(Tensor.data_ptr, outputs))
+            bucket.set_record(rows, *map(Tensor.data_ptr, (*inputs, *outputs)))
             if bucket.whole and hasattr(_THREAD, "has_the_only_context"):
                 bucket.start(stream)
             else:
@@ -127,7 +129,7 @@ class CudaRunner:
         with driver.entered(self._index):
             bucket.start(stream)
             if not bucket.whole:
-                self._enqueue(bucket.launches, self._turn.last)
+                self._enqueue(bucket.calls, self._turn.last)
 
     def _use_current_stream(self) -> None:
         """The allocator is told too, so that memory which is freed during a call is not given out before it ends."""
@@ -156,23 +158,32 @@ class CudaRunner:
         capacity = max(_USUAL_ROWS, 1 << (size - 1).bit_length())
         if capacity not in self._work:
             self._work[capacity] = self._plan.allocate(capacity, self._device)
-        launches = [self._launch(number, size, self._work[capacity]) for number in range(len(self._plan.launches))]
-        if self._graphs and len(launches) > 1:
+        work = self._work[capacity]
+        first = self._kernel(0, size, work)
+        calls = [first.start, *(self._call(number, size, work) for number in range(1, len(self._plan.launches)))]
+        if self._graphs and len(calls) > 1:
             with _CAPTURE:
-                if self._rehearse(launches, self._work[capacity]):
-                    return _Bucket(launches, self._capture(launches), whole=True)
+                if self._rehearse(calls, work):
+                    graph = driver.GraphLaunch(self._capture(calls), first, self._turn.last.cuda_stream)
+                    return _Bucket(first.set_record, calls, graph.replay, whole=True)
                 self._graphs, self._streams = False, _Streams(self._device)
                 self._plan.title += ", with no graph, since one of PyTorch's operators waits for the GPU"
-        return _Bucket(launches, launches[0], whole=len(launches) == 1)
+        return _Bucket(first.set_record, calls, first.start, whole=len(calls) == 1)
 
-    def _launch(self, number: int, size: int, work: list[Tensor]) -> Any:
+    def _call(self, number: int, size: int, work: list[Tensor]) -> _Call:
+        launch = self._plan.launches[number]
+        rows = 1 if launch.shared else size
+        if launch.stages:
+            return self._kernel(number, size, work).start
+        if launch.kind == "torch":
+            return lambda stream: launch.fall_back(rows, work)
+        source, result = (work[buffer.number] for buffer in launch.buffers)
+        return ProductLaunch(launch.detail, source, result, rows, self._scratch[launch.stream]).start
+
+    def _kernel(self, number: int, size: int, work: list[Tensor]) -> driver.KernelLaunch:
         launch = self._plan.launches[number]
         rows = 1 if launch.shared else size
         buffers = [work[buffer.number] for buffer in launch.buffers if buffer.place == "work"]
-        if launch.kind == "product" and not launch.stages:
-            return ProductLaunch(launch.detail, buffers[0], buffers[1], rows, self._scratch[launch.stream])
-        if launch.kind == "torch":
-            return lambda stream: launch.fall_back(rows, work)
         words = [tensor.data_ptr() for tensor in (self._pool, self._record, *buffers)]
         # Starting early is kept to what follows generated kernels, whose part in the handshake is known.
         previous = [n for n in range(number) if self._plan.launches[n].stream == launch.stream][-1:]
@@ -182,10 +193,12 @@ class CudaRunner:
         if launch.kind == "product":
             words.append(launch.detail.weight.data_ptr())
             maps.append(driver.tensor_map(buffers[0][:rows], launch.detail.rows))
-        function, record = self._kernels[number], 0 if number else len(self._record)
-        return driver.KernelLaunch(function, self._forms[number], rows, words, *maps, record=record, early=early)
+        record = 0 if number else len(self._record)
+        return driver.KernelLaunch(
+            self._functions[number], self._forms[number], rows, words, *maps, record=record, early=early
+        )
 
-    def _rehearse(self, calls: list[Any], work: list[Tensor]) -> bool:
+    def _rehearse(self, calls: list[_Call], work: list[Tensor]) -> bool:
         """Let the libraries set themselves up, which a capture forbids, and see whether they can be captured."""
         caller, stream = self._turn.last, self._streams.all[0]
         if all(launch.stages for launch in self._plan.launches):
@@ -199,7 +212,7 @@ class CudaRunner:
         with torch.cuda.stream(stream):
             return all(driver.can_capture(stream.cuda_stream, call) for call in foreign)
 
-    def _capture(self, calls: list[Any]) -> driver.GraphLaunch:
+    def _capture(self, calls: list[_Call]) -> torch.cuda.CUDAGraph:
         """Without `torch.cuda.graph`, which would wait for the whole device while another model serves."""
         graph, stream = torch.cuda.CUDAGraph(keep_graph=True), self._streams.all[0]
         with torch.cuda.stream(stream):
@@ -209,9 +222,9 @@ class CudaRunner:
                 self._enqueue(calls, stream)
             finally:
                 graph.capture_end()
-        return driver.GraphLaunch(graph, calls[0], self._turn.last.cuda_stream)
+        return graph
 
-    def _enqueue(self, calls: list[Any], main: Any, *, libraries_only: bool = False) -> None:
+    def _enqueue(self, calls: list[_Call], main: Any, *, libraries_only: bool = False) -> None:
         """Every launch but the first, which has gone to `main` already."""
         streams = [main, *self._streams.all[1:]]
         for number, launch in enumerate(self._plan.launches):

@@ -95,7 +95,7 @@ class Emulator:
         self.pool = torch.frombuffer(bytearray(plan.pool or b"\0"), dtype=torch.uint8).clone()
         self.work = plan.allocate(BLOCK_ROWS, "cpu")
 
-    def __call__(self, inputs, rows):
+    def run(self, inputs, rows):
         outputs = [shape.empty(rows, "cpu").fill_(1) for shape in self.plan.outputs]
         call = [rows, *(x.data_ptr() for x in (*inputs, *outputs))]
         record = torch.zeros(len(call), dtype=torch.int64)
