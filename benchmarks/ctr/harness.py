@@ -59,7 +59,7 @@ def microseconds(calls: Mapping[str, Callable[..., Any]], inputs: Sequence[Input
     device = inputs[0][0].device
     rotating = {name: partial(_rotate, call, inputs) for name, call in calls.items()}
     slow = device.type == "cpu" and max(map(len, inputs[0])) > 100
-    times = median_seconds(rotating, device, repeats=9 if slow else repeats, warmup=1 if slow else 5)
+    times = median_seconds(rotating, device, repeats=15 if slow else repeats, warmup=1 if slow else 5)
     return {name: seconds * 1e6 for name, seconds in times.items()}
 
 

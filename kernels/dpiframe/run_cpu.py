@@ -16,8 +16,8 @@ from kernels.dpiframe import generate_cpu
 from kernels.dpiframe.panels import BLOCK_ROWS, TILE_ROWS
 from kernels.dpiframe.plan import Launch, Plan
 
-# Waking another thread costs about as much as computing this many numbers.
-_THREAD_NUMBERS = 50_000
+# The least work for which a thread is woken: 0.1 ms or more. On a busy machine, waiting for one has taken 12 ms.
+_THREAD_NUMBERS = 250_000
 _CPU = torch.device("cpu")
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 

@@ -31,6 +31,7 @@ def test_a_row_has_one_answer_whatever_the_batch_and_the_threads(openmp, monkeyp
     assert len(left_to_pytorch(fast.plan)) == 1
     alone = torch.cat([fast(row[None]) for row in x])
     assert_same(alone, reference(model, (x,)))
+    monkeypatch.setattr(run_cpu, "_THREAD_NUMBERS", 1)
     if not openmp:
         monkeypatch.setattr(run_cpu, "_torch_symbol", lambda name: None)
     for threads in (1, 2, 3):
