@@ -21,7 +21,7 @@ def read_array(path: Path, dtype: np.dtype, shape: tuple[int | None, ...], devic
         tensor = torch.empty(found[::-1] if by_column else found, dtype=getattr(torch, dtype.name), device=device)
         buffer = torch.empty(min(tensor.numel(), _PIECE_BYTES // dtype.itemsize), dtype=tensor.dtype)
         for piece in tensor.view(-1).split(max(len(buffer), 1)):
-            if file.readinto(buffer[: len(piece)].numpy()) != piece.nbytes:
+            if file.readinto(buffer[: len(piece)].numpy().data) != piece.nbytes:
                 raise InputError(f"{path} is cut short")
             piece.copy_(buffer[: len(piece)])
     return tensor.t().contiguous() if by_column else tensor

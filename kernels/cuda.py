@@ -1,14 +1,23 @@
 """Compiling CUDA source with CuPy, and launching it on PyTorch's tensors and current stream."""
 
+import ctypes
 import functools
+import itertools
 import re
-from collections.abc import Sequence
+import struct
+import threading
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from kernels.device import stream_handle
+from kernels.driver import check, entered, library, primary_context
+
 _DEFAULT_SHARED_BYTES = 48 * 1024
+_MAX_DYNAMIC_SHARED_SIZE = 8
+_CONFIGURATION = "<7I4xQ16x"  # CUlaunchConfig: grid, block, shared bytes, stream, and no attributes
 _LOCAL_INCLUDE = re.compile(r'^#include "([^"]+)"$', re.MULTILINE)
 
 
@@ -36,33 +45,46 @@ def kernel(path: Path, name: str, device: torch.device, **constants: int) -> "Ke
 class Kernel:
     """One `extern "C"` kernel, compiled for one device.
 
-    A tensor argument is passed as its address, so the kernel sees no strides. `None` is a null pointer, an `int`
-    has 64 bits, and any other scalar must be a NumPy scalar of the parameter's exact type.
+    An argument is an integer of any width, None for a null pointer, or bytes for a struct, whose size is a multiple of
+    8. A tensor is passed as its address, so the kernel sees no strides.
     """
 
     def __init__(self, source: str, name: str, device: torch.device, options: Sequence[str] = ()) -> None:
         import cupy
 
-        self._from_external, self._device = cupy.cuda.Stream.from_external, device
-        self._context = cupy.cuda.Device(device.index or 0)
-        with self._context:
-            self._function = _module(source, tuple(options), self._context.id).get_function(name)
+        self._index = device.index or 0
+        with cupy.cuda.Device(self._index):
+            self._function = _module(source, tuple(options), self._index).get_function(name)
+            self._handle = ctypes.c_void_p(self._function.kernel.ptr)
+        self._context, self._current = primary_context(self._index).value, ctypes.c_void_p()
+        self._find_context = functools.partial(library().cuCtxGetCurrent, ctypes.byref(self._current))
         self._shared_limit = _DEFAULT_SHARED_BYTES
-        self._streams: dict[int, Any] = {}
+        self._lock = threading.Lock()
+        self._pack: Callable[..., None] | None = None
 
     def __call__(self, grid: Sequence[int], block: Sequence[int], *arguments: Any, shared_bytes: int = 0) -> None:
         if 0 in grid:
-            return
-        stream = raw_stream(self._context.id)
-        if stream not in self._streams:
-            self._streams[stream] = self._from_external(torch.cuda.current_stream(self._device))
-        given = tuple([x.data_ptr() if isinstance(x, torch.Tensor) else 0 if x is None else x for x in arguments])
-        with self._context:
+            return None
+        given = [x.data_ptr() if isinstance(x, torch.Tensor) else 0 if x is None else x for x in arguments]
+        with self._lock:
             if shared_bytes > self._shared_limit:
-                self._function.max_dynamic_shared_size_bytes = self._shared_limit = shared_bytes
-            self._function(tuple(grid), tuple(block), given, shared_mem=shared_bytes, stream=self._streams[stream])
+                with entered(self._index):
+                    check(library().cuFuncSetAttribute(self._handle, _MAX_DYNAMIC_SHARED_SIZE, shared_bytes))
+                self._shared_limit = shared_bytes
+            pack = self._pack or self._lay_out(given)
+            pack(*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared_bytes, stream_handle(self._index), *given)
+            self._find_context()
+            if self._current.value == self._context:
+                return check(self._launch())
+            with entered(self._index):
+                return check(self._launch())
 
-
-def raw_stream(device_index: int) -> int:
-    """The handle of PyTorch's current stream, in a tenth of the public call's time."""
-    return torch._C._cuda_getCurrentRawStream(device_index)
+    def _lay_out(self, given: Sequence[Any]) -> Callable[..., None]:
+        """One buffer holds the launch's configuration and then the arguments. A narrower integer is its low bytes."""
+        forms = [f"{len(x)}s" if isinstance(x, bytes) else "q" for x in given]
+        *starts, size = itertools.accumulate(map(struct.calcsize, forms), initial=struct.calcsize(_CONFIGURATION))
+        buffer = (ctypes.c_int64 * (size // 8))()
+        addresses = (ctypes.c_void_p * len(starts))(*(ctypes.addressof(buffer) + start for start in starts))
+        self._launch = functools.partial(library().cuLaunchKernelEx, buffer, self._handle, addresses, None)
+        self._pack = functools.partial(struct.Struct(_CONFIGURATION + "".join(forms)).pack_into, buffer, 0)
+        return self._pack

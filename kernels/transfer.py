@@ -1,6 +1,7 @@
 """A batch's small arrays on their way to a device and back, with one wait for all of them."""
 
 import functools
+import itertools
 import struct
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,7 +16,8 @@ from kernels.device import synchronize
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _TYPES = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
-_PIECE_BYTES = 24
+_PIECE, _PIECES = struct.Struct("3q"), 8  # as in transfer.cu
+_BY_VALUE_BYTES = 3072  # a kernel's arguments may take 4 KiB
 _LEAST_BYTES = 1 << 20  # 32 requests of 1,000 candidates, twice over. Pinning memory takes milliseconds
 _BLOCKS, _THREADS = 8, 256
 
@@ -25,18 +27,20 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(array).to(device, non_blocking=True)
 
 
+def to_kernel(array: np.ndarray, device: torch.device) -> tuple[Tensor | None, bytes]:
+    """Two arguments: a pointer, and a struct of 3,072 bytes that holds the array if that is null, sparing a copy."""
+    if array.nbytes <= _BY_VALUE_BYTES:
+        return None, array.tobytes().ljust(_BY_VALUE_BYTES)
+    return to_device(array, device), bytes(_BY_VALUE_BYTES)
+
+
 def to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
     """Waits for the current stream. The tensors are on one device, and are int32, int64 or float32."""
     device = tensors[0].device
     if device.type != "cuda":
         return [tensor.numpy() for tensor in tensors]
     tensors = [tensor.contiguous() for tensor in tensors]
-    pieces: list[int] = []
-    firsts, end = [], _PIECE_BYTES * len(tensors)
-    for tensor in tensors:
-        firsts.append(end)
-        pieces += tensor.data_ptr(), end // 4, tensor.nbytes // 4
-        end += tensor.nbytes + tensor.nbytes % 8
+    *firsts, end = itertools.accumulate([tensor.nbytes + tensor.nbytes % 8 for tensor in tensors], initial=0)
     idle = _idle_buffers()
     try:
         buffer, address = idle.get_nowait()
@@ -44,8 +48,14 @@ def to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
         buffer, address = _pin(end)
     if len(buffer) < end:
         buffer, address = _pin(end)
-    struct.pack_into(f"{len(pieces)}q", buffer.data, 0, *pieces)
-    kernel(_SOURCE, "copy_out", device)((_BLOCKS, len(tensors)), (_THREADS,), address, address)
+    pieces = [
+        _PIECE.pack(t.data_ptr(), address + first, t.nbytes // 4) for t, first in zip(tensors, firsts, strict=True)
+    ]
+    for start in range(0, len(pieces), _PIECES):
+        some = pieces[start : start + _PIECES]
+        kernel(_SOURCE, "copy_out", device)(
+            (_BLOCKS, len(some)), (_THREADS,), b"".join(some).ljust(_PIECES * _PIECE.size)
+        )
     synchronize(device)
     own = buffer[:end].copy()
     idle.put((buffer, address))

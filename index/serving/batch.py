@@ -115,11 +115,12 @@ class _Batch:
         probed = () if found.scanned is None else (found.scanned,)
         all_places, all_scores, *others = to_host([found.rows, found.scores, *ctr.values(), *probed])
         self._tally.lap("rank" if ctr else "search")
-        plans, probabilities = (
-            plans_of(others.pop().tolist() if probed else None, len(group)),
-            dict(zip(ctr, others, strict=True)),
-        )
-        bids, wide_scores = view.bids(all_places) if ctr else all_scores, all_scores.astype(np.float64)
+        plans = plans_of(others.pop().tolist() if probed else None, len(group))
+        probabilities: dict[int, np.ndarray] = {}
+        for own, array in zip(ctr, others, strict=True):
+            probabilities.update(zip(own, array.reshape(len(own), -1), strict=True))
+        wide_scores = all_scores.astype(np.float64)
+        bids = view.bids(all_places) if ctr else wide_scores
         for query, (number, request) in enumerate(group.items()):
             places = all_places[query]
             count = len(places) if places[-1] >= 0 else np.count_nonzero(places >= 0)
@@ -137,20 +138,19 @@ class _Batch:
             self._finish(number, {"plan": plans[query], **body})
         self._tally.lap("respond")
 
-    def _rank(self, view: View, found: Hits, numbers: Sequence[int]) -> dict[int, torch.Tensor]:
-        """Click probabilities for the candidates of each query that ranks. They go to the ranker on the device."""
+    def _rank(self, view: View, found: Hits, numbers: Sequence[int]) -> dict[tuple[int, ...], torch.Tensor]:
+        """Click probabilities for the queries of each ranker. The candidates go to it on the device."""
         by_ranker = defaultdict(list)
         for query, number in enumerate(numbers):
             if number in self._rankers:
                 by_ranker[self._rankers[number]].append(query)
-        ctr: dict[int, torch.Tensor] = {}
+        ctr: dict[tuple[int, ...], torch.Tensor] = {}
         for name, queries in by_ranker.items():
             ranker = self._generation.rankers[name]
-            users, unknown = ranker.encode_users([self._users[numbers[query]] for query in queries])
+            ads = view.encoded(name, found.rows if len(queries) == len(numbers) else found.rows[queries])
+            ctr[tuple(queries)], unknown = ranker.for_users([self._users[numbers[query]] for query in queries], ads)
             self._tally.unknown_values.update(unknown)
             self._tally.ranked_users += len(queries)
-            places = found.rows if len(queries) == len(numbers) else found.rows[queries]
-            ctr.update(zip(queries, ranker.for_users(users, view.encoded(name, places)), strict=True))
         return ctr
 
     def _score(self, view: View, request: Score, user: User, name: str) -> Answer:
@@ -160,7 +160,6 @@ class _Batch:
             common = {**user.fields, **({"history": list(user.history)} if user.history else {})}
             rows = [{**common, **row} for row in request.rows or ()]
             return {**body, "scores": ranker.for_rows(ranker.ranker.encode_rows(rows)).tolist()}
-        users, _ = ranker.encode_users([user])
         base = view.overlay.base.roster
         places = base.ids.find(request.ads)
         in_base = np.flatnonzero(places >= 0)
@@ -168,7 +167,7 @@ class _Batch:
         scores = np.full(len(places), None, object)
         if len(in_base):
             encoded = view.encoded(name, torch.from_numpy(places[in_base]).to(generation.device))
-            scores[in_base] = ranker.for_users(users, encoded)[0].tolist()
+            scores[in_base] = ranker.for_users([user], encoded)[0].tolist()
         changed = {}
         for position in np.setdiff1d(np.arange(len(places)), in_base).tolist():
             ad = view.overlay.changed(request.ads[position])
@@ -178,7 +177,7 @@ class _Batch:
                 changed[position] = ad
         if changed:
             encoded = generation.maker.encode(name, list(changed.values()))
-            scores[list(changed)] = ranker.for_users(users, encoded)[0].tolist()
+            scores[list(changed)] = ranker.for_users([user], encoded)[0].tolist()
         return {**body, "scores": scores.tolist()}
 
     def _calibrated(self, number: int) -> bool:

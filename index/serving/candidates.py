@@ -13,7 +13,8 @@ from index.search import Hits, Plan
 from index.serving.overlay import Overlay
 from index.serving.roster import Audience, Roster
 from index.serving.segment import Query, Segment
-from kernels.search.candidates import Encoded, gather_rows, merge_hits
+from kernels.ranking import Encoded, gather_rows
+from kernels.search.merge import merge_hits
 from towers.names import NO_TEXTS, Packed
 
 
@@ -60,7 +61,9 @@ class View:
         return values.tolist()
 
     def bids(self, places: np.ndarray) -> np.ndarray:
-        """Of any shape. Place -1 gets 0."""
+        """Of any shape. Place -1 gets any number."""
+        if len(self.segments) == 1 and not self.overlay.patches and self.starts[-1]:
+            return self.overlay.base.roster.paced_bids(places)
         bids = np.zeros(places.size)
         for roster, positions, rows in self._holders(places.ravel()):
             bids[positions] = roster.paced_bids(rows)
@@ -81,12 +84,10 @@ class View:
         boost = None if batch.boost_weights is None else segment.roster.boost()
         return segment.index.search(batch, max(1, min(k, len(segment.roster))), plan=plan, mask=mask, boost=boost)
 
-    def _holders(self, places: np.ndarray) -> list[tuple[Roster, np.ndarray | slice, np.ndarray]]:
+    def _holders(self, places: np.ndarray) -> list[tuple[Roster, np.ndarray, np.ndarray]]:
         """Each roster that holds some of these ads, with their positions in `places` and their rows in it."""
         base = self.overlay.base.roster
-        if len(self.segments) == 1 and not self.overlay.patches and places.min(initial=0) >= 0:
-            return [(base, slice(None), places)]
-        holders: list[tuple[Roster, np.ndarray | slice, np.ndarray]] = []
+        holders: list[tuple[Roster, np.ndarray, np.ndarray]] = []
         for segment, start, end in zip(self.segments, self.starts, self.starts[1:], strict=False):
             positions = np.flatnonzero((places >= start) & (places < end))
             holders.append((segment.roster, positions, places[positions] - start))

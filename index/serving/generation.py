@@ -1,7 +1,8 @@
 """One generation, loaded on a device and following the catalogue."""
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
+from itertools import compress, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -75,21 +76,13 @@ class Generation:
         if request.vector is None and request.features is None and not self.embedder.model and self.manifest.embedded:
             raise InputError("vector or features is needed: the ads bring their own, so no tower here can embed a user")
 
-    def queries(self, requests: list[Retrieve], users: list[User]) -> list[Query]:
-        raw = [request.vector is None and request.features is None for request in requests]
+    def queries(self, requests: Sequence[Retrieve], users: Sequence[User]) -> list[Query]:
+        """A request that brings a vector or features is taken at its word. The user tower makes those of the others."""
         model = self.embedder.model
-        made = model.embed_users([u for u, r in zip(users, raw, strict=True) if r]) if model and any(raw) else None
-        queries, number, offsets = [], 0, made.offsets.tolist() if made else []
-        for request, is_raw in zip(requests, raw, strict=True):
-            if made is not None and is_raw:
-                span = slice(offsets[number], offsets[number + 1])
-                queries.append(
-                    Query(made.vectors[number], made.features[span], made.weights[span], {}, request.bid_weight)
-                )
-                number += 1
-            else:
-                queries.append(self._sent_query(request))
-        return queries
+        raw = [model is not None and request.vector is None and request.features is None for request in requests]
+        made = self._made_queries(list(compress(requests, raw)), list(compress(users, raw)))
+        sent = self._sent_queries([request for request, is_raw in zip(requests, raw, strict=True) if not is_raw])
+        return [next(made if is_raw else sent) for is_raw in raw]
 
     def unused(self, fields: Collection[str]) -> list[str]:
         """The user fields that no model and no rule reads. Call it under the overlay's lock."""
@@ -125,15 +118,24 @@ class Generation:
             "rankers": {name: {"calibrated": c.ranker.calibrated} for name, c in self.rankers.items()},
         }
 
-    def _sent_query(self, request: Retrieve) -> Query:
-        vector = np.zeros(self.manifest.dim, np.float32) if request.vector is None else request.vector
-        names, weights = request.features or _NO_FEATURES
-        columns = self.features.find_packed(names)
-        if not len(columns) or columns[columns.argmin()] >= 0:  # a fifth of the time of `min`
-            return Query(vector, columns, weights, {}, request.bid_weight)
-        known, texts = columns >= 0, unpack_texts(names)
-        unknown = {texts[place]: weights.item(place) for place in np.flatnonzero(~known).tolist()}
-        return Query(vector, columns[known], weights[known], unknown, request.bid_weight)
+    def _made_queries(self, requests: Sequence[Retrieve], users: Sequence[User]) -> Iterator[Query]:
+        assert self.embedder.model
+        vectors, offsets, columns, weights = self.embedder.model.embed_users(users)
+        for request, vector, (first, end) in zip(requests, vectors, pairwise(offsets.tolist()), strict=True):
+            yield Query(vector, columns[first:end], weights[first:end], {}, request.bid_weight)
+
+    def _sent_queries(self, requests: Sequence[Retrieve]) -> Iterator[Query]:
+        features = [request.features or _NO_FEATURES for request in requests]
+        found = self.features.find_packed(np.concatenate([names for names, _ in features]))
+        all_known, end = not len(found) or found[found.argmin()] >= 0, 0  # a fifth of the time of `min`
+        for request, (names, weights) in zip(requests, features, strict=True):
+            vector = np.zeros(self.manifest.dim, np.float32) if request.vector is None else request.vector
+            columns, end, unknown = found[end : end + len(weights)], end + len(weights), {}
+            if not all_known and not (known := columns >= 0).all():
+                texts = unpack_texts(names)
+                unknown = {texts[place]: weights.item(place) for place in np.flatnonzero(~known).tolist()}
+                columns, weights = columns[known], weights[known]
+            yield Query(vector, columns, weights, unknown, request.bid_weight)
 
     def _load_base(self, folder: Path) -> Segment:
         files = (path for name in _RESIDENT for path in (folder / name).iterdir())

@@ -19,13 +19,14 @@ from index.lifecycle import Canary, State
 from index.rebuild import failed_gates
 from index.serving.batch import Answer, Tally, answer_batch, to_json
 from index.serving.generation import Generation
-from index.serving.rankers import Precision, RankerCache
+from index.serving.rankers import RankerCache
 from index.serving.requests import Recommend, Request, Retrieve
 from index.serving.roster import Audience
 from index.serving.segment import Query
 from index.workspace import Workspace
 from kernels.device import loading
-from kernels.search.candidates import merge_hits
+from kernels.ranking import Precision
+from kernels.search.merge import merge_hits
 from towers.errors import InputError
 
 log = logging.getLogger("adframe")
@@ -220,9 +221,7 @@ def check_accepted(workspace: Workspace, generation: str, *, force: bool) -> Non
 
 
 def rollback_target(workspace: Workspace, state: State) -> str:
-    """The latest earlier generation that retention has kept."""
-    kept = set(workspace.generations.ids())
-    target = next((generation for generation in reversed(state.history) if generation in kept), None)
+    target = state.previous(workspace.generations.ids())
     if target is None:
         raise ConflictError(f"there is no earlier generation than {state.active} to roll back to")
     return target

@@ -19,7 +19,7 @@ from index.generation.embedder import Embedder, join_postings
 from index.rules import AdValues, Targeting
 from index.search import Queries, SearchIndex
 from index.serving.roster import Roster
-from kernels.search.candidates import Encoded
+from kernels.ranking import Encoded
 from towers.names import Names
 from towers.ranker import Ranker
 

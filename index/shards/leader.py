@@ -16,7 +16,6 @@ from index.errors import ConflictError, UnavailableError
 from index.serving.batch import Answer, Tally
 from index.serving.generation import Generation
 from index.serving.overlay import Overlay
-from index.serving.rankers import Precision
 from index.serving.replica import Replica
 from index.serving.requests import Explain, Request
 from index.shards.group import Channel, Group
@@ -24,6 +23,7 @@ from index.shards.member import Member, pack_request
 from index.shards.merge import merge, merge_fields
 from index.shards.part import Part
 from index.workspace import Workspace
+from kernels.ranking import Precision
 from towers.errors import InputError
 
 log = logging.getLogger("adframe")

@@ -10,7 +10,7 @@ import torch
 
 from index.errors import ConflictError, UnavailableError
 from index.serving.batch import Tally
-from index.serving.rankers import Precision, RankerCache
+from index.serving.rankers import RankerCache
 from index.serving.replica import warmed
 from index.serving.requests import Explain, Features, Recommend, Request, Retrieve, Score, SentUser, as_vector
 from index.shards.group import Channel, Group
@@ -18,6 +18,7 @@ from index.shards.part import Part
 from index.shards.slicing import Shard
 from index.workspace import Workspace
 from kernels.device import check_alive
+from kernels.ranking import Precision
 from towers.errors import InputError
 
 log = logging.getLogger("adframe")

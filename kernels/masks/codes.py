@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from kernels.masks.launch import BLOCK, WORDS_A_WARP, grid, kernel, on_device
+from kernels.transfer import to_device
 
 
 class CodeColumn:
@@ -34,9 +35,9 @@ class CodeColumn:
         codes, rows, device = self._codes, self._rows, self._codes.device
         mask = (torch.empty if rows is None else torch.zeros)((1, self._words), dtype=torch.int32, device=device)
         if device.type == "cuda":
-            sent = None if table is None else torch.from_numpy(table).to(device, non_blocking=True)
+            sent = None if table is None else to_device(table, device)
             name, column = ("match_rows", (codes,)) if rows is None else ("match_pairs", (codes, rows))
-            wanted = (np.int64(len(codes)), np.int32(low), np.uint32(span), sent)
+            wanted = (len(codes), low, span, sent)
             kernel("codes.cu", name, device)(grid(len(codes), 32 * WORDS_A_WARP), BLOCK, *column, *wanted, mask)
             return mask
         met = np.zeros(32 * -(-len(codes) // 32), np.bool_)

@@ -10,7 +10,7 @@ constexpr int AHEAD = 4;  // loads that a thread has in flight
 constexpr int WORDS_AHEAD = 8;  // likewise; 8 words of a mask also fill a sector
 
 struct Job { i64 user, begin, end, rank; };
-struct FewJobs { Job jobs[32]; };  // come among the arguments when the pointer to the jobs is null, which spares a copy
+struct FewJobs { Job jobs[96]; };  // come among the arguments when the pointer to the jobs is null, which spares a copy
 
 __device__ inline int lane() { return threadIdx.x & 31; }
 __device__ inline int grid_warp() { return blockIdx.x * (blockDim.x >> 5) + (threadIdx.x >> 5); }
@@ -112,6 +112,10 @@ __device__ inline u32 transpose(u32 word) {
         word = lane() & width ? (word & ~keep) | (other >> width & keep) : (word & keep) | (other << width & ~keep);
     }
     return word;
+}
+
+extern "C" __global__ void clear_marks(u32* marks, i64 count) {
+    for (i64 at = 32ll * grid_warp() + lane(); at < count; at += 32ll * grid_warps()) marks[at] = 0;
 }
 
 // The grid is (jobs, blocks that share a job). `marks` starts at zero.

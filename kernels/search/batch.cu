@@ -5,8 +5,11 @@ constexpr int AHEAD = 4;
 // The grid's own pieces are asked for while `count` is still on its way from the host. A larger batch takes more rounds.
 extern "C" __global__ void copy_batch(const int4* pinned, const int* count, int4* staged) {
     const int first = blockIdx.x * blockDim.x + threadIdx.x, threads = gridDim.x * blockDim.x;
-    const int pieces = __ldcv(count);
-    staged[first] = __ldcv(pinned + first);
+    __shared__ int pieces;
+    const int4 own = __ldcv(pinned + first);
+    if (threadIdx.x == 0) pieces = __ldcv(count);  // reads of one address in the host's memory wait for each other
+    staged[first] = own;
+    __syncthreads();
     for (int at = first + threads; at < pieces; at += AHEAD * threads) {
         int4 ahead[AHEAD];
 #pragma unroll

@@ -5,11 +5,10 @@ import time
 from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from kernels.cuda import raw_stream
+from kernels.device import stream_handle
 from kernels.search.batch import Batch
 from kernels.search.contents import Contents, Hits, Probe, Queries
 from kernels.search.launch import ceil_div
@@ -78,7 +77,7 @@ class GpuSearcher:
         with self._lock, self._context:
             self._hitmatch(self._pack(queries))
             self._pipeline.score_all(self._inputs, scores)
-            self._cuda.runtime.eventRecord(self._done.ptr, raw_stream(self._context.id))
+            self._cuda.runtime.eventRecord(self._done.ptr, stream_handle(self._context.id))
         return scores[:, : self._contents.vectors.size]
 
     def _stage(self, terms: int) -> None:
@@ -91,7 +90,7 @@ class GpuSearcher:
         self._batch = Batch(pinned.numpy(), _MOST_SLOTS, self._contents)
         pieces = torch.zeros(1, dtype=torch.int32, pin_memory=True)
         self._pieces, self._terms_start = pieces.numpy(), starts[-1]
-        self._inputs = Inputs(pinned, pieces, staged, *(np.uint64(staged.data_ptr() + start) for start in starts))
+        self._inputs = Inputs(pinned, pieces, staged, *(staged.data_ptr() + start for start in starts))
 
     def _pack(self, queries: Queries, k: int = 1, **options: Any) -> int:
         """Returns the slots that the batch takes."""
@@ -117,7 +116,7 @@ class GpuSearcher:
         return graph
 
     def _replay(self, graph: Any) -> None:
-        stream = raw_stream(self._context.id)
+        stream = stream_handle(self._context.id)
         self._cuda.runtime.graphLaunch(graph.graphExec, stream)
         self._cuda.runtime.eventRecord(self._done.ptr, stream)
 

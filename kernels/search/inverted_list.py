@@ -66,7 +66,7 @@ def _build_with_cuda(indptr: Tensor, indices: Tensor, columns: int, order: Tenso
     device, rows = indptr.device, len(order)
     tiles, row_bits = ceil_div(rows, TILE), rows.bit_length()
     counts = torch.zeros(columns, dtype=torch.int32, device=device)
-    _launch("count_postings", min(len(indices), _COUNTING_THREADS), indices, np.int64(len(indices)), counts)
+    _launch("count_postings", min(len(indices), _COUNTING_THREADS), indices, len(indices), counts)
     frequent = counts >= max(2 * tiles, 1)
     lengths = torch.where(frequent, tiles + 1 + (counts + 1) // 2, (counts * row_bits + 31) // 32)
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
@@ -79,26 +79,24 @@ def _build_with_cuda(indptr: Tensor, indices: Tensor, columns: int, order: Tenso
     edges, cursors = torch.stack([cuts, starts[cuts]], 1).tolist(), counts.zero_()
     for (first, begin), (last, end) in pairwise(edges):
         features, owners = torch.empty((2, end - begin), dtype=torch.int32, device=device)
-        source = (indptr, indices, order, starts, np.int32(first), np.int32(last - first))
+        source = (indptr, indices, order, starts, first, last - first)
         _launch("list_postings", 32 * (last - first), *source, features, owners)
         _place_chunk(postings, features, owners, cursors)
     which = frequent.nonzero()
-    _launch(
-        "close_directories", len(which), postings.offsets, which, np.int32(len(which)), np.int32(tiles), postings.words
-    )
+    _launch("close_directories", len(which), postings.offsets, which, len(which), tiles, postings.words)
     return postings
 
 
 def _place_chunk(postings: InvertedList, features: Tensor, owners: Tensor, cursors: Tensor) -> None:
     features, sorting = features.sort(stable=True)
-    count = np.int32(len(features))
-    layout = (postings.offsets, np.int32(postings.tiles), np.int32(postings.row_bits), postings.words)
-    _launch("move_cursors", len(features), features, count, np.int32(0), cursors)
+    count = len(features)
+    layout = (postings.offsets, postings.tiles, postings.row_bits, postings.words)
+    _launch("move_cursors", len(features), features, count, 0, cursors)
     _launch("place_postings", len(features), features, sorting, owners, count, cursors, *layout)
-    _launch("move_cursors", len(features), features, count, np.int32(1), cursors)
+    _launch("move_cursors", len(features), features, count, 1, cursors)
 
 
-def _launch(name: str, threads: int, first: Tensor, *others: Tensor | np.integer) -> None:
+def _launch(name: str, threads: int, first: Tensor, *others: Tensor | int) -> None:
     kernel("inverted_list.cu", name, first.device)((ceil_div(threads, THREADS),), (THREADS,), first, *others)
 
 

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,7 +13,7 @@ from kernels.search.launch import THREADS, ceil_div, kernel
 _TALLY_WORDS = 7
 _USUAL_TERMS = 384  # for each query
 _SCAN_BLOCKS = 256  # two for each multiprocessor of an H100; their 65,536 buckets are the most that are folded
-_SELECT_THREADS = 1024
+_SELECT_THREADS = _COPY_THREADS = 1024
 _CANDIDATE_ROOM = 1 << 15
 _SPARE = 256  # keys past k that cost less to put in order than to cut off
 _SMALL_GRID = 1024  # blocks shared among the queries, where the amount of work is known only on the device
@@ -28,10 +27,10 @@ class Inputs(NamedTuple):
     pinned: Tensor
     pieces: Tensor  # pinned too: how many times 16 bytes the batch takes
     staged: Tensor
-    queries: np.uint64
-    vectors: np.uint64
-    codes: np.uint64
-    terms: np.uint64
+    queries: int
+    vectors: int
+    codes: int
+    terms: int
 
 
 class Pipeline:
@@ -42,12 +41,8 @@ class Pipeline:
         self._device = self._vectors.halves.device
         padded = len(self._vectors.halves)
         words = padded // 32
-        self._size, self._words, self._width = (
-            np.int32(self._vectors.size),
-            np.int32(words),
-            np.int32(self._vectors.width),
-        )
-        self._room = np.int32(min(_CANDIDATE_ROOM, padded))
+        self._size, self._words, self._width = (self._vectors.size, words, self._vectors.width)
+        self._room = min(_CANDIDATE_ROOM, padded)
         self._scan_blocks = min(_SCAN_BLOCKS, ceil_div(padded, THREADS))
 
         def empty(count: int, dtype: torch.dtype) -> Tensor:
@@ -60,7 +55,7 @@ class Pipeline:
         self._wanted = torch.empty_like(self._masks[0])
         self._uppers, self._groups = empty(4 * words, torch.float32), empty(4 * words, torch.int32)
         self._buckets = empty(self._scan_blocks * THREADS, torch.float32)
-        self._candidates, self._kept = empty(int(self._room), torch.int64), empty(int(self._room), torch.int64)
+        self._candidates, self._kept = empty(self._room, torch.int64), empty(self._room, torch.int64)
         if self._lists is not None:
             self.faiss = NearestLists(self._lists.centroids)
             self._nearest, self._nearest_scores = empty(MOST_PROBES, torch.int64), empty(MOST_PROBES, torch.float32)
@@ -68,13 +63,14 @@ class Pipeline:
             self._places = self._lists.places(padded)
 
     def copy_in(self, inputs: Inputs, slots: int) -> None:
-        usual = (int(inputs.terms) - int(inputs.queries) + 8 * _USUAL_TERMS * slots) // 16
-        self._launch("batch.cu", "copy_batch", (ceil_div(usual, THREADS),), inputs.pinned, inputs.pieces, inputs.staged)
+        usual = (inputs.terms - inputs.queries + 8 * _USUAL_TERMS * slots) // 16
+        grid = (ceil_div(usual, _COPY_THREADS),)
+        self._launch("batch.cu", "copy_batch", grid, inputs.pinned, inputs.pieces, inputs.staged, threads=_COPY_THREADS)
 
     def hitmatch(self, inputs: Inputs, slots: int) -> None:
         postings = self._postings
-        lookup = (inputs.queries, inputs.terms, postings.offsets, postings.words, np.int32(postings.tiles))
-        sums = (np.int64(self._hits.shape[1]), self._hits, self._peaks)
+        lookup = (inputs.queries, inputs.terms, postings.offsets, postings.words, postings.tiles)
+        sums = (self._hits.shape[1], self._hits, self._peaks)
         grid = (slots, min(postings.tiles, _MOST_GRID_ROWS), ceil_div(postings.tiles, _MOST_GRID_ROWS))
         kernel("hitmatch.cu", "add_frequent", self._device)(
             grid, (_TILE_THREADS,), *lookup, *sums, shared_bytes=4 * TILE
@@ -84,15 +80,15 @@ class Pipeline:
             "add_rare",
             (256, slots),
             *lookup,
-            np.int32(postings.row_bits),
+            postings.row_bits,
             *sums,
             threads=512 if slots <= 4 else 128,
         )
 
     def reset_masks(self, inputs: Inputs, slots: int, *, open_eligible: bool) -> None:
         """Mark every eligible row for the scan, or none."""
-        grid, shape = (ceil_div(int(self._words), THREADS),), (np.int32(slots), self._size, self._words)
-        masks = (np.int32(open_eligible), self._masks, self._wanted)
+        grid, shape = (ceil_div(self._words, THREADS),), (slots, self._size, self._words)
+        masks = (open_eligible, self._masks, self._wanted)
         self._launch("propose.cu", "reset_masks", grid, inputs.queries, *shape, *masks)
 
     def open_lists(self, inputs: Inputs, slots: int, probes: int) -> None:
@@ -100,11 +96,11 @@ class Pipeline:
         assert self._lists is not None
         self.reset_masks(inputs, slots, open_eligible=False)
         if not self._lists.flat:
-            centroids = (self._lists.centroids, np.int32(len(self._lists)), self._width)
+            centroids = (self._lists.centroids, len(self._lists), self._width)
             grid = (ceil_div(32 * len(self._lists), THREADS), slots)
             self._launch("propose.cu", "score_lists", grid, inputs.vectors, *centroids, self._list_scores)
-        self.faiss.find(int(inputs.vectors), slots, probes, self._nearest_scores.data_ptr(), self._nearest.data_ptr())
-        nearest = (self._nearest, np.int32(probes), self._lists.starts)
+        self.faiss.find(inputs.vectors, slots, probes, self._nearest_scores.data_ptr(), self._nearest.data_ptr())
+        nearest = (self._nearest, probes, self._lists.starts)
         masks = (self._size, self._words, self._masks, self._wanted)
         self._launch(
             "propose.cu", "open_lists", (ceil_div(32 * probes, THREADS), slots), inputs.queries, *nearest, *masks
@@ -114,11 +110,11 @@ class Pipeline:
         assert self._lists is not None
         # In a flat index, the last product that Faiss found bounds all those that it left out.
         scores = self._nearest_scores.view(-1)[probes - 1 :] if self._lists.flat else self._list_scores
-        stride = np.int32(probes if self._lists.flat else len(self._lists))
-        grid = (ceil_div(4 * int(self._words), THREADS),)
+        stride = probes if self._lists.flat else len(self._lists)
+        grid = (ceil_div(4 * self._words, THREADS),)
         rows = (self._places, scores, stride, self._hits, self._peaks, self._size, self._words)
-        out = (np.int32(probes == len(self._lists)), self._tallies, self._masks, self._wanted)
-        self._launch("propose.cu", "open_within_reach", grid, inputs.queries, np.int32(slots), *rows, *out)
+        out = (probes == len(self._lists), self._tallies, self._masks, self._wanted)
+        self._launch("propose.cu", "open_within_reach", grid, inputs.queries, slots, *rows, *out)
 
     def scan(self, inputs: Inputs, slots: int) -> None:
         """Bound the marked rows' scores, and find each query's threshold."""
@@ -128,29 +124,22 @@ class Pipeline:
         scan = kernel("scan.cu", "scan", self._device, **shape)
         rows = (vectors.codes, vectors.steps, self._hits, self._masks, self._wanted, self._words)
         scan((self._scan_blocks,), (THREADS, teams), inputs.queries, inputs.codes, *rows, self._uppers, self._buckets)
-        buckets = (
-            self._buckets,
-            np.int32(self._buckets.shape[1]),
-            self._masks,
-            self._uppers,
-            self._words,
-            self._tallies,
-        )
+        buckets = (self._buckets, self._buckets.shape[1], self._masks, self._uppers, self._words, self._tallies)
         self._launch("select.cu", "find_threshold", (slots,), inputs.queries, *buckets, threads=_SELECT_THREADS)
 
     def select(self, inputs: Inputs, slots: int) -> None:
         """Score in full the rows that may reach the threshold, and write the best where the queries say."""
         queries, words, room, tallies = inputs.queries, self._words, self._room, self._tallies
-        grid = (min(ceil_div(int(words), THREADS), 2 * _SMALL_GRID // slots), slots)
+        grid = (min(ceil_div(words, THREADS), 2 * _SMALL_GRID // slots), slots)
         self._launch(
             "select.cu", "collect_groups", grid, queries, self._masks, self._uppers, words, tallies, self._groups
         )
-        grid = (min(ceil_div(int(words), 2), max(_SMALL_GRID // 2 // slots, 64)), slots)
+        grid = (min(ceil_div(words, 2), max(_SMALL_GRID // 2 // slots, 64)), slots)
         groups = (self._masks, self._groups, words, room, tallies, self._hits, self._candidates)
         self._launch("select.cu", "rescore", grid, *self._full_precision(inputs), *groups)
-        found = (self._candidates, self._groups, self._hits, words, room, np.int32(_SPARE), tallies, self._kept)
+        found = (self._candidates, self._groups, self._hits, words, room, _SPARE, tallies, self._kept)
         self._launch("select.cu", "keep_best", (slots,), queries, *found, threads=_SELECT_THREADS)
-        grid = (min(int(words), max(_SMALL_GRID // 4 // slots, 40)), slots)
+        grid = (min(words, max(_SMALL_GRID // 4 // slots, 40)), slots)
         self._launch("select.cu", "write_in_order", grid, queries, self._kept, room, tallies, threads=512)
 
     def score_all(self, inputs: Inputs, scores: Tensor) -> None:

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from kernels.search.candidates import gather_rows, merge_hits
 from kernels.search.contents import Hits
+from kernels.search.merge import merge_hits
 
 
 def random_hits(random, count, device):
@@ -22,15 +22,3 @@ def test_merging_is_a_stable_sort_of_both(device, count, later_count, k):
     scores, order = torch.cat([hits.scores, later.scores], 1).sort(dim=1, descending=True, stable=True)
     rows = torch.cat([hits.rows, torch.where(later.rows < 0, -1, later.rows + 5000)], 1).gather(1, order)
     assert torch.equal(merged.scores, scores[:, :k]) and torch.equal(merged.rows, rows[:, :k])
-
-
-@pytest.mark.parametrize("sizes", [[50], [0], [0, 7], [40, 1, 300]])
-@pytest.mark.parametrize("widths", [(3, 2), (19, 0), (0, 1), (0, 0)])
-def test_gathering_is_indexing_the_joined_tables(device, sizes, widths):
-    torch.manual_seed(0)
-    tables = [(torch.randint(1, 99, (n, widths[0]), dtype=torch.int32), torch.rand(n, widths[1])) for n in sizes]
-    places = torch.randint(-1, sum(sizes), (4, 100))
-    gathered = gather_rows([(ids.to(device), numbers.to(device)) for ids, numbers in tables], places.to(device))
-    for own, parts in zip(gathered, zip(*tables, strict=True), strict=True):
-        joined = torch.cat([*parts, parts[0].new_zeros(1, parts[0].shape[1])])
-        assert torch.equal(own.cpu(), joined[places.flatten()])

@@ -1,0 +1,46 @@
+"""The CUDA driver, called directly. A launch through a framework costs the host several times the driver's own time."""
+
+import ctypes
+import functools
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
+
+
+@functools.cache
+def library() -> Any:
+    """Its calls keep the interpreter's lock: they are short, and winning it back from a busy thread is not."""
+    return ctypes.PyDLL(_LIBRARY)
+
+
+@functools.cache
+def waiting_library() -> Any:
+    return ctypes.CDLL(_LIBRARY)
+
+
+def check(status: int) -> None:
+    if status:
+        text = ctypes.c_char_p()
+        library().cuGetErrorString(status, ctypes.byref(text))
+        raise RuntimeError(f"CUDA error {status}: {(text.value or b'unknown').decode()}")
+
+
+@functools.cache
+def primary_context(device_index: int) -> ctypes.c_void_p:
+    device, context = ctypes.c_int(), ctypes.c_void_p()
+    check(library().cuDeviceGet(ctypes.byref(device), device_index))
+    check(library().cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
+    return context
+
+
+@contextmanager
+def entered(device_index: int) -> Iterator[None]:
+    """A thread that has not used the device yet has no context."""
+    check(library().cuCtxPushCurrent_v2(primary_context(device_index)))
+    try:
+        yield
+    finally:
+        library().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))

@@ -1,0 +1,85 @@
+"""Running a click model for a batch of users, each with candidates of their own that are on the device already."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernels import dpiframe
+from kernels.cuda import kernel
+from kernels.transfer import to_device, to_kernel
+
+Precision = Literal["float32", "half"]
+Encoded = tuple[Tensor, Tensor]
+"""Int32 ids and float32 numbers, with a row for each ad or user."""
+
+_SOURCE = Path(__file__).with_suffix(".cu")
+_THREADS = 128
+_BLOCKS_A_USER = 32
+_SHARED = ("user_ids", "user_numbers")
+_WARMED_USERS = 16  # with 1,000 candidates each, they fill the executor's largest graph
+
+
+class Ranking:
+    """The model takes (user_ids, user_numbers, ad_ids, ad_numbers), like `examples`.
+
+    A CPU is bound by arithmetic, so it computes each user's share once. A GPU is bound by launches and by products
+    that do not fill it, so it takes the whole batch as one call, with each user repeated beside their ads.
+    """
+
+    def __init__(self, model: torch.nn.Module, examples: Sequence[Tensor], precision: Precision) -> None:
+        self._device = examples[0].device
+        self.for_rows = dpiframe.compile(model, tuple(examples), precision)
+        if self._device.type != "cuda":
+            one_user = (examples[0][:1], examples[1][:1], *examples[2:])
+            self._for_user = dpiframe.compile(model, one_user, precision, _SHARED)
+
+    def warm(self, candidates: int) -> None:
+        if self._device.type == "cuda":
+            self.for_rows.warm(*(users * candidates for users in range(1, _WARMED_USERS + 1)))
+        else:
+            self._for_user.warm(candidates)
+
+    def for_users(self, ids: np.ndarray, numbers: np.ndarray, ads: Encoded) -> Tensor:
+        """A probability for each of the ads, of which each user has an equal share."""
+        if self._device.type == "cuda":
+            return self.for_rows(*self._repeated(ids, numbers, ads[0].shape[0]), *ads)
+        inputs = (to_device(ids, self._device), to_device(numbers, self._device), *ads)
+        return torch.cat(list(map(self._for_user, *(part.tensor_split(len(ids)) for part in inputs))))
+
+    def _repeated(self, ids: np.ndarray, numbers: np.ndarray, rows: int) -> Encoded:
+        words = to_kernel(np.concatenate([ids, numbers.view(np.int32)], 1), self._device)
+        widths = (ids.shape[1], numbers.shape[1])
+        repeated, repeat = _empty(rows, *widths, self._device), kernel(_SOURCE, "repeat_rows", self._device)
+        repeat((len(ids), _BLOCKS_A_USER), (_THREADS,), *words, rows // len(ids), *widths, *repeated)
+        return repeated
+
+
+def gather_rows(tables: Sequence[Encoded], places: Tensor) -> Encoded:
+    """Rows of the tables, which are numbered one after another. A place that none has, such as -1, gets zeros."""
+    count, device, first_row = places.numel(), places.device, 0
+    id_width, number_width = (part.shape[1] for part in tables[0])
+    ids, numbers = _empty(count, id_width, number_width, device)
+    for own_ids, own_numbers in tables:
+        size = own_ids.shape[0]
+        if device.type == "cuda":
+            table = (first_row, size, own_ids, id_width, own_numbers, number_width)
+            grid = (-(-count * (id_width + number_width) // _THREADS),)
+            kernel(_SOURCE, "gather_rows", device)(grid, (_THREADS,), places, count, *table, ids, numbers)
+        else:
+            rows = places.numpy().ravel() - first_row
+            own = (rows >= 0) & (rows < size)
+            for gathered, source in ((ids.numpy(), own_ids.numpy()), (numbers.numpy(), own_numbers.numpy())):
+                gathered[own] = source.take(rows[own], 0)
+                if not first_row:
+                    gathered[~own] = 0
+        first_row += size
+    return ids, numbers
+
+
+def _empty(rows: int, id_width: int, number_width: int, device: torch.device) -> Encoded:
+    ids = torch.empty((rows, id_width), dtype=torch.int32, device=device)
+    return ids, torch.empty((rows, number_width), dtype=torch.float32, device=device)
