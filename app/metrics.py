@@ -13,7 +13,7 @@ from prometheus_client.registry import Collector
 from index.serving.batch import Tally
 from index.serving.replica import Replica
 from kernels.device import used_bytes
-from scheduler.runs import Run
+from scheduler.runs import FINAL_STATES, Run
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 _SECONDS = tuple(float(f"{step}e{power}") for power in range(-4, 1) for step in (1, 1.5, 2, 3, 5, 7))
@@ -48,6 +48,8 @@ class Metrics(Collector):
         self._shown = counter("recommended_ads", "Ads that recommendations returned.", "arm")
         self._ctr = counter("recommended_ctr", "The sum of their click probabilities.", "arm")
         self._builds = counter("builds", "Rebuilds finished.", "state")
+        for state in FINAL_STATES:  # from 0, or an alert on a rise would miss the first
+            self._builds.labels(state)
         self._build_time = histogram("build_seconds", "Time of a rebuild.", buckets=(10, 30, 60, 300, 900, 3600, 14400))
 
     def request(self, route: str, status: int, arm: str, seconds: float) -> None:

@@ -9,12 +9,20 @@ import pyarrow as pa
 
 def tune_interpreter() -> None:
     """For a process that only serves, once it has loaded."""
-    # The engine gives up the GIL at every launch, and would wait the default 5 ms for it each time that a loader runs.
-    sys.setswitchinterval(0.0001)
+    share_interpreter(saturated=False)
     # A full collection would walk every object that the imports made, and stall all threads for tens of milliseconds.
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000)
+
+
+def share_interpreter(*, saturated: bool) -> None:
+    """Set how long a thread may keep the GIL from another.
+
+    The engine gives it up a dozen times a batch, so a loader must hand it back quickly. Once requests queue, though,
+    the handing over between them is all that is gained: long turns answered a fifth more retrievals a second.
+    """
+    sys.setswitchinterval(0.003 if saturated else 0.0001)
 
 
 def release_memory() -> None:

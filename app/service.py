@@ -12,21 +12,22 @@ import torch
 from app import __version__
 from app.engine import Engine
 from app.metrics import Metrics
-from app.process import release_memory
+from app.process import release_memory, share_interpreter
 from app.settings import Settings, open_workspace
-from app.tokens import TOKEN_FILE as TOKEN_FILE
 from app.tokens import stored_token
 from index.errors import UnavailableError
 from index.presence import Presence, Report
-from index.serving.rankers import Precision
+from index.serving.batch import Tally
 from index.serving.replica import Replica
 from index.workspace import Workspace
 from kernels.device import describe_device, select_device
+from kernels.ranking import Precision
 from scheduler.manager import Manager
 from towers.errors import InputError
 
 log = logging.getLogger("adframe")
 _POLL_SECONDS = 0.1
+_SATURATED_BATCH = 8
 MakeReplica = Callable[[Workspace, torch.device, Precision], Replica]
 
 
@@ -42,7 +43,7 @@ class Service:
             token = settings.admin_token
             self.admin_token = token.get_secret_value() if token else stored_token(self.workspace)
             self.metrics: Metrics = Metrics(self.replica, lambda: self.engine.depth())
-            self.engine: Engine = Engine(self.replica, settings.limits, self.metrics.batch)
+            self.engine: Engine = Engine(self.replica, settings.limits, self._observe)
             self.manager = Manager(self.replica, settings.schedule, settings.rebuilds, self.metrics.build)
             on_failure.pop_all()
         self.presence, self._device_name = Presence(self.workspace.database), describe_device(device)
@@ -107,6 +108,10 @@ class Service:
             "backends": {**generation.overlay.base.index.backends, **executor},
             "staleness_seconds": round(self.replica.staleness(), 3),
         }
+
+    def _observe(self, size: int, waited: float, tally: Tally) -> None:
+        share_interpreter(saturated=size >= _SATURATED_BATCH and not self.replica.loading)
+        self.metrics.batch(size, waited, tally)
 
     def _tidy(self) -> None:
         if self._tidied != (swaps := self.replica.swaps):

@@ -28,7 +28,7 @@ def unpack_texts(packed: Packed) -> list[str]:
 
 
 class Names:
-    """Distinct strings, numbered by position. Work for one request keeps the GIL, which is slower to win back."""
+    """Distinct strings, numbered by position."""
 
     def __init__(self, names: pa.Array | pa.ChunkedArray) -> None:
         self.array = _flat(names)
@@ -145,7 +145,7 @@ def _find(
     return found
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=True, nogil=True)
 def find_in_table(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, wanted: Packed) -> np.ndarray:
     """`Names.find_packed`, for compiled code that was given `Names.table`."""
     ends, count = np.empty(len(wanted) + 2, np.int64), 0

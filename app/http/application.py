@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app import __version__
 from app.http import catalog, health, lifecycle, pages, serving
@@ -16,6 +17,12 @@ from app.service import Service
 
 
 class _Application(FastAPI):
+    shortcut: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        busy = scope.get("method") == "POST" and scope["path"] in serving.BUSY
+        await (self.shortcut if busy else super().__call__)(scope, receive, send)
+
     def openapi(self) -> dict[str, Any]:
         """With the tokens, which `Gate` checks where FastAPI does not see it."""
         document = super().openapi()
@@ -46,7 +53,7 @@ def create_application(service: Service) -> FastAPI:
         exception_handlers={HTTPException: _no_such_route},
     )
     application.state.service = service
-    application.add_middleware(serving.with_shortcut, service=service)
+    application.shortcut = Gate(serving.shortcut(service), service)
     application.add_middleware(Gate, service=service)
     for module in (serving, health, catalog, lifecycle, pages):
         application.include_router(module.router)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import sqlalchemy as sa
 from fastapi import APIRouter
 from pydantic import Field
+from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.responses import Response
 
 from app import answers
@@ -23,6 +24,13 @@ from towers.schema import User
 
 MAX_BULK = 100_000
 router = APIRouter(prefix="/admin")
+
+
+class _AnyText(PathConvertor):
+    regex = "(?s:.*)"  # Starlette's own stops at a line break, and an ad with one in its id could not be paused
+
+
+register_url_convertor("any_text", _AnyText())
 
 
 class AdBody(Body):
@@ -73,25 +81,25 @@ def change_ads(service: Here, body: Bytes) -> Response:
     return reply(answers.AdCounts(**dataclasses.asdict(writer.counts)))
 
 
-@router.get("/ads/{id:path}", tags=["ads"], **documented(answers.StoredAd))
+@router.get("/ads/{id:any_text}", tags=["ads"], **documented(answers.StoredAd))
 def read_ad(service: Here, id: str) -> Response:
     with service.workspace.database.read() as connection:
         return reply(_record(connection, id))
 
 
-@router.put("/ads/{id:path}", tags=["ads"], **documented(answers.StoredAd, AdBody))
+@router.put("/ads/{id:any_text}", tags=["ads"], **documented(answers.StoredAd, AdBody))
 def put_ad(service: Here, id: str, body: Bytes) -> Response:
     """Create the ad, or replace it whole."""
     return _write_ad(service, id, body, replace=True)
 
 
-@router.patch("/ads/{id:path}", tags=["ads"], **documented(answers.StoredAd, AdBody))
+@router.patch("/ads/{id:any_text}", tags=["ads"], **documented(answers.StoredAd, AdBody))
 def patch_ad(service: Here, id: str, body: Bytes) -> Response:
     """Merge: an absent key keeps its value, null clears it, and `fields` merges by key."""
     return _write_ad(service, id, body, replace=False)
 
 
-@router.delete("/ads/{id:path}", tags=["ads"], **documented(answers.Deleted))
+@router.delete("/ads/{id:any_text}", tags=["ads"], **documented(answers.Deleted))
 def delete_ad(service: Here, id: str) -> Response:
     with _writing_ads(service) as (connection, writer):
         _record(connection, id)
@@ -99,7 +107,7 @@ def delete_ad(service: Here, id: str) -> Response:
     return reply({"deleted": id})
 
 
-@router.get("/campaigns/{id:path}", tags=["campaigns"], **documented(answers.StoredCampaign))
+@router.get("/campaigns/{id:any_text}", tags=["campaigns"], **documented(answers.StoredCampaign))
 def read_campaign(service: Here, id: str) -> Response:
     with service.workspace.database.read() as connection:
         if campaign := get_campaign(connection, check_id(id, "the campaign's id")):
@@ -107,7 +115,7 @@ def read_campaign(service: Here, id: str) -> Response:
     raise NotFoundError(f"there is no campaign {show(id)}")
 
 
-@router.put("/campaigns/{id:path}", tags=["campaigns"], **documented(answers.StoredCampaign, CampaignBody))
+@router.put("/campaigns/{id:any_text}", tags=["campaigns"], **documented(answers.StoredCampaign, CampaignBody))
 def write_campaign(service: Here, id: str, body: Bytes) -> Response:
     """Pace or stop all of a campaign's ads. An absent key keeps its value."""
     values = CampaignBody.model_validate_json(body).model_dump(exclude_unset=True)
@@ -118,7 +126,7 @@ def write_campaign(service: Here, id: str, body: Bytes) -> Response:
     return reply(campaign._asdict())
 
 
-@router.get("/users/{id:path}", tags=["users"], **documented(dict[str, Any]))
+@router.get("/users/{id:any_text}", tags=["users"], **documented(dict[str, Any]))
 def read_user(service: Here, id: str) -> Response:
     """The stored profile and history, in the form of a request's `user`."""
     with service.workspace.database.read() as connection:
@@ -127,7 +135,7 @@ def read_user(service: Here, id: str) -> Response:
     raise NotFoundError("there is no user with that id")
 
 
-@router.put("/users/{id:path}", tags=["users"], **documented(dict[str, Any], UserBody))
+@router.put("/users/{id:any_text}", tags=["users"], **documented(dict[str, Any], UserBody))
 def write_user(service: Here, id: str, body: Bytes) -> Response:
     """Replace the profile and the history."""
     sent, kept = check_user(parse_json(body)), service.settings.training.history_length
@@ -138,7 +146,7 @@ def write_user(service: Here, id: str, body: Bytes) -> Response:
     return _user_reply(service, id, user)
 
 
-@router.delete("/users/{id:path}", tags=["users"], **documented(answers.Deleted))
+@router.delete("/users/{id:any_text}", tags=["users"], **documented(answers.Deleted))
 def delete_user(service: Here, id: str) -> Response:
     """Erase the user, known or not, and keep them out of later imports and training."""
     erase_user(service.workspace.database, check_id(id, "the user's id"))

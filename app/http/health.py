@@ -1,5 +1,7 @@
 """Health, readiness and metrics."""
 
+import asyncio
+
 from fastapi import APIRouter, Request
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import PlainTextResponse, Response
@@ -29,6 +31,7 @@ async def readyz(request: Request) -> Response:
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
-def metrics(request: Request) -> Response:
+async def metrics(request: Request) -> Response:
     """Prometheus metrics."""
-    return Response(service_of(request).metrics.exposition(), media_type=CONTENT_TYPE_LATEST)
+    # Not in FastAPI's pool, which admin calls that wait for an import can fill.
+    return Response(await asyncio.to_thread(service_of(request).metrics.exposition), media_type=CONTENT_TYPE_LATEST)

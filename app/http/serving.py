@@ -14,7 +14,7 @@ from index.serving.batch import to_json
 
 router = APIRouter(prefix="/v1", tags=["serving"])
 _JSON = "application/json"
-_BUSY: dict[str, type[requests.Request]] = {
+BUSY: dict[str, type[requests.Request]] = {
     "/v1/retrieve": requests.Retrieve,
     "/v1/recommend": requests.Recommend,
     "/v1/score": requests.Score,
@@ -59,20 +59,17 @@ async def _answer(request: Request, kind: type[requests.Request]) -> Response:
     return Response(await _ask(service_of(request), kind, await request.body(), request.scope), media_type=_JSON)
 
 
-def with_shortcut(app: ASGIApp, service: Service) -> ASGIApp:
-    """Middleware that answers the busy routes itself, since FastAPI's dispatch costs as much as a small search."""
+def shortcut(service: Service) -> ASGIApp:
+    """Answers a POST to a route in `BUSY` without FastAPI, whose dispatch costs as much as a small search."""
 
-    async def dispatch(scope: Scope, receive: Receive, send: Send) -> None:
-        busy = _BUSY.get(scope.get("path", "")) if scope.get("method") == "POST" else None
-        if busy is None:
-            return await app(scope, receive, send)
+    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
         scope["route_path"] = scope["path"]
-        body = await _ask(service, busy, await _body(receive), scope)
+        body = await _ask(service, BUSY[scope["path"]], await _body(receive), scope)
         headers = [(b"content-type", _JSON.encode()), (b"content-length", b"%d" % len(body))]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        return await send({"type": "http.response.body", "body": body})
+        await send({"type": "http.response.body", "body": body})
 
-    return dispatch
+    return answer
 
 
 async def _body(receive: Receive) -> bytes:

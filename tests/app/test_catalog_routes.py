@@ -57,6 +57,11 @@ def test_put_replaces_and_patch_merges(client):
     problem(client.put(path, json={"id": "other"}), 422, "other")
 
 
+def test_an_ad_whose_id_holds_a_line_break_can_be_paused(client):
+    ok(client.post("/admin/ads", json={"ads": [{"id": "x\ny"}]}))
+    assert ok(client.patch("/admin/ads/x%0Ay", json={"status": "paused"}))["id"] == "x\ny"
+
+
 def test_ids_come_back_as_sent(client):
     ids = [9007199254740993, 9007199254740992, "007", 7, 10**30]
     ok(client.post("/admin/ads", json={"ads": [{"id": ad, "features": ["mine"]} for ad in ids]}))
