@@ -6,9 +6,21 @@ import sys
 
 import pyarrow as pa
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's numbers for them
+
+
+def tune_allocators() -> None:
+    """Before loading. Allocators keep what a generation has freed for the thread that took it, and any thread may load
+    the next: left alone, a process with 100,000 ads grew by 100 MiB in eight swaps.
+    """
+    pa.set_memory_pool(pa.system_memory_pool())
+    if tune := getattr(ctypes.CDLL(None), "mallopt", None):
+        tune(_MMAP_THRESHOLD, 1 << 20)
+        tune(_TRIM_THRESHOLD, 2 << 20)
+
 
 def tune_interpreter() -> None:
-    """For a process that only serves, once it has loaded."""
+    """Once loaded."""
     share_interpreter(saturated=False)
     # A full collection would walk every object that the imports made, and stall all threads for tens of milliseconds.
     gc.collect()
@@ -26,7 +38,6 @@ def share_interpreter(*, saturated: bool) -> None:
 
 
 def release_memory() -> None:
-    """Allocators keep what a generation has freed for the thread that took it, and another thread may load the next."""
-    pa.default_memory_pool().release_unused()
+    """Give back the gaps that a freed generation has left."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
         trim(0)

@@ -18,7 +18,7 @@ from fastapi import FastAPI
 from app.http.application import create_application
 from app.logs import configure_logging
 from app.metrics import SHARED_FOLDER
-from app.process import tune_interpreter
+from app.process import tune_allocators, tune_interpreter
 from app.service import MakeReplica, Service
 from app.settings import Settings, load_settings, open_workspace, url_of
 from index.errors import UnavailableError
@@ -78,6 +78,7 @@ def worker_application() -> FastAPI:
 
 
 def _application(root: Path, settings: Settings, make_replica: MakeReplica = Replica) -> FastAPI:
+    tune_allocators()
     application = create_application(Service(root, settings, make_replica))
     tune_interpreter()
     return application

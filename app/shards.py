@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from app import server
 from app.logs import configure_logging
-from app.process import tune_interpreter
+from app.process import tune_allocators, tune_interpreter
 from app.settings import load_settings, open_workspace
 from index.shards.group import Group
 from index.shards.leader import Leader
@@ -36,6 +36,7 @@ def serve(root: Path, flags: Mapping[str, Any]) -> None:
         signal.signal(number, signal.SIG_IGN)
     configure_logging(root)
     with open_workspace(root, settings) as workspace:
+        tune_allocators()
         tune_interpreter()
         follow(group, Member(workspace, device, settings.precision, group.shard))
 

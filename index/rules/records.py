@@ -26,11 +26,17 @@ class RecordFile:
     def __init__(self, path: Path, types: Types) -> None:
         self._path = path
         try:
-            self._reader = pa.ipc.open_file(pa.OSFile(str(path)))
+            self._file = pa.memory_map(str(path))
+            self._reader = pa.ipc.open_file(self._file)
         except (OSError, pa.ArrowException) as error:
             raise InputError(f"{path} is missing or damaged: {error}") from error
         if self._reader.schema != _schema(types):
             raise InputError(f"{path} is damaged: it does not hold the arrays {', '.join(types)}")
+
+    def close(self) -> None:
+        """Unmaps it with the GIL released, as dropping it would not."""
+        del self._reader
+        self._file.close()
 
     def read(self, number: int) -> dict[str, Any]:
         """Text comes as an Arrow array, and numbers as a flat NumPy array."""

@@ -1,5 +1,6 @@
 """The ads' targeting rules, compiled, and tested against users on a device."""
 
+import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
@@ -56,7 +57,8 @@ class Targeting:
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
         document = read_document(folder / "targeting.json", _KIND, _VERSION)
-        arrays = RecordFile(folder / "targeting.arrow", _ARRAYS).read(0)
+        with contextlib.closing(RecordFile(folder / "targeting.arrow", _ARRAYS)) as file:
+            arrays = file.read(0)
         programs = Programs(
             atoms=document["atoms"],
             postings=arrays["postings"].reshape(-1, 2),
