@@ -1,4 +1,4 @@
-"""The peak memory of `adframe train`, for one epoch, as a simulated log grows: by impressions, and by clicks."""
+"""The peak memory of `adframe train`, for one epoch, as a simulated log grows."""
 
 import argparse
 import os
@@ -16,7 +16,7 @@ import torch
 
 from benchmarks.report import publish
 
-_LOGS = ["1000000:20000", "6000000:20000", "1000000:500000"]
+_LOGS = ["1000000:20000", "6000000:20000"]
 _ADS, _USERS, _PART_ROWS = 2_000, 20_000, 250_000
 _CONTEXT = {"placement": 6, "page": 5_000, "browser": 300}  # each field's values
 _AGENT = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Safari/537.36 Build/"

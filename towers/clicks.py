@@ -15,7 +15,7 @@ from towers.progress import Progress
 from towers.tables.arrays import whole
 
 MAX_CLICKS = 20_000_000
-"""Retrieval learns from this many of the latest clicks, which bounds training's memory."""
+"""Retrieval learns from this many of the latest clicks. Each adds about 100 bytes to training's peak."""
 _CODED = pa.dictionary(pa.int32(), pa.string())
 
 

@@ -90,14 +90,16 @@ def gate_inputs(counts: np.ndarray) -> np.ndarray:
 def _tally(histories, links, offsets, features, counts, totals):  # type: ignore[no-untyped-def]
     for user in range(len(totals)):
         first = offsets[user]
-        offsets[user + 1] = first + tally_user(histories, user, links, features[first:], counts[first:], totals[user])
+        _, size = tally_user(histories, user, links, features[first:], counts[first:], totals[user])
+        offsets[user + 1] = first + size
 
 
 @numba.njit(nogil=True, cache=True)
 def tally_user(histories, user, links, features, counts, totals):  # type: ignore[no-untyped-def]
-    """Fill the start of `features` and `counts`, and `totals`, for one user. Gives the number of entries.
+    """Fill the start of `features` and `counts`, and `totals`, for one user.
 
-    Both need room for one entry more than `MAX_FEATURES`: what does not fit is counted there, and forgotten.
+    Gives the number of clicked features, which come first, and of all entries. Both arrays need room for one entry more
+    than `MAX_FEATURES`: what does not fit is counted there, and forgotten.
     """
     ads, hours, pause, timed = _newest_first(histories, user)
     clicked, starts = _gather(links.feature_offsets, links.features, ads)
@@ -109,7 +111,7 @@ def tally_user(histories, user, links, features, counts, totals):  # type: ignor
     own = _enter(clicked, slots, features, 0, MAX_FEATURES)
     size = _enter(near, slots, features, own, min(own + MAX_NEIGHBOURS, MAX_FEATURES))
     counts[: size + 1].reshape(-1)[:] = 0
-    _count_clicks(clicked, starts, hours, timed, counts, totals)
+    _count_clicks(clicked, starts, hours, timed, counts[: own + 1], totals)
     for since in range(len(sources)):
         fast, middle, slow = _FADES[since, 0], _FADES[since, 1], _FADES[since, 2]
         for link in range(uint64(near_starts[since]), uint64(near_starts[since + 1])):
@@ -121,7 +123,7 @@ def tally_user(histories, user, links, features, counts, totals):  # type: ignor
     for entry in range(size):
         counts[entry, LENGTH], counts[entry, PAUSE] = len(ads), pause
         counts[entry, TIMED], counts[entry, REACH] = timed, reach[uint64(features[entry])]
-    return size
+    return own, size
 
 
 @numba.njit(nogil=True, cache=True)
@@ -182,7 +184,7 @@ def _enter(found: np.ndarray, slots: np.ndarray, features: np.ndarray, size: int
 
 @numba.njit(nogil=True, cache=True)
 def _count_clicks(entries, starts, hours, timed, counts, totals):  # type: ignore[no-untyped-def]
-    visited, faded_to, one = np.full(MAX_FEATURES + 1, -1.0), -1.0, float32(1)
+    visited, faded_to, one = np.full(len(counts), -1.0), -1.0, float32(1)
     day = days = weeks = float32(0)
     totals[:] = 0
     for since in range(len(hours)):

@@ -97,4 +97,4 @@ def _range_names(edges: list[float]) -> pa.Array:
 
 
 def _prefixed(name: str, values: pa.Array) -> pa.Array:
-    return pc.binary_join_element_wise(name, values, "=")
+    return pc.binary_replace_slice(values, 0, 0, f"{name}=")

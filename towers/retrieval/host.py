@@ -105,13 +105,13 @@ def _embed(ids, packed, times, offsets, nows, names, links, tower, gate, setting
     features, weights = np.empty(users * MAX_FEATURES + 1, np.int64), np.empty(users * MAX_FEATURES, np.float32)
     counts, totals = np.empty((MAX_FEATURES + 1, COLUMNS), np.float32), np.empty(PACES, np.float32)
     for user in range(users):
-        own = features[ends[user] :]
-        own = own[: tally_user(histories, user, links, own, counts, totals)]
+        clicked, size = tally_user(histories, user, links, features[ends[user] :], counts, totals)
+        own = features[ends[user] : ends[user] + size]
         own_rows, own_kinds = _take(rows, own), _take(kinds, own)
-        _pool(tower.table, counts, totals, own_rows, own_kinds, kind_count, pools[user])
+        _pool(tower.table, counts, totals, own_rows[:clicked], own_kinds, kind_count, pools[user])
         if hitmatch:
             _weigh(gates, counts.reshape(-1), _take(habit, own_rows), own_kinds, weights[ends[user] :])
-            ends[user + 1] = ends[user] + len(own)
+            ends[user + 1] = ends[user] + size
     vectors = np.empty((users, dim), np.float32)
     for user in range(users):  # apart from the tallies, which would push the tower's weights out of the cache
         _run_tower(tower, ids[user], pools[user].reshape(-1), vectors[user])
