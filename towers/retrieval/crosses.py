@@ -191,9 +191,9 @@ def _count_clicks(entries, starts, hours, timed, counts, totals):  # type: ignor
         age, step = hours[since], min(since, len(_FADES) - 1)
         if timed and age != faded_to:
             faded_to = age
-            day = float32(math.exp2(-min(age / HOUR_HALF_LIVES[0], _FAINTEST)))
-            days = float32(math.exp2(-min(age / HOUR_HALF_LIVES[1], _FAINTEST)))
-            weeks = float32(math.exp2(-min(age / HOUR_HALF_LIVES[2], _FAINTEST)))
+            day = float32(np.exp2(-min(age / HOUR_HALF_LIVES[0], _FAINTEST)))
+            days = float32(np.exp2(-min(age / HOUR_HALF_LIVES[1], _FAINTEST)))
+            weeks = float32(np.exp2(-min(age / HOUR_HALF_LIVES[2], _FAINTEST)))
         fades, moment = (_FADES[step, 0], _FADES[step, 1], _FADES[step, 2]), age if timed else float(since)
         for pace in range(PACES):
             totals[pace] += fades[pace]
