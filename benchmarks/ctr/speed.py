@@ -70,12 +70,12 @@ def _compiled_case(item: tuple[str, Case], device: torch.device) -> Measure:
 
 
 def forms(harness: Harness) -> None:
-    """On one case only, since `torch.compile` is slow to compile a table for each field."""
-    publish("ctr-forms", harness.run(_forms_case, list(_LIMITS)), harness.device)
+    """Apart from `compiled`, since `torch.compile` takes up to a minute on each case with a table for each field."""
+    publish("ctr-forms", with_means(harness.run(_forms_case, list(product(_LIMITS, CORNERS)))), harness.device)
 
 
-def _forms_case(precision: str, device: torch.device) -> Measure:
-    case = CORNERS[0]
+def _forms_case(item: tuple[str, Case], device: torch.device) -> Measure:
+    precision, case = item
     model, inputs = case.build(device), case.inputs(device)
     calls = {
         name: peers.torch_compiled(model, inputs[0], one_table=name == "one table", half=precision == "half")
@@ -83,7 +83,12 @@ def _forms_case(precision: str, device: torch.device) -> Measure:
     }
     for call in calls.values():
         checked_error(call(*inputs[1]), model(*inputs[1]), _LIMITS[precision])
-    return lambda: [{"case": f"{case} {precision}", **microseconds(calls, inputs, 300)}]
+
+    def measure() -> list[Row]:
+        times = microseconds(calls, inputs, 300)
+        return [{"case": f"{case} {precision}", **times, "x": times["table a field"] / times["one table"]}]
+
+    return measure
 
 
 def _onnx_case(case: Case, device: torch.device) -> Measure:

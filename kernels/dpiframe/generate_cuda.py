@@ -9,12 +9,12 @@ from kernels.dpiframe.memory import Buffer
 from kernels.dpiframe.plan import Launch, Plan
 from kernels.dpiframe.stages import LOCAL_BYTES, Address, Stage, Value
 
-# On an H100, whole calls take up to 8% longer with 2 or 10.
+# On an H200, whole calls take up to 4% longer with 3, and a lookup 12% longer with 10.
 _VECTORS_A_THREAD = 5
 _BLOCK_THREADS = 128
 _MAX_TEAM = 256
-_HOLD = True
-_RESIDENT_THREADS = 1024
+# With no such bound the compiler saves registers by reading one vector at a time, and a call takes up to 3 us longer.
+_RESIDENT_THREADS, _RESIDENT_BLOCKS = 1024, 16
 _FEW_VECTORS = 8  # a row with no more than these in any stage is one thread's
 _MAX_UNROLLED = 12  # vectors of one value that a thread keeps in registers
 _CELLS = {
@@ -174,10 +174,7 @@ class KernelWriter:
 class RowWriter(KernelWriter):
     def form(self) -> KernelForm:
         vectors = max(stage.items * stage.turns for stage in self.launch.stages)
-        if vectors <= _FEW_VECTORS and not self.launch.shared:
-            self.team = 1
-        while 1 < self.team < _MAX_TEAM and self.team * (1 if self.launch.shared else _VECTORS_A_THREAD) < vectors:
-            self.team *= 2
+        self.team = _team(vectors, shared=self.launch.shared)
         self.private = self._private_buffers()
         self.unsynchronized: set[Buffer] = set()
         length = 1 + len(self.plan.inputs) + len(self.plan.outputs)
@@ -203,10 +200,9 @@ class RowWriter(KernelWriter):
             *self.declarations,
             *self.lines,
         ]
-        bounds = f"{rows * self.team}" + (
-            f", {min(16, _RESIDENT_THREADS // (rows * self.team))}" if _RESIDENT_THREADS else ""
-        )
-        head = f"KERNEL({bounds}) step{self.number}(const __grid_constant__ Words<{words}> words)"
+        threads = rows * self.team
+        head = f"KERNEL({threads}, {min(_RESIDENT_BLOCKS, _RESIDENT_THREADS // threads)}) step{self.number}"
+        head += f"(const __grid_constant__ Words<{words}> words)"
         text = "\n".join(block(head, body))
         return KernelForm(f"step{self.number}", text, (self.team, rows), rows, rows * self.row_bytes)
 
@@ -246,7 +242,7 @@ class RowWriter(KernelWriter):
     def _pointwise(self, stage: Stage) -> list[str]:
         """A thread computes all its vectors before it stores any: a read may not pass a write that could change it."""
         rounds, result, inside = -(-stage.items // self.team), f"v{len(stage.values) - 1}", f"j < {stage.items}"
-        if not 1 < rounds <= _MAX_UNROLLED or not _HOLD:
+        if not 1 < rounds <= _MAX_UNROLLED:
             return self._over_items(stage, [*self.values(stage), *self.store(stage, result, inside)])
         body = [
             f"Vec<{_type(stage.values[-1].floating)}, {stage.lanes}> held[{rounds}];",
@@ -286,6 +282,16 @@ class RowWriter(KernelWriter):
             *self.store(stage, "total", f"j < {stage.items} && part == 0"),
         ]
         return _loop("k", -(-stage.items // at_once), body, unrolled=2)
+
+
+def _team(vectors: int, *, shared: bool) -> int:
+    """The threads for a row whose longest stage has this many vectors: one, or whole warps."""
+    if vectors <= _FEW_VECTORS and not shared:
+        return 1
+    team = 32
+    while team < _MAX_TEAM and team * (1 if shared else _VECTORS_A_THREAD) < vectors:
+        team *= 2
+    return team
 
 
 def block(head: str, body: list[str]) -> list[str]:

@@ -1,7 +1,7 @@
 // All that the generated kernels need of the GPU itself. The tests replace this file, to run them on a CPU.
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(...) extern "C" __global__ __launch_bounds__(__VA_ARGS__) void
+#define KERNEL(threads, blocks) extern "C" __global__ __launch_bounds__(threads, blocks) void
 
 extern __shared__ __align__(16) char local_memory[];
 

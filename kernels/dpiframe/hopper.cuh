@@ -94,35 +94,52 @@ DEVICE void product(const TensorMap* left, const char* weights, const float* siz
       size = op_unit(across_warp<false, 1, 4>(size));
       unit[r] = size.at[0], scale[r] = op_invert(size).at[0];
     }
-    const auto end_turn = [&](int turn) {
-      commit_products();
-      await_products<1>();
-      if (lane == 0 && turn > 0 && turn + SLOTS <= TURNS) release(empty + (turn - 1) % SLOTS * 8);
+    // A turn's slot is free once the next turn has begun, and its own products are done.
+    const auto free_slot = [&](int turn, int slot) {
+      if (lane == 0 && turn >= 0 && turn + SLOTS < TURNS) release(empty + slot * 8);
     };
     settle(sums), settle(small_sums);
     if constexpr (SPLIT) {
-      unsigned high[2][2][4], low[2][2][4];  // by turn and step of 16: one turn's are filled while the last's are read
-      const auto take_turn = [&](int turn, int now) {
-        const unsigned slot = ring + turn % SLOTS * SLOT;
-        const char* cells = local_memory + (slot - local) + own * 128;
-        await(full + turn % SLOTS * 8, turn / SLOTS & 1);
-        _Pragma("unroll") for (int k = 0; k < 2; ++k) _Pragma("unroll") for (int r = 0; r < 2; ++r) {
-          const float4 x = *(const float4*)(cells + r * 8 * 128 + ((lane % 4 * 2 + k) ^ lane / 4) * 16);
-          split_pair(x.x * scale[r], x.y * scale[r], high[now][k][r], low[now][k][r]);
-          split_pair(x.z * scale[r], x.w * scale[r], high[now][k][r + 2], low[now][k][r + 2]);
-        }
-        _Pragma("unroll") for (int n = 0; n < 8; ++n)
-          asm volatile("" : "+r"(high[now][n / 4][n % 4]), "+r"(low[now][n / 4][n % 4]) : : "memory");
-        begin_products();
-        // Tensor cores round their sums down, so the small terms have their own, and do not wear the large one away.
-        _Pragma("unroll") for (int k = 0; k < 2; ++k) {
-          const auto right = tile_at(slot + ROWS * 128) + 2 * k;
-          multiply(small_sums, low[now][k], right);
-          multiply(sums, high[now][k], right);
-          multiply(small_sums, high[now][k], right + 4);
-        }
-        end_turn(turn);
+      // A turn has two steps of 16 inputs. Each is read and split while the one before it is multiplied, which on an
+      // H200 takes about 2 us off a call with three layers of 512.
+      static_assert(SLOTS > 2 || SLOTS == TURNS, "the next turn is awaited before the last one's slot is freed");
+      const char* cells = local_memory + (ring - local) + own * 128;
+      float4 x[2][2];                        // by step and row
+      unsigned high[2][2][4], low[2][2][4];  // by turn and step: products in flight still read the last turn's
+      int slot = 0, last_slot = 0, parity = 0;
+      const auto read = [&] {
+        _Pragma("unroll") for (int k = 0; k < 2; ++k) _Pragma("unroll") for (int r = 0; r < 2; ++r)
+          x[k][r] = *(const float4*)(cells + slot * SLOT + r * 8 * 128 + ((lane % 4 * 2 + k) ^ lane / 4) * 16);
       };
+      const auto split = [&](int now, int k) {
+        _Pragma("unroll") for (int r = 0; r < 2; ++r) {
+          split_pair(x[k][r].x * scale[r], x[k][r].y * scale[r], high[now][k][r], low[now][k][r]);
+          split_pair(x[k][r].z * scale[r], x[k][r].w * scale[r], high[now][k][r + 2], low[now][k][r + 2]);
+        }
+        _Pragma("unroll") for (int n = 0; n < 4; ++n) asm volatile("" : "+r"(high[now][k][n]), "+r"(low[now][k][n]) : : "memory");
+      };
+      // Tensor cores round their sums down, so the small terms have their own, and do not wear the large one away.
+      const auto take_step = [&](int now, int k, int slot) {
+        const auto right = tile_at(ring + ROWS * 128) + slot * (SLOT / 16) + 2 * k;
+        begin_products();
+        multiply(small_sums, low[now][k], right);
+        multiply(sums, high[now][k], right);
+        multiply(small_sums, high[now][k], right + 4);
+        commit_products();
+      };
+      const auto take_turn = [&](int turn, int now) {
+        const int own_slot = slot;
+        take_step(now, 0, own_slot);
+        split(now, 1);
+        if (++slot == SLOTS) slot = 0, parity ^= 1;
+        if (turn + 1 < TURNS) await(full + slot * 8, parity);
+        read();  // after the last turn, an old slot, which nothing uses
+        take_step(now, 1, own_slot);
+        await_products<2>();
+        free_slot(turn - 1, last_slot), last_slot = own_slot;
+        split(1 - now, 0);
+      };
+      await(full, 0), read(), split(0, 0);
       _Pragma("unroll 1") for (int turn = 0; turn + 1 < TURNS; turn += 2) take_turn(turn, 0), take_turn(turn + 1, 1);
       if (TURNS % 2) take_turn(TURNS - 1, 0);
     } else {
@@ -132,7 +149,9 @@ DEVICE void product(const TensorMap* left, const char* weights, const float* siz
         begin_products();
         _Pragma("unroll") for (int k = 0; k < 4; ++k)
           multiply(sums, tile_at(slot + warp / 4 * 64 * 128) + 2 * k, tile_at(slot + ROWS * 128) + 2 * k);
-        end_turn(turn);
+        commit_products();
+        await_products<1>();
+        free_slot(turn - 1, (turn - 1) % SLOTS);
       }
     }
     await_products<0>();

@@ -14,7 +14,7 @@ _SLOTS = {False: 10, True: 6}
 # The tiles are chosen to fill this many multiprocessors with a batch of this many rows.
 _PROCESSORS, _BATCH = 132, 2048
 # Over half of a multiprocessor's shared memory. Blocks that start early crowd onto the few idle multiprocessors unless
-# each takes this much, which on an H200 costs three layers of 256 about 4 of 35 us.
+# each takes this much, which on an H200 costs three layers of 256 4 of 32 us.
 ALONE_BYTES = 116 * 1024
 
 

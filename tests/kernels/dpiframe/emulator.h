@@ -6,7 +6,7 @@
 #include <ucontext.h>
 
 #define DEVICE static inline
-#define KERNEL(...) extern "C" void
+#define KERNEL(threads, blocks) extern "C" void
 #define __grid_constant__
 #define __builtin_assume(condition)
 
