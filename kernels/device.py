@@ -4,9 +4,17 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 import psutil
 import torch
+
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By the controller's name, which cgroup v2 leaves empty: the limit's file, the use's, and the statistics' prefix.
+_MEMORY_FILES = {
+    "": ("memory.max", "memory.current", ""),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+}
 
 
 class DeviceError(RuntimeError):
@@ -68,9 +76,27 @@ def check_alive(device: torch.device) -> None:
 def free_bytes(device: torch.device) -> int:
     """The memory that this process could still take on the device."""
     if device.type != "cuda":
-        return int(psutil.virtual_memory().available)
+        return min([int(psutil.virtual_memory().available), *_room_in_control_groups()])
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def _room_in_control_groups() -> Iterator[int]:
+    """Under each limit on this process, such as a container's. Cached files count as room, since they give way."""
+    for line in _OWN_GROUPS.read_text().splitlines() if _OWN_GROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller not in _MEMORY_FILES:
+            continue
+        limit, use, prefix = _MEMORY_FILES[controller]
+        own = Path(path.lstrip("/"))
+        # A container may be told its path on the host, and see that group as the root.
+        for group in (_GROUPS / controller / part for part in (own, *own.parents)):
+            try:
+                room = int((group / limit).read_text()) - int((group / use).read_text())
+                statistics = dict(map(str.split, (group / "memory.stat").read_text().splitlines()))
+            except (OSError, ValueError):  # not there, or with no limit, which reads "max"
+                continue
+            yield max(0, room + sum(int(statistics.get(f"{prefix}{age}_file", 0)) for age in ("active", "inactive")))
 
 
 def used_bytes(device: torch.device) -> int:
