@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kernels import driver
 from kernels.device import stream_handle
-from kernels.dpiframe import driver
+from kernels.dpiframe.cublas import SCRATCH_BYTES, ProductLaunch
+from kernels.dpiframe.launch import GraphLaunch, KernelLaunch, can_capture, load_functions, tensor_map
 from kernels.dpiframe.plan import Launch, Plan
-from kernels.dpiframe.products import SCRATCH_BYTES, ProductLaunch
 from kernels.dpiframe.program import generate
 from kernels.dpiframe.schedule import MAX_STREAMS
 
@@ -76,7 +77,7 @@ class CudaRunner:
     def __init__(self, plan: Plan, device: torch.device, *, graphs: bool) -> None:
         self._plan, self._device, self._index, self._graphs = plan, device, device.index, graphs
         header, self._forms = generate(plan)
-        functions = driver.load_functions(header, list(self._forms.values()), device.index)
+        functions = load_functions(header, list(self._forms.values()), device.index)
         self._functions = dict(zip(self._forms, functions, strict=True))
         self._foreign = any(launch.kind == "torch" for launch in plan.launches)
         with _CAPTURE:
@@ -164,7 +165,7 @@ class CudaRunner:
         if self._graphs and len(calls) > 1:
             with _CAPTURE:
                 if self._rehearse(calls, work):
-                    graph = driver.GraphLaunch(self._capture(calls), first, self._turn.last.cuda_stream)
+                    graph = GraphLaunch(self._capture(calls), first, self._turn.last.cuda_stream)
                     return _Bucket(first.set_record, calls, graph.replay, whole=True)
                 self._graphs, self._streams = False, _Streams(self._device)
                 self._plan.title += ", with no graph, since one of PyTorch's operators waits for the GPU"
@@ -180,7 +181,7 @@ class CudaRunner:
         source, result = (work[buffer.number] for buffer in launch.buffers)
         return ProductLaunch(launch.detail, source, result, rows, self._scratch[launch.stream]).start
 
-    def _kernel(self, number: int, size: int, work: list[Tensor]) -> driver.KernelLaunch:
+    def _kernel(self, number: int, size: int, work: list[Tensor]) -> KernelLaunch:
         launch = self._plan.launches[number]
         rows = 1 if launch.shared else size
         buffers = [work[buffer.number] for buffer in launch.buffers if buffer.place == "work"]
@@ -192,9 +193,9 @@ class CudaRunner:
         maps = []
         if launch.kind == "product":
             words.append(launch.detail.weight.data_ptr())
-            maps.append(driver.tensor_map(buffers[0][:rows], launch.detail.rows))
+            maps.append(tensor_map(buffers[0][:rows], launch.detail.rows))
         record = 0 if number else len(self._record)
-        return driver.KernelLaunch(
+        return KernelLaunch(
             self._functions[number], self._forms[number], rows, words, *maps, record=record, early=early
         )
 
@@ -210,7 +211,7 @@ class CudaRunner:
         caller.wait_stream(stream)
         foreign = [call for call, launch in zip(calls, self._plan.launches, strict=True) if launch.kind == "torch"]
         with torch.cuda.stream(stream):
-            return all(driver.can_capture(stream.cuda_stream, call) for call in foreign)
+            return all(can_capture(stream.cuda_stream, call) for call in foreign)
 
     def _capture(self, calls: list[_Call]) -> torch.cuda.CUDAGraph:
         """Without `torch.cuda.graph`, which would wait for the whole device while another model serves."""

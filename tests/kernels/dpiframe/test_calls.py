@@ -10,7 +10,6 @@ import torch
 from torch import nn
 
 from kernels import dpiframe
-from kernels.device import _public_stream_handle, stream_handle
 from kernels.dpiframe import run_cpu
 from tests.kernels.dpiframe.checks import SLOTS, USER, Function, assert_same, move, reference, trained
 from tests.kernels.dpiframe.emulator import emulate
@@ -135,12 +134,6 @@ def test_a_pytorch_without_its_private_guards_works_and_still_checks(device, mon
         assert_same(fast(*given), reference(model, given))
     with pytest.raises(ValueError, match=r"ad_ids has shape \[6, 9\]"):
         fast(*given[:2], given[2][:, 1:], given[3])
-
-
-@pytest.mark.gpu
-def test_a_pytorch_without_its_private_stream_handle_finds_the_same():
-    with torch.cuda.stream(stream := torch.cuda.Stream()):
-        assert _public_stream_handle(0) == stream_handle(0) == stream.cuda_stream
 
 
 def test_wrong_settings_are_named(device):

@@ -1,24 +1,19 @@
-"""Launches straight through the CUDA driver, with arguments that are packed once.
-
-At these sizes the host's time is much of a call's, and a launch through a framework costs several times the driver's.
-"""
+"""Loading generated kernels, and launching them through the CUDA driver with arguments that are packed once."""
 
 import ctypes
 import functools
 import math
 import struct
-import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from kernels.dpiframe.generate_cuda import KernelForm
+from kernels.driver import check, entered, library, waiting_library
 
-_LIBRARY = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 _THREAD_LOCAL = 1
 _PARTS = 4
 _MAP_TYPES, _SWIZZLE_128, _L2_128 = {torch.float16: 6, torch.float32: 7}, 3, 2
@@ -37,42 +32,6 @@ class _Configuration(ctypes.Structure):
 
 
 @functools.cache
-def library() -> Any:
-    """Its calls keep the interpreter's lock: they are short, and winning it back from a busy thread is not."""
-    return ctypes.PyDLL(_LIBRARY)
-
-
-@functools.cache
-def _waiting_library() -> Any:
-    return ctypes.CDLL(_LIBRARY)
-
-
-def check(status: int) -> None:
-    if status:
-        text = ctypes.c_char_p()
-        library().cuGetErrorString(status, ctypes.byref(text))
-        raise RuntimeError(f"CUDA error {status}: {(text.value or b'unknown').decode()}")
-
-
-@functools.cache
-def primary_context(device_index: int) -> ctypes.c_void_p:
-    device, context = ctypes.c_int(), ctypes.c_void_p()
-    check(library().cuDeviceGet(ctypes.byref(device), device_index))
-    check(library().cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
-    return context
-
-
-@contextmanager
-def entered(device_index: int) -> Iterator[None]:
-    """A thread that has not used the device yet has no context."""
-    check(library().cuCtxPushCurrent_v2(primary_context(device_index)))
-    try:
-        yield
-    finally:
-        library().cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
-
-
-@functools.cache
 def _module(source: str, device_index: int) -> ctypes.c_void_p:
     """Through CuPy's binding of NVRTC, since its own modules cannot ask for the instructions that only Hopper has."""
     from cupy.cuda import nvrtc
@@ -87,7 +46,7 @@ def _module(source: str, device_index: int) -> ctypes.c_void_p:
     finally:
         nvrtc.destroyProgram(program)
     with entered(device_index):
-        check(_waiting_library().cuModuleLoadData(ctypes.byref(module), binary))
+        check(waiting_library().cuModuleLoadData(ctypes.byref(module), binary))
     return module
 
 
@@ -98,7 +57,7 @@ def load_functions(header: str, forms: Sequence[KernelForm], device_index: int) 
     ]
     with ThreadPoolExecutor(_PARTS) as threads:
         modules = list(threads.map(_module, sources, [device_index] * _PARTS))
-    functions, cuda = [ctypes.c_void_p() for _ in forms], _waiting_library()
+    functions, cuda = [ctypes.c_void_p() for _ in forms], waiting_library()
     with entered(device_index):
         for number, (form, function) in enumerate(zip(forms, functions, strict=True)):
             check(cuda.cuModuleGetFunction(ctypes.byref(function), modules[number % _PARTS], form.name.encode()))
@@ -108,7 +67,7 @@ def load_functions(header: str, forms: Sequence[KernelForm], device_index: int) 
 
 def can_capture(stream: int, enqueue: Callable[[int], None]) -> bool:
     """Tries it. An operator that waits for the GPU cannot be captured, and PyTorch recovers badly from the attempt."""
-    cuda, handle, graph = _waiting_library(), ctypes.c_void_p(stream), ctypes.c_void_p()
+    cuda, handle, graph = waiting_library(), ctypes.c_void_p(stream), ctypes.c_void_p()
     check(cuda.cuStreamBeginCapture_v2(handle, _THREAD_LOCAL))
     try:
         enqueue(stream)
