@@ -1,11 +1,17 @@
-"""The bounded queue, and the one thread that takes whatever is waiting in it as a batch."""
+"""The bounded queue, and who answers whatever is waiting in it as a batch.
+
+Batches run one at a time. A quick one runs on the event loop: on a GPU it takes less time than waking a thread and
+sharing the GIL with it. One that is slow, or may wait on another machine, runs on the worker thread, so that refusals,
+health checks and admin calls are answered meanwhile.
+"""
 
 import asyncio
+import contextlib
 import logging
 import queue
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -20,6 +26,7 @@ from kernels.device import check_alive
 log = logging.getLogger("adframe")
 _IDLE_CHECK_SECONDS = 1.0
 _STUCK_SECONDS = 120
+_QUICK_SECONDS = 0.002  # a request. The loop is then away for a few tens of milliseconds at most
 
 
 class OverloadedError(UnavailableError):
@@ -37,12 +44,17 @@ class _Waiting(NamedTuple):
     arrived: float
 
 
+_Replies = list[tuple[asyncio.Future[Reply], Reply]]
+
+
 class Engine:
     def __init__(self, replica: Replica, limits: Limits, observe: Callable[[int, float, Tally], None]) -> None:
         self._replica, self._limits, self._observe = replica, limits, observe
-        self._queue: queue.SimpleQueue[_Waiting | None] = queue.SimpleQueue()
+        self._queue: deque[_Waiting] = deque()
+        self._busy = False  # a batch is running, or is about to
+        self._handed: queue.SimpleQueue[list[_Waiting] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="adframe_engine", daemon=True)
-        self._cost = 0.0  # recent seconds a request
+        self._cost = _QUICK_SECONDS  # recent seconds a request
         self._heartbeat = time.monotonic()
         self._device_fault: str | None = None
 
@@ -50,12 +62,12 @@ class Engine:
         self._thread.start()
 
     def stop(self) -> None:
-        """Answer what is waiting, and end."""
-        self._queue.put(None)
+        """The server has drained by now."""
+        self._handed.put(None)
         self._thread.join(_STUCK_SECONDS)
 
     def depth(self) -> int:
-        return self._queue.qsize()
+        return len(self._queue)
 
     def fault(self) -> str | None:
         """Why this process should be restarted, if it should."""
@@ -72,28 +84,44 @@ class Engine:
         depth, limits = self.depth(), self._limits
         if depth >= limits.queue or (depth >= limits.batch and depth * self._cost > limits.wait_seconds):
             raise OverloadedError(f"{depth} requests are waiting already; try again shortly")
-        future: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self._queue.put(_Waiting(request, future, time.monotonic()))
+        loop = asyncio.get_running_loop()
+        future: asyncio.Future[Reply] = loop.create_future()
+        self._queue.append(_Waiting(request, future, time.monotonic()))
+        if not self._busy:
+            self._busy = True
+            loop.call_soon(self._take_batch)  # after the requests that arrived with this one
         return future
+
+    def _take_batch(self) -> None:
+        batch = [self._queue.popleft() for _ in range(min(len(self._queue), self._limits.batch))]
+        if self._cost < _QUICK_SECONDS and not self._replica.may_wait([item.request for item in batch]):
+            with contextlib.suppress(Exception):  # a fault of the engine's own then ends the worker, which health shows
+                return self._deliver(self._serve(batch))
+        return self._handed.put(batch)
+
+    def _deliver(self, replies: _Replies) -> None:
+        for future, reply in replies:
+            if not future.done():
+                future.set_result(reply)
+        self._busy = bool(self._queue)
+        if self._busy:
+            asyncio.get_running_loop().call_soon(self._take_batch)  # after these answers have been written
 
     def _run(self) -> None:
         while True:
             self._heartbeat = time.monotonic()
             try:
-                batch = [self._queue.get(timeout=_IDLE_CHECK_SECONDS)]
+                batch = self._handed.get(timeout=_IDLE_CHECK_SECONDS)
             except queue.Empty:
                 self._check_device()
                 continue
-            while len(batch) < self._limits.batch and not self._queue.empty():
-                batch.append(self._queue.get())
-            if waiting := [item for item in batch if item]:
-                self._serve(waiting)
-            if len(waiting) < len(batch):
+            if batch is None:
                 return
+            batch[0].future.get_loop().call_soon_threadsafe(self._deliver, self._serve(batch))
 
-    def _serve(self, batch: Sequence[_Waiting]) -> None:
+    def _serve(self, batch: Sequence[_Waiting]) -> _Replies:
         started, arms, tally = time.monotonic(), self._replica.arms, Tally()
-        replies: list[tuple[asyncio.Future[Reply], Reply]] = []
+        replies: _Replies = []
         groups: dict[Generation, list[_Waiting]] = defaultdict(list)
         for item in batch:
             if started - item.arrived > self._limits.deadline_seconds:
@@ -106,10 +134,10 @@ class Engine:
             results = self._answer(generation, [item.request for item in items], tally)
             arm = "active" if generation is arms.active else "canary"
             replies += [(item.future, Reply(arm, result)) for item, result in zip(items, results, strict=True)]
-        batch[0].future.get_loop().call_soon_threadsafe(_deliver, replies)
         weight = min(0.5, 0.02 * len(batch))
         self._cost += weight * ((time.monotonic() - started) / len(batch) - self._cost)
         self._observe(len(batch), started - batch[0].arrived, tally)
+        return replies
 
     def _answer(
         self, generation: Generation, requests: Sequence[Request], tally: Tally
@@ -135,9 +163,3 @@ class Engine:
             self._device_fault = f"the device has failed: {str(error).splitlines()[0]}"
         else:
             self._device_fault = None
-
-
-def _deliver(replies: Sequence[tuple[asyncio.Future[Reply], Reply]]) -> None:
-    for future, reply in replies:
-        if not future.done():
-            future.set_result(reply)

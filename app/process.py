@@ -21,23 +21,9 @@ def tune_allocators() -> None:
 
 def tune_interpreter() -> None:
     """Once loaded."""
-    share_interpreter(saturated=False)
+    # A batch gives up the GIL a dozen times, and would wait the default 5 ms for it each time that a loader runs.
+    sys.setswitchinterval(0.0001)
     # A full collection would walk every object that the imports made, and stall all threads for tens of milliseconds.
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000)
-
-
-def share_interpreter(*, saturated: bool) -> None:
-    """Set how long a thread may keep the GIL from another.
-
-    The engine gives it up a dozen times a batch, so a loader must hand it back quickly. Once requests queue, though,
-    the handing over between them is all that is gained: long turns answered a fifth more retrievals a second.
-    """
-    sys.setswitchinterval(0.003 if saturated else 0.0001)
-
-
-def release_memory() -> None:
-    """Give back the gaps that a freed generation has left."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # only glibc has it
-        trim(0)

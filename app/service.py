@@ -12,12 +12,10 @@ import torch
 from app import __version__
 from app.engine import Engine
 from app.metrics import Metrics
-from app.process import release_memory, share_interpreter
 from app.settings import Settings, open_workspace
 from app.tokens import stored_token
 from index.errors import UnavailableError
 from index.presence import Presence, Report
-from index.serving.batch import Tally
 from index.serving.replica import Replica
 from index.workspace import Workspace
 from kernels.device import describe_device, select_device
@@ -27,7 +25,6 @@ from towers.errors import InputError
 
 log = logging.getLogger("adframe")
 _POLL_SECONDS = 0.1
-_SATURATED_BATCH = 8
 MakeReplica = Callable[[Workspace, torch.device, Precision], Replica]
 
 
@@ -43,15 +40,15 @@ class Service:
             token = settings.admin_token
             self.admin_token = token.get_secret_value() if token else stored_token(self.workspace)
             self.metrics: Metrics = Metrics(self.replica, lambda: self.engine.depth())
-            self.engine: Engine = Engine(self.replica, settings.limits, self._observe)
+            self.engine: Engine = Engine(self.replica, settings.limits, self.metrics.batch)
             self.manager = Manager(self.replica, settings.schedule, settings.rebuilds, self.metrics.build)
             on_failure.pop_all()
         self.presence, self._device_name = Presence(self.workspace.database), describe_device(device)
-        self._stopping, self._tidied = threading.Event(), -1
+        self._stopping = threading.Event()
         # Each has a thread, so that a pause never waits behind a swap or a merge.
         self._followers = [
             threading.Thread(target=self._repeat, args=(step,), name=f"adframe_{step.__name__}", daemon=True)
-            for step in (self.replica.catch_up, self.replica.follow, self.replica.compact, self.report, self._tidy)
+            for step in (self.replica.catch_up, self.replica.follow, self.replica.compact, self.report)
         ]
 
     def __enter__(self) -> Self:
@@ -108,15 +105,6 @@ class Service:
             "backends": {**generation.overlay.base.index.backends, **executor},
             "staleness_seconds": round(self.replica.staleness(), 3),
         }
-
-    def _observe(self, size: int, waited: float, tally: Tally) -> None:
-        share_interpreter(saturated=size >= _SATURATED_BATCH and not self.replica.loading)
-        self.metrics.batch(size, waited, tally)
-
-    def _tidy(self) -> None:
-        if self._tidied != (swaps := self.replica.swaps):
-            self._tidied = swaps
-            release_memory()
 
     def _repeat(self, step: Callable[[], None]) -> None:
         pause = _POLL_SECONDS

@@ -3,7 +3,7 @@
 import functools
 import itertools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
@@ -19,12 +19,30 @@ _TYPES = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float3
 _PIECE, _PIECES = struct.Struct("3q"), 8  # as in transfer.cu
 _BY_VALUE_BYTES = 3072  # a kernel's arguments may take 4 KiB
 _LEAST_BYTES = 1 << 20  # 32 requests of 1,000 candidates, twice over. Pinning memory takes milliseconds
+_FILL_BYTES = 1 << 22
 _BLOCKS, _THREADS = 8, 256
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     """Queued on the current stream. The driver has taken its own copy by the time that this returns."""
     return torch.from_numpy(array).to(device, non_blocking=True)
+
+
+def fill(tensor: Tensor, read: Callable[[np.ndarray], object]) -> Tensor:
+    """Fill a large tensor beside requests, and wait. `read` is given its bytes to write, a piece after another.
+
+    One long copy from unpinned memory would hold the driver, and with it every launch, for milliseconds.
+    """
+    pieces = tensor.view(-1).view(torch.uint8).split(_FILL_BYTES) if tensor.numel() else ()
+    if tensor.device.type != "cuda":
+        for piece in pieces:
+            read(piece.numpy())
+        return tensor
+    pinned = torch.empty(min(tensor.nbytes, _FILL_BYTES), dtype=torch.uint8, pin_memory=True)
+    for piece in pieces:
+        read(pinned.numpy()[: len(piece)])
+        piece.copy_(pinned[: len(piece)])
+    return tensor
 
 
 def to_kernel(array: np.ndarray, device: torch.device) -> tuple[Tensor | None, bytes]:

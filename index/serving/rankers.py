@@ -22,6 +22,7 @@ class CompiledRanker:
 
     def __init__(self, ranker: Ranker, device: torch.device, precision: Precision = "float32") -> None:
         self.ranker, self._device = ranker, device
+        self.used = False
         examples = [tensor.to(device) for tensor in example_inputs(ranker.slots, 8)]
         self._ranking = Ranking(ranker.module.to(device), examples, precision)
 
@@ -31,6 +32,7 @@ class CompiledRanker:
     def for_users(self, users: Sequence[User], ads: Encoded) -> tuple[torch.Tensor, dict[str, int]]:
         """The ads' click probabilities, an equal share for each user; and how many values of each field were new."""
         ids, numbers = self.ranker.encode_users(users)
+        self.used = True
         return self._ranking.for_users(ids, numbers, ads), self.ranker.count_unknown(ids)
 
     def for_rows(self, inputs: Sequence[np.ndarray]) -> np.ndarray:

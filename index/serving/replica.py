@@ -20,7 +20,7 @@ from index.rebuild import failed_gates
 from index.serving.batch import Answer, Tally, answer_batch, to_json
 from index.serving.generation import Generation
 from index.serving.rankers import RankerCache
-from index.serving.requests import Recommend, Request, Retrieve
+from index.serving.requests import DEFAULT_CANDIDATES, Recommend, Request, Retrieve
 from index.serving.roster import Audience
 from index.serving.segment import Query
 from index.workspace import Workspace
@@ -64,7 +64,6 @@ class Replica:
         self._publishing = threading.Lock()
         self._failed: dict[str, float] = {}
         self.loading: str | None = None
-        self.swaps = 0
         self._stuck_since: float | None = None  # since when an outage has kept it from following
         self.arms = Arms(self._load_first())
         _rehearse_a_change(self.arms.active)
@@ -73,6 +72,11 @@ class Replica:
 
     def answer(self, generation: Generation, requests: Sequence[Request], tally: Tally) -> list[Answer | InputError]:
         return answer_batch(generation, requests, tally)
+
+    def may_wait(self, requests: Sequence[Request]) -> bool:
+        """Whether answering may wait on another machine, or take far longer than usual."""
+        key = self.arms.active.schema.user_id if self.workspace.database.remote else None
+        return any(not request.usual or (request.user and key in request.user.fields) for request in requests)
 
     def fault(self) -> str | None:
         """Why this replica can never answer again. Only a group of shards has such a state."""
@@ -156,7 +160,6 @@ class Replica:
         log.info("serving", extra={"generation": arms.active.id, "canary": arms.canary.id if arms.canary else None})
         time.sleep(_BATCH_SECONDS)
         del before
-        self.swaps += 1
 
     def _load(self, generation: str) -> Generation:
         return next((held for held in self.generations() if held.id == generation), None) or self._load_anew(generation)
@@ -244,7 +247,9 @@ def _warm_up_requests(generation: Generation) -> Iterator[Request]:
     """One of each usual kind, so that no caller waits for a compiler or a first allocation."""
     dim = generation.manifest.dim
     query = {} if generation.embedder.model else {"vector": [1.0] * dim if dim else None, "features": {"-": 1}}
+    unused = [name for name, ranker in generation.rankers.items() if not ranker.used]  # the others may be serving
     for plan in ("faiss", "exact"):
         yield Retrieve.parse(orjson.dumps({**query, "plan": plan}))
-        for ranker in generation.rankers:
+        yield Retrieve.parse(orjson.dumps({**query, "plan": plan, "k": DEFAULT_CANDIDATES}))
+        for ranker in unused:
             yield Recommend.parse(orjson.dumps({**query, "plan": plan, "ranker": ranker}))

@@ -104,6 +104,11 @@ class Request(Body):
         """Whether it needs a ranker."""
         return True
 
+    @property
+    def usual(self) -> bool:
+        """Whether it takes about as long as most requests do."""
+        return False
+
     @classmethod
     def parse(cls, body: bytes) -> Self:
         """What `model_validate_json` gives, in a fraction of its time."""
@@ -144,6 +149,10 @@ class Retrieve(Request):
     @property
     def ranks(self) -> bool:
         return False
+
+    @property
+    def usual(self) -> bool:
+        return self.searched <= 2 * DEFAULT_CANDIDATES and len(self.exclude or ()) <= DEFAULT_CANDIDATES
 
     @property
     def searched(self) -> int:
@@ -189,6 +198,10 @@ class Explain(Recommend):
     @property
     def ranks(self) -> bool:
         return self.route == "recommend"
+
+    @property
+    def usual(self) -> bool:
+        return False
 
     @property
     def searched(self) -> int:

@@ -123,6 +123,9 @@ class _GroupReplica(Replica):
         assert isinstance(generation, _GroupGeneration)
         return generation.answer(requests, tally)
 
+    def may_wait(self, requests: Sequence[Request]) -> bool:
+        return True
+
     def fault(self) -> str | None:
         return self._group.fault
 

@@ -47,12 +47,14 @@ class GpuSearcher:
         """PyTorch reuses freed memory at once, while a search on another stream may still be reading it."""
         if hasattr(self, "_done"):
             self._done.synchronize()
+        while getattr(self, "_graphs", None):  # singly, so that requests get the GIL between them
+            self._graphs.popitem()
 
     def prepare(self, probes: Collection[Probe | None]) -> None:
         with self._lock, self._context:
             for lists in {probe.lists if probe else 0 for probe in probes}:
                 for power in range(self.slots.bit_length()):
-                    self._graph(GpuSearcher._search, 1 << power, lists)
+                    self._graph(GpuSearcher._search, 1 << power, lists).upload(self._capturing)
                     time.sleep(_REST_SECONDS)
 
     def search(

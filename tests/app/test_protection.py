@@ -79,7 +79,33 @@ def blocked(monkeypatch):
         return real(*arguments)
 
     monkeypatch.setattr(Replica, "answer", held)
+    monkeypatch.setattr(engine, "_QUICK_SECONDS", 0)
     return entered, release
+
+
+def test_only_quick_batches_run_on_the_event_loop(supplied, monkeypatch):
+    threads, real = [], Replica.answer
+
+    def noting(*arguments):
+        threads.append(threading.current_thread().name == "adframe_engine")
+        return real(*arguments)
+
+    monkeypatch.setattr(Replica, "answer", noting)
+    monkeypatch.setattr(engine, "_QUICK_SECONDS", 1000)
+    with serving(supplied[0]) as client:
+
+        def on_the_worker(route="retrieve", **body):
+            ok(client.post(f"/v1/{route}", json=ANY | body))
+            return threads[-1]
+
+        known = {"user": {"user_id": "u1"}}
+        assert [on_the_worker(), on_the_worker(), on_the_worker(**known)] == [True, False, False]
+        assert on_the_worker(k=10_000) and on_the_worker("explain", ad="a1")
+        with monkeypatch.context() as fleet:
+            fleet.setattr(type(client.service.workspace.database), "remote", True)
+            assert [on_the_worker(), on_the_worker(**known)] == [False, True]
+        monkeypatch.setattr(engine, "_QUICK_SECONDS", 1e-9)
+        assert on_the_worker()
 
 
 def test_overload_is_refused_without_waiting_and_service_resumes(supplied, blocked):

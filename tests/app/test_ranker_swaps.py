@@ -52,6 +52,7 @@ def test_no_answer_mixes_two_rankers_and_none_is_left_behind(trained, second, de
         for generation in generations:
             ok(swap(client, generation))
             expected[generation] = ok(client.post("/v1/recommend", json=BODY))["ads"]
+        gc.collect()  # what the first imports left
         gc.disable()
         try:
             with traffic(client, "/v1/recommend", BODY) as responses:

@@ -1,9 +1,11 @@
+import io
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 
-from kernels.transfer import to_device, to_host
+from kernels.transfer import fill, to_device, to_host
 
 
 def round_trip(seed, device, longest):
@@ -21,3 +23,10 @@ def test_arrays_come_back_as_they_went_and_stay_so(device, longest):
     for sent, returned in trips:
         for array, own in zip(sent, returned, strict=True):
             np.testing.assert_array_equal(own, array, strict=True)
+
+
+@pytest.mark.parametrize("shape", [(0, 3), (5, 0), (7,), (1_500_001, 2)])
+def test_a_tensor_is_filled_piece_by_piece(device, shape):
+    array = np.random.default_rng(0).random(shape, np.float32)
+    tensor = fill(torch.empty(shape, device=device), io.BytesIO(array.tobytes()).readinto)
+    np.testing.assert_array_equal(tensor.cpu(), array)
