@@ -26,6 +26,7 @@ from kernels.device import check_alive
 log = logging.getLogger("adframe")
 _IDLE_CHECK_SECONDS = 1.0
 _STUCK_SECONDS = 120
+_QUIET_TURNS = 2  # a request takes one turn of the loop to be read, and another to reach the queue
 _QUICK_SECONDS = 0.002  # a request. The loop is then away for a few tens of milliseconds at most
 
 
@@ -89,8 +90,17 @@ class Engine:
         self._queue.append(_Waiting(request, future, time.monotonic()))
         if not self._busy:
             self._busy = True
-            loop.call_soon(self._take_batch)  # after the requests that arrived with this one
+            loop.call_soon(self._gather)
         return future
+
+    def _gather(self, seen: int = 0, quiet_turns: int = 0) -> None:
+        """Let the loop read every request that has arrived, since much of a batch's cost is the same at any size."""
+        depth = len(self._queue)
+        quiet_turns = quiet_turns + 1 if depth == seen else 0
+        if quiet_turns < _QUIET_TURNS and depth < self._limits.batch:
+            asyncio.get_running_loop().call_soon(self._gather, depth, quiet_turns)
+        else:
+            self._take_batch()
 
     def _take_batch(self) -> None:
         batch = [self._queue.popleft() for _ in range(min(len(self._queue), self._limits.batch))]
@@ -105,7 +115,7 @@ class Engine:
                 future.set_result(reply)
         self._busy = bool(self._queue)
         if self._busy:
-            asyncio.get_running_loop().call_soon(self._take_batch)  # after these answers have been written
+            asyncio.get_running_loop().call_soon(self._gather)
 
     def _run(self) -> None:
         while True:
@@ -146,7 +156,8 @@ class Engine:
             return self._replica.answer(generation, requests, tally)
         except Exception as error:
             self._check_device()
-            if len(requests) > 1 and not self._device_fault:  # one by one, so that only the request at fault fails
+            if len(requests) > 1 and not self._device_fault:
+                log.warning("a batch failed, so its requests are answered one by one: %s", repr(error))
                 return [self._answer(generation, [request], tally)[0] for request in requests]
             if not isinstance(error, UnavailableError):
                 log.exception("a request failed")

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import os
 import shutil
 import uuid
@@ -12,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 STAGING_PREFIX = ".staging-"
+_PIECE_BYTES = 1 << 22
 
 
 def sync(path: Path) -> None:
@@ -62,20 +64,20 @@ def clear_staging(folder: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def checksum(path: Path) -> str:
+def checksum(path: Path | str) -> str:
     """`hashlib.file_digest` would take the GIL from a serving process sixteen times as often."""
     digest = hashlib.sha256()
-    with path.open("rb", buffering=0) as file:
-        piece = np.empty(min(os.fstat(file.fileno()).st_size + 1, 1 << 22), np.uint8).data
+    with io.FileIO(path) as file:
+        piece = np.empty(min(os.fstat(file.fileno()).st_size + 1, _PIECE_BYTES), np.uint8).data
         while count := file.readinto(piece):
             digest.update(piece[:count])
     return digest.hexdigest()
 
 
 def checksums(folder: Path) -> dict[str, str]:
-    """SHA-256 of every file below `folder`, by relative name."""
-    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    """SHA-256 of every file below `folder`, by relative name. `pathlib` would hold the GIL for milliseconds."""
+    paths = sorted(f"{parent}/{name}" for parent, _, names in os.walk(folder) for name in names)
     with ThreadPoolExecutor(4) as pool:
-        return dict(
-            zip((path.relative_to(folder).as_posix() for path in paths), pool.map(checksum, paths), strict=True)
-        )
+        large = {path: pool.submit(checksum, path) for path in paths if os.lstat(path).st_size > _PIECE_BYTES}
+        small = {path: checksum(path) for path in paths if path not in large}
+        return {path.removeprefix(f"{folder}/"): small.get(path) or large[path].result() for path in paths}

@@ -12,7 +12,7 @@ from index.bits import read_bits, with_bits
 from index.search import Hits, Plan
 from index.serving.overlay import Overlay
 from index.serving.roster import Audience, Roster
-from index.serving.segment import Query, Segment
+from index.serving.segment import Query, Segment, join_queries
 from kernels.ranking import Encoded, gather_rows
 from kernels.search.merge import merge_hits
 from towers.names import NO_TEXTS, Packed
@@ -38,9 +38,16 @@ class View:
 
     def search(self, queries: Sequence[Query], audiences: Sequence[Audience], k: int, plan: Plan) -> Hits:
         """Each query's best ads, on the device, with places for rows. The plans are those of the generation's own."""
-        found = self._search(self.overlay.base, queries, audiences, k, plan)
+        joined = join_queries(queries)
+
+        def search(segment: Segment, plan: Plan) -> Hits:
+            mask, own = self.mask(segment, audiences), segment.queries(queries, joined)
+            boost = None if own.boost_weights is None else segment.roster.boost()
+            return segment.index.search(own, max(1, min(k, len(segment.roster))), plan=plan, mask=mask, boost=boost)
+
+        found = search(self.overlay.base, plan)
         for segment, start in zip(self.segments[1:], self.starts[1:], strict=False):
-            found = merge_hits(found, self._search(segment, queries, audiences, k, "exact"), start, k)
+            found = merge_hits(found, search(segment, "exact"), start, k)
         return found
 
     def encoded(self, ranker: str, places: torch.Tensor) -> Encoded:
@@ -49,7 +56,7 @@ class View:
 
     def ids(self, places: np.ndarray) -> Packed:
         ids = NO_TEXTS
-        for segment, start in zip(self.segments, self.starts, strict=False):
+        for segment, start in zip(self.segments[::-1], self.starts[-2::-1], strict=True):  # the most text last
             ids = segment.roster.ids.take_packed(places, start, ids)
         return ids
 
@@ -76,13 +83,6 @@ class View:
             for record, value in zip(records, self.column(name, places), strict=True):
                 record[name] = record.get(name) if value is None else value
         return [{name: record.get(name) for name in names} for record in records]
-
-    def _search(
-        self, segment: Segment, queries: Sequence[Query], audiences: Sequence[Audience], k: int, plan: Plan
-    ) -> Hits:
-        mask, batch = self.mask(segment, audiences), segment.queries(queries)
-        boost = None if batch.boost_weights is None else segment.roster.boost()
-        return segment.index.search(batch, max(1, min(k, len(segment.roster))), plan=plan, mask=mask, boost=boost)
 
     def _holders(self, places: np.ndarray) -> list[tuple[Roster, np.ndarray, np.ndarray]]:
         """Each roster that holds some of these ads, with their positions in `places` and their rows in it."""

@@ -16,7 +16,7 @@ from index.serving.candidates import View
 from index.serving.generation import Generation
 from index.serving.requests import Explain
 from index.serving.roster import NEGATION, Audience
-from index.serving.segment import Query, Segment
+from index.serving.segment import Query, Segment, join_queries
 
 Reason = tuple[str, str]
 
@@ -95,10 +95,10 @@ def _obstacles(ad: Ad, view: View, audience: Audience) -> Iterator[Reason]:
 
 
 def all_scores(view: View, query: Query, audience: Audience) -> tuple[torch.Tensor, torch.Tensor]:
-    scores, eligible = [], []
+    scores, eligible, unboosted = [], [], [query._replace(bid_weight=0)]
     for segment in view.segments:
         mask = view.mask(segment, [audience])
-        own = segment.index.scores(segment.queries([query._replace(bid_weight=0)]))[0]
+        own = segment.index.scores(segment.queries(unboosted, join_queries(unboosted)))[0]
         scores.append(own + query.bid_weight * segment.roster.boost() if query.bid_weight else own)
         eligible.append(read_bits(mask, torch.arange(len(own), device=own.device))[0].bool())
     return torch.cat(scores).cpu(), torch.cat(eligible).cpu()

@@ -18,11 +18,12 @@ from index.errors import ConflictError, DamagedError, NotFoundError, RejectedErr
 from index.lifecycle import Canary, State
 from index.rebuild import failed_gates
 from index.serving.batch import Answer, Tally, answer_batch, to_json
+from index.serving.freeing import free_slowly
 from index.serving.generation import Generation
 from index.serving.rankers import RankerCache
 from index.serving.requests import DEFAULT_CANDIDATES, Recommend, Request, Retrieve
 from index.serving.roster import Audience
-from index.serving.segment import Query
+from index.serving.segment import Query, join_queries
 from index.workspace import Workspace
 from kernels.device import loading
 from kernels.ranking import Precision
@@ -156,10 +157,11 @@ class Replica:
             for generation in (arms.active, arms.canary):
                 if generation:
                     generation.overlay.catch_up()
-            before, self.arms = self.arms, arms
+            before: list[object] = [self.arms]
+            self.arms = arms
         log.info("serving", extra={"generation": arms.active.id, "canary": arms.canary.id if arms.canary else None})
         time.sleep(_BATCH_SECONDS)
-        del before
+        free_slowly(before)
 
     def _load(self, generation: str) -> Generation:
         return next((held for held in self.generations() if held.id == generation), None) or self._load_anew(generation)
@@ -239,7 +241,8 @@ def _rehearse_a_change(generation: Generation) -> None:
         segment = generation.maker.segment([ad])
         for count in (1, 2):
             mask = segment.roster.mask([Audience({"a": "b", "c": 0}, rule, ["x"])] * count, time.time())
-            hits = segment.index.search(segment.queries([query] * count), 1, plan="exact", mask=mask)
+            queries = segment.queries([query] * count, join_queries([query] * count))
+            hits = segment.index.search(queries, 1, plan="exact", mask=mask)
         merge_hits(hits, hits, 1, 1)
 
 

@@ -46,28 +46,36 @@ class Segment:
         """A query's features, the known and then the unknown, in this segment's numbering or -1; and their weights."""
         if self.columns is None or self.new_features is None:
             return query.columns, query.weights
-        local = _places_in(self.columns, query.columns)
-        if not (query.unknown and len(self.new_features)):
-            return local, query.weights
         new = self.new_features.find(list(query.unknown))
         return (
-            np.concatenate([local, np.where(new < 0, -1, new + len(self.columns))]),
+            np.concatenate([_places_in(self.columns, query.columns), np.where(new < 0, -1, new + len(self.columns))]),
             np.concatenate([query.weights, np.array(list(query.unknown.values()), np.float32)]),
         )
 
-    def queries(self, queries: Sequence[Query]) -> Queries:
-        features = [self.features_of(query) for query in queries]
-        if self.columns is not None:
-            features = [_without_absent(*pair) for pair in features]
-        columns, weights = zip(*features, strict=True)
-        bid_weights = [query.bid_weight for query in queries]
-        return Queries(
-            np.array([query.vector for query in queries]),
-            np.array([0, *itertools.accumulate(map(len, columns))]),
-            np.concatenate(columns),
-            np.concatenate(weights),
-            np.array(bid_weights, np.float32) if any(bid_weights) else None,
-        )
+    def queries(self, queries: Sequence[Query], joined: Queries) -> Queries:
+        """In this segment's numbering. `joined` is `join_queries(queries)`, which is made once for all segments."""
+        if self.columns is None:
+            return joined
+        if self.new_features and any(query.unknown for query in queries):
+            own = [Query(query.vector, *self.features_of(query), {}, query.bid_weight) for query in queries]
+            joined = join_queries(own)
+            columns = joined.features
+        else:
+            columns = _places_in(self.columns, joined.features)
+        offsets, columns, weights = _without_absent(joined.offsets, columns, joined.weights)
+        return Queries(joined.vectors, offsets, columns, weights, joined.boost_weights)
+
+
+def join_queries(queries: Sequence[Query]) -> Queries:
+    """As a batch, without the unknown features."""
+    vectors, columns, weights, _, bid_weights = zip(*queries, strict=True)
+    return Queries(
+        np.array(vectors),
+        np.array([0, *itertools.accumulate(map(len, columns))]),
+        np.concatenate(columns),
+        np.concatenate(weights),
+        np.array(bid_weights, np.float32) if any(bid_weights) else None,
+    )
 
 
 @numba.njit(cache=True)
@@ -84,8 +92,14 @@ def _places_in(ordered: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 
 @numba.njit(cache=True)
-def _without_absent(columns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    return columns[columns >= 0], weights[columns >= 0]
+def _without_absent(offsets: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
+    ends, kept_columns, kept_weights, kept = offsets.copy(), columns.copy(), weights.copy(), 0
+    for query in range(len(offsets) - 1):
+        for at in range(offsets[query], offsets[query + 1]):
+            kept_columns[kept], kept_weights[kept] = columns[at], weights[at]
+            kept += columns[at] >= 0
+        ends[query + 1] = kept
+    return ends, kept_columns[:kept], kept_weights[:kept]
 
 
 def load_segment(folder: Path, rankers: Sequence[str], device: torch.device) -> Segment:

@@ -47,8 +47,6 @@ class GpuSearcher:
         """PyTorch reuses freed memory at once, while a search on another stream may still be reading it."""
         if hasattr(self, "_done"):
             self._done.synchronize()
-        while getattr(self, "_graphs", None):  # singly, so that requests get the GIL between them
-            self._graphs.popitem()
 
     def prepare(self, probes: Collection[Probe | None]) -> None:
         with self._lock, self._context:
