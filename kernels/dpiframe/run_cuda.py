@@ -87,7 +87,7 @@ class CudaRunner:
         self._pool = torch.frombuffer(bytearray(plan.pool or b"\0"), dtype=torch.uint8).to(device)
         self._record = torch.empty(1 + len(plan.inputs) + len(plan.outputs), dtype=torch.int64, device=device)
         streams = {launch.stream for launch in plan.launches if launch.kind == "product" and not launch.stages}
-        self._scratch = {stream: torch.empty(SCRATCH_BYTES, dtype=torch.uint8, device=device) for stream in streams}
+        self._scratch = {stream: torch.zeros(SCRATCH_BYTES, dtype=torch.uint8, device=device) for stream in streams}
         self._waits = _waits(plan.launches)
         self._events = {number: torch.cuda.Event() for waits in self._waits for number in waits}
         self._work: dict[int, list[Tensor]] = {}
