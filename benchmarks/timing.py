@@ -8,6 +8,8 @@ import torch
 
 from kernels.device import synchronize
 
+_LONGEST_BLOCK = 50
+
 
 def median_seconds(
     calls: Mapping[str, Callable[[int], object]], device: torch.device, *, repeats: int = 30, warmup: int = 3
@@ -18,7 +20,7 @@ def median_seconds(
     slow spell of the machine falls on all of them.
     """
     samples: dict[str, list[float]] = {name: [] for name in calls}
-    block = max(1, repeats // 3)
+    block = max(1, min(_LONGEST_BLOCK, repeats // 3))
     for first in range(0, repeats, block):
         for name, call in calls.items():
             for step in range(warmup if first == 0 else 1):

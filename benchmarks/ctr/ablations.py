@@ -1,7 +1,6 @@
 """What each part of the method gives on a GPU. Times are in microseconds."""
 
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -37,25 +36,30 @@ _LOOKUPS = [
 
 
 def parts(harness: Harness) -> None:
-    times = harness.run(_parts_case, list(product(VARIANTS, _ABLATED)))
     rows: dict[str, Row] = {}
-    for row in times:
+    for row in harness.run(_parts_case, _ABLATED):
         rows.setdefault(row["variant"], {}).update(row)
     publish("ctr-parts", list(rows.values()), harness.device)
 
 
-def _parts_case(item: tuple[str, tuple[Case, int]], device: torch.device) -> Measure:
-    variant, (case, rows) = item
+def _parts_case(item: tuple[Case, int], device: torch.device) -> Measure:
+    """All variants take turns, since they differ by less than the host's speed does from one second to the next."""
+    case, rows = item
     model, inputs = case.build(device), case.inputs(device, rows)
+    columns = {f"{case.model} {rows}": True, f"{case.model} {rows}, no graph": False}
     calls = {
-        f"{case.model} {rows}{title}": dpiframe.compile(
-            model, inputs[0], options=replace(VARIANTS[variant], graphs=graphs)
-        )
-        for title, graphs in (("", True), (", no graph", False))
+        f"{variant}: {column}": dpiframe.compile(model, inputs[0], options=replace(options, graphs=graphs))
+        for variant, options in VARIANTS.items()
+        for column, graphs in columns.items()
     }
     for fast in calls.values():
         checked_error(fast(*inputs[0]), model(*inputs[0]))
-    return lambda: [{"variant": variant, **microseconds(calls, inputs, 150)}]
+
+    def measure() -> list[Row]:
+        times = microseconds(calls, inputs, 500)
+        return [{"variant": name, **{column: times[f"{name}: {column}"] for column in columns}} for name in VARIANTS]
+
+    return measure
 
 
 def lookup(harness: Harness) -> None:

@@ -62,7 +62,7 @@ def _compiled_case(item: tuple[str, Case], device: torch.device) -> Measure:
     errors = [checked_error(call(*inputs[1]), model(*inputs[1]), _LIMITS[precision]) for call in calls.values()]
 
     def measure() -> list[Row]:
-        times = microseconds(calls, inputs, 300)
+        times = microseconds(calls, inputs, 1000)
         ratio = times["torch.compile"] / times["dpiframe"]
         return [{"case": str(case), **times, "x": ratio, "its error": errors[0], "our error": errors[1]}]
 
