@@ -19,7 +19,6 @@ from index.serving.requests import Request, Retrieve, as_features
 from index.serving.segment import Query, Segment, SegmentMaker, load_segment
 from index.workspace import Workspace
 from kernels.device import free_bytes, loading
-from kernels.search.threads import even_spans, run_spans
 from towers.errors import InputError
 from towers.names import Names, unpack_texts
 from towers.schema import User
@@ -27,7 +26,6 @@ from towers.storage import read_arrow
 
 _RESIDENT = ("search", "targeting", "encoded")  # the folders that end up in the device's memory
 _HEADROOM = 1.5  # for copies made while loading, and scratch
-_USERS_A_THREAD = 4  # the user tower takes about 90 µs for each, and waking a thread about 100
 _NO_FEATURES = as_features({})
 
 
@@ -121,14 +119,11 @@ class Generation:
         }
 
     def _made_queries(self, requests: Sequence[Retrieve], users: Sequence[User]) -> Iterator[Query]:
-        model, bid_weights = self.embedder.model, (request.bid_weight for request in requests)
-        assert model
-        spans = even_spans(len(users), _USERS_A_THREAD)
-        for vectors, offsets, columns, weights in run_spans(
-            spans, lambda *span: model.embed_users(users[slice(*span)])
-        ):
-            for vector, (first, end) in zip(vectors, pairwise(offsets.tolist()), strict=True):
-                yield Query(vector, columns[first:end], weights[first:end], {}, next(bid_weights))
+        """On this thread: on an H200's host, sharing a batch of 16 among two or four made the whole 15% slower."""
+        assert self.embedder.model
+        vectors, offsets, columns, weights = self.embedder.model.embed_users(users)
+        for request, vector, (first, end) in zip(requests, vectors, pairwise(offsets.tolist()), strict=True):
+            yield Query(vector, columns[first:end], weights[first:end], {}, request.bid_weight)
 
     def _sent_queries(self, requests: Sequence[Retrieve]) -> Iterator[Query]:
         features = [request.features or _NO_FEATURES for request in requests]

@@ -8,7 +8,6 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise
 from typing import TypeVar
 
 import torch
@@ -25,12 +24,6 @@ def row_spans(rows: int, queries: int) -> list[tuple[int, int]]:
     threads = max(1, min(torch.get_num_threads(), rows * queries // _LEAST_WORK))
     step = TILE * ceil_div(rows, TILE * threads)
     return [(start, min(start + step, rows)) for start in range(0, rows, step)]
-
-
-def even_spans(count: int, least: int) -> list[tuple[int, int]]:
-    """Ranges of at least `least` items, one for each thread."""
-    threads = max(1, min(torch.get_num_threads(), count // least))
-    return list(pairwise(count * number // threads for number in range(threads + 1)))
 
 
 def run_spans(spans: list[tuple[int, int]], work: Callable[..., T], *arguments: object) -> list[T]:
