@@ -28,11 +28,12 @@ from towers.errors import InputError
 
 _WORKER_ORDERS = "_ADFRAME_WORKER"
 _STARTUP_FAILURE = 3  # the exit status at which uvicorn gives up on its workers, and does not start them again
-_OPTIONS: dict[str, Any] = {
+SERVER_OPTIONS: dict[str, Any] = {
     "log_config": None,
     "access_log": False,
     "server_header": False,
     "proxy_headers": False,
+    "http": "app.http.protocol:JoiningProtocol",
     "ws": "none",
     "timeout_keep_alive": 75,  # longer than proxies keep an idle connection, so that they close it first
     "timeout_graceful_shutdown": 30,
@@ -55,7 +56,7 @@ def serve(
         if settings.workers > 1:
             _supervise(root, flags, settings, listener)
             return
-        server = uvicorn.Server(uvicorn.Config(_application(root, settings, make_replica), **_OPTIONS))
+        server = uvicorn.Server(uvicorn.Config(_application(root, settings, make_replica), **SERVER_OPTIONS))
         listener.listen(server.config.backlog)
         on_loaded(url)
         signal.signal(signal.SIGTERM, server.handle_exit)  # uvicorn raises the signal again once it has drained
@@ -93,7 +94,7 @@ def _supervise(root: Path, flags: Mapping[str, Any], settings: Settings, listene
         factory=True,
         workers=settings.workers,
         timeout_worker_healthcheck=120,
-        **_OPTIONS,
+        **SERVER_OPTIONS,
     )
     threads = str(max(1, (os.cpu_count() or 1) // settings.workers))
     for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"):

@@ -18,6 +18,7 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel
 
+from app.server import SERVER_OPTIONS
 from benchmarks.service.workload import ELIGIBLE, ad_bids, ad_table
 from benchmarks.targeting_rules import LISTED, RANGED, make_rules
 from towers.ranker import HISTORY, Ranker
@@ -128,7 +129,7 @@ def serve(port: int, peer: Peer | None) -> None:
     async def ready() -> None:
         pass
 
-    uvicorn.run(application, host="127.0.0.1", port=port, access_log=False, log_level="warning", server_header=False)
+    uvicorn.run(application, host="127.0.0.1", port=port, **SERVER_OPTIONS)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """What one process serves: the active generation and the canary, kept in step with the workspace."""
 
+import gc
 import logging
 import threading
 import time
 import traceback
+import weakref
 import zlib
 from collections.abc import Iterator, Sequence
 from random import random
@@ -157,11 +159,14 @@ class Replica:
             for generation in (arms.active, arms.canary):
                 if generation:
                     generation.overlay.catch_up()
+            retired = [weakref.ref(generation) for generation in self.generations() if generation not in arms]
             before: list[object] = [self.arms]
             self.arms = arms
         log.info("serving", extra={"generation": arms.active.id, "canary": arms.canary.id if arms.canary else None})
         time.sleep(_BATCH_SECONDS)
         free_slowly(before)
+        if any(reference() for reference in retired):
+            gc.collect()  # a library's dead cycle can hold its callers' frames, and the collector may not run for hours
 
     def _load(self, generation: str) -> Generation:
         return next((held for held in self.generations() if held.id == generation), None) or self._load_anew(generation)

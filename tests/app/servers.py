@@ -13,6 +13,7 @@ import httpx
 import uvicorn
 
 from app.http.application import create_application
+from app.server import SERVER_OPTIONS
 from app.service import Service
 from app.settings import load_settings
 from scheduler import builder, manager
@@ -32,7 +33,7 @@ def serving(root, **flags):
     """Yields a client that holds the admin token, with the `service` as an attribute."""
     limits = {"deadline_seconds": 120, "wait_seconds": 120, **flags.pop("limits", {})}
     service = Service(root, load_settings(root, {"device": "cpu", "admin_token": TOKEN, "limits": limits, **flags}))
-    server = uvicorn.Server(uvicorn.Config(create_application(service), log_config=None, ws="none"))
+    server = uvicorn.Server(uvicorn.Config(create_application(service), **SERVER_OPTIONS))
     with socket.create_server(("127.0.0.1", 0)) as listener, client_of(listener.getsockname()[1]) as client:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -74,6 +74,20 @@ def test_no_answer_mixes_two_rankers_and_none_is_left_behind(trained, second, de
     assert (late < 1.05 * early + 2**20).all(), (early, late)
 
 
+def test_a_cycle_of_garbage_does_not_keep_a_generation_alive(trained, second):
+    with serving(trained) as client:
+        gc.disable()
+        try:
+            cycle = [client.service.replica.arms.active]
+            first = weakref.ref(cycle[0])
+            cycle.append(cycle)
+            del cycle
+            ok(swap(client, second))
+            wait_until(lambda: first() is None, 5)
+        finally:
+            gc.enable()
+
+
 @pytest.mark.gpu
 def test_a_swap_never_waits_for_the_whole_device_and_leaves_no_capture_to_a_request(trained, second, monkeypatch):
     import cupy
