@@ -135,9 +135,8 @@ class Engine:
         groups: dict[Generation, list[_Waiting]] = defaultdict(list)
         for item in batch:
             if started - item.arrived > self._limits.deadline_seconds:
-                replies.append(
-                    (item.future, Reply("", OverloadedError("the request passed its deadline in the queue")))
-                )
+                late = OverloadedError("the request passed its deadline in the queue")
+                replies.append((item.future, Reply("", late)))
             else:
                 groups[arms.pick(item.request)].append(item)
         for generation, items in groups.items():
@@ -161,9 +160,8 @@ class Engine:
                 return [self._answer(generation, [request], tally)[0] for request in requests]
             if not isinstance(error, UnavailableError):
                 log.exception("a request failed")
-            return [UnavailableError(self._device_fault) if self._device_fault else error.with_traceback(None)] * len(
-                requests
-            )
+            failure = UnavailableError(self._device_fault) if self._device_fault else error.with_traceback(None)
+            return [failure] * len(requests)
 
     def _check_device(self) -> None:
         try:

@@ -22,7 +22,8 @@ from benchmarks.service.servers import Server
 from index.generation.manifest import read_manifest, write_manifest
 
 RECOMMEND, RETRIEVE = "/v1/recommend", "/v1/retrieve"
-_TURNS = 3  # two servers that are compared take turns, since a machine's speed drifts
+_SWAPPING_SECONDS = 4  # several swaps of a million ads
+_TURNS = 5  # two servers that are compared take turns, since a machine's speed drifts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +53,10 @@ def recommend(bench: Bench) -> Iterator[Row]:
         alone, most = (bench.load(peer, RECOMMEND, bodies["exact"], connections) for connections in (1, 4))
         for connections, result in ((1, alone), (4, most)):
             yield {"server": "peer", "connections": connections, **result.columns(), "host MiB": peer.host_mib()}
+        floor = bench.load(
+            peer, "/empty/1500", bodies["exact"], 64
+        )  # hosts differ, and this shows how fast this one is
+        yield {"server": "empty route", "connections": 64, **floor.columns()}
         for plan, connections in itertools.product(bodies, (1, 16, 64)):
             result = bench.load(ours, RECOMMEND, bodies[plan], connections)
             ratio = alone.p50 / result.p50 if connections == 1 else result.rate / max(alone.rate, most.rate)
@@ -68,12 +73,14 @@ def recommend(bench: Bench) -> Iterator[Row]:
         print("engine microseconds a request:", {stage: round(1e6 * total / count) for stage, total in seconds.items()})
         rate, turns = result.rate / 3, itertools.cycle([second, "g000001"])
 
+        longer = dataclasses.replace(bench, seconds=max(bench.seconds, _SWAPPING_SECONDS))
+
         def swap() -> None:
             ours.call("POST", "/admin/swap", orjson.dumps({"generation": next(turns)}))
 
         for name, work in (("quiet", lambda: time.sleep(0.1)), ("during swaps", swap)):
             with _meanwhile(work) as times:
-                result = bench.load(ours, RECOMMEND, bodies["faiss"], 16, rate)
+                result = longer.load(ours, RECOMMEND, bodies["faiss"], 16, rate)
             time.sleep(0.3)
             memory = {"host MiB": ours.host_mib(), "device MiB": ours.metric("device_bytes") / 2**20}
             swapped = {"seconds a swap": float(np.median(times))} if work is swap else {}

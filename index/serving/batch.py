@@ -8,21 +8,18 @@ from typing import Any
 
 import numpy as np
 import orjson
-import torch
 
-from index.catalog.ads import look_up_ad
 from index.rules.fields import tested_fields
 from index.search import Hits, Plan
-from index.serving.auction import Ranked, choose
-from index.serving.candidates import View
+from index.serving.auction import choose
+from index.serving.candidates import Probabilities, View
 from index.serving.explain import explain
 from index.serving.generation import Generation
 from index.serving.listing import RECOMMENDED, RETRIEVED, Listing
 from index.serving.requests import Explain, Recommend, Request, Retrieve, Score
 from index.serving.roster import Audience
+from index.serving.scoring import score
 from index.serving.users import resolve_user, stored_users, user_id
-from kernels.search.contents import plans_of
-from kernels.transfer import to_host
 from towers.errors import InputError
 from towers.schema import User
 
@@ -77,7 +74,8 @@ class _Batch:
                 if isinstance(request, Retrieve):
                     passes[request.plan, request.searched][number] = request
                 elif isinstance(request, Score):
-                    self._finish(number, self._score(view, request, self._users[number], self._rankers[number]))
+                    scores = score(self._generation, view, request, self._users[number], self._rankers[number])
+                    self._finish(number, {"calibrated": self._calibrated(number), "scores": scores})
                     self._tally.lap("rank")
             for (plan, k), group in passes.items():
                 self._retrieve(view, group, k, plan)
@@ -112,21 +110,11 @@ class _Batch:
         found = view.search(queries, audiences, k, plan)
         self._tally.lap("search")
         ctr = self._rank(view, found, list(group))
-        probed = () if found.scanned is None else (found.scanned,)
-        all_places, all_scores, *others = to_host([found.rows, found.scores, *ctr.values(), *probed])
+        candidates = view.read(found, ctr)
         self._tally.lap("rank" if ctr else "search")
-        plans = plans_of(others.pop().tolist() if probed else None, len(group))
-        probabilities: dict[int, np.ndarray] = {}
-        for own, array in zip(ctr, others, strict=True):
-            probabilities.update(zip(own, array.reshape(len(own), -1), strict=True))
-        wide_scores = all_scores.astype(np.float64)
-        bids = view.bids(all_places) if ctr else wide_scores
-        for query, (number, request) in enumerate(group.items()):
-            places = all_places[query]
-            count = len(places) if places[-1] >= 0 else np.count_nonzero(places >= 0)
-            places, scores, ranked = places[:count], wide_scores[query, :count], None
-            if query in probabilities:
-                ranked = Ranked(places, scores, probabilities[query][:count], bids[query, :count])
+        for query, ((number, request), (ran, places, scores, ranked)) in enumerate(
+            zip(group.items(), candidates, strict=True)
+        ):
             if type(request) is Explain:
                 body = explain(self._generation, view, request, queries[query], audiences[query], places, ranked)
             elif type(request) is Recommend and ranked:
@@ -135,16 +123,16 @@ class _Batch:
                 body = {"calibrated": self._calibrated(number), "ads": ads}
             else:
                 body = {"ads": _listing(view, request, places, RETRIEVED, scores[:, None])}
-            self._finish(number, {"plan": plans[query], **body})
+            self._finish(number, {"plan": ran, **body})
         self._tally.lap("respond")
 
-    def _rank(self, view: View, found: Hits, numbers: Sequence[int]) -> dict[tuple[int, ...], torch.Tensor]:
+    def _rank(self, view: View, found: Hits, numbers: Sequence[int]) -> Probabilities:
         """Click probabilities for the queries of each ranker. The candidates go to it on the device."""
         by_ranker = defaultdict(list)
         for query, number in enumerate(numbers):
             if number in self._rankers:
                 by_ranker[self._rankers[number]].append(query)
-        ctr: dict[tuple[int, ...], torch.Tensor] = {}
+        ctr: Probabilities = {}
         for name, queries in by_ranker.items():
             ranker = self._generation.rankers[name]
             ads = view.encoded(name, found.rows if len(queries) == len(numbers) else found.rows[queries])
@@ -152,33 +140,6 @@ class _Batch:
             self._tally.unknown_values.update(unknown)
             self._tally.ranked_users += len(queries)
         return ctr
-
-    def _score(self, view: View, request: Score, user: User, name: str) -> Answer:
-        generation, ranker = self._generation, self._generation.rankers[name]
-        body: Answer = {"calibrated": ranker.ranker.calibrated}
-        if request.ads is None:
-            common = {**user.fields, **({"history": list(user.history)} if user.history else {})}
-            rows = [{**common, **row} for row in request.rows or ()]
-            return {**body, "scores": ranker.for_rows(ranker.ranker.encode_rows(rows)).tolist()}
-        base = view.overlay.base.roster
-        places = base.ids.find(request.ads)
-        in_base = np.flatnonzero(places >= 0)
-        in_base = in_base[base.present[places[in_base]]]
-        scores = np.full(len(places), None, object)
-        if len(in_base):
-            encoded = view.encoded(name, torch.from_numpy(places[in_base]).to(generation.device))
-            scores[in_base] = ranker.for_users([user], encoded)[0].tolist()
-        changed = {}
-        for position in np.setdiff1d(np.arange(len(places)), in_base).tolist():
-            ad = view.overlay.changed(request.ads[position])
-            if request.ads[position] in view.overlay.waiting:
-                ad = look_up_ad(generation.database, request.ads[position])
-            if ad:
-                changed[position] = ad
-        if changed:
-            encoded = generation.maker.encode(name, list(changed.values()))
-            scores[list(changed)] = ranker.for_users([user], encoded)[0].tolist()
-        return {**body, "scores": scores.tolist()}
 
     def _calibrated(self, number: int) -> bool:
         return self._generation.rankers[self._rankers[number]].ranker.calibrated
@@ -202,6 +163,5 @@ class _Batch:
 
 
 def _listing(view: View, request: Retrieve, places: np.ndarray, names: tuple[str, ...], figures: np.ndarray) -> Listing:
-    return Listing(
-        view.ids(places), names, figures, None if request.fields is None else view.fields(request.fields, places)
-    )
+    fields = None if request.fields is None else view.fields(request.fields, places)
+    return Listing(view.ids(places), names, figures, fields)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,12 +10,27 @@ from pydantic_core import from_json
 
 from index.bits import read_bits, with_bits
 from index.search import Hits, Plan
+from index.serving.auction import Ranked
 from index.serving.overlay import Overlay
 from index.serving.roster import Audience, Roster
 from index.serving.segment import Query, Segment, join_queries
 from kernels.ranking import Encoded, gather_rows
+from kernels.search.contents import plans_of
 from kernels.search.merge import merge_hits
+from kernels.transfer import to_host
 from towers.names import NO_TEXTS, Packed
+
+Probabilities = dict[tuple[int, ...], torch.Tensor]
+"""For the queries that each ranker took: their candidates' click probabilities, one query after another."""
+
+
+class Candidates(NamedTuple):
+    """What one query found, on the host."""
+
+    plan: str
+    places: np.ndarray
+    scores: np.ndarray  # float64
+    ranked: Ranked | None
 
 
 class View:
@@ -53,6 +68,22 @@ class View:
     def encoded(self, ranker: str, places: torch.Tensor) -> Encoded:
         """The ranker's inputs for these ads, gathered on the device."""
         return gather_rows([segment.encoded[ranker] for segment in self.segments], places)
+
+    def read(self, found: Hits, probabilities: Probabilities) -> list[Candidates]:
+        """This is where a batch waits for the device."""
+        probed = () if found.scanned is None else (found.scanned,)
+        places, scores, *others = to_host([found.rows, found.scores, *probabilities.values(), *probed])
+        plans, scores = plans_of(others.pop().tolist() if probed else None, len(places)), scores.astype(np.float64)
+        ctr: dict[int, np.ndarray] = {}
+        for queries, array in zip(probabilities, others, strict=True):
+            ctr.update(zip(queries, array.reshape(len(queries), -1), strict=True))
+        bids, candidates = self.bids(places) if ctr else scores, []
+        for query, own in enumerate(places):
+            count = len(own) if own[-1] >= 0 else np.count_nonzero(own >= 0)
+            hits = own[:count], scores[query, :count]
+            ranked = Ranked(*hits, ctr[query][:count], bids[query, :count]) if query in ctr else None
+            candidates.append(Candidates(plans[query], *hits, ranked))
+        return candidates
 
     def ids(self, places: np.ndarray) -> Packed:
         ids = NO_TEXTS
