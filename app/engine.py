@@ -6,7 +6,6 @@ health checks and admin calls are answered meanwhile.
 """
 
 import asyncio
-import contextlib
 import logging
 import queue
 import threading
@@ -27,7 +26,7 @@ log = logging.getLogger("adframe")
 _IDLE_CHECK_SECONDS = 1.0
 _STUCK_SECONDS = 120
 _QUIET_TURNS = 2  # a request takes one turn of the loop to be read, and another to reach the queue
-_QUICK_SECONDS = 0.002  # a request. The loop is then away for a few tens of milliseconds at most
+_QUICK_SECONDS = 0.002  # a request, so that a full batch keeps the loop for tens of milliseconds
 
 
 class OverloadedError(UnavailableError):
@@ -43,6 +42,7 @@ class _Waiting(NamedTuple):
     request: Request
     future: asyncio.Future[Reply]
     arrived: float
+    usual: bool
 
 
 _Replies = list[tuple[asyncio.Future[Reply], Reply]]
@@ -55,7 +55,8 @@ class Engine:
         self._busy = False  # a batch is running, or is about to
         self._handed: queue.SimpleQueue[list[_Waiting] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="adframe_engine", daemon=True)
-        self._cost = _QUICK_SECONDS  # recent seconds a request
+        self._cost = 0.0  # recent seconds a request
+        self._costs = dict.fromkeys((False, True), _QUICK_SECONDS)  # the same, by `Request.ranks`
         self._heartbeat = time.monotonic()
         self._device_fault: str | None = None
 
@@ -78,7 +79,7 @@ class Engine:
             return f"the worker thread has been in one batch for over {_STUCK_SECONDS} s"
         return self._device_fault or self._replica.fault()
 
-    def submit(self, request: Request) -> asyncio.Future[Reply]:
+    def submit(self, request: Request, body_bytes: int) -> asyncio.Future[Reply]:
         """Called on the event loop. A request that would wait too long is refused now, while that is cheap."""
         if fault := self.fault():
             raise UnavailableError(fault)
@@ -87,7 +88,7 @@ class Engine:
             raise OverloadedError(f"{depth} requests are waiting already; try again shortly")
         loop = asyncio.get_running_loop()
         future: asyncio.Future[Reply] = loop.create_future()
-        self._queue.append(_Waiting(request, future, time.monotonic()))
+        self._queue.append(_Waiting(request, future, time.monotonic(), request.is_usual(body_bytes)))
         if not self._busy:
             self._busy = True
             loop.call_soon(self._gather)
@@ -104,10 +105,11 @@ class Engine:
 
     def _take_batch(self) -> None:
         batch = [self._queue.popleft() for _ in range(min(len(self._queue), self._limits.batch))]
-        if self._cost < _QUICK_SECONDS and not self._replica.may_wait([item.request for item in batch]):
-            with contextlib.suppress(Exception):  # a fault of the engine's own then ends the worker, which health shows
-                return self._deliver(self._serve(batch))
-        return self._handed.put(batch)
+        quick = all(item.usual and self._costs[item.request.ranks] < _QUICK_SECONDS for item in batch)
+        if quick and not self._replica.may_wait([item.request for item in batch]):
+            self._deliver(self._serve(batch))
+        else:
+            self._handed.put(batch)
 
     def _deliver(self, replies: _Replies) -> None:
         for future, reply in replies:
@@ -130,6 +132,13 @@ class Engine:
             batch[0].future.get_loop().call_soon_threadsafe(self._deliver, self._serve(batch))
 
     def _serve(self, batch: Sequence[_Waiting]) -> _Replies:
+        try:
+            return self._replies(batch)
+        except Exception as error:  # a fault of the engine's own must not leave its callers waiting
+            log.exception("a batch failed")
+            return [(item.future, Reply("", error.with_traceback(None))) for item in batch]
+
+    def _replies(self, batch: Sequence[_Waiting]) -> _Replies:
         started, arms, tally = time.monotonic(), self._replica.arms, Tally()
         replies: _Replies = []
         groups: dict[Generation, list[_Waiting]] = defaultdict(list)
@@ -143,8 +152,12 @@ class Engine:
             results = self._answer(generation, [item.request for item in items], tally)
             arm = "active" if generation is arms.active else "canary"
             replies += [(item.future, Reply(arm, result)) for item, result in zip(items, results, strict=True)]
-        weight = min(0.5, 0.02 * len(batch))
-        self._cost += weight * ((time.monotonic() - started) / len(batch) - self._cost)
+        if answered := sum(not isinstance(reply.result, Exception) for _, reply in replies):
+            seconds, weight = time.monotonic() - started, min(0.5, 0.02 * answered)
+            self._cost += weight * (seconds / answered - self._cost)
+            # Ranking can cost a hundred times what retrieval does, so it is charged with the whole batch.
+            ranks = tally.ranked_users > 0
+            self._costs[ranks] += weight * (seconds / (tally.ranked_users or answered) - self._costs[ranks])
         self._observe(len(batch), started - batch[0].arrived, tally)
         return replies
 

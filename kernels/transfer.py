@@ -1,4 +1,4 @@
-"""A batch's small arrays on their way to a device and back, with one wait for all of them."""
+"""Arrays on their way to a device and back: a batch's with one wait for them all, and an index's without a stall."""
 
 import functools
 import itertools
@@ -43,6 +43,21 @@ def fill(tensor: Tensor, read: Callable[[np.ndarray], object]) -> Tensor:
         read(pinned.numpy()[: len(piece)])
         piece.copy_(pinned[: len(piece)])
     return tensor
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    """A large array, complete for every stream. PyTorch does little with uint32, so that becomes int32."""
+    array = np.require(array, requirements=["C", "W"])
+    source = torch.from_numpy(array.view(np.int32) if array.dtype == np.uint32 else array)
+    if device.type != "cuda":
+        return source
+    rest = array.reshape(-1).view(np.uint8)
+
+    def read(piece: np.ndarray) -> None:
+        nonlocal rest
+        piece[:], rest = rest[: len(piece)], rest[len(piece) :]
+
+    return fill(torch.empty_like(source, device=device), read)
 
 
 def to_kernel(array: np.ndarray, device: torch.device) -> tuple[Tensor | None, bytes]:

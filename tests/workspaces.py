@@ -15,7 +15,7 @@ from index.config import Sources
 from index.rebuild import Job
 from index.rules import passes
 from index.serving import requests
-from index.serving.batch import answer_batch, to_json
+from index.serving.batch import answer_batch, answer_json
 from towers.progress import silent
 from towers.tables import ReadOptions
 
@@ -79,7 +79,7 @@ def sent(answer):
     """As a caller gets it."""
     if isinstance(answer, Exception):
         raise answer
-    return json.loads(to_json(answer))
+    return json.loads(answer_json(answer))
 
 
 def ids_of(reply):

@@ -10,7 +10,7 @@ from app import answers
 from app.http.routing import documented, reply, service_of
 from app.service import Service
 from index.serving import requests
-from index.serving.batch import to_json
+from index.serving.batch import answer_json
 
 router = APIRouter(prefix="/v1", tags=["serving"])
 _JSON = "application/json"
@@ -21,6 +21,7 @@ BUSY: dict[str, type[requests.Request]] = {
 }
 
 
+# The first three describe their routes. `shortcut` answers in their place, in the same way.
 @router.post("/retrieve", **documented(answers.Retrieved, requests.Retrieve))
 async def retrieve(request: Request) -> Response:
     """The best eligible ads by retrieval score."""
@@ -84,10 +85,10 @@ async def _body(receive: Receive) -> bytes:
 
 
 async def _ask(service: Service, kind: type[requests.Request], body: bytes, scope: Scope) -> bytes:
-    scope["arm"], result = await service.engine.submit(kind.parse(body))
+    scope["arm"], result = await service.engine.submit(kind.parse(body), len(body))
     if isinstance(result, Exception):
         raise result
     result["request_id"] = scope["request_id"]
     if kind is requests.Recommend:
         service.metrics.recommended(scope["arm"], result["ads"].column("ctr"))
-    return to_json(result)
+    return answer_json(result)

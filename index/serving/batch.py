@@ -51,7 +51,7 @@ def answer_batch(
     return _Batch(generation, requests, tally or Tally()).run()
 
 
-def to_json(answer: Answer) -> bytes:
+def answer_json(answer: Answer) -> bytes:
     return orjson.dumps(answer, default=Listing.json)
 
 

@@ -1,5 +1,6 @@
 """Freeing a generation beside requests."""
 
+import ctypes
 import gc
 import sys
 import time
@@ -25,3 +26,5 @@ def free_slowly(held: list[object]) -> None:
         if stalled > _STALL_SECONDS:
             time.sleep(min(5 * stalled, 0.02))
             stalled = 0.0
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep the gaps that are left
+        trim(0)

@@ -112,19 +112,25 @@ class Overlay:
         for parts in (self.segments, self.patches):
             with self._updating:
                 quiet = time.monotonic() - self._changed_at > _QUIET_SECONDS
-                old = list(parts)
+                old: list[Segment | Patch] = [*parts]
                 if len(old) < 2 or not (quiet or len(old) > _MOST_PARTS):
                     continue
                 changes = [entry.change for entry in self._entries.values() if entry.part in old]
             merged = self._make(changes, patch=parts is self.patches)
-            with self._updating, self.lock:
+            with self._updating:
                 still = {ad_id: entry for ad_id, entry in self._entries.items() if entry.part in old}
                 merged.roster.retire([row for row, change in enumerate(changes) if change.ad.id not in still])
                 kept = [
                     (row, still[change.ad.id].change) for row, change in enumerate(changes) if change.ad.id in still
                 ]
                 merged.roster.set_state([row for row, _ in kept], [change.ad for _, change in kept])
-                self._install(merged, kept)
+                entries = {change.ad.id: _Entry(change, merged, row) for row, change in kept}
+                emptied = [(part.roster, np.flatnonzero(part.roster.present)) for part in old]
+                with self.lock:  # requests wait here, so nothing in it is done ad by ad in Python
+                    for roster, rows in emptied:
+                        roster.retire(rows)
+                    self._entries |= entries
+                    self._add_part(merged)
 
     def _apply_states(self, changes: Sequence[Changed]) -> list[tuple[Changed, int]]:
         """Apply what needs no embedding. Returns the changes with new content, each with its row in the base or -1."""
@@ -199,14 +205,17 @@ class Overlay:
         """Make `part` the holder of these ads, in place of whichever held them."""
         self._remove([(change.ad.id, -1) for _, change in rows])
         self._entries |= {change.ad.id: _Entry(change, part, row) for row, change in rows}
+        if isinstance(part, Patch):
+            ads = [change.ad for _, change in rows]
+            self.base.roster.set_state(self.base.roster.ids.find([ad.id for ad in ads]).tolist(), ads)
+        self._add_part(part)
+
+    def _add_part(self, part: Segment | Patch) -> None:
         part.roster.set_campaigns(list(self.campaigns.values()))
         if isinstance(part, Segment):
             self.segments.append(part)
         else:
             self.patches.append(part)
-            self.base.roster.set_state(
-                self.base.roster.ids.find([change.ad.id for _, change in rows]).tolist(), [c.ad for _, c in rows]
-            )
         self._drop_empty()
 
     def _remove(self, ads: Iterable[tuple[str, int]]) -> None:

@@ -19,7 +19,7 @@ from index.ads import check_ad, merge
 from index.errors import ConflictError, DamagedError, NotFoundError, RejectedError, UnavailableError
 from index.lifecycle import Canary, State
 from index.rebuild import failed_gates
-from index.serving.batch import Answer, Tally, answer_batch, to_json
+from index.serving.batch import Answer, Tally, answer_batch, answer_json
 from index.serving.freeing import free_slowly
 from index.serving.generation import Generation
 from index.serving.rankers import RankerCache
@@ -34,9 +34,7 @@ from towers.errors import InputError
 
 log = logging.getLogger("adframe")
 _RETRY_SECONDS = 30
-_BATCH_SECONDS = (
-    0.01  # a swap outwaits the batch under way, so that its thread frees the old generation, not the engine
-)
+_BATCH_SECONDS = 0.01  # a swap outwaits the batch under way, so that its own thread frees the old generation
 
 
 class Arms(NamedTuple):
@@ -77,9 +75,9 @@ class Replica:
         return answer_batch(generation, requests, tally)
 
     def may_wait(self, requests: Sequence[Request]) -> bool:
-        """Whether answering may wait on another machine, or take far longer than usual."""
+        """Whether answering may wait on another machine."""
         key = self.arms.active.schema.user_id if self.workspace.database.remote else None
-        return any(not request.usual or (request.user and key in request.user.fields) for request in requests)
+        return any(request.user and key in request.user.fields for request in requests)
 
     def fault(self) -> str | None:
         """Why this replica can never answer again. Only a group of shards has such a state."""
@@ -219,7 +217,7 @@ def warmed(generation: Generation) -> Generation:
     with loading(generation.device):
         for answer in answer_batch(generation, list(_warm_up_requests(generation))):
             if isinstance(answer, dict):
-                to_json(answer)
+                answer_json(answer)
     return generation
 
 
@@ -240,7 +238,9 @@ def rollback_target(workspace: Workspace, state: State) -> str:
 def _rehearse_a_change(generation: Generation) -> None:
     """Search a made-up overlay, so that the first real change, rule and filter wait for no compiler."""
     rule = {"all": [{"field": "a", "in": ["b"]}, {"not": {"field": "c", "gt": 1}}]}
-    ad = merge(None, check_ad({"id": "-", "targeting": rule, "fields": {"a": "b", "c": 0}, "features": ["-"]}, ""))
+    ad = merge(
+        None, check_ad({"id": "-", "targeting": rule, "fields": {"a": ["b", "d"], "c": 0}, "features": ["-"]}, "")
+    )
     query = Query(np.ones(generation.manifest.dim, np.float32), np.zeros(0, np.int64), np.zeros(0, np.float32), {}, 0)
     with loading(generation.device):
         segment = generation.maker.segment([ad])

@@ -25,6 +25,7 @@ from towers.names import Packed, pack_texts
 MAX_K = 10_000
 MAX_EXCLUDED = 100_000
 DEFAULT_CANDIDATES = 1_000
+_USUAL_ADS, _USUAL_BYTES, _USUAL_FILTER_BYTES = 2_000, 1 << 15, 1 << 13
 
 
 class SentUser(NamedTuple):
@@ -104,8 +105,7 @@ class Request(Body):
         """Whether it needs a ranker."""
         return True
 
-    @property
-    def usual(self) -> bool:
+    def is_usual(self, body_bytes: int) -> bool:
         """Whether it takes about as long as most requests do."""
         return False
 
@@ -150,9 +150,9 @@ class Retrieve(Request):
     def ranks(self) -> bool:
         return False
 
-    @property
-    def usual(self) -> bool:
-        return self.searched <= 2 * DEFAULT_CANDIDATES and len(self.exclude or ()) <= DEFAULT_CANDIDATES
+    def is_usual(self, body_bytes: int) -> bool:
+        small = body_bytes <= (_USUAL_FILTER_BYTES if self.filter else _USUAL_BYTES)
+        return small and self.searched <= _USUAL_ADS and self.k * len(self.fields or ()) <= _USUAL_ADS
 
     @property
     def searched(self) -> int:
@@ -199,8 +199,7 @@ class Explain(Recommend):
     def ranks(self) -> bool:
         return self.route == "recommend"
 
-    @property
-    def usual(self) -> bool:
+    def is_usual(self, body_bytes: int) -> bool:
         return False
 
     @property

@@ -68,7 +68,7 @@ class Roster:
         self._bids[rows] = [ad.bid for ad in ads]
         self._mark(np.array(rows, np.int64))
 
-    def retire(self, rows: Sequence[int]) -> None:
+    def retire(self, rows: Sequence[int] | np.ndarray) -> None:
         self.present[rows] = False
         self._mark(np.array(rows, np.int64))
 

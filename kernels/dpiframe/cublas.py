@@ -6,7 +6,6 @@ could overwrite each other's. Here the caller owns it.
 
 import ctypes
 import functools
-import sys
 from typing import Any
 
 import torch
@@ -30,7 +29,7 @@ class _Heuristic(ctypes.Structure):
 @functools.cache
 def _library() -> Any:
     major = str(torch.version.cuda).split(".")[0]
-    return ctypes.CDLL(f"cublasLt64_{major}.dll" if sys.platform == "win32" else f"libcublasLt.so.{major}")
+    return ctypes.CDLL(f"libcublasLt.so.{major}")
 
 
 def _call(name: str, *arguments: Any) -> None:

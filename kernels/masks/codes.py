@@ -5,8 +5,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernels.masks.launch import BLOCK, WORDS_A_WARP, grid, kernel, on_device
-from kernels.transfer import to_device
+from kernels.masks.launch import BLOCK, WORDS_A_WARP, grid, kernel
+from kernels.transfer import to_device, upload
 
 
 class CodeColumn:
@@ -17,7 +17,7 @@ class CodeColumn:
 
     @classmethod
     def from_arrays(cls, size: int, codes: np.ndarray, rows: np.ndarray | None, device: torch.device) -> "CodeColumn":
-        return cls(size, on_device(codes, device), None if rows is None else on_device(rows, device))
+        return cls(size, upload(codes, device), None if rows is None else upload(rows, device))
 
     def between(self, low: int, end: int) -> Tensor:
         """The rows with a code from `low` up to, not including, `end`."""

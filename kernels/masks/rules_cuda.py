@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernels.masks.launch import BLOCK, WORDS_A_WARP, grid, kernel, on_device
+from kernels.masks.launch import BLOCK, WORDS_A_WARP, grid, kernel
 from kernels.masks.programs import LANES, Programs
-from kernels.transfer import to_kernel
+from kernels.transfer import to_kernel, upload
 
 _FEW_ROWS = 32_768
 _FEW_LINES = 2_048
@@ -21,7 +21,7 @@ class CudaRules:
     def __init__(self, programs: Programs, device: torch.device) -> None:
         self._device = device
         self._kernels = {name: kernel("rules.cu", name, device) for name in _KERNELS}
-        self._postings, self._ranges, steps, groups, self._rule_of_row = (on_device(a, device) for a in programs[1:])
+        self._postings, self._ranges, steps, groups, self._rule_of_row = (upload(a, device) for a in programs[1:])
         self._mark_words, self._groups = -(-programs.atoms // 32), len(groups) - 1
         self._program = (steps, groups, self._groups)
         self._shared_bytes = 4 * self._mark_words + LANES * self._groups

@@ -101,11 +101,31 @@ def test_only_quick_batches_run_on_the_event_loop(supplied, monkeypatch):
         known = {"user": {"user_id": "u1"}}
         assert [on_the_worker(), on_the_worker(), on_the_worker(**known)] == [True, False, False]
         assert on_the_worker(k=10_000) and on_the_worker("explain", ad="a1")
+        assert on_the_worker(filter={"all": [{"field": "id", "in": ["a1"]}] * 500})
+        assert on_the_worker(user={"tags": list(range(10_000))}) and on_the_worker(fields=["a"] * 100)
         with monkeypatch.context() as fleet:
             fleet.setattr(type(client.service.workspace.database), "remote", True)
             assert [on_the_worker(), on_the_worker(**known)] == [False, True]
         monkeypatch.setattr(engine, "_QUICK_SECONDS", 1e-9)
         assert on_the_worker()
+
+
+def test_quick_retrievals_say_nothing_of_ranking(trained, monkeypatch):
+    threads, real = [], Replica.answer
+    monkeypatch.setattr(Replica, "answer", lambda *given: threads.append(threading.current_thread()) or real(*given))
+    monkeypatch.setattr(engine, "_QUICK_SECONDS", 1000)
+    with serving(trained) as client:
+        for route in ("retrieve", "retrieve", "recommend", "recommend"):
+            ok(client.post(f"/v1/{route}", json={}))
+    assert [thread.name == "adframe_engine" for thread in threads] == [True, False, True, False]
+
+
+def test_a_fault_of_the_engine_is_answered_and_the_next_request_is_served(supplied, monkeypatch):
+    with serving(supplied[0]) as client:
+        with monkeypatch.context() as broken:
+            broken.setattr(engine, "Tally", None)
+            problem(client.post("/v1/retrieve", json=ANY), 500)
+        ok(client.post("/v1/retrieve", json=ANY))
 
 
 def test_overload_is_refused_without_waiting_and_service_resumes(supplied, blocked):

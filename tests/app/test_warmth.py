@@ -28,7 +28,8 @@ workspace = opened(Path(sys.argv[1]))
 served = replica.Replica(workspace, select_device(sys.argv[2]))
 before = compiled()
 ask()
-write_ads(workspace, [{"id": "new", "fields": {"brand": "b1"}, "targeting": {"field": "age", "gt": 1}}])
+ad = {"id": "new", "fields": {"brand": "b1", "tags": ["x", "y"]}, "targeting": {"field": "age", "gt": 1}}
+write_ads(workspace, [ad])
 served.catch_up()
 ask()
 print(json.dumps([len(before), sorted(compiled() - before)]))
@@ -37,6 +38,7 @@ USER = {"user_id": "u5", "country": "DE", "age": 30, "history": [{"ad": "a1", "t
 ASKED = [
     ("Retrieve", {"user": USER, "exclude": ["a1"], "fields": ["brand"], "bid_weight": 1}),
     ("Retrieve", {"features": {"brand=b1": 1, "unheard of": 2}, "filter": {"field": "brand", "in": ["b1", "b2"]}}),
+    ("Retrieve", {"filter": {"field": "tags", "in": ["x", "y"]}}),
     ("Recommend", {"user": USER}),
     ("Recommend", {"user": USER, "per_advertiser": 1, "min_value": 0, "plan": "exact"}),
     ("Recommend", {"filter": {"any": []}}),

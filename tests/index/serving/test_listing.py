@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from index.serving.auction import Ranked
-from index.serving.batch import to_json
+from index.serving.batch import answer_json
 from index.serving.listing import RECOMMENDED, RETRIEVED, Listing
 from towers.names import pack_texts
 
@@ -21,7 +21,7 @@ ads = st.tuples(
 def test_a_listing_is_the_json_of_its_records(ads, names, with_fields):
     figures = np.array([own[: len(names)] for _, own, _ in ads]).reshape(-1, len(names))
     listing = Listing(pack_texts(ad[0] for ad in ads), names, figures, [ad[2] for ad in ads] if with_fields else None)
-    assert json.loads(to_json({"ads": listing}))["ads"] == [
+    assert json.loads(answer_json({"ads": listing}))["ads"] == [
         {"id": text, **dict(zip(names, own, strict=False)), **({"fields": fields} if with_fields else {})}
         for text, own, fields in ads
     ]
