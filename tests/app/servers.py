@@ -119,6 +119,7 @@ def traffic(client, route, body, threads=2):
     for sender in senders:
         sender.start()
     try:
+        wait_until(lambda: responses)  # or a short block could end before a sender has begun
         yield responses
     finally:
         stop.set()

@@ -60,7 +60,6 @@ def test_a_group_serves_changes_and_a_swap_and_never_answers_without_a_rank(supp
             assert ok(client.post("/v1/retrieve", json=query))["generation"] == newer
 
             with traffic(client, "/v1/retrieve", query) as responses:
-                wait_until(lambda: responses)
                 ranks[1].kill()
                 wait_until(lambda: client.get("/healthz").status_code == 503)
             for response in responses:
