@@ -9,12 +9,12 @@ import prometheus_client as prometheus
 
 from app import __version__
 from app.logs import configure_logging
+from app.metrics import builds_counter
 from app.settings import Settings, open_workspace, url_of
 from index.errors import UnavailableError
 from index.presence import Presence, Report
 from kernels.device import describe_device, select_device
 from scheduler.manager import Manager
-from scheduler.runs import FINAL_STATES
 from scheduler.standalone import NoReplica
 from towers.errors import InputError
 
@@ -27,9 +27,7 @@ def run_builder(root: Path, settings: Settings) -> None:
     device = select_device(settings.device)
     configure_logging(root)
     registry = prometheus.CollectorRegistry()
-    builds = prometheus.Counter("adframe_builds", "Rebuilds finished.", ["state"], registry=registry)
-    for state in FINAL_STATES:  # a series that first appears at 1 shows no rise, and so raises no alert
-        builds.labels(state)
+    builds = builds_counter(registry)
     signals: list[int] = []  # not an event, whose lock the interrupted thread may hold
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda number, _: signals.append(number))

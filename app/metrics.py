@@ -19,6 +19,13 @@ SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 _SECONDS = tuple(float(f"{step}e{power}") for power in range(-4, 1) for step in (1, 1.5, 2, 3, 5, 7))
 
 
+def builds_counter(registry: prometheus.CollectorRegistry | None) -> prometheus.Counter:
+    builds = prometheus.Counter("adframe_builds", "Rebuilds finished.", ["state"], registry=registry)
+    for state in FINAL_STATES:  # a series that first appears at 1 shows no rise, and so raises no alert
+        builds.labels(state)
+    return builds
+
+
 class Metrics(Collector):
     def __init__(self, replica: Replica, queue_depth: Callable[[], int]) -> None:
         self._replica, self._queue_depth = replica, queue_depth
@@ -47,9 +54,7 @@ class Metrics(Collector):
         self._unknown = counter("unknown_values", "Their values that its vocabulary lacks.", "field")
         self._shown = counter("recommended_ads", "Ads that recommendations returned.", "arm")
         self._ctr = counter("recommended_ctr", "The sum of their click probabilities.", "arm")
-        self._builds = counter("builds", "Rebuilds finished.", "state")
-        for state in FINAL_STATES:  # from 0, or an alert on a rise would miss the first
-            self._builds.labels(state)
+        self._builds = builds_counter(own)
         self._build_time = histogram("build_seconds", "Time of a rebuild.", buckets=(10, 30, 60, 300, 900, 3600, 14400))
 
     def request(self, route: str, status: int, arm: str, seconds: float) -> None:

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from towers.errors import InputError
 from towers.log import Log
-from towers.names import Names, fingerprints
+from towers.names import Names, fingerprints, places_in
 from towers.progress import Progress
 from towers.tables.arrays import whole
 
@@ -155,15 +155,6 @@ def read_clicks(joiner: Joiner, progress: Progress, limit: int = MAX_CLICKS) -> 
     distinct, starts = np.unique(users[order], return_index=True)
     fields = fields.take(order).combine_chunks()
     return Clicks(distinct, np.append(starts, len(order)), ads[order], times[order], fields, counts)
-
-
-def places_in(ordered: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Where each wanted value lies in a sorted array, or -1."""
-    if not len(ordered):
-        return np.full(len(wanted), -1)
-    places = ordered[:-1].searchsorted(wanted)
-    places[ordered[places] != wanted] = -1
-    return places
 
 
 def spans(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:

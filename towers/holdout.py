@@ -7,9 +7,10 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from towers.clicks import Joiner, places_in, read_clicks
+from towers.clicks import Joiner, read_clicks
 from towers.errors import InputError
 from towers.log import Log
+from towers.names import places_in
 from towers.progress import Progress, silent
 from towers.retrieval import RetrievalModel
 from towers.retrieval.quality import Scorer, full_scores, incidence, judge, most_users

@@ -68,6 +68,22 @@ def fingerprints(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
     return _hash_all(*_buffers(_flat(texts).fill_null("")))
 
 
+@numba.njit(cache=True)
+def places_in(ordered: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """Where each wanted value lies in a sorted array of distinct ones, or -1.
+
+    The binary searches take each step together, so that their cache misses overlap.
+    """
+    places, span = np.zeros(len(wanted), np.int64), len(ordered)
+    while span > 1:
+        for at in range(len(wanted)):
+            places[at] += span // 2 * (ordered[places[at] + span // 2] <= wanted[at])
+        span -= span // 2
+    for at in range(len(wanted)):
+        places[at] = places[at] if span and ordered[places[at]] == wanted[at] else -1
+    return places
+
+
 def _flat(names: pa.Array | pa.ChunkedArray) -> pa.Array:
     names = names.cast(pa.large_string())
     return names.combine_chunks() if isinstance(names, pa.ChunkedArray) else names

@@ -32,11 +32,7 @@ class Gate:
             return await self._app(scope, receive, send)
         started, headers, path = time.perf_counter(), dict(scope["headers"]), scope["path"]
         sent_id = headers.get(b"x-request-id", b"")
-        request_id = (
-            sent_id.decode()
-            if sent_id and _CALLERS_ID.fullmatch(sent_id)
-            else f"{self._prefix}-{next(self._numbers):x}"
-        )
+        request_id = sent_id.decode() if _CALLERS_ID.fullmatch(sent_id) else f"{self._prefix}-{next(self._numbers):x}"
         scope["request_id"], status = request_id, 0
         admin = path.startswith("/admin")
         limit = self._settings.limits.admin_body_bytes if admin else self._settings.limits.body_bytes

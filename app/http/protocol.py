@@ -1,6 +1,6 @@
 """uvicorn's HTTP protocol, sending an answer's head and body as one write.
 
-Each write is a system call that also wakes the client, and two took a fifth of a small request's time.
+Each write is a system call that also wakes the client.
 """
 
 import asyncio

@@ -53,9 +53,7 @@ def recommend(bench: Bench) -> Iterator[Row]:
         alone, most = (bench.load(peer, RECOMMEND, bodies["exact"], connections) for connections in (1, 4))
         for connections, result in ((1, alone), (4, most)):
             yield {"server": "peer", "connections": connections, **result.columns(), "host MiB": peer.host_mib()}
-        floor = bench.load(
-            peer, "/empty/1500", bodies["exact"], 64
-        )  # hosts differ, and this shows how fast this one is
+        floor = bench.load(peer, "/empty/1500", bodies["exact"], 64)  # it shows how fast this host is
         yield {"server": "empty route", "connections": 64, **floor.columns()}
         for plan, connections in itertools.product(bodies, (1, 16, 64)):
             result = bench.load(ours, RECOMMEND, bodies[plan], connections)

@@ -13,7 +13,7 @@ from index.rules.quantities import FLOAT_EXACT, Quantity, as_quantity, sort_key
 from kernels.masks.programs import POSTINGS
 from towers.names import Names
 
-# Users repeat their countries and ages, and looking a value up takes ten times as long as remembering it.
+# Users repeat their countries and ages, so each value's jobs are kept.
 _REMEMBERED_VALUES = 1 << 15
 _REMEMBERED_LENGTH = 128
 Job = tuple[int, int, int]  # less the user

@@ -36,8 +36,9 @@ def explain(
         if request.ad in view.overlay.waiting:
             return _answer(False, [("awaiting_rebuild", "the overlay cannot take this ad; the next rebuild brings it")])
         return _answer(False, [("not_found", f"the catalogue has no ad {request.ad!r}")])
-    obstacles = list(_obstacles(current[0].stored(current[1]), view, audience))
-    if current[0].lacks_fields(audience) and re.search(NEGATION, current[0].stored(current[1]).targeting or ""):
+    ad = current[0].stored(current[1])
+    obstacles = list(_obstacles(ad, view, audience))
+    if current[0].lacks_fields(audience) and re.search(NEGATION, ad.targeting or ""):
         obstacles.append(
             ("profile_unavailable", "its targeting has a negation, and the stored user cannot be read now")
         )
@@ -96,9 +97,10 @@ def _obstacles(ad: Ad, view: View, audience: Audience) -> Iterator[Reason]:
 
 def all_scores(view: View, query: Query, audience: Audience) -> tuple[torch.Tensor, torch.Tensor]:
     scores, eligible, unboosted = [], [], [query._replace(bid_weight=0)]
+    joined = join_queries(unboosted)
     for segment in view.segments:
         mask = view.mask(segment, [audience])
-        own = segment.index.scores(segment.queries(unboosted, join_queries(unboosted)))[0]
+        own = segment.index.scores(segment.queries(unboosted, joined))[0]
         scores.append(own + query.bid_weight * segment.roster.boost() if query.bid_weight else own)
         eligible.append(read_bits(mask, torch.arange(len(own), device=own.device))[0].bool())
     return torch.cat(scores).cpu(), torch.cat(eligible).cpu()

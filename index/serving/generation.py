@@ -128,7 +128,7 @@ class Generation:
     def _sent_queries(self, requests: Sequence[Retrieve]) -> Iterator[Query]:
         features = [request.features or _NO_FEATURES for request in requests]
         found = self.features.find_packed(np.concatenate([names for names, _ in features]))
-        all_known, end = not len(found) or found[found.argmin()] >= 0, 0  # a fifth of the time of `min`
+        all_known, end = not len(found) or found[found.argmin()] >= 0, 0  # a third of the time of `min`
         for request, (names, weights) in zip(requests, features, strict=True):
             vector = np.zeros(self.manifest.dim, np.float32) if request.vector is None else request.vector
             columns, end, unknown = found[end : end + len(weights)], end + len(weights), {}

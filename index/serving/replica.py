@@ -161,6 +161,8 @@ class Replica:
             before: list[object] = [self.arms]
             self.arms = arms
         log.info("serving", extra={"generation": arms.active.id, "canary": arms.canary.id if arms.canary else None})
+        if not retired:
+            return
         time.sleep(_BATCH_SECONDS)
         free_slowly(before)
         if any(reference() for reference in retired):

@@ -146,6 +146,14 @@ def _moment(body: bytes, first: int) -> tuple[int, float]:
     return at + 2 if _byte(body, at) == _ZONE and _byte(body, at + 1) == _QUOTE else -1, ticks / _POWERS[places]
 
 
+@_step
+def _copy(target: np.ndarray, filled: int, source: bytes | np.ndarray, start: int, end: int) -> int:
+    """Returns how much of `target` is filled then."""
+    for place in range(start, end):
+        target[filled], filled = source[np.uint64(place)], filled + 1
+    return filled
+
+
 @register_jitable
 def _vector(body: bytes, at: int) -> tuple[int, np.ndarray]:
     vector, at = np.empty(min(MAX_DIM, len(body)), np.float32), _past(body, at, _OPEN_LIST)
@@ -201,8 +209,7 @@ def _history(body: bytes, at: int) -> tuple[int, np.ndarray, np.ndarray]:
         end = _plain_text(body, at) if quoted else _digits(body, at, 0)[0]
         if not 0 < end - at - 2 * quoted <= MAX_ID_LENGTH or (_byte(body, at) == _ZERO and end > at + 1):
             break
-        for place in range(at + quoted, end - quoted):
-            ads[filled], filled = body[np.uint64(place)], filled + 1
+        filled = _copy(ads, filled, body, at + quoted, end - quoted)
         ads[filled], filled = 0, filled + 1
         at = _past(body, end, _COMMA)
         if _starts_with(body, at, _TIME):
@@ -260,17 +267,12 @@ def _lift(body: bytes) -> tuple[np.ndarray, ...]:
                 in_user, at = True, inside
                 continue
         if end >= 0 and not seen & _TWICE:
-            for place in range(copied, value):
-                rest[filled], filled = body[np.uint64(place)], filled + 1
-            for byte in _NULL:
-                rest[filled], filled = byte, filled + 1
-            copied = end
+            filled = _copy(rest, filled, body, copied, value)
+            filled, copied = _copy(rest, filled, _NULL, 0, len(_NULL)), end
         end = end if end >= 0 else _any_value(body, value)
         if in_user and _past(body, end, _CLOSE) >= 0:
             in_user, end = False, _past(body, end, _CLOSE)
         at = _past(body, end, _COMMA)
         if copied and _past(body, end, _CLOSE) >= 0 and not seen & _TWICE:
-            for place in range(copied, len(body)):
-                rest[filled], filled = body[np.uint64(place)], filled + 1
-            return rest[:filled], vector, names, weights, ads, times
+            return rest[: _copy(rest, filled, body, copied, len(body))], vector, names, weights, ads, times
     return no_text, no_floats, no_text, no_floats, no_text, no_times

@@ -20,7 +20,7 @@ from index.rules import AdValues, Targeting
 from index.search import Queries, SearchIndex
 from index.serving.roster import Roster
 from kernels.ranking import Encoded
-from towers.names import Names
+from towers.names import Names, places_in
 from towers.ranker import Ranker
 
 
@@ -48,7 +48,7 @@ class Segment:
             return query.columns, query.weights
         new = self.new_features.find(list(query.unknown))
         return (
-            np.concatenate([_places_in(self.columns, query.columns), np.where(new < 0, -1, new + len(self.columns))]),
+            np.concatenate([places_in(self.columns, query.columns), np.where(new < 0, -1, new + len(self.columns))]),
             np.concatenate([query.weights, np.array(list(query.unknown.values()), np.float32)]),
         )
 
@@ -61,7 +61,7 @@ class Segment:
             joined = join_queries(own)
             columns = joined.features
         else:
-            columns = _places_in(self.columns, joined.features)
+            columns = places_in(self.columns, joined.features)
         offsets, columns, weights = _without_absent(joined.offsets, columns, joined.weights)
         return Queries(joined.vectors, offsets, columns, weights, joined.boost_weights)
 
@@ -76,19 +76,6 @@ def join_queries(queries: Sequence[Query]) -> Queries:
         np.concatenate(weights),
         np.array(bid_weights, np.float32) if any(bid_weights) else None,
     )
-
-
-@numba.njit(cache=True)
-def _places_in(ordered: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """The binary searches take each step together, so that their cache misses overlap."""
-    places, span = np.zeros(len(wanted), np.int64), len(ordered)
-    while span > 1:
-        for at in range(len(wanted)):
-            places[at] += span // 2 * (ordered[places[at] + span // 2] <= wanted[at])
-        span -= span // 2
-    for at in range(len(wanted)):
-        places[at] = places[at] if span and ordered[places[at]] == wanted[at] else -1
-    return places
 
 
 @numba.njit(cache=True)
