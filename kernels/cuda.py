@@ -13,11 +13,9 @@ from typing import Any
 import torch
 
 from kernels.device import stream_handle
-from kernels.driver import check, entered, library, primary_context
+from kernels.driver import LAUNCH_CONFIG, allow_shared_bytes, check, entered, library, primary_context
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
-_MAX_DYNAMIC_SHARED_SIZE = 8
-_CONFIGURATION = "<7I4xQ16x"  # CUlaunchConfig: grid, block, shared bytes, stream, and no attributes
 _LOCAL_INCLUDE = re.compile(r'^#include "([^"]+)"$', re.MULTILINE)
 
 
@@ -69,10 +67,10 @@ class Kernel:
         with self._lock:
             if shared_bytes > self._shared_limit:
                 with entered(self._index):
-                    check(library().cuFuncSetAttribute(self._handle, _MAX_DYNAMIC_SHARED_SIZE, shared_bytes))
+                    allow_shared_bytes(self._handle, shared_bytes)
                 self._shared_limit = shared_bytes
             pack = self._pack or self._lay_out(given)
-            pack(*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared_bytes, stream_handle(self._index), *given)
+            pack(*(*grid, 1, 1)[:3], *(*block, 1, 1)[:3], shared_bytes, stream_handle(self._index), 0, 0, *given)
             self._find_context()
             if self._current.value == self._context:
                 return check(self._launch())
@@ -82,9 +80,9 @@ class Kernel:
     def _lay_out(self, given: Sequence[Any]) -> Callable[..., None]:
         """One buffer holds the launch's configuration and then the arguments. A narrower integer is its low bytes."""
         forms = [f"{len(x)}s" if isinstance(x, bytes) else "q" for x in given]
-        *starts, size = itertools.accumulate(map(struct.calcsize, forms), initial=struct.calcsize(_CONFIGURATION))
+        *starts, size = itertools.accumulate(map(struct.calcsize, forms), initial=LAUNCH_CONFIG.size)
         buffer = (ctypes.c_int64 * (size // 8))()
         addresses = (ctypes.c_void_p * len(starts))(*(ctypes.addressof(buffer) + start for start in starts))
         self._launch = functools.partial(library().cuLaunchKernelEx, buffer, self._handle, addresses, None)
-        self._pack = functools.partial(struct.Struct(_CONFIGURATION + "".join(forms)).pack_into, buffer, 0)
+        self._pack = functools.partial(struct.Struct(LAUNCH_CONFIG.format + "".join(forms)).pack_into, buffer, 0)
         return self._pack

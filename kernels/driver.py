@@ -2,11 +2,16 @@
 
 import ctypes
 import functools
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+LAUNCH_CONFIG = struct.Struct("<7I4x3Q")  # CUlaunchConfig: grid, block, shared bytes, stream, attributes, their count
+LAUNCH_STREAM_OFFSET = 32
+
 _LIBRARY = "libcuda.so.1"
+_MAX_DYNAMIC_SHARED_SIZE = 8
 
 
 @functools.cache
@@ -25,6 +30,11 @@ def check(status: int) -> None:
         text = ctypes.c_char_p()
         library().cuGetErrorString(status, ctypes.byref(text))
         raise RuntimeError(f"CUDA error {status}: {(text.value or b'unknown').decode()}")
+
+
+def allow_shared_bytes(function: ctypes.c_void_p, count: int) -> None:
+    """Of dynamic shared memory, in the current context. It waits if the function has yet to be loaded."""
+    check(waiting_library().cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE, count))
 
 
 @functools.cache

@@ -12,23 +12,20 @@ import torch
 from torch import Tensor
 
 from kernels.dpiframe.generate_cuda import KernelForm
-from kernels.driver import check, entered, library, waiting_library
+from kernels.driver import (
+    LAUNCH_CONFIG,
+    LAUNCH_STREAM_OFFSET,
+    allow_shared_bytes,
+    check,
+    entered,
+    library,
+    waiting_library,
+)
 
 _THREAD_LOCAL = 1
 _PARTS = 4
 _MAP_TYPES, _SWIZZLE_128, _L2_128 = {torch.float16: 6, torch.float32: 7}, 3, 2
-_MAX_DYNAMIC_SHARED_SIZE, _PROGRAMMATIC_STREAM_SERIALIZATION = 8, 6
-
-
-class _Configuration(ctypes.Structure):
-    _fields_ = (
-        ("grid", ctypes.c_uint * 3),
-        ("block", ctypes.c_uint * 3),
-        ("shared_bytes", ctypes.c_uint),
-        ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.c_void_p),
-        ("attribute_count", ctypes.c_uint),
-    )
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 
 @functools.cache
@@ -61,7 +58,7 @@ def load_functions(header: str, forms: Sequence[KernelForm], device_index: int) 
     with entered(device_index):
         for number, (form, function) in enumerate(zip(forms, functions, strict=True)):
             check(cuda.cuModuleGetFunction(ctypes.byref(function), modules[number % _PARTS], form.name.encode()))
-            check(cuda.cuFuncSetAttribute(function, _MAX_DYNAMIC_SHARED_SIZE, max(form.shared_bytes, form.alone_bytes)))
+            allow_shared_bytes(function, max(form.shared_bytes, form.alone_bytes))
     return functions
 
 
@@ -123,15 +120,20 @@ class KernelLaunch:
         self._parameters = (ctypes.c_void_p * len(self._arguments))(*map(ctypes.addressof, self._arguments))
         self._attribute = (ctypes.c_int64 * 9)(_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
         alone = math.prod(form.grid(rows)) <= torch.cuda.get_device_properties().multi_processor_count
-        shape = ((*form.grid(rows), 1), (*form.threads, 1), max(form.shared_bytes, form.alone_bytes * alone))
-        self._configuration = _Configuration(*shape, 0, ctypes.addressof(self._attribute), early)
-        self._reference = ctypes.byref(self._configuration)
-        self.node_parameters = ctypes.byref(_NodeParameters(function, *shape, ctypes.addressof(self._parameters)))
+        grid, block = (*form.grid(rows), 1), (*form.threads, 1)
+        shared_bytes = max(form.shared_bytes, form.alone_bytes * alone)
+        self._config = (ctypes.c_int64 * (LAUNCH_CONFIG.size // 8))()
+        LAUNCH_CONFIG.pack_into(
+            self._config, 0, *grid, *block, shared_bytes, 0, ctypes.addressof(self._attribute), early
+        )
+        self._stream = ctypes.c_void_p.from_buffer(self._config, LAUNCH_STREAM_OFFSET)
+        node = _NodeParameters(function, grid, block, shared_bytes, ctypes.addressof(self._parameters))
+        self.node_parameters = ctypes.byref(node)
         self.set_record = functools.partial(struct.Struct(f"{record}q").pack_into, self._arguments[0], 8 * len(words))
 
     def start(self, stream: int) -> None:
-        self._configuration.stream = stream
-        if status := self._launch(self._reference, self._function, self._parameters, None):
+        self._stream.value = stream
+        if status := self._launch(self._config, self._function, self._parameters, None):
             check(status)
 
 

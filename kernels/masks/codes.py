@@ -1,12 +1,17 @@
 """Masks of the rows that hold a wanted code."""
 
+from pathlib import Path
+
 import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from kernels.masks.launch import BLOCK, WORDS_A_WARP, grid, kernel
+from kernels.cuda import kernel
+from kernels.masks.launch import BLOCK, WORDS_A_WARP, grid
 from kernels.transfer import to_device, upload
+
+_SOURCE = Path(__file__).with_suffix(".cu")
 
 
 class CodeColumn:
@@ -38,7 +43,7 @@ class CodeColumn:
             sent = None if table is None else to_device(table, device)
             name, column = ("match_rows", (codes,)) if rows is None else ("match_pairs", (codes, rows))
             wanted = (len(codes), low, span, sent)
-            kernel("codes.cu", name, device)(grid(len(codes), 32 * WORDS_A_WARP), BLOCK, *column, *wanted, mask)
+            kernel(_SOURCE, name, device)(grid(len(codes), 32 * WORDS_A_WARP), BLOCK, *column, *wanted, mask)
             return mask
         met = np.zeros(32 * -(-len(codes) // 32), np.bool_)
         _match_codes(codes.numpy(), low, span, np.zeros(0, np.uint8) if table is None else table, met)

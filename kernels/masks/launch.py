@@ -1,18 +1,7 @@
-"""What the mask kernels share in being launched."""
+"""The sizes in which the mask kernels are launched."""
 
-from pathlib import Path
-
-import torch
-
-from kernels import cuda
-
-_FOLDER = Path(__file__).parent
 BLOCK = (256,)
 WORDS_A_WARP = 8
-
-
-def kernel(file: str, name: str, device: torch.device) -> cuda.Kernel:
-    return cuda.kernel(_FOLDER / file, name, device)
 
 
 def grid(work: int, a_warp: int) -> tuple[int]:

@@ -1,15 +1,18 @@
 """Launching the passes of `rules.cu`."""
 
 import itertools
+from pathlib import Path
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from kernels.masks.launch import BLOCK, WORDS_A_WARP, grid, kernel
+from kernels.cuda import kernel
+from kernels.masks.launch import BLOCK, WORDS_A_WARP, grid
 from kernels.masks.programs import LANES, Programs
 from kernels.transfer import to_kernel, upload
 
+_SOURCE = Path(__file__).with_name("rules.cu")
 _FEW_ROWS = 32_768
 _FEW_LINES = 2_048
 _FEW_SHARED_BYTES = 48 * 1024
@@ -20,7 +23,7 @@ _KERNELS = ("clear_marks", "mark_atoms", "run_one", "mask_one", "by_atom", "run_
 class CudaRules:
     def __init__(self, programs: Programs, device: torch.device) -> None:
         self._device = device
-        self._kernels = {name: kernel("rules.cu", name, device) for name in _KERNELS}
+        self._kernels = {name: kernel(_SOURCE, name, device) for name in _KERNELS}
         self._postings, self._ranges, steps, groups, self._rule_of_row = (upload(a, device) for a in programs[1:])
         self._mark_words, self._groups = -(-programs.atoms // 32), len(groups) - 1
         self._program = (steps, groups, self._groups)

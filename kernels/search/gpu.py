@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernels.device import stream_handle
+from kernels.device import DeviceError, free_bytes, stream_handle, synchronize
 from kernels.search.batch import Batch
 from kernels.search.contents import Contents, Hits, Probe, Queries
 from kernels.search.launch import ceil_div
@@ -30,6 +30,8 @@ class GpuSearcher:
         self._cuda = cupy.cuda
         self._contents = contents
         self._device = contents.vectors.halves.device
+        if (found := torch.cuda.get_device_capability(self._device)) < (8, 0):
+            raise DeviceError(f"search needs a GPU of compute capability 8.0 or later, not {found}; use --device cpu")
         self._padded = len(contents.vectors.halves)
         self.slots = _slots_that_fit(self._padded, self._device)
         self._lock = threading.Lock()
@@ -41,7 +43,7 @@ class GpuSearcher:
             self._done = self._cuda.Event(disable_timing=True)
             self._stage(_FIRST_TERMS)
             self._pipeline = Pipeline(contents, self.slots)
-        torch.cuda.current_stream(self._device).synchronize()  # other streams may search from here on
+        synchronize(self._device)  # other streams may search from here on
 
     def __del__(self) -> None:
         """PyTorch reuses freed memory at once, while a search on another stream may still be reading it."""
@@ -150,8 +152,7 @@ def _slots_that_fit(rows: int, device: torch.device) -> int:
     """An index that nearly fills its GPU takes fewer queries at a time."""
     if _MOST_SLOTS * _SLOT_BYTES_PER_ROW * rows < 1 << 28:
         return _MOST_SLOTS
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    fitting = int(_FREE_SHARE * (torch.cuda.mem_get_info(device)[0] + cached) / (_SLOT_BYTES_PER_ROW * rows))
+    fitting = int(_FREE_SHARE * free_bytes(device) / (_SLOT_BYTES_PER_ROW * rows))
     return min(_MOST_SLOTS, _slots_for(fitting // 2 + 1))
 
 

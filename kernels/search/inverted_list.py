@@ -8,15 +8,18 @@ Feature `f`'s record is `words[offsets[f]:offsets[f + 1]]`, and its length tells
 
 from dataclasses import dataclass
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import torch
 from numba import njit
 from torch import Tensor
 
-from kernels.search.launch import THREADS, ceil_div, kernel
+from kernels.cuda import kernel
+from kernels.search.launch import THREADS, ceil_div
 
 TILE = 1 << 14  # 64 KiB of sums: three blocks share a multiprocessor, and a CPU keeps them in its second cache
+_SOURCE = Path(__file__).with_suffix(".cu")
 _CHUNK_POSTINGS = 1 << 26  # sorting them takes about 3 GiB
 _COUNTING_THREADS = 768 * THREADS
 _MOST_WORDS = 2**32 - 1
@@ -97,7 +100,7 @@ def _place_chunk(postings: InvertedList, features: Tensor, owners: Tensor, curso
 
 
 def _launch(name: str, threads: int, first: Tensor, *others: Tensor | int) -> None:
-    kernel("inverted_list.cu", name, first.device)((ceil_div(threads, THREADS),), (THREADS,), first, *others)
+    kernel(_SOURCE, name, first.device)((ceil_div(threads, THREADS),), (THREADS,), first, *others)
 
 
 def _build_with_numba(indptr: Tensor, indices: Tensor, columns: int, order: Tensor) -> InvertedList:

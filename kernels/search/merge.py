@@ -1,11 +1,16 @@
 """Two indexes' hits as one list, on the device."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 from numba import njit
 
+from kernels.cuda import kernel
 from kernels.search.contents import Hits
-from kernels.search.launch import THREADS, ceil_div, kernel
+from kernels.search.launch import THREADS, ceil_div
+
+_SOURCE = Path(__file__).with_suffix(".cu")
 
 
 def merge_hits(hits: Hits, later: Hits, first_row: int, k: int) -> Hits:
@@ -17,7 +22,7 @@ def merge_hits(hits: Hits, later: Hits, first_row: int, k: int) -> Hits:
     if device.type == "cuda":
         lists = (hits.rows, hits.scores, count, later.rows, later.scores, later_count)
         grid = (ceil_div(count + later_count, THREADS), queries)
-        kernel("merge.cu", "merge_hits", device)(grid, (THREADS,), *lists, first_row, rows, scores, k)
+        kernel(_SOURCE, "merge_hits", device)(grid, (THREADS,), *lists, first_row, rows, scores, k)
     else:
         _merge(*(part.numpy() for part in (hits.rows, hits.scores, later.rows, later.scores, rows, scores)), first_row)
     return Hits(rows, scores, hits.scanned)

@@ -1,15 +1,20 @@
 """The kernels of a search on a GPU, in their order, and the memory through which they pass their results."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from kernels.cuda import kernel
 from kernels.search.contents import Contents
 from kernels.search.faiss_index import MOST_PROBES, NearestLists
 from kernels.search.inverted_list import TILE
-from kernels.search.launch import THREADS, ceil_div, kernel
+from kernels.search.launch import THREADS, ceil_div
 
+_BATCH, _HITMATCH, _PROPOSE, _SCAN, _SELECT = (
+    Path(__file__).with_name(f"{name}.cu") for name in ("batch", "hitmatch", "propose", "scan", "select")
+)
 _TALLY_WORDS = 7
 _USUAL_TERMS = 384  # for each query
 _SCAN_BLOCKS = 256  # two for each multiprocessor of an H100; their 65,536 buckets are the most that are folded
@@ -41,7 +46,7 @@ class Pipeline:
         self._device = self._vectors.halves.device
         padded = len(self._vectors.halves)
         words = padded // 32
-        self._size, self._words, self._width = (self._vectors.size, words, self._vectors.width)
+        self._size, self._words, self._width = self._vectors.size, words, self._vectors.width
         self._room = min(_CANDIDATE_ROOM, padded)
         self._scan_blocks = min(_SCAN_BLOCKS, ceil_div(padded, THREADS))
 
@@ -65,31 +70,22 @@ class Pipeline:
     def copy_in(self, inputs: Inputs, slots: int) -> None:
         usual = (inputs.terms - inputs.queries + 8 * _USUAL_TERMS * slots) // 16
         grid = (ceil_div(usual, _COPY_THREADS),)
-        self._launch("batch.cu", "copy_batch", grid, inputs.pinned, inputs.pieces, inputs.staged, threads=_COPY_THREADS)
+        self._launch(_BATCH, "copy_batch", grid, inputs.pinned, inputs.pieces, inputs.staged, threads=_COPY_THREADS)
 
     def hitmatch(self, inputs: Inputs, slots: int) -> None:
         postings = self._postings
         lookup = (inputs.queries, inputs.terms, postings.offsets, postings.words, postings.tiles)
         sums = (self._hits.shape[1], self._hits, self._peaks)
         grid = (slots, min(postings.tiles, _MOST_GRID_ROWS), ceil_div(postings.tiles, _MOST_GRID_ROWS))
-        kernel("hitmatch.cu", "add_frequent", self._device)(
-            grid, (_TILE_THREADS,), *lookup, *sums, shared_bytes=4 * TILE
-        )
-        self._launch(
-            "hitmatch.cu",
-            "add_rare",
-            (256, slots),
-            *lookup,
-            postings.row_bits,
-            *sums,
-            threads=512 if slots <= 4 else 128,
-        )
+        kernel(_HITMATCH, "add_frequent", self._device)(grid, (_TILE_THREADS,), *lookup, *sums, shared_bytes=4 * TILE)
+        threads = 512 if slots <= 4 else 128
+        self._launch(_HITMATCH, "add_rare", (256, slots), *lookup, postings.row_bits, *sums, threads=threads)
 
     def reset_masks(self, inputs: Inputs, slots: int, *, open_eligible: bool) -> None:
         """Mark every eligible row for the scan, or none."""
         grid, shape = (ceil_div(self._words, THREADS),), (slots, self._size, self._words)
         masks = (open_eligible, self._masks, self._wanted)
-        self._launch("propose.cu", "reset_masks", grid, inputs.queries, *shape, *masks)
+        self._launch(_PROPOSE, "reset_masks", grid, inputs.queries, *shape, *masks)
 
     def open_lists(self, inputs: Inputs, slots: int, probes: int) -> None:
         """Mark the eligible rows of the lists that Faiss finds, on its stream."""
@@ -98,13 +94,11 @@ class Pipeline:
         if not self._lists.flat:
             centroids = (self._lists.centroids, len(self._lists), self._width)
             grid = (ceil_div(32 * len(self._lists), THREADS), slots)
-            self._launch("propose.cu", "score_lists", grid, inputs.vectors, *centroids, self._list_scores)
+            self._launch(_PROPOSE, "score_lists", grid, inputs.vectors, *centroids, self._list_scores)
         self.faiss.find(inputs.vectors, slots, probes, self._nearest_scores.data_ptr(), self._nearest.data_ptr())
         nearest = (self._nearest, probes, self._lists.starts)
         masks = (self._size, self._words, self._masks, self._wanted)
-        self._launch(
-            "propose.cu", "open_lists", (ceil_div(32 * probes, THREADS), slots), inputs.queries, *nearest, *masks
-        )
+        self._launch(_PROPOSE, "open_lists", (ceil_div(32 * probes, THREADS), slots), inputs.queries, *nearest, *masks)
 
     def open_within_reach(self, inputs: Inputs, slots: int, probes: int) -> None:
         assert self._lists is not None
@@ -114,40 +108,38 @@ class Pipeline:
         grid = (ceil_div(4 * self._words, THREADS),)
         rows = (self._places, scores, stride, self._hits, self._peaks, self._size, self._words)
         out = (probes == len(self._lists), self._tallies, self._masks, self._wanted)
-        self._launch("propose.cu", "open_within_reach", grid, inputs.queries, slots, *rows, *out)
+        self._launch(_PROPOSE, "open_within_reach", grid, inputs.queries, slots, *rows, *out)
 
     def scan(self, inputs: Inputs, slots: int) -> None:
         """Bound the marked rows' scores, and find each query's threshold."""
         vectors = self._vectors
         teams = ceil_div(slots, 16)
         shape = {"WIDTH": vectors.width, "TEAMS": teams, "SETS": ceil_div(slots, 8 * teams), "ALONE": int(slots == 1)}
-        scan = kernel("scan.cu", "scan", self._device, **shape)
+        scan = kernel(_SCAN, "scan", self._device, **shape)
         rows = (vectors.codes, vectors.steps, self._hits, self._masks, self._wanted, self._words)
         scan((self._scan_blocks,), (THREADS, teams), inputs.queries, inputs.codes, *rows, self._uppers, self._buckets)
         buckets = (self._buckets, self._buckets.shape[1], self._masks, self._uppers, self._words, self._tallies)
-        self._launch("select.cu", "find_threshold", (slots,), inputs.queries, *buckets, threads=_SELECT_THREADS)
+        self._launch(_SELECT, "find_threshold", (slots,), inputs.queries, *buckets, threads=_SELECT_THREADS)
 
     def select(self, inputs: Inputs, slots: int) -> None:
         """Score in full the rows that may reach the threshold, and write the best where the queries say."""
         queries, words, room, tallies = inputs.queries, self._words, self._room, self._tallies
         grid = (min(ceil_div(words, THREADS), 2 * _SMALL_GRID // slots), slots)
-        self._launch(
-            "select.cu", "collect_groups", grid, queries, self._masks, self._uppers, words, tallies, self._groups
-        )
+        self._launch(_SELECT, "collect_groups", grid, queries, self._masks, self._uppers, words, tallies, self._groups)
         grid = (min(ceil_div(words, 2), max(_SMALL_GRID // 2 // slots, 64)), slots)
         groups = (self._masks, self._groups, words, room, tallies, self._hits, self._candidates)
-        self._launch("select.cu", "rescore", grid, *self._full_precision(inputs), *groups)
+        self._launch(_SELECT, "rescore", grid, *self._full_precision(inputs), *groups)
         found = (self._candidates, self._groups, self._hits, words, room, _SPARE, tallies, self._kept)
-        self._launch("select.cu", "keep_best", (slots,), queries, *found, threads=_SELECT_THREADS)
+        self._launch(_SELECT, "keep_best", (slots,), queries, *found, threads=_SELECT_THREADS)
         grid = (min(words, max(_SMALL_GRID // 4 // slots, 40)), slots)
-        self._launch("select.cu", "write_in_order", grid, queries, self._kept, room, tallies, threads=512)
+        self._launch(_SELECT, "write_in_order", grid, queries, self._kept, room, tallies, threads=512)
 
     def score_all(self, inputs: Inputs, scores: Tensor) -> None:
         grid = (ceil_div(4 * scores.shape[1], THREADS), len(scores))
-        self._launch("select.cu", "score_all", grid, *self._full_precision(inputs), self._hits, self._words, scores)
+        self._launch(_SELECT, "score_all", grid, *self._full_precision(inputs), self._hits, self._words, scores)
 
     def _full_precision(self, inputs: Inputs) -> tuple[object, ...]:
         return inputs.queries, inputs.vectors, self._vectors.halves, self._vectors.scales, self._width
 
-    def _launch(self, file: str, name: str, grid: tuple[int, ...], *arguments: object, threads: int = THREADS) -> None:
+    def _launch(self, file: Path, name: str, grid: tuple[int, ...], *arguments: object, threads: int = THREADS) -> None:
         kernel(file, name, self._device)(grid, (threads,), *arguments)
