@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from index.arrays import read_array
+from index.errors import check_format
 from index.search.arrange import flat_lists
 from kernels.search.contents import Contents, Lists, Probe
 from kernels.search.inverted_list import InvertedList
 from kernels.search.vectors import encode, padded_shape
-from towers.errors import InputError
 
-VERSION = 1
+_VERSION = 1
 _MANIFEST = "search.json"
 
 
@@ -25,6 +25,13 @@ class Setting(NamedTuple):
 
     k: int
     probe: Probe | None
+
+
+class Description(NamedTuple):
+    size: int
+    dim: int
+    kind: str
+    settings: list[Setting]
 
 
 def kind(contents: Contents) -> str:
@@ -41,7 +48,7 @@ def write(folder: Path, contents: Contents, settings: Sequence[Setting]) -> None
     for name, array in arrays.items():
         np.save(folder / f"{name}.npy", array.cpu().numpy())
     manifest = {
-        "version": VERSION,
+        "version": _VERSION,
         "size": vectors.size,
         "dim": vectors.dim,
         "kind": kind(contents),
@@ -50,26 +57,26 @@ def write(folder: Path, contents: Contents, settings: Sequence[Setting]) -> None
     (folder / _MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
 
 
-def read(folder: Path, device: torch.device) -> tuple[Contents, list[Setting]]:
+def describe(folder: Path) -> Description:
     manifest = json.loads((folder / _MANIFEST).read_text())
-    if manifest["version"] > VERSION:
-        raise InputError(
-            f"{folder / _MANIFEST} has format version {manifest['version']}, and this release reads up to {VERSION}: "
-            "upgrade adframe"
-        )
+    check_format(folder / _MANIFEST, manifest["version"], _VERSION)
+    settings = [Setting(entry["k"], entry["probe"] and Probe(**entry["probe"])) for entry in manifest["settings"]]
+    return Description(manifest["size"], manifest["dim"], manifest["kind"], settings)
+
+
+def read(folder: Path, device: torch.device) -> tuple[Contents, list[Setting]]:
+    size, dim, stored_kind, settings = describe(folder)
 
     def load(name: str, dtype: type, *shape: int | None) -> Tensor:
         return read_array(folder / f"{name}.npy", np.dtype(dtype), shape, device)
 
-    size, dim = manifest["size"], manifest["dim"]
     rows, width = padded_shape(size, dim)
     vectors = encode(size, dim, load("halves", np.float16, rows, width), load("scales", np.float32, rows))
     postings = InvertedList(size, load("offsets", np.int32, None), load("words", np.int32, None))
-    if manifest["kind"] == "ivf":
+    if stored_kind == "ivf":
         starts, spread = load("starts", np.int32, None), load("spread", np.float32, dim, dim).cpu().numpy()
         centroids = load("centroids", np.float32, len(starts) - 1, width)
         lists: Lists | None = Lists(centroids, starts, load("radii", np.float32, size), spread)
     else:
         lists = flat_lists(vectors)
-    settings = [Setting(entry["k"], entry["probe"] and Probe(**entry["probe"])) for entry in manifest["settings"]]
     return Contents(vectors, postings, lists), settings

@@ -1,6 +1,5 @@
 """Cutting one rank's slice out of a generation's files, without reading the whole of them into memory."""
 
-import json
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -16,11 +15,10 @@ from index.ad_tables import field_table
 from index.rules import AdValues, Targeting
 from index.search import storage
 from index.search.arrange import flat_lists, invert
-from kernels.search.contents import Contents, Lists, Probe
+from kernels.search.contents import Contents, Lists
 from kernels.search.inverted_list import TILE, InvertedList
 from kernels.search.launch import ceil_div
 from kernels.search.vectors import Vectors, allocate_halves, encode
-from towers.errors import InputError
 from towers.storage import write_arrow
 
 _HOST = torch.device("cpu")
@@ -52,22 +50,21 @@ def write_slice(source: Path, target: Path, shard: Shard, id_name: str, rankers:
 
 def write_search(source: Path, target: Path, rows: np.ndarray) -> None:
     """The index of some rows. They keep their stored vectors and their lists, so their scores are the whole's."""
-    manifest = json.loads((source / "search.json").read_text())
-    if manifest["version"] > storage.VERSION:
-        raise InputError(f"{source} has format version {manifest['version']}, newer than this release: upgrade adframe")
+    whole = storage.describe(source)
     stored = {path.stem: np.load(path, "r") for path in source.glob("*.npy")}
-    halves, scales = allocate_halves(len(rows), manifest["dim"], _HOST)
+    halves, scales = allocate_halves(len(rows), whole.dim, _HOST)
     for first in range(0, len(rows), _ROWS):
         part = rows[first : first + _ROWS]
         halves.numpy()[first : first + len(part)] = stored["halves"][part]
     scales.numpy()[: len(rows)] = stored["scales"][rows]
-    vectors = encode(len(rows), manifest["dim"], halves, scales)
-    lists = _lists(stored, vectors, rows) if manifest["kind"] == "ivf" and len(rows) else flat_lists(vectors)
-    settings = []
-    for entry in manifest["settings"] if lists else ():
-        probe = entry["probe"] and Probe(**entry["probe"])
-        settings.append(storage.Setting(entry["k"], probe and probe._replace(lists=min(probe.lists, len(lists or ())))))
-    storage.write(target, Contents(vectors, _postings(stored, manifest["size"], rows), lists), settings)
+    vectors = encode(len(rows), whole.dim, halves, scales)
+    lists = _lists(stored, vectors, rows) if whole.kind == "ivf" and len(rows) else flat_lists(vectors)
+    settings = [
+        storage.Setting(k, probe and probe._replace(lists=min(probe.lists, len(lists))))
+        for k, probe in whole.settings
+        if lists
+    ]
+    storage.write(target, Contents(vectors, _postings(stored, whole.size, rows), lists), settings)
 
 
 def _write_ads(source: Path, target: Path, shard: Shard, id_name: str) -> np.ndarray:

@@ -132,7 +132,7 @@ def test_a_vector_that_float32_cannot_hold_is_refused_by_its_row(small, tmp_path
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda folder: (folder / "search.json").write_text('{"version": 2}'), "format version 2"),
+        (lambda folder: (folder / "search.json").write_text('{"version": 2}'), "search.json has format 2"),
         (lambda folder: (folder / "words.npy").write_bytes((folder / "words.npy").read_bytes()[:-9]), "cut short"),
         (lambda folder: np.save(folder / "scales.npy", np.ones(3, "f")), r"scales.npy holds float32 \[3\]"),
     ],
