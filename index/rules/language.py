@@ -3,7 +3,7 @@
 import json
 import operator
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from index.rules.quantities import Quantity, as_quantity
@@ -53,6 +53,14 @@ def quantity_of(value: Any) -> Quantity | None:
 
 def bounds_of(test: Rule) -> dict[str, Quantity]:
     return {key: bound for key in COMPARISONS if key in test and (bound := quantity_of(test[key])) is not None}
+
+
+def tested_fields(rule: Rule) -> Iterator[str]:
+    """Of a rule that has been checked."""
+    if "field" in rule:
+        yield rule["field"]
+    for clause in (rule["not"],) if "not" in rule else rule.get("all") or rule.get("any") or ():
+        yield from tested_fields(clause)
 
 
 def check_rule(rule: Any, place: str) -> None:
