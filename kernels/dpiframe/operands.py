@@ -45,12 +45,18 @@ def _feed_float32(graph: Graph, products: list[Node], target: str) -> None:
     source = graph.whole(operand)
     if source is None or source.op in ("input", "constant", "literal"):
         source = graph.add("copy", torch.float32, len(operand), [operand], Layout.plain(len(operand)))
+    rectified = all(_is_relu(graph, owner) for owner in graph.owners(operand))
     for node in products:
         dense: Dense = node.detail
         if target == "cpu":
-            _finish(node, _product(graph, node, panels.pack(dense.weight, dense.repeat), [source]))
+            _finish(node, _product(graph, node, panels.pack(dense.weight, dense.repeat, rectified), [source]))
         else:
             node.operands, node.detail = [source.elements], replace(dense, weight=dense.weight.contiguous().clone())
+
+
+def _is_relu(graph: Graph, node: Node) -> bool:
+    floors = map(graph.values, node.operands)
+    return node.op == "max" and any(floor is not None and not floor.any() for floor in floors)
 
 
 def _feed_half(graph: Graph, products: list[Node], tiled: bool) -> None:

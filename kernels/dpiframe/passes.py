@@ -1,16 +1,56 @@
-"""Rewrites of the graph that every device gains from."""
+"""Rewrites of the graph that save launches or arithmetic."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
+from operator import mul
 from typing import Any
 
 import numpy as np
 import torch
 
 from kernels.dpiframe.graph import COPIES, REDUCTIONS, Dense, Elements, Graph, Layout, Node
+from kernels.dpiframe.rows import Rows, product
 
 _LONG_SUM = 6  # fewer terms are cheaper added where they are
+
+
+def sum_before_products(graph: Graph) -> None:
+    """Leave out a product's outputs that only end in one sum, with factors that are the same for every row.
+
+    Their share of the sum is g . (W x), which is (g W) . x, and g W is computed once. With a shared user, these are
+    the user's columns of the last cross layer before a linear head.
+    """
+    readers = graph.readers()
+    for node in [node for node in readers if node.op == "product" and not node.shared and node.detail.repeat == 1]:
+        total, factors = _path_to_sum(graph, node, readers)
+        folded = graph.shared(factors).all(0)
+        if total is None or not folded.any():
+            continue
+        x, weight = Rows(graph, node.operands[0][None], 0, node.dtype), node.detail.weight
+        scale = reduce(mul, (replace(x, elements=factor[None, folded]) for factor in factors))
+        share = (x * product(scale, weight[folded].T)).reduce("sum", 1)
+        rest = replace(x, elements=graph.add("sum", node.dtype, 1, total.operands).elements[None])
+        graph.replace([total], (rest + share).elements.ravel())
+        outputs = graph.constant(np.zeros(node.width)).copy()
+        outputs[~folded] = product(x, weight[~folded]).elements.ravel()
+        graph.replace([node], outputs)
+        readers = graph.readers()
+
+
+def _path_to_sum(graph: Graph, node: Node, readers: dict[Node, list[Node]]) -> tuple[Node | None, Elements]:
+    """The one sum that a node's elements reach by only adding and multiplying, and their factors on the way."""
+    factors = [np.broadcast_to(graph.literal(1, torch.float32), node.width)]
+    while len(readers[node]) == 1 and _read_once(graph, reader := readers[node][0], node):
+        others = [operand for operand in reader.operands if graph.whole(operand) is not node]
+        if reader.op == "sum" and reader.width == 1 and not others:
+            return reader, np.stack(factors)
+        if reader.op not in ("add", "mul") or len(others) != 1:
+            break
+        factors += others if reader.op == "mul" else []
+        node = reader
+    return None, np.stack(factors)
 
 
 def collapse_sums(graph: Graph) -> None:

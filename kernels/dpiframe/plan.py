@@ -105,6 +105,8 @@ def make_plan(
     graph: Graph, inputs: list[Shape], outputs: list[Shape], *, target: str, precision: str, options: Options
 ) -> Plan:
     """`target` is `cpu`, `cuda` or `hopper`, wherever the weights are."""
+    if target == "cpu":  # which is bound by arithmetic; on a GPU, the shared product would be one more launch
+        passes.sum_before_products(graph)
     if options.merge_lookups:
         passes.collapse_sums(graph)
         passes.merge_siblings(graph)
@@ -163,7 +165,7 @@ def _summary(graph: Graph, step: Step) -> str:
         words = [f"{tiled.inputs} -> {tiled.outputs} in {'split halves' if tiled.split else 'float16'}"]
         return ", then ".join(words + ([_operators(graph, step.nodes[1:])] if step.nodes[1:] else []))
     if isinstance(panels := first.detail, Panels):
-        return f"{panels.inputs} -> {panels.outputs} in float32"
+        return f"{panels.inputs} -> {panels.outputs} in float32{', skipping zeros' * panels.sparse}"
     if step.kind == "product":
         dense = first.detail
         form = "split halves" if graph.sources(first)[0].op == "split" else str(dense.weight.dtype).split(".")[1]

@@ -45,6 +45,13 @@ def move(inputs, device):
     return pytree.tree_map_only(torch.Tensor, lambda x: x.to(device), inputs)
 
 
+def one_user(inputs, count):
+    """The inputs with the first `count` as one row, and with that row repeated."""
+    rows = len(inputs[-1])
+    user = [x[:1] if rows else x.new_zeros(1, *x.shape[1:]) for x in inputs[:count]]
+    return (*user, *inputs[count:]), (*(x.expand(rows, -1) for x in user), *inputs[count:])
+
+
 def reference(model, inputs):
     doubled = pytree.tree_map_only(
         torch.Tensor, lambda x: x.double() if x.is_floating_point() else x, move(inputs, "cpu")

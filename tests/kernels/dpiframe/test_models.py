@@ -9,7 +9,7 @@ import torch
 from kernels import dpiframe
 from kernels.dpiframe import Options
 from tests.kernels.dpiframe import published
-from tests.kernels.dpiframe.checks import SLOTS, USER, assert_same, left_to_pytorch, move, reference, trained
+from tests.kernels.dpiframe.checks import SLOTS, USER, assert_same, left_to_pytorch, move, one_user, reference, trained
 from tests.kernels.dpiframe.emulator import emulate
 from tests.kernels.dpiframe.random_models import RandomModel, random_inputs
 from towers.ctr import DCN, DCNv2, DeepFM, WideDeep, example_inputs
@@ -29,13 +29,6 @@ PUBLISHED = {
     published.DLRM: set(),
     published.DIN: set(),
 }
-
-
-def one_user(inputs, count):
-    """The inputs with the first `count` as one row, and with that row repeated."""
-    rows = len(inputs[-1])
-    user = [x[:1] if rows else x.new_zeros(1, *x.shape[1:]) for x in inputs[:count]]
-    return (*user, *inputs[count:]), (*(x.expand(rows, -1) for x in user), *inputs[count:])
 
 
 @pytest.mark.parametrize("shared", [(), USER], ids=["rows", "shared"])
