@@ -1,14 +1,17 @@
 """Arrays on their way to a device and back: a batch's with one wait for them all, and an index's without a stall."""
 
+import contextlib
 import functools
 import itertools
+import math
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from kernels.cuda import kernel
@@ -19,6 +22,7 @@ _TYPES = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float3
 _PIECE, _PIECES = struct.Struct("3q"), 8  # as in transfer.cu
 _BY_VALUE_BYTES = 3072  # a kernel's arguments may take 4 KiB
 _LEAST_BYTES = 1 << 20  # 32 requests of 1,000 candidates, twice over. Pinning memory takes milliseconds
+_LINE = 64  # bytes of a cache line
 _FILL_BYTES = 1 << 22
 _BLOCKS, _THREADS = 8, 256
 
@@ -73,26 +77,33 @@ def to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
     if device.type != "cuda":
         return [tensor.numpy() for tensor in tensors]
     tensors = [tensor.contiguous() for tensor in tensors]
-    *firsts, end = itertools.accumulate([tensor.nbytes + tensor.nbytes % 8 for tensor in tensors], initial=0)
-    idle = _idle_buffers()
+    with pinned_arrays([(tensor.shape, _TYPES[tensor.dtype]) for tensor in tensors]) as (arrays, addresses):
+        pieces = [
+            _PIECE.pack(t.data_ptr(), address, t.nbytes // 4) for t, address in zip(tensors, addresses, strict=True)
+        ]
+        for start in range(0, len(pieces), _PIECES):
+            some = pieces[start : start + _PIECES]
+            kernel(_SOURCE, "copy_out", device)(
+                (_BLOCKS, len(some)), (_THREADS,), b"".join(some).ljust(_PIECES * _PIECE.size)
+            )
+        synchronize(device)
+        return [array.copy() for array in arrays]
+
+
+@contextlib.contextmanager
+def pinned_arrays(forms: Sequence[tuple[Sequence[int], DTypeLike]]) -> Iterator[tuple[list[np.ndarray], list[int]]]:
+    """Lend arrays of these shapes and types that kernels can reach, and their addresses. Wait before leaving."""
+    lines = [-(-math.prod(shape) * np.dtype(dtype).itemsize // _LINE) * _LINE for shape, dtype in forms]
+    (*firsts, end), idle = itertools.accumulate(lines, initial=0), _idle_buffers()
     try:
         buffer, address = idle.get_nowait()
     except Empty:
         buffer, address = _pin(end)
     if len(buffer) < end:
         buffer, address = _pin(end)
-    pieces = [
-        _PIECE.pack(t.data_ptr(), address + first, t.nbytes // 4) for t, first in zip(tensors, firsts, strict=True)
-    ]
-    for start in range(0, len(pieces), _PIECES):
-        some = pieces[start : start + _PIECES]
-        kernel(_SOURCE, "copy_out", device)(
-            (_BLOCKS, len(some)), (_THREADS,), b"".join(some).ljust(_PIECES * _PIECE.size)
-        )
-    synchronize(device)
-    own = buffer[:end].copy()
+    arrays = [np.ndarray(*form, buffer, first) for form, first in zip(forms, firsts, strict=True)]
+    yield arrays, [address + first for first in firsts]
     idle.put((buffer, address))
-    return [np.ndarray(t.shape, _TYPES[t.dtype], own, first) for t, first in zip(tensors, firsts, strict=True)]
 
 
 @functools.cache

@@ -33,8 +33,11 @@ class Names:
     def __init__(self, names: pa.Array | pa.ChunkedArray) -> None:
         self.array = _flat(names)
         slots = np.full(1 << (2 * len(self.array)).bit_length(), -1, np.int32)
-        self.table = (slots, *_buffers(self.array))  # each name's position lies in the first free slot from its hash on
-        _fill(*self.table)
+        self._table = (
+            slots,
+            *_buffers(self.array),
+        )  # each name's position lies in the first free slot from its hash on
+        _fill(*self._table)
 
     def __len__(self) -> int:
         return len(self.array)
@@ -45,13 +48,13 @@ class Names:
             return self.find_packed(pack_texts(wanted))
         array = _flat(wanted)
         offsets, text = _buffers(array)
-        found = _find(*self.table, offsets[:-1], offsets[1:], text)
+        found = _find(*self._table, offsets[:-1], offsets[1:], text)
         if array.null_count:
             found[array.is_null().to_numpy(zero_copy_only=False)] = -1
         return found
 
     def find_packed(self, wanted: Packed) -> np.ndarray:
-        return find_in_table(*self.table, wanted)
+        return _find_packed(*self._table, wanted)
 
     def take(self, positions: np.ndarray) -> list[str]:
         if len(positions) and not 0 <= positions.min() <= positions.max() < len(self):
@@ -60,7 +63,7 @@ class Names:
 
     def take_packed(self, places: np.ndarray, first: int = 0, others: Packed = NO_TEXTS) -> Packed:
         """The names, which are numbered from `first`. A place that is not theirs keeps its text in `others`, if any."""
-        return _take(*self.table[1:], places, first, others)
+        return _take(*self._table[1:], places, first, others)
 
 
 def fingerprints(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
@@ -162,8 +165,7 @@ def _find(
 
 
 @numba.njit(cache=True, nogil=True)
-def find_in_table(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, wanted: Packed) -> np.ndarray:
-    """`Names.find_packed`, for compiled code that was given `Names.table`."""
+def _find_packed(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, wanted: Packed) -> np.ndarray:
     ends, count = np.empty(len(wanted) + 2, np.int64), 0
     ends[0] = -1
     for position in range(len(wanted)):

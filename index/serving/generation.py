@@ -17,6 +17,7 @@ from index.serving.overlay import Overlay, Owns
 from index.serving.rankers import CompiledRanker, RankerCache
 from index.serving.requests import Request, Retrieve, as_features
 from index.serving.segment import Query, Segment, SegmentMaker, load_segment
+from index.serving.user_tower import shared_tower
 from index.workspace import Workspace
 from kernels.device import free_bytes, loading
 from towers.errors import InputError
@@ -39,6 +40,7 @@ class Generation:
         self.schema = recipe.columns
         with loading(self.device):
             self.embedder = Embedder(folder, recipe, self.manifest.dim)
+            self._tower = shared_tower(self.embedder.model, self.device) if self.embedder.model else None
             own_features = read_arrow(folder / "own_features.arrow")["name"]
             self.features = Names(pa.chunked_array([self.embedder.feature_names, *own_features.chunks]))
             self.rankers = {name: rankers.get(folder, recipe, name) for name in recipe.rankers}
@@ -119,9 +121,8 @@ class Generation:
         }
 
     def _made_queries(self, requests: Sequence[Retrieve], users: Sequence[User]) -> Iterator[Query]:
-        """On this thread: on an H200's host, sharing a batch of 16 among two or four made the whole 15% slower."""
-        assert self.embedder.model
-        vectors, offsets, columns, weights = self.embedder.model.embed_users(users)
+        assert self.embedder.model and self._tower
+        vectors, offsets, columns, weights = self._tower(*self.embedder.model.encode_users(users))
         for request, vector, (first, end) in zip(requests, vectors, pairwise(offsets.tolist()), strict=True):
             yield Query(vector, columns[first:end], weights[first:end], {}, request.bid_weight)
 

@@ -1,8 +1,7 @@
 // What the kernels know of a batch of queries, and the arithmetic that they must all do alike.
 
-typedef unsigned long long u64;
+#include "../sums.cuh"
 
-#define FULL_WARP 0xffffffffu
 #define MINUS_INFINITY __uint_as_float(0xff800000u)
 
 // Mirrors RECORD in batch.py, which explains the fields. A slot that the batch does not fill has k = 0.
@@ -31,20 +30,3 @@ __device__ inline float sparse_score(int hit, float hit_unit, float boost, float
 }
 
 __device__ inline float upper_bfloat(unsigned pair) { return __uint_as_float(pair & 0xffff0000u); }
-
-__device__ inline unsigned warp_prefix_sum(unsigned value) {
-    for (int distance = 1; distance < 32; distance *= 2) {
-        unsigned before = __shfl_up_sync(FULL_WARP, value, distance);
-        if ((threadIdx.x & 31) >= distance) value += before;
-    }
-    return value;
-}
-
-// The inclusive sum over the block's threads. `warp_sums` has 32 entries, and is in use until the next barrier.
-__device__ inline unsigned block_prefix_sum(unsigned value, unsigned* warp_sums) {
-    unsigned lane = threadIdx.x & 31, warp = threadIdx.x >> 5;
-    value = warp_prefix_sum(value);
-    if (lane == 31) warp_sums[warp] = value;
-    __syncthreads();
-    return value + __reduce_add_sync(FULL_WARP, lane < warp ? warp_sums[lane] : 0u);
-}

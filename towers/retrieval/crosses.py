@@ -1,4 +1,7 @@
-"""What a click history says about each feature. Training and serving share `tally_user`, so they cannot disagree."""
+"""What a click history says about each feature. Training and a CPU's serving share `tally_user`.
+
+`kernels/user_tower.cu` is its twin for GPUs, and repeats the constants.
+"""
 
 import math
 from typing import NamedTuple
@@ -51,7 +54,10 @@ class Links(NamedTuple):
 
 
 class Histories(NamedTuple):
-    """User `u` clicked `ads[starts[u]:ends[u]]`, oldest first. Unknown ads are -1, and unknown times not finite."""
+    """User `u` clicked `ads[starts[u]:ends[u]]`, oldest first. Unknown times are not finite.
+
+    An ad is unknown if its number is negative, or past the last ad's.
+    """
 
     ads: np.ndarray
     times: np.ndarray
@@ -60,6 +66,15 @@ class Histories(NamedTuple):
     nows: np.ndarray  # NaN means the time of the latest click
     longest_pauses: np.ndarray  # the most seconds from the latest click to now; a negative number hides all times
     tables: np.ndarray  # where each user's table starts in `Links.neighbour_offsets`
+
+
+class Latest(NamedTuple):
+    """User `u` clicked the known `ads` from `offsets[u]` up to `offsets[u + 1]`, newest first."""
+
+    offsets: np.ndarray
+    ads: np.ndarray
+    hours: np.ndarray  # since each click
+    pauses: np.ndarray  # each user's hours since the latest click, or -1 if their hours mean nothing
 
 
 class Tallies(NamedTuple):
@@ -74,8 +89,12 @@ def tally(histories: Histories, links: Links) -> Tallies:
     offsets, totals = np.zeros(users + 1, np.int64), np.empty((users, PACES), np.float32)
     room = users * MAX_FEATURES + 1
     features, counts = np.empty(room, np.int64), np.empty((room, COLUMNS), np.float32)
-    _tally(histories, links, offsets, features, counts, totals)
+    _tally(newest_first(histories, links), histories.tables, links, offsets, features, counts, totals)
     return Tallies(offsets, features[: offsets[-1]], counts[: offsets[-1]], totals)
+
+
+def newest_first(histories: Histories, links: Links) -> Latest:
+    return Latest._make(_newest_first(*histories[:-1], len(links.feature_offsets) - 1))
 
 
 def gate_inputs(counts: np.ndarray) -> np.ndarray:
@@ -87,23 +106,24 @@ def gate_inputs(counts: np.ndarray) -> np.ndarray:
 
 
 @numba.njit(nogil=True, cache=True)
-def _tally(histories, links, offsets, features, counts, totals):  # type: ignore[no-untyped-def]
+def _tally(latest, tables, links, offsets, features, counts, totals):  # type: ignore[no-untyped-def]
     for user in range(len(totals)):
         first = offsets[user]
-        _, size = tally_user(histories, user, links, features[first:], counts[first:], totals[user])
+        _, size = tally_user(latest, user, tables[user], links, features[first:], counts[first:], totals[user])
         offsets[user + 1] = first + size
 
 
 @numba.njit(nogil=True, cache=True)
-def tally_user(histories, user, links, features, counts, totals):  # type: ignore[no-untyped-def]
+def tally_user(latest, user, table, links, features, counts, totals):  # type: ignore[no-untyped-def]
     """Fill the start of `features` and `counts`, and `totals`, for one user.
 
     Gives the number of clicked features, which come first, and of all entries. Both arrays need room for one entry more
     than `MAX_FEATURES`: what does not fit is counted there, and forgotten.
     """
-    ads, hours, pause, timed = _newest_first(histories, user)
+    first, end, pause = latest.offsets[user], latest.offsets[user + 1], latest.pauses[user]
+    ads, hours, timed = latest.ads[first:end], latest.hours[first:end], pause >= 0
     clicked, starts = _gather(links.feature_offsets, links.features, ads)
-    sources = ads[:NEIGHBOUR_SOURCES] + histories.tables[user]
+    sources = ads[:NEIGHBOUR_SOURCES] + table
     near, near_starts = _gather(links.neighbour_offsets, links.neighbours, sources)
     closeness, _ = _gather(links.neighbour_offsets, links.neighbour_weights, sources)
 
@@ -121,30 +141,32 @@ def tally_user(histories, user, links, features, counts, totals):  # type: ignor
             counts[entry, NEAR + 2] += slow * weight
     reach = links.reach
     for entry in range(size):
-        counts[entry, LENGTH], counts[entry, PAUSE] = len(ads), pause
+        counts[entry, LENGTH], counts[entry, PAUSE] = len(ads), max(pause, 0)
         counts[entry, TIMED], counts[entry, REACH] = timed, reach[uint64(features[entry])]
     return own, size
 
 
-@numba.njit(nogil=True, cache=True)
-def _newest_first(histories, user):  # type: ignore[no-untyped-def]
-    """The user's known ads, the hours since each, the hours since the latest, and whether the hours mean anything."""
-    all_ads, times, start, end = histories.ads, histories.times, histories.starts[user], histories.ends[user]
-    ads, hours, length, latest = np.empty(end - start, np.int64), np.empty(end - start), 0, -math.inf
-    for click in range(end - 1, start - 1, -1):
-        if all_ads[click] >= 0:
-            ads[length], hours[length] = all_ads[click], times[click]
-            length += 1
-            if math.isfinite(times[click]) and times[click] > latest:
-                latest = times[click]
-    now, longest_pause = histories.nows[user], histories.longest_pauses[user]
-    timed = math.isfinite(latest) and longest_pause >= 0
-    age = pause = min(now - latest, longest_pause) / 3600 if timed and now > latest else 0.0
-    for since in range(length):
-        if timed and math.isfinite(hours[since]):
-            age = min(pause + (latest - hours[since]) / 3600, _LONGEST_HOURS)
-        hours[since] = age
-    return ads[:length], hours[:length], pause, timed
+@numba.njit(cache=True)  # it keeps the GIL, which takes longer to win back than this runs
+def _newest_first(all_ads, times, starts, ends, nows, longest_pauses, known_ads):  # type: ignore[no-untyped-def]
+    offsets, pauses, room, filled = np.zeros(len(starts) + 1, np.int64), np.empty(len(starts)), 0, 0
+    for user in range(len(starts)):
+        room += ends[user] - starts[user]
+    ads, hours = np.empty(room, np.int64), np.empty(room)
+    for user in range(len(starts)):
+        latest = -math.inf
+        for click in range(ends[user] - 1, starts[user] - 1, -1):
+            if 0 <= all_ads[click] < known_ads:
+                ads[filled], hours[filled], filled = all_ads[click], times[click], filled + 1
+                if math.isfinite(times[click]) and times[click] > latest:
+                    latest = times[click]
+        timed = math.isfinite(latest) and longest_pauses[user] >= 0
+        age = pause = min(nows[user] - latest, longest_pauses[user]) / 3600 if timed and nows[user] > latest else 0.0
+        for click in range(offsets[user], filled):
+            if timed and math.isfinite(hours[click]):
+                age = min(pause + (latest - hours[click]) / 3600, _LONGEST_HOURS)
+            hours[click] = age
+        offsets[user + 1], pauses[user] = filled, pause if timed else -1
+    return offsets, ads[:filled], hours[:filled], pauses
 
 
 @numba.njit(nogil=True, cache=True)

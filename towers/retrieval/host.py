@@ -1,10 +1,11 @@
 """The user's side of `Network`, compiled for the host: a request cannot wait for forty eager PyTorch calls.
 
 A batch is one call, because each release of the GIL costs a wait to get it back. Numba's cache watches only the file of
-the function that is called, so touch this one after a change to `crosses.py` or `names.py`.
+the function that is called, so touch this one after a change to `crosses.py`.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numba
@@ -12,8 +13,7 @@ import numpy as np
 import torch
 from numba import float32, int32, uint64
 
-from towers.names import find_in_table, pack_texts
-from towers.retrieval.crosses import CENTRES, COLUMNS, FLOORS, MAX_FEATURES, PACES, RECENT, Histories, Links, tally_user
+from towers.retrieval.crosses import CENTRES, COLUMNS, FLOORS, MAX_FEATURES, PACES, RECENT, Latest, Links, tally_user
 from towers.retrieval.inputs import Inputs
 from towers.retrieval.network import FAINT, GATE_WIDTH, POOLS, Network
 
@@ -43,26 +43,27 @@ class _Tower(NamedTuple):
     second: np.ndarray  # [hidden units, tower_dim - 1]
 
 
+class _Gates(NamedTuple):
+    rows: np.ndarray  # each feature's row of the tower's `table`, and of `habit`
+    kinds: np.ndarray  # of each feature
+    habit: np.ndarray
+    gates: np.ndarray  # [kinds, _GATE_ROWS, GATE_WIDTH], flat, so that the compiler knows the strides
+
+
 class UserSide:
-    """Immutable, and safe to share between threads."""
+    """Immutable, and safe to share between threads. `arrays` and `sizes` are all that a GPU's twin needs."""
 
     def __init__(self, network: Network, inputs: Inputs) -> None:
-        features, shape = inputs.features, network.shape
-        self._prefix = f"{features.ad_id}="
+        tower, shape = _fold_tower(network), network.shape
+        gates = _Gates(inputs.rows, inputs.features.kinds, network.habit.numpy(), _fold_gates(network))
+        self.arrays: dict[str, np.ndarray] = {**inputs.links._asdict(), **tower._asdict(), **gates._asdict()}
+        self.sizes = (shape.dim, shape.kinds, shape.hitmatch)
         # Plain tuples: 14 arrays took Numba 1.4 µs to accept in those, and 2.9 µs in named ones.
-        self._model = (
-            features.names.table,
-            (*inputs.links,),
-            (*_fold_tower(network),),
-            (inputs.rows, features.kinds, network.habit.numpy(), _fold_gates(network)),
-            (shape.dim, shape.kinds, shape.hitmatch, inputs.longest_pause),
-        )
+        self._model = ((*inputs.links,), (*tower,), (*gates,), self.sizes)
 
-    def embed(
-        self, ids: np.ndarray, ads: list[str], times: np.ndarray, offsets: np.ndarray, nows: np.ndarray
-    ) -> UserQueries:
-        """User `u` has the encoded fields `ids[u]`, and clicked the `ads` from `offsets[u]` up to `offsets[u + 1]`."""
-        return UserQueries(*_embed(ids, pack_texts(ads, self._prefix), times, offsets, nows, *self._model))
+    def __call__(self, ids: np.ndarray, latest: Sequence[np.ndarray]) -> UserQueries:
+        """User `u` has the encoded fields `ids[u]`. `latest` has the parts of a `Latest`."""
+        return UserQueries._make(_embed(ids, (*latest,), *self._model))
 
 
 def _fold_tower(network: Network) -> _Tower:
@@ -85,27 +86,19 @@ def _fold_tower(network: Network) -> _Tower:
 
 
 def _fold_gates(network: Network) -> np.ndarray:
-    """[kinds, _GATE_ROWS, GATE_WIDTH], flat, so that the compiler knows the strides."""
     bias = network.gate_bias - torch.from_numpy(CENTRES) @ network.gate_in
     return torch.cat([network.gate_in, torch.stack([network.gate_habit, bias, network.gate_out], 1)], 1).numpy().ravel()
 
 
 @numba.njit(nogil=True, cache=True)
-def _embed(ids, packed, times, offsets, nows, names, links, tower, gate, settings):  # type: ignore[no-untyped-def]
-    (rows, kinds, habit, gates), (dim, kind_count, hitmatch, longest_pause), users = gate, settings, len(ids)
-    links, tower, (slots, name_offsets, text) = Links(*links), _Tower(*tower), names
-    ads = find_in_table(slots, name_offsets, text, packed)
-    for click in range(len(ads)):
-        if ads[click] >= len(links.feature_offsets) - 1:  # another kind of feature
-            ads[click] = -1
-    pauses, tables = np.full(users, longest_pause), np.zeros(users, np.int64)
-    histories = Histories(ads, times, offsets[:-1], offsets[1:], nows, pauses, tables)
-
+def _embed(ids, latest, links, tower, gate, sizes):  # type: ignore[no-untyped-def]
+    (rows, kinds, habit, gates), (dim, kind_count, hitmatch), users = gate, sizes, len(ids)
+    latest, links, tower = Latest(*latest), Links(*links), _Tower(*tower)
     ends, pools = np.zeros(users + 1, np.int64), np.zeros((users, POOLS, tower.table.shape[1]), np.float32)
     features, weights = np.empty(users * MAX_FEATURES + 1, np.int64), np.empty(users * MAX_FEATURES, np.float32)
     counts, totals = np.empty((MAX_FEATURES + 1, COLUMNS), np.float32), np.empty(PACES, np.float32)
     for user in range(users):
-        clicked, size = tally_user(histories, user, links, features[ends[user] :], counts, totals)
+        clicked, size = tally_user(latest, user, 0, links, features[ends[user] :], counts, totals)
         own = features[ends[user] : ends[user] + size]
         own_rows, own_kinds = _take(rows, own), _take(kinds, own)
         _pool(tower.table, counts, totals, own_rows[:clicked], own_kinds, kind_count, pools[user])

@@ -12,7 +12,8 @@ import torch
 from towers import storage
 from towers.encoder import Encoder
 from towers.errors import InputError
-from towers.retrieval.crosses import Links, Tallies
+from towers.names import pack_texts
+from towers.retrieval.crosses import Histories, Latest, Links, Tallies, newest_first
 from towers.retrieval.features import AdFeatures
 from towers.retrieval.host import UserQueries, UserSide
 from towers.retrieval.inputs import Inputs
@@ -37,7 +38,7 @@ class RetrievalModel:
         self.user_fields = (*inputs.encoder.fields, *filter(None, [inputs.history_field]))
         self.feature_names: pa.Array = inputs.features.names.array
         self.history_length = inputs.history_length
-        self._user_side = UserSide(self.network, inputs)
+        self.user_side = UserSide(self.network, inputs)
 
     def embed_ads(self, table: pa.Table) -> tuple[np.ndarray, scipy.sparse.csr_array]:
         """Each ad's vector and features. The ids are in the column `ad_id`, and an absent column is all missing."""
@@ -51,6 +52,10 @@ class RetrievalModel:
 
     def embed_users(self, users: Sequence[User]) -> UserQueries:
         """Each user's vector and weighted features. Ads in a history that training did not know are ignored."""
+        return self.user_side(*self.encode_users(users))
+
+    def encode_users(self, users: Sequence[User]) -> tuple[np.ndarray, Latest]:
+        """What `user_side` takes."""
         ads: list[str] = []
         times: list[float | None] = []
         offsets, latest, field = [0], slice(-self.history_length, None), self.inputs.history_field
@@ -61,7 +66,11 @@ class RetrievalModel:
             offsets.append(len(ads))
         ids = self.inputs.encoder.encode_records([user.fields for user in users]).ids
         nows = np.array([user.now for user in users], np.float64)
-        return self._user_side.embed(ids, ads, np.array(times, np.float64), np.array(offsets), nows)
+        numbers = self.inputs.features.names.find_packed(pack_texts(ads, f"{self.ad_id}="))
+        ends, tables = np.array(offsets), np.zeros(len(users), np.int64)
+        pauses = np.full(len(users), self.inputs.longest_pause)
+        histories = Histories(numbers, np.array(times, np.float64), ends[:-1], ends[1:], nows, pauses, tables)
+        return ids, newest_first(histories, self.inputs.links)
 
     def embed_tallies(self, ids: np.ndarray, tallies: Tallies) -> UserQueries:
         """`embed_users` by eager PyTorch, from tallies that training made with neighbours of its own."""
