@@ -14,14 +14,13 @@ from app.engine import Engine
 from app.metrics import Metrics
 from app.settings import Settings, open_workspace
 from app.tokens import stored_token
-from index.errors import UnavailableError
 from index.presence import Presence, Report
 from index.serving.replica import Replica
 from index.workspace import Workspace
 from kernels.device import describe_device, select_device
 from kernels.ranking import Precision
 from scheduler.manager import Manager
-from towers.errors import InputError
+from scheduler.repeating import repeating
 
 log = logging.getLogger("adframe")
 _POLL_SECONDS = 0.1
@@ -47,7 +46,7 @@ class Service:
         self._stopping = threading.Event()
         # Each has a thread, so that a pause never waits behind a swap or a merge.
         self._followers = [
-            threading.Thread(target=self._repeat, args=(step,), name=f"adframe_{step.__name__}", daemon=True)
+            repeating(step, _POLL_SECONDS, self._stopping)
             for step in (self.replica.catch_up, self.replica.follow, self.replica.compact, self.report)
         ]
 
@@ -105,14 +104,3 @@ class Service:
             "backends": {**generation.overlay.base.index.backends, **executor},
             "staleness_seconds": round(self.replica.staleness(), 3),
         }
-
-    def _repeat(self, step: Callable[[], None]) -> None:
-        pause = _POLL_SECONDS
-        while not self._stopping.wait(pause):
-            try:
-                step()
-                pause = _POLL_SECONDS
-            except Exception as error:
-                expected = isinstance(error, UnavailableError | InputError)
-                log.error("%s will be tried again: %s", step.__name__, error, exc_info=not expected)
-                pause = 1

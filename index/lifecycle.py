@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Iterator
 import sqlalchemy as sa
 from pydantic import BaseModel
 
-from index.catalog.database import Database, get_document, put_document
+from index.catalog.database import Database, document_query, get_document, put_document
 from index.errors import ConflictError
 
 _DOCUMENT = "lifecycle"
@@ -52,10 +52,11 @@ def read_state(connection: sa.Connection) -> State:
 class Lifecycle:
     def __init__(self, database: Database, check_kept: Callable[[sa.Connection, str], None]) -> None:
         self._database, self._check_kept = database, check_kept
+        self._stored = database.prepare(document_query(_DOCUMENT))
 
     def state(self) -> State:
-        with self._database.read() as connection:
-            return read_state(connection)
+        rows = self._stored()
+        return State.model_validate_json(rows[0][0]) if rows else State()
 
     def start_with(self, generation: str) -> bool:
         """Make a workspace's first generation active. Returns whether this was the first."""

@@ -46,21 +46,21 @@ class Presence:
     def __init__(self, database: Database) -> None:
         self._database = database
         self.id = f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:6]}"
-        self._last: tuple[Report | None, float] = (None, 0.0)
+        self._last: tuple[dict[str, object], float] = ({}, 0.0)
+        self._update = replicas.update().where(replicas.c.id == self.id).values(seen_at=database.now)
 
     def report(self, report: Report) -> None:
         """Written when it says something new, and now and then as a sign of life. A failure waits for the next call."""
-        news = report.model_copy(update={"position": None, "staleness_seconds": None})
+        news = vars(report) | {"position": None, "staleness_seconds": None}
         if news == self._last[0] and time.monotonic() < self._last[1] + _BEAT_SECONDS:
             return
         record = Member(**dict(report), id=self.id, host=socket.gethostname(), pid=os.getpid()).model_dump_json()
-        now = self._database.now
         with contextlib.suppress(UnavailableError):
             with self._database.write_aside() as connection:
-                values = {"seen_at": now, "record": record}
-                if not connection.execute(replicas.update().where(replicas.c.id == self.id).values(values)).rowcount:
+                if not connection.execute(self._update, {"record": record}).rowcount:
+                    now = self._database.now
                     connection.execute(replicas.delete().where(replicas.c.seen_at < now - _FORGOTTEN_SECONDS))
-                    connection.execute(replicas.insert().values(id=self.id, **values))
+                    connection.execute(replicas.insert().values(id=self.id, seen_at=now, record=record))
             self._last = (news, time.monotonic())
 
     def leave(self) -> None:

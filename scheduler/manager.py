@@ -17,6 +17,7 @@ from index.rebuild import inputs_were_rejected, trained_on_latest, up_to_date
 from index.serving.generation import Generation
 from index.serving.replica import Replica
 from scheduler.builder import INTERRUPTED, Order, Outcome, build_apart
+from scheduler.repeating import repeating
 from scheduler.runs import Run, Runs
 from scheduler.schedule import Schedule, ScheduleStore
 from scheduler.standalone import NoReplica
@@ -51,10 +52,7 @@ class Manager:
         self._overlay_asked: tuple[str, float] = ("", 0.0)
         self._stopping = threading.Event()
         self._interrupt = threading.Event()  # ends the build that is running
-        self.threads = [
-            threading.Thread(target=self._repeat, args=(step,), name=f"adframe{step.__name__}", daemon=True)
-            for step in (self._keep_time, self._work)
-        ]
+        self.threads = [repeating(step, _POLL_SECONDS, self._stopping) for step in (self._keep_time, self._work)]
 
     @property
     def leading(self) -> bool:
@@ -72,16 +70,6 @@ class Manager:
             thread.join()
         self._clock.shutdown()
         self._lease.release()
-
-    def _repeat(self, step: Callable[[], None]) -> None:
-        while not self._stopping.is_set():
-            pause = _POLL_SECONDS
-            try:
-                step()
-            except Exception as error:
-                log.error("the scheduler will try again: %s", error, exc_info=not isinstance(error, UnavailableError))
-                pause = 2
-            self._stopping.wait(pause)
 
     def _keep_time(self) -> None:
         for generation in self._replica.generations()[:1]:
@@ -121,7 +109,7 @@ class Manager:
 
     def _work(self) -> None:
         """One tenure's work: every write here, and in the build, fails once another process has the lease."""
-        if not self.leading:
+        if not (self.leading and self.runs.any_unfinished()):
             return
         self._interrupt.clear()
         fence = self._lease.fence

@@ -45,6 +45,7 @@ class Run(BaseModel):
 class Runs:
     def __init__(self, database: Database) -> None:
         self._database = database
+        self._unfinished = database.prepare(sa.select(runs.c.number).where(runs.c.state.in_(("queued", "running"))))
 
     def add(self, run: Run) -> Run:
         """Queue a run. An automatic one joins one like it that is still waiting."""
@@ -81,6 +82,9 @@ class Runs:
         """Newest first."""
         with self._database.read() as connection:
             return _select(connection, runs.c.state.in_(states) if states else sa.true(), limit)
+
+    def any_unfinished(self) -> bool:
+        return bool(self._unfinished())
 
     def next_due(self) -> Run | None:
         return next((run for run in reversed(self.latest(None, "queued")) if run.due_at <= time.time()), None)

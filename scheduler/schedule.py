@@ -1,5 +1,6 @@
 """When to rebuild and retrain: an interval or standard cron, kept in the catalogue over restarts."""
 
+import functools
 import time
 from datetime import UTC, datetime, timedelta
 from typing import Any, Self
@@ -11,7 +12,7 @@ from cronsim import CronSim, CronSimError
 from pydantic import BaseModel, Field, model_validator
 
 from index.ads import show
-from index.catalog.database import Database, get_document, put_document
+from index.catalog.database import Database, document_query, get_document, put_document
 from index.config import Section
 from towers.errors import InputError
 
@@ -114,13 +115,15 @@ class ScheduleStore:
 
     def __init__(self, database: Database, configured: Schedule) -> None:
         self._database = database
+        self._text = database.prepare(document_query(_DOCUMENT))
         kept = database.document(_DOCUMENT)
         if kept is None or Kept(**kept).configured != configured:
             with database.write() as connection:
                 put_document(connection, _DOCUMENT, _fresh(configured, configured))
 
     def read(self) -> Kept:
-        return Kept(**self._database.document(_DOCUMENT))
+        """Callers share the result, and must not change it."""
+        return _parsed(self._text()[0][0])
 
     def update(self, changes: dict[str, Any]) -> Kept:
         """Set the given keys and keep the others, except that a new interval or cron starts afresh: running, in UTC."""
@@ -139,6 +142,11 @@ class ScheduleStore:
             kept = Kept(**get_document(connection, _DOCUMENT))
             kept.fired[job] = time.time()
             put_document(connection, _DOCUMENT, kept)
+
+
+@functools.lru_cache(1)  # checking a schedule works out its next run, and it is read five times a second
+def _parsed(text: str) -> Kept:
+    return Kept.model_validate_json(text)
 
 
 def _fresh(schedule: Schedule, configured: Schedule) -> Kept:

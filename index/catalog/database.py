@@ -1,9 +1,11 @@
 """The connection to the catalogue: transactions, migrations, and small named documents."""
 
 import contextlib
+import functools
 import itertools
 import sqlite3
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -50,10 +52,14 @@ class Database:
     """
 
     remote = False
+    _driver_error: type[Exception] = sqlite3.Error
     now: sa.ColumnElement[Any] = (sa.func.julianday("now") - 2440587.5) * 86400  # epoch seconds, in SQL
 
     def __init__(self, url: str | sa.URL) -> None:
         self._engine = self._create_engine(url)
+        self._direct: Any = None  # a connection of the driver's own, which is never in a transaction
+        self._direct_in_use = threading.Lock()
+        self._position = self.prepare(sa.select(tables.counter.c.position))
         try:
             self._migrate()
         except BaseException:
@@ -61,6 +67,8 @@ class Database:
             raise
 
     def close(self) -> None:
+        with self._direct_in_use:
+            self._close_direct()
         self._engine.dispose()
 
     @contextlib.contextmanager
@@ -90,15 +98,21 @@ class Database:
             yield connection
             connection.commit()
 
+    def prepare(self, query: sa.Select[Any]) -> Callable[[], Sequence[Any]]:
+        """A function that gives the rows of a fixed query, for one that is asked several times a second.
+
+        A thread that has slept takes half a millisecond to get through SQLAlchemy, and requests wait for the GIL.
+        """
+        return functools.partial(self._fetch, str(query.compile(self._engine, compile_kwargs={"literal_binds": True})))
+
     def look_up(self, table: sa.Table, ids: Collection[str]) -> dict[str, Any]:
         """`select_by_id` for the thread that answers requests: it fails rather than wait for a server."""
-        with self.read() as connection:
-            return select_by_id(connection, table, ids)
+        parts = chunks(ids, _IDS_A_QUERY)
+        return {row[0]: row for part in parts for row in self._fetch(_in_ids_query(table, len(part)), *part)}
 
     def position(self) -> int:
         """The sequence number of the latest change to an ad or a campaign."""
-        with self.read() as connection:
-            return connection.execute(sa.select(tables.counter.c.position)).scalar_one()
+        return self._position()[0][0]
 
     def document(self, name: str) -> Any:
         with self.read() as connection:
@@ -108,6 +122,29 @@ class Database:
         """Empty SQLite's write-ahead log, which still holds the pages of what was just erased."""
         with self._impatient() as connection:
             connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+
+    def _fetch(self, query: str, *values: Any) -> Sequence[Any]:
+        """If the direct connection is busy or fails, `read` does the work, and says what a failure means."""
+        if self._direct_in_use.acquire(blocking=False):
+            try:
+                self._direct = self._direct or self._connect_directly()
+                return self._direct.execute(query, values).fetchall()
+            except self._driver_error:
+                self._close_direct()
+            finally:
+                self._direct_in_use.release()
+        with self.read() as connection:
+            return connection.exec_driver_sql(query, values).all()
+
+    def _connect_directly(self) -> Any:
+        connection = sqlite3.connect(self._engine.url.database or "", check_same_thread=False)
+        _configure_sqlite(connection, None)
+        return connection
+
+    def _close_direct(self) -> None:
+        if self._direct:
+            self._direct.close()
+        self._direct = None
 
     def _create_engine(self, url: str | sa.URL) -> sa.Engine:
         engine = sa.create_engine(url, pool_size=8, max_overflow=-1)
@@ -174,8 +211,12 @@ def is_open_elsewhere(path: Path) -> bool:
     return False
 
 
+def document_query(name: str) -> sa.Select[Any]:
+    return sa.select(tables.documents.c.value).where(tables.documents.c.name == name)
+
+
 def get_document(connection: sa.Connection, name: str) -> Any:
-    value = connection.scalar(sa.select(tables.documents.c.value).where(tables.documents.c.name == name))
+    value = connection.scalar(document_query(name))
     return None if value is None else from_json(value)
 
 
@@ -202,16 +243,19 @@ def select_by_id(connection: sa.Connection, table: sa.Table, ids: Iterable[str])
     if connection.dialect.name == "postgresql":
         return {row[0]: row for row in connection.exec_driver_sql(by_id_query(table), (list(ids),))}
     found: dict[str, Any] = {}
-    names = ", ".join(column.name for column in table.columns)
     for part in chunks(ids, _IDS_A_QUERY):
-        query = f"SELECT {names} FROM {table.name} WHERE id IN ({', '.join('?' * len(part))})"
-        found.update((row[0], row) for row in connection.exec_driver_sql(query, tuple(part)).all())
+        rows = connection.exec_driver_sql(_in_ids_query(table, len(part)), tuple(part)).all()
+        found.update((row[0], row) for row in rows)
     return found
+
+
+def _in_ids_query(table: sa.Table, count: int) -> str:
+    return f"SELECT {', '.join(table.columns.keys())} FROM {table.name} WHERE id IN ({', '.join('?' * count)})"
 
 
 def by_id_query(table: sa.Table) -> str:
     """For PostgreSQL, which takes the ids as one array."""
-    return f"SELECT {', '.join(column.name for column in table.columns)} FROM {table.name} WHERE id = ANY(%s::text[])"
+    return f"SELECT {', '.join(table.columns.keys())} FROM {table.name} WHERE id = ANY(%s::text[])"
 
 
 def pages(database: Database, table: sa.Table, *conditions: Any, rows: int) -> Iterator[Sequence[Any]]:

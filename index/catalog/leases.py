@@ -73,6 +73,8 @@ class DatabaseLease(WorkLease):
 
     def __init__(self, database: Database, name: str, seconds: float) -> None:
         self._database, self._name, self._seconds = database, name, seconds
+        taken = sa.select(leases.c.holder).where(leases.c.name == name, leases.c.expires_at >= database.now)
+        self._holders = database.prepare(taken)
         self._ended = threading.Event()
         self._ended.set()
         self._renewer: threading.Thread | None = None
@@ -84,11 +86,9 @@ class DatabaseLease(WorkLease):
     def acquire(self) -> bool:
         if self.held:
             return True
+        if self._holders():
+            return False
         now, named = self._database.now, leases.c.name == self._name
-        taken = sa.select(leases.c.holder).where(named, leases.c.expires_at >= now)
-        with self._database.read() as connection:
-            if connection.scalar(taken):
-                return False
         fence = Fence(self._name, uuid.uuid4().hex)
         with self._database.write() as connection:
             connection.execute(leases.delete().where(named, leases.c.expires_at < now))

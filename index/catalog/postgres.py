@@ -10,7 +10,7 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from typing import Any
 
 import psycopg
@@ -58,6 +58,7 @@ class _Connection(psycopg.Connection[Any]):
 
 class PostgresDatabase(Database):
     remote = True
+    _driver_error = psycopg.Error
     now = sa.cast(sa.extract("epoch", sa.func.clock_timestamp()), sa.Double)
 
     def __init__(self, url: str, settings: Fleet) -> None:
@@ -83,8 +84,7 @@ class PostgresDatabase(Database):
 
     @contextlib.contextmanager
     def read(self) -> Iterator[sa.Connection]:
-        if self._fault:
-            raise UnavailableError(f"the catalogue cannot be used now: {self._fault}")
+        self._refuse_if_down()
         try:
             with super().read() as connection:
                 yield connection
@@ -114,10 +114,23 @@ class PostgresDatabase(Database):
     def flush_log(self) -> None:
         """The server's vacuum removes what was erased."""
 
+    def _refuse_if_down(self) -> None:
+        if self._fault:
+            raise UnavailableError(f"the catalogue cannot be used now: {self._fault}")
+
+    def _fetch(self, query: str, *values: Any) -> Sequence[Any]:
+        self._refuse_if_down()
+        return super()._fetch(query, *values)
+
+    def _connect_directly(self) -> _Connection:
+        return self._connect(
+            lambda seconds: "it was closed" if self._closing.is_set() else self._fault, autocommit=True
+        )
+
     def _create_engine(self, url: str | sa.URL) -> sa.Engine:
         # A stricter level would take its snapshot before a writer's turn came.
         engine = sa.create_engine(
-            url, pool_size=4, max_overflow=-1, pool_pre_ping=True, isolation_level="READ COMMITTED"
+            url, pool_size=3, max_overflow=-1, pool_pre_ping=True, isolation_level="READ COMMITTED"
         )
 
         @sa.event.listens_for(engine, "do_connect")

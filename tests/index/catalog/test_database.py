@@ -7,7 +7,7 @@ from alembic.migration import MigrationContext
 
 from index.catalog import tables
 from index.catalog.ads import AdWriter, changed_ads
-from index.errors import DamagedError
+from index.errors import DamagedError, UnavailableError
 from tests.workspaces import create, opened, write_ads
 
 
@@ -28,6 +28,28 @@ def test_a_newer_catalogue_is_refused_by_name(workspace):
         connection.execute(sa.text("UPDATE alembic_version SET version_num = '99'"))
     with pytest.raises(DamagedError, match="catalogue has format 99"):
         opened(workspace.root)
+
+
+def test_polls_see_each_commit_at_once_and_outlive_their_connection(workspace):
+    database = workspace.database
+    before = database.position()
+    with database.write() as connection:
+        AdWriter(connection).merge([{"id": "first"}])
+        assert database.position() == before
+    assert database.position() == before + 1
+    database._direct.close()
+    for number in (2, 3):
+        write_ads(workspace, [{"id": number}])
+        assert database.position() == before + number
+    with database._direct_in_use:
+        assert database.position() == before + 3
+
+
+def test_a_poll_that_fails_says_that_the_catalogue_is_unavailable(workspace):
+    with workspace.database.write() as connection:
+        tables.counter.drop(connection)
+    with pytest.raises(UnavailableError, match="counter"):
+        workspace.database.position()
 
 
 def test_a_later_position_cannot_commit_before_an_earlier_one(workspace):
