@@ -25,7 +25,6 @@ from kernels.device import check_alive
 log = logging.getLogger("adframe")
 _IDLE_CHECK_SECONDS = 1.0
 _STUCK_SECONDS = 120
-_QUIET_TURNS = 2  # a request takes one turn of the loop to be read, and another to reach the queue
 _QUICK_SECONDS = 0.002  # a request, so that a full batch keeps the loop for tens of milliseconds
 
 
@@ -40,12 +39,12 @@ class Reply(NamedTuple):
 
 class _Waiting(NamedTuple):
     request: Request
-    future: asyncio.Future[Reply]
+    deliver: Callable[[Reply], None]
     arrived: float
     usual: bool
 
 
-_Replies = list[tuple[asyncio.Future[Reply], Reply]]
+_Replies = list[tuple[_Waiting, Reply]]
 
 
 class Engine:
@@ -53,7 +52,7 @@ class Engine:
         self._replica, self._limits, self._observe = replica, limits, observe
         self._queue: deque[_Waiting] = deque()
         self._busy = False  # a batch is running, or is about to
-        self._handed: queue.SimpleQueue[list[_Waiting] | None] = queue.SimpleQueue()
+        self._handed: queue.SimpleQueue[tuple[asyncio.AbstractEventLoop, list[_Waiting]] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="adframe_engine", daemon=True)
         self._cost = 0.0  # recent seconds a request
         self._costs = dict.fromkeys((False, True), _QUICK_SECONDS)  # the same, by `Request.ranks`
@@ -79,27 +78,23 @@ class Engine:
             return f"the worker thread has been in one batch for over {_STUCK_SECONDS} s"
         return self._device_fault or self._replica.fault()
 
-    def submit(self, request: Request, body_bytes: int) -> asyncio.Future[Reply]:
-        """Called on the event loop. A request that would wait too long is refused now, while that is cheap."""
+    def submit(self, request: Request, body_bytes: int, deliver: Callable[[Reply], None]) -> None:
+        """Called on the event loop, as `deliver` will be. One that would wait too long is refused now, cheaply."""
         if fault := self.fault():
             raise UnavailableError(fault)
         depth, limits = self.depth(), self._limits
         if depth >= limits.queue or (depth >= limits.batch and depth * self._cost > limits.wait_seconds):
             raise OverloadedError(f"{depth} requests are waiting already; try again shortly")
-        loop = asyncio.get_running_loop()
-        future: asyncio.Future[Reply] = loop.create_future()
-        self._queue.append(_Waiting(request, future, time.monotonic(), request.is_usual(body_bytes)))
+        self._queue.append(_Waiting(request, deliver, time.monotonic(), request.is_usual(body_bytes)))
         if not self._busy:
             self._busy = True
-            loop.call_soon(self._gather)
-        return future
+            asyncio.get_running_loop().call_soon(self._gather)
 
-    def _gather(self, seen: int = 0, quiet_turns: int = 0) -> None:
+    def _gather(self, seen: int = 0) -> None:
         """Let the loop read every request that has arrived, since much of a batch's cost is the same at any size."""
         depth = len(self._queue)
-        quiet_turns = quiet_turns + 1 if depth == seen else 0
-        if quiet_turns < _QUIET_TURNS and depth < self._limits.batch:
-            asyncio.get_running_loop().call_soon(self._gather, depth, quiet_turns)
+        if seen < depth < self._limits.batch:
+            asyncio.get_running_loop().call_soon(self._gather, depth)
         else:
             self._take_batch()
 
@@ -109,34 +104,37 @@ class Engine:
         if quick and not self._replica.may_wait([item.request for item in batch]):
             self._deliver(self._serve(batch))
         else:
-            self._handed.put(batch)
+            self._handed.put((asyncio.get_running_loop(), batch))
 
     def _deliver(self, replies: _Replies) -> None:
-        for future, reply in replies:
-            if not future.done():
-                future.set_result(reply)
         self._busy = bool(self._queue)
         if self._busy:
             asyncio.get_running_loop().call_soon(self._gather)
+        for item, reply in replies:
+            try:
+                item.deliver(reply)
+            except Exception:  # the others must get theirs
+                log.exception("an answer could not be delivered")
 
     def _run(self) -> None:
         while True:
             self._heartbeat = time.monotonic()
             try:
-                batch = self._handed.get(timeout=_IDLE_CHECK_SECONDS)
+                handed = self._handed.get(timeout=_IDLE_CHECK_SECONDS)
             except queue.Empty:
                 self._check_device()
                 continue
-            if batch is None:
+            if handed is None:
                 return
-            batch[0].future.get_loop().call_soon_threadsafe(self._deliver, self._serve(batch))
+            loop, batch = handed
+            loop.call_soon_threadsafe(self._deliver, self._serve(batch))
 
     def _serve(self, batch: Sequence[_Waiting]) -> _Replies:
         try:
             return self._replies(batch)
         except Exception as error:  # a fault of the engine's own must not leave its callers waiting
             log.exception("a batch failed")
-            return [(item.future, Reply("", error.with_traceback(None))) for item in batch]
+            return [(item, Reply("", error.with_traceback(None))) for item in batch]
 
     def _replies(self, batch: Sequence[_Waiting]) -> _Replies:
         started, arms, tally = time.monotonic(), self._replica.arms, Tally()
@@ -145,13 +143,13 @@ class Engine:
         for item in batch:
             if started - item.arrived > self._limits.deadline_seconds:
                 late = OverloadedError("the request passed its deadline in the queue")
-                replies.append((item.future, Reply("", late)))
+                replies.append((item, Reply("", late)))
             else:
                 groups[arms.pick(item.request)].append(item)
         for generation, items in groups.items():
             results = self._answer(generation, [item.request for item in items], tally)
             arm = "active" if generation is arms.active else "canary"
-            replies += [(item.future, Reply(arm, result)) for item, result in zip(items, results, strict=True)]
+            replies += [(item, Reply(arm, result)) for item, result in zip(items, results, strict=True)]
         if answered := sum(not isinstance(reply.result, Exception) for _, reply in replies):
             seconds, weight = time.monotonic() - started, min(0.5, 0.02 * answered)
             self._cost += weight * (seconds / answered - self._cost)

@@ -33,7 +33,7 @@ SERVER_OPTIONS: dict[str, Any] = {
     "access_log": False,
     "server_header": False,
     "proxy_headers": False,
-    "http": "app.http.protocol:JoiningProtocol",
+    "http": "app.http.protocol:DirectProtocol",
     "ws": "none",
     "timeout_keep_alive": 75,  # longer than proxies keep an idle connection, so that they close it first
     "timeout_graceful_shutdown": 30,

@@ -7,22 +7,15 @@ from typing import Any
 from fastapi import FastAPI, Request
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
 
 from app import __version__
 from app.http import catalog, health, lifecycle, pages, serving
-from app.http.gate import Gate
+from app.http.gate import Gate, GateMiddleware
 from app.http.problems import problem_response
 from app.service import Service
 
 
 class _Application(FastAPI):
-    shortcut: ASGIApp
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        busy = scope.get("method") == "POST" and scope["path"] in serving.BUSY
-        await (self.shortcut if busy else super().__call__)(scope, receive, send)
-
     def openapi(self) -> dict[str, Any]:
         """With the tokens, which `Gate` checks where FastAPI does not see it."""
         document = super().openapi()
@@ -36,11 +29,12 @@ class _Application(FastAPI):
 
 def create_application(service: Service) -> FastAPI:
     """The service's threads run for as long as the application does."""
+    gate = Gate(service)
 
     @contextlib.asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Gate]]:
         with service:
-            yield
+            yield {"gate": gate}
 
     application = _Application(
         title="adframe",
@@ -53,8 +47,7 @@ def create_application(service: Service) -> FastAPI:
         exception_handlers={HTTPException: _no_such_route},
     )
     application.state.service = service
-    application.shortcut = Gate(serving.shortcut(service), service)
-    application.add_middleware(Gate, service=service)
+    application.add_middleware(GateMiddleware, gate=gate)
     for module in (serving, health, catalog, lifecycle, pages):
         application.include_router(module.router)
     return application

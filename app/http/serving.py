@@ -1,27 +1,29 @@
 """The `/v1` routes."""
 
+import asyncio
+
 from fastapi import APIRouter, Request
 from starlette.concurrency import run_in_threadpool
-from starlette.requests import ClientDisconnect
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import Scope
 
 from app import answers
+from app.engine import Reply
 from app.http.routing import documented, reply, service_of
 from app.service import Service
 from index.serving import requests
 from index.serving.batch import answer_json
 
 router = APIRouter(prefix="/v1", tags=["serving"])
-_JSON = "application/json"
+_RECOMMEND = "/v1/recommend"
 BUSY: dict[str, type[requests.Request]] = {
     "/v1/retrieve": requests.Retrieve,
-    "/v1/recommend": requests.Recommend,
+    _RECOMMEND: requests.Recommend,
     "/v1/score": requests.Score,
 }
+"""The routes that `DirectProtocol` answers by itself, when it can."""
 
 
-# The first three describe their routes. `shortcut` answers in their place, in the same way.
 @router.post("/retrieve", **documented(answers.Retrieved, requests.Retrieve))
 async def retrieve(request: Request) -> Response:
     """The best eligible ads by retrieval score."""
@@ -56,39 +58,19 @@ async def schema(request: Request) -> Response:
     )
 
 
-async def _answer(request: Request, kind: type[requests.Request]) -> Response:
-    return Response(await _ask(service_of(request), kind, await request.body(), request.scope), media_type=_JSON)
-
-
-def shortcut(service: Service) -> ASGIApp:
-    """Answers a POST to a route in `BUSY` without FastAPI, whose dispatch costs as much as a small search."""
-
-    async def answer(scope: Scope, receive: Receive, send: Send) -> None:
-        scope["route_path"] = scope["path"]
-        body = await _ask(service, BUSY[scope["path"]], await _body(receive), scope)
-        headers = [(b"content-type", _JSON.encode()), (b"content-length", b"%d" % len(body))]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await send({"type": "http.response.body", "body": body})
-
-    return answer
-
-
-async def _body(receive: Receive) -> bytes:
-    parts, more = [], True
-    while more:
-        message = await receive()
-        if message["type"] == "http.disconnect":
-            raise ClientDisconnect
-        parts.append(message.get("body", b""))
-        more = message.get("more_body", False)
-    return b"".join(parts)
-
-
-async def _ask(service: Service, kind: type[requests.Request], body: bytes, scope: Scope) -> bytes:
-    scope["arm"], result = await service.engine.submit(kind.parse(body), len(body))
+def rendered(service: Service, given: Reply, scope: Scope) -> bytes:
+    """The body of the engine's answer. Raises its error, if it gave one."""
+    scope["arm"], result = given
     if isinstance(result, Exception):
         raise result
     result["request_id"] = scope["request_id"]
-    if kind is requests.Recommend:
-        service.metrics.recommended(scope["arm"], result["ads"].column("ctr"))
+    if scope["path"] == _RECOMMEND:
+        service.metrics.recommended(given.arm, result["ads"].column("ctr"))
     return answer_json(result)
+
+
+async def _answer(request: Request, kind: type[requests.Request]) -> Response:
+    service, body = service_of(request), await request.body()
+    replies: asyncio.Queue[Reply] = asyncio.Queue()
+    service.engine.submit(kind.parse(body), len(body), replies.put_nowait)
+    return Response(rendered(service, await replies.get(), request.scope), media_type="application/json")

@@ -7,7 +7,6 @@ import stat
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from app import engine
@@ -66,21 +65,6 @@ def test_a_body_past_the_limit_is_refused_at_once(supplied):
         assert head_only(client, "/admin/ads", f"Content-Length: {10**12}", f"Authorization: Bearer {TOKEN}") == 413
         problem(client.post("/v1/retrieve", content=endless()), 413, "10,000")
         ok(client.post("/v1/retrieve", content=json.dumps(ANY).ljust(10_000)))
-
-
-@pytest.fixture
-def blocked(monkeypatch):
-    """Holds the engine inside its next batch until `release` is set."""
-    entered, release, real = threading.Event(), threading.Event(), Replica.answer
-
-    def held(*arguments):
-        entered.set()
-        release.wait(60)
-        return real(*arguments)
-
-    monkeypatch.setattr(Replica, "answer", held)
-    monkeypatch.setattr(engine, "_QUICK_SECONDS", 0)
-    return entered, release
 
 
 def test_only_quick_batches_run_on_the_event_loop(supplied, monkeypatch):
