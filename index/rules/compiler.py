@@ -14,6 +14,8 @@ from index.rules.scanner import split_rules
 from index.rules.shapes import steps_of
 from kernels.masks.programs import ATOM_SHIFT, IDLE, LANES, Programs
 
+# For Numba's cache, a digest of what the kernels take from other files: 10b5382d
+
 _NO_RULE = '{"all":[]}'
 
 

@@ -21,6 +21,8 @@ from kernels.search.launch import ceil_div
 from kernels.search.vectors import Vectors, allocate_halves, encode
 from towers.storage import write_arrow
 
+# For Numba's cache, a digest of what the kernels take from other files: d5c9f2ae
+
 _HOST = torch.device("cpu")
 _ROWS = 50_000
 

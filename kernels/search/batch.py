@@ -8,6 +8,8 @@ from numba import njit
 from kernels.search.contents import Contents, Queries
 from kernels.search.vectors import SLACK_RATIO
 
+# For Numba's cache, a digest of what the kernels take from other files: 86a7a080
+
 # Kernels work in a unit of each query's own, in which no score can overflow and few can underflow.
 RECORD = np.dtype(
     [

@@ -5,6 +5,8 @@ from numba import njit
 
 from kernels.search.inverted_list import TILE
 
+# For Numba's cache, a digest of what the kernels take from other files: d5c9f2ae
+
 _TILES_TOGETHER = 4  # 256 KiB of sums; 1 and 8 are 5% and 17% slower on a core with a second cache of 512 KiB
 
 

@@ -5,6 +5,8 @@ from numba import njit
 
 from kernels.search.scan import sparse_score, upper_bfloat
 
+# For Numba's cache, a digest of what the kernels take from other files: 6f4332b1
+
 
 @njit(cache=True, nogil=True)
 def open_lists(nearest: np.ndarray, starts: np.ndarray, eligible: np.ndarray, masks: np.ndarray) -> None:

@@ -5,6 +5,8 @@ from numba import njit
 
 from kernels.search.simd import four_code_products, prefetch_row, trailing_zeros
 
+# For Numba's cache, a digest of what the kernels take from other files: cc9e7146
+
 _BLOCK_WORDS = 32  # 1,024 rows, whose codes stay in the cache while every query of the batch reads them
 _AHEAD = 16  # rows between a prefetch and its use
 

@@ -6,6 +6,8 @@ from numba import njit
 from kernels.search.scan import sparse_score
 from kernels.search.simd import half_product, prefetch_row
 
+# For Numba's cache, a digest of what the kernels take from other files: 3a7b0d7b
+
 _AHEAD = 8
 _LARGEST = float(np.finfo(np.float32).max)
 
