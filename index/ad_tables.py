@@ -34,9 +34,13 @@ def stored_table(ads: Sequence[Ad]) -> pa.Table:
 
 def field_table(stored: pa.Table, id_name: str) -> pa.Table:
     """A column for each field, as models and filters read ads. The id is under both `id` and `id_name`."""
-    columns = record_columns(parse_all(stored["fields"].to_pylist(), "{}"))
+    records = parse_all(stored["fields"].to_pylist(), "{}")
+    columns = record_columns(records)
     for name in ("advertiser", "campaign"):
-        if stored[name].null_count < len(stored):
+        if name in columns:  # a field of that name stands in where an ad has none
+            pairs = zip(stored[name].to_pylist(), records, strict=True)
+            columns[name] = _column([record.get(name) if own is None else own for own, record in pairs])
+        elif stored[name].null_count < len(stored):
             columns[name] = stored[name].cast(pa.string())
     columns["id"] = columns[id_name] = stored["id"].cast(pa.string())
     return pa.table(columns)

@@ -37,7 +37,7 @@ def explain(
             return _answer(False, [("awaiting_rebuild", "the overlay cannot take this ad; the next rebuild brings it")])
         return _answer(False, [("not_found", f"the catalogue has no ad {request.ad!r}")])
     ad = current[0].stored(current[1])
-    obstacles = list(_obstacles(ad, view, audience))
+    obstacles = list(_obstacles(ad, generation.schema.ad_id, view, audience))
     if current[0].lacks_fields(audience) and re.search(NEGATION, ad.targeting or ""):
         obstacles.append(
             ("profile_unavailable", "its targeting has a negation, and the stored user cannot be read now")
@@ -75,7 +75,7 @@ def _verdict(reasons: list[Reason], **details: Any) -> dict[str, Any]:
     return {"returned": not reasons, "reasons": listed, **details}
 
 
-def _obstacles(ad: Ad, view: View, audience: Audience) -> Iterator[Reason]:
+def _obstacles(ad: Ad, id_name: str, view: View, audience: Audience) -> Iterator[Reason]:
     if ad.status != "active":
         yield "paused", "the ad's status is paused"
     campaign = view.overlay.campaigns.get(ad.campaign or "")
@@ -87,7 +87,7 @@ def _obstacles(ad: Ad, view: View, audience: Audience) -> Iterator[Reason]:
         yield "ended", f"its flight ended at {iso_time(ad.ends_at)} (ends_at)"
     if ad.targeting and not passes(rule := from_json(ad.targeting), audience.user):
         yield "targeting", failing_clause(rule, audience.user)
-    attributes = {"id": ad.id, "advertiser": ad.advertiser, "campaign": ad.campaign, "bid": ad.bid}
+    attributes = {"id": ad.id, id_name: ad.id, "advertiser": ad.advertiser, "campaign": ad.campaign, "bid": ad.bid}
     record = from_json(ad.fields or "{}") | {name: value for name, value in attributes.items() if value is not None}
     if audience.filter and not passes(audience.filter, record):
         yield "filter", failing_clause(audience.filter, record)

@@ -147,6 +147,25 @@ def test_explanations_add_up_and_name_the_obstacle(market, ads):
     assert explain("nobody").reasons[0].code == "not_found"
 
 
+@pytest.mark.parametrize("name", ["advertiser", "campaign"])
+def test_a_filter_and_its_explanation_see_the_same_values(market, name):
+    sent = [
+        {"id": "n1", "fields": {name: "x"}},
+        {"id": "n2", name: "y", "fields": {name: "x"}},
+        {"id": "n3", name: "x"},
+    ]
+    ok(market.post("/admin/ads", json={"ads": sent}))
+    ours = {"field": "ad_id", "in": ["n1", "n2", "n3"]}
+    for test, expected in (
+        ({"field": name, "in": ["x"]}, ["n1", "n3"]),
+        ({"not": {"field": name, "in": ["x"]}}, ["n2"]),
+    ):
+        body = {"filter": {"all": [ours, test]}}
+        assert sorted(ids_of(ok(market.post("/v1/retrieve", json=body)))) == expected
+        explained = [ok(market.post("/v1/explain", json={**body, "ad": ad})) for ad in ours["in"]]
+        assert [ad for ad, account in zip(ours["in"], explained, strict=True) if account["eligible"]] == expected
+
+
 def test_a_known_id_brings_the_profile_and_sent_fields_win(market):
     def scores(user):
         return ok(market.post("/v1/retrieve", json={"user": user}))["ads"]
