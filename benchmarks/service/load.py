@@ -25,13 +25,32 @@ class Load:
 
 @dataclass(frozen=True)
 class Result:
-    rate: float
-    p50: float
-    p99: float
+    seconds: float
+    latencies: np.ndarray
     errors: int
+
+    @classmethod
+    def of(cls, spells: Sequence["Result"]) -> "Result":
+        latencies = np.concatenate([spell.latencies for spell in spells])
+        return cls(sum(spell.seconds for spell in spells), latencies, sum(spell.errors for spell in spells))
+
+    @property
+    def rate(self) -> float:
+        return len(self.latencies) / self.seconds
+
+    @property
+    def p50(self) -> float:
+        return self._quantile(0.5)
+
+    @property
+    def p99(self) -> float:
+        return self._quantile(0.99)
 
     def columns(self) -> dict[str, float]:
         return {"requests/s": self.rate, "p50 ms": 1e3 * self.p50, "p99 ms": 1e3 * self.p99, "errors": self.errors}
+
+    def _quantile(self, share: float) -> float:
+        return float(np.quantile(self.latencies, share)) if len(self.latencies) else np.nan
 
 
 def apply_load(pool: Executor, processes: int, load: Load) -> Result:
@@ -39,9 +58,7 @@ def apply_load(pool: Executor, processes: int, load: Load) -> Result:
     start = time.monotonic() + 0.1
     shares = [pool.submit(_share, load, processes, number, start) for number in range(processes)]
     latencies, errors = zip(*(share.result() for share in shares), strict=True)
-    times = np.concatenate(latencies)
-    p50, p99 = np.quantile(times, [0.5, 0.99]) if len(times) else (np.nan, np.nan)
-    return Result(len(times) / load.seconds, float(p50), float(p99), sum(errors))
+    return Result(load.seconds, np.concatenate(latencies), sum(errors))
 
 
 def _share(load: Load, processes: int, number: int, start: float) -> tuple[np.ndarray, int]:

@@ -23,7 +23,7 @@ from index.generation.manifest import read_manifest, write_manifest
 
 RECOMMEND, RETRIEVE = "/v1/recommend", "/v1/retrieve"
 _SWAPPING_SECONDS = 4  # several swaps of a million ads
-_TURNS = 5  # two servers that are compared take turns, since a machine's speed drifts
+_TURNS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +41,12 @@ class Bench:
     ) -> Result:
         return apply_load(self.pool, self.generators, Load(server.port, path, bodies, self.seconds, connections, rate))
 
+    def in_turns(self, path: str, rivals: Sequence[tuple[Server, Sequence[bytes]]]) -> list[Result]:
+        """One request at a time. The rivals take turns, since a machine's speed drifts."""
+        short = dataclasses.replace(self, seconds=self.seconds / _TURNS)
+        turns = [[short.load(server, path, bodies, 1) for server, bodies in rivals] for _ in range(_TURNS)]
+        return [Result.of(own) for own in zip(*turns, strict=True)]
+
 
 def recommend(bench: Bench) -> Iterator[Row]:
     """`/v1/recommend` beside the peer; then at a fixed rate, quiet and during swaps."""
@@ -50,13 +56,14 @@ def recommend(bench: Bench) -> Iterator[Row]:
         ours.wait()
         peer.wait()
         _check_agreement(ours, peer, bodies["exact"][:8])
-        alone, most = (bench.load(peer, RECOMMEND, bodies["exact"], connections) for connections in (1, 4))
+        alone, *lone = bench.in_turns(RECOMMEND, [(peer, bodies["exact"]), *((ours, own) for own in bodies.values())])
+        most = bench.load(peer, RECOMMEND, bodies["exact"], 4)
         for connections, result in ((1, alone), (4, most)):
             yield {"server": "peer", "connections": connections, **result.columns(), "host MiB": peer.host_mib()}
         floor = bench.load(peer, "/empty/1500", bodies["exact"], 64)  # it shows how fast this host is
         yield {"server": "empty route", "connections": 64, **floor.columns()}
-        for plan, connections in itertools.product(bodies, (1, 16, 64)):
-            result = bench.load(ours, RECOMMEND, bodies[plan], connections)
+        for (plan, single), connections in itertools.product(zip(bodies, lone, strict=True), (1, 16, 64)):
+            result = single if connections == 1 else bench.load(ours, RECOMMEND, bodies[plan], connections)
             ratio = alone.p50 / result.p50 if connections == 1 else result.rate / max(alone.rate, most.rate)
             yield {
                 "server": plan,
@@ -163,11 +170,7 @@ def changes(bench: Bench) -> Iterator[Row]:
                     }
                 time.sleep(2)  # the overlay merges once changes pause
                 for plan, sent in bodies.items():
-                    short = dataclasses.replace(bench, seconds=bench.seconds / _TURNS)
-                    turns = [
-                        [short.load(each, RETRIEVE, sent, 1).p50 for each in (unchanged, ours)] for _ in range(_TURNS)
-                    ]
-                    before, after = np.median(turns, 0)
+                    before, after = (own.p50 for own in bench.in_turns(RETRIEVE, [(unchanged, sent), (ours, sent)]))
                     yield {"what": f"{plan} with that overlay", "p50 ms": 1e3 * after, "over none": after / before}
     finally:
         shutil.rmtree(copy)
