@@ -25,7 +25,8 @@ from kernels.device import check_alive
 log = logging.getLogger("adframe")
 _IDLE_CHECK_SECONDS = 1.0
 _STUCK_SECONDS = 120
-_QUICK_SECONDS = 0.002  # a request, so that a full batch keeps the loop for tens of milliseconds
+# A request. On a GPU a lone one takes up to 3 ms, most of which a batch shares, and a thread would add 0.5 ms.
+_QUICK_SECONDS = 0.004
 
 
 class OverloadedError(UnavailableError):

@@ -96,9 +96,7 @@ def _supervise(root: Path, flags: Mapping[str, Any], settings: Settings, listene
         timeout_worker_healthcheck=120,
         **SERVER_OPTIONS,
     )
-    threads = str(max(1, (os.cpu_count() or 1) // settings.workers))
-    for name in ("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"):
-        os.environ.setdefault(name, threads)
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // settings.workers)))
     with tempfile.TemporaryDirectory(prefix="adframe-metrics-") as shared:
         os.environ |= {SHARED_FOLDER: shared, _WORKER_ORDERS: json.dumps([str(root), flags])}
         supervisor = Multiprocess(config, sockets=[listener])

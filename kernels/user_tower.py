@@ -17,7 +17,6 @@ Embed = Callable[[np.ndarray, Sequence[np.ndarray]], Sequence[np.ndarray]]
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS, _MAX_FEATURES, _ENTRY_BYTES, _POOLS = 1024, 2000, 100, 6
-_FEWEST_USERS = 2
 _ARRAYS = {
     np.int64: "feature_offsets neighbour_offsets starts fields",
     np.int32: "features neighbours rows kinds",
@@ -27,10 +26,7 @@ _ARRAYS = {
 
 def user_tower(twin: Embed, arrays: Mapping[str, np.ndarray], sizes: Sequence[int], device: torch.device) -> Embed:
     """`sizes` are the vector's length, the kinds of feature, and whether features are weighed."""
-    if device.type != "cuda":
-        return twin
-    tower = CudaTower(arrays, sizes, device)
-    return lambda ids, clicks: (tower if len(ids) >= _FEWEST_USERS else twin)(ids, clicks)
+    return CudaTower(arrays, sizes, device) if device.type == "cuda" else twin
 
 
 class CudaTower:

@@ -17,9 +17,8 @@ import pytest
 ROOT = Path(__file__).resolve().parents[1]
 STAMP = "# For Numba's cache, a digest of what the kernels take from other files: "
 PACKAGES = ("app", "scheduler", "index", "towers", "kernels")
-FOLDERS = ("index/rules", "index/shards", "kernels/search")
 CACHING = [
-    path for folder in FOLDERS for path in sorted((ROOT / folder).rglob("*.py")) if "cache=True" in path.read_text()
+    path for folder in PACKAGES for path in sorted((ROOT / folder).rglob("*.py")) if "cache=True" in path.read_text()
 ]
 
 

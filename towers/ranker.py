@@ -16,6 +16,7 @@ from towers import storage
 from towers.ctr import MODELS, FieldEmbeddings, Slot, example_inputs
 from towers.ctr.graph import GraphModel, record_graph
 from towers.encoder import Encoded, Encoder
+from towers.encoder.coders import Run
 from towers.errors import InputError
 from towers.schema import Field, User
 from towers.tables.arrays import is_list, list_lengths, lists_of, whole
@@ -75,7 +76,8 @@ class Ranker:
         self._users, self._ads = split_sides(encoder)
         self._reads_history = HISTORY in self.input_names
         history = self._users.layout.get(HISTORY)
-        self._history_width = history.width if history and history.field.type == "history" else 0
+        self._history = history if history and history.field.type == "history" else None
+        self._profiles = Encoder(coder for coder in self._users.coders if coder.source != HISTORY)
 
     @classmethod
     def from_module(
@@ -113,12 +115,17 @@ class Ranker:
         return self._ads.encode_table(table)
 
     def encode_users(self, users: Sequence[User]) -> Encoded:
-        width = self._history_width
+        """A user's history takes the place of a field of that name."""
+        place, records = self._history, [user.fields for user in users]
+        if place is None:
+            return self._users.encode_records(records)
+        if isinstance(place.coder, Run) and not any(HISTORY in record for record in records):
+            runs = place.coder.encode_histories([user.history for user in users])
+            if runs is not None:
+                (ids, numbers), first = self._profiles.encode_records(records), place.columns.start
+                return Encoded(np.concatenate([ids[:, :first], runs, ids[:, first:]], 1), numbers)
         return self._users.encode_records(
-            [
-                {**user.fields, HISTORY: user.history[-width:]} if width and user.history else user.fields
-                for user in users
-            ]
+            [{**user.fields, HISTORY: user.history[-place.width :]} if user.history else user.fields for user in users]
         )
 
     def encode_rows(self, rows: Sequence[Mapping[str, Any]]) -> Inputs:

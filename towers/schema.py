@@ -41,5 +41,5 @@ class User:
 
     fields: Mapping[str, Any]
     history: Sequence[str] = ()
-    times: Sequence[float | None] = ()  # of each history entry, in epoch seconds
+    times: Sequence[float | None] = ()  # of each history entry, in epoch seconds; None or NaN if unknown
     now: float | None = None  # recency counts back from here, or else from the history's latest event

@@ -8,6 +8,8 @@ from typing import Any
 _WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
 NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
 _BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
+RESPELLED = (".0", *_BOOLEANS)
+"""`as_text` leaves alone any text that is not empty and holds none of these."""
 _YES = ("true", "t", "yes", "y", "on", "wahr", "ja", "vrai", "oui", "verdadero", "verdadeiro", "vero", "waar")
 _NO = ("false", "f", "no", "n", "off", "falsch", "nein", "faux", "non", "falso", "onwaar")
 _TRUTHS = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)

@@ -73,7 +73,7 @@ class Cluster(contextlib.ExitStack):
         super().__init__()
         self._folder, self._token = folder, secrets.token_hex()
         own = {"ADFRAME_ADMIN_TOKEN": self._token, "ADFRAME_REBUILDS__HERE": "false", "ADFRAME_DEVICE": "cpu"}
-        self._environment = {**os.environ, "OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1", **own, **variables}
+        self._environment = {**os.environ, "OMP_NUM_THREADS": "1", **own, **variables}
 
     def start(self, command: str) -> Node:
         node = Node(command, self._folder / f"{command}-{uuid.uuid4().hex[:6]}", self._environment)

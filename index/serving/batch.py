@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import orjson
 
-from index.rules.fields import tested_fields
+from index.rules import tested_fields
 from index.search import Hits, Plan
 from index.serving.auction import choose
 from index.serving.candidates import Probabilities, View

@@ -10,6 +10,8 @@ from pydantic_core import to_json
 
 from towers.names import END, NO_TEXTS, Packed, pack_texts
 
+# For Numba's cache, a digest of what the kernels take from other files: 6bfdbc5b
+
 RETRIEVED = ("score",)
 RECOMMENDED = ("value", "ctr", "bid", "score")
 _KEYS: dict[tuple[str, ...], Packed] = {

@@ -1,6 +1,6 @@
 """The questions that a generation answers, with their limits. The HTTP routes take these as their bodies."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
@@ -20,7 +20,7 @@ from index.ads import MAX_DIM, MAX_FEATURES, MAX_MAGNITUDE, check_id, check_time
 from index.rules import check_rule
 from index.serving.scanner import MAX_HISTORY, lift
 from towers.errors import InputError
-from towers.names import Packed, pack_texts
+from towers.names import Packed, Texts, pack_texts
 
 MAX_K = 10_000
 MAX_EXCLUDED = 100_000
@@ -30,8 +30,8 @@ _USUAL_ADS, _USUAL_BYTES, _USUAL_FILTER_BYTES = 2_000, 1 << 15, 1 << 13
 
 class SentUser(NamedTuple):
     fields: dict[str, Any]
-    history: list[str]
-    times: list[float | None]
+    history: Sequence[str]
+    times: Sequence[float | None]  # None or NaN where an entry has none
 
 
 class Features(NamedTuple):
@@ -125,8 +125,7 @@ class Request(Body):
         if len(weights):
             values["features"] = Features(names, weights)
         if len(ads):
-            history = ads.tobytes().decode().split("\0")[:-1]
-            values["user"] = SentUser(values["user"].fields, history, times.tolist() or [None] * len(history))
+            values["user"] = SentUser(values["user"].fields, Texts(ads, len(times)), times)  # type: ignore[arg-type]
         return request
 
 

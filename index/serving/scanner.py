@@ -15,6 +15,8 @@ from numba.extending import register_jitable
 from index.ads import MAX_DIM, MAX_FEATURES, MAX_ID_LENGTH, MAX_MAGNITUDE
 from towers.names import END
 
+# For Numba's cache, a digest of what the kernels take from other files: d3077444
+
 MAX_HISTORY = 10_000
 _QUOTE, _BACKSLASH, _OPEN, _CLOSE, _COLON, _COMMA, _OPEN_LIST, _CLOSE_LIST = b'"\\{}:,[]'
 _ZERO, _MINUS, _PLUS, _POINT, _EXPONENT, _ZONE = b"0-+.eZ"
@@ -35,8 +37,8 @@ class Lifted(NamedTuple):
     vector: np.ndarray
     names: np.ndarray  # packed
     weights: np.ndarray
-    ads: np.ndarray  # each followed by a NUL
-    times: np.ndarray  # empty if the history has none
+    ads: np.ndarray  # packed
+    times: np.ndarray  # NaN where an entry has none
 
 
 def lift(body: bytes) -> Lifted:
@@ -199,9 +201,9 @@ def _distinct(hashes: np.ndarray) -> bool:
 
 @register_jitable
 def _history(body: bytes, at: int) -> tuple[int, np.ndarray, np.ndarray]:
-    """Entries that all have a time after the ad, or that all have none."""
+    """Entries that have the ad first."""
     times, ads = np.empty(min(MAX_HISTORY, len(body) // 8)), np.empty(len(body), np.uint8)
-    filled, timed, at = 0, 0, _past(body, at, _OPEN_LIST)
+    filled, at = 0, _past(body, at, _OPEN_LIST)
     for count in range(len(times)):
         at = _past(body, at, _OPEN)
         at = _past(body, at + len(_AD), _COLON) if _starts_with(body, at, _AD) else -1
@@ -210,15 +212,14 @@ def _history(body: bytes, at: int) -> tuple[int, np.ndarray, np.ndarray]:
         if not 0 < end - at - 2 * quoted <= MAX_ID_LENGTH or (_byte(body, at) == _ZERO and end > at + 1):
             break
         filled = _copy(ads, filled, body, at + quoted, end - quoted)
-        ads[filled], filled = 0, filled + 1
+        ads[filled], filled, times[count] = END, filled + 1, np.nan
         at = _past(body, end, _COMMA)
         if _starts_with(body, at, _TIME):
-            end, times[timed] = _moment(body, _past(body, at + len(_TIME), _COLON))
-            timed += 1
+            end, times[count] = _moment(body, _past(body, at + len(_TIME), _COLON))
         end = _past(body, end, _CLOSE)
         at = _past(body, end, _COMMA)
         if at < 0:
-            return _past(body, end, _CLOSE_LIST) if timed in (0, count + 1) else -1, ads[:filled], times[:timed]
+            return _past(body, end, _CLOSE_LIST), ads[:filled], times[: count + 1]
     return -1, ads, times
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from index.ads import Change, check_ad, show
-from index.rules.fields import tested_fields
+from index.rules import tested_fields
 from towers.errors import InputError
 from towers.schema import AD_ATTRIBUTES, Field, Schema
 from towers.tables import find_column

@@ -8,6 +8,8 @@ from torch import Tensor
 from kernels.masks.programs import ATOM_SHIFT, FLIP, LANES, NEGATE, POP, POSTINGS, PUSH, STACK, Programs
 from kernels.search.threads import row_spans, run_spans
 
+# For Numba's cache, a digest of what the kernels take from other files: 6408972d
+
 u32 = np.uint32
 _SQUARES = 128  # transposed side by side, in vector registers
 

@@ -30,7 +30,7 @@ def template(tmp_path):
 
 def survivors(template, work):
     """Each workspace that a kill left, restarted: its folder, what was acknowledged, and its replica."""
-    single_threaded = environment(OMP_NUM_THREADS="1", NUMBA_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")  # as forks need
+    single_threaded = environment(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")  # as forks need
     subprocess.run([sys.executable, "-m", "tests.index.crashing", template, work], env=single_threaded, check=True)
     roots = list(template.parent.glob("killed-*"))
     assert len(roots) > 4

@@ -16,6 +16,7 @@ from towers import metrics
 from towers.ctr import MODELS, FieldEmbeddings, count_columns, example_inputs
 from towers.encoder import UNKNOWN, Encoder
 from towers.errors import InputError
+from towers.names import Texts, pack_texts
 from towers.ranker import Ranker, slots_of
 from towers.ranker_files import read_rows
 from towers.ranker_training import RankerOptions, fit_ranker, train_flat
@@ -160,6 +161,20 @@ def test_a_long_history_gives_its_latest_entries(ranker):
     ids, _ = ranker.encode_users([User({"city": "nowhere"}, ["a1"] * 99 + ["a2", "new", "newer"])])
     np.testing.assert_array_equal(ids, ranker.encode_rows([{"city": "?", "history": ["a2", "x", "y"]}]).user_ids)
     assert ranker.count_unknown(ids) == {"city": 1, "history": 2}
+
+
+@pytest.mark.parametrize("odd", ["new", "", "1.0", "TRUE", "é\0"])
+def test_packed_histories_encode_as_a_table_does(odd):
+    random, known = np.random.default_rng(0), ["1", "true", "a", "b"]
+    fields = [Field("a", "categorical", "user"), Field("history", "history", "user"), Field("z", "numeric", "user")]
+    encoder = Encoder.fit(fields, [pa.table({"a": ["x"], "history": [known], "z": [1.0]})], buckets=2)
+    ranker = Ranker(encoder, FieldEmbeddings(slots_of(encoder), 2), {})
+    histories = [random.choice(np.array([*known, odd], object), length).tolist() for length in (0, 1, 3, 4, 4, 0)]
+    histories += [[odd], ["b"] * 9 + known]
+    expected = encoder.encode_table(pa.table({"a": ["x"] * 8, "history": histories, "z": [2.0] * 8}))
+    for given in (histories, [Texts(pack_texts(history), len(history)) for history in histories]):
+        found = ranker.encode_users([User({"a": "x", "z": 2}, history) for history in given])
+        assert [part.tolist() for part in found] == [part.tolist() for part in expected]
 
 
 def test_a_history_may_be_written_as_in_a_request(ranker):

@@ -2,17 +2,21 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, ClassVar
 
+import numba
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from towers.columns import list_column, number_column, text_column
+from towers.names import END, Names, join_texts
 from towers.schema import Field
 from towers.tables.arrays import list_lengths
-from towers.values import as_list, as_number, as_text, decode_list
+from towers.values import RESPELLED, as_list, as_number, as_text, decode_list
 
 PADDING = 0
 """The id of no value. Its vector is zero."""
@@ -21,6 +25,7 @@ UNKNOWN = 1
 
 # Arrow hashes the whole vocabulary for each call (60 ms for a million values), so short columns use the dict.
 _SHORT_COLUMN = 256
+_NOT_PLAIN = (bytes([END, END]), *map(str.encode, RESPELLED))
 
 
 class Ids(dict[str | None, int]):
@@ -48,6 +53,11 @@ class Vocabulary:
             values, ids = (column.to_pylist() for column in self.table.select(["value", "id"]).columns)
             self._ids[missing] = Ids(zip([None, *values], [missing, *ids], strict=True))
         return self._ids[missing]
+
+    @cached_property
+    def packed(self) -> tuple[Names, np.ndarray]:
+        """The texts, and their ids followed by `UNKNOWN`, which is then at the place of a text that is not found."""
+        return Names(self.table["value"]), np.append(self.table["id"].to_numpy(), np.int32(UNKNOWN))
 
     def find(self, texts: pa.Array, missing: int = PADDING) -> np.ndarray:
         if len(texts) <= _SHORT_COLUMN:
@@ -110,6 +120,13 @@ class Run(Coder):
         found = found[-self.width :] if self.field.type == "history" else found[: self.width]
         return found + [PADDING] * (self.width - len(found))
 
+    def encode_histories(self, histories: Sequence[Sequence[str]]) -> np.ndarray | None:
+        """`encode_value` of each, with no Python for each ad. None if some ad may be empty or respelled."""
+        packed, (names, ids) = join_texts(histories), self.vocabulary.packed
+        if any(map((bytes([END]) + packed.tobytes()).__contains__, _NOT_PLAIN)):
+            return None
+        return _last_runs(ids[names.find_packed(packed)], np.array([*map(len, histories)], np.int64), self.width)
+
     def encode_column(self, column: pa.Array) -> np.ndarray:
         lists = list_column(column, self.field.separator)
         lengths = list_lengths(lists)
@@ -162,3 +179,13 @@ class Buckets(Coder):
     def encode_column(self, column: pa.Array) -> np.ndarray:
         numbers = number_column(column)
         return np.where(np.isnan(numbers), 1, 2 + np.searchsorted(self.edges, numbers, side="right"))
+
+
+@numba.njit(cache=True)
+def _last_runs(ids: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:
+    runs, end = np.full((len(lengths), width), PADDING, np.int32), 0
+    for row in range(len(lengths)):
+        end, kept = end + lengths[row], min(lengths[row], width)
+        for place in range(kept):
+            runs[row, place] = ids[end - kept + place]
+    return runs

@@ -1,7 +1,6 @@
 """The user's side of `Network`, compiled for the host: a request cannot wait for forty eager PyTorch calls.
 
-A batch is one call, because each release of the GIL costs a wait to get it back. Numba's cache watches only the file of
-the function that is called, so touch this one after a change to `crosses.py`.
+A batch is one call, because each release of the GIL costs a wait to get it back.
 """
 
 import math
@@ -16,6 +15,8 @@ from numba import float32, int32, uint64
 from towers.retrieval.crosses import CENTRES, COLUMNS, FLOORS, MAX_FEATURES, PACES, RECENT, Latest, Links, tally_user
 from towers.retrieval.inputs import Inputs
 from towers.retrieval.network import FAINT, GATE_WIDTH, POOLS, Network
+
+# For Numba's cache, a digest of what the kernels take from other files: 1ab65515
 
 _BLOCK = 32  # entries whose logarithms are taken together: their columns fill whole vectors
 _BLOCK_FLOORS = np.tile(FLOORS, _BLOCK)

@@ -1,6 +1,7 @@
 """A trained retrieval model, as builds and requests use it."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +13,7 @@ import torch
 from towers import storage
 from towers.encoder import Encoder
 from towers.errors import InputError
-from towers.names import pack_texts
+from towers.names import join_texts
 from towers.retrieval.crosses import Histories, Latest, Links, Tallies, newest_first
 from towers.retrieval.features import AdFeatures
 from towers.retrieval.host import UserQueries, UserSide
@@ -56,21 +57,24 @@ class RetrievalModel:
 
     def encode_users(self, users: Sequence[User]) -> tuple[np.ndarray, Latest]:
         """What `user_side` takes."""
-        ads: list[str] = []
-        times: list[float | None] = []
-        offsets, latest, field = [0], slice(-self.history_length, None), self.inputs.history_field
-        for user in users:
-            history, moments = _with_listed(user, field) if field else (user.history, user.times)
-            ads += history[latest]
-            times += moments[latest] if len(moments) == len(history) else [None] * (len(ads) - len(times))
-            offsets.append(len(ads))
-        ids = self.inputs.encoder.encode_records([user.fields for user in users]).ids
-        nows = np.array([user.now for user in users], np.float64)
-        numbers = self.inputs.features.names.find_packed(pack_texts(ads, f"{self.ad_id}="))
-        ends, tables = np.array(offsets), np.zeros(len(users), np.int64)
-        pauses = np.full(len(users), self.inputs.longest_pause)
-        histories = Histories(numbers, np.array(times, np.float64), ends[:-1], ends[1:], nows, pauses, tables)
-        return ids, newest_first(histories, self.inputs.links)
+        inputs, field = self.inputs, self.inputs.history_field
+        clicks = [_with_listed(user, field) if field else (user.history, user.times) for user in users]
+        ads = inputs.features.names.find_packed(join_texts([own for own, _ in clicks], f"{self.ad_id}="))
+        times = [
+            np.asarray(moments, np.float64) if len(moments) == len(own) else np.full(len(own), np.nan)
+            for own, moments in clicks
+        ]
+        offsets = np.array([0, *itertools.accumulate(map(len, times))])
+        histories = Histories(
+            ads,
+            np.concatenate([np.empty(0), *times]),
+            np.maximum(offsets[:-1], offsets[1:] - self.history_length),
+            offsets[1:],
+            np.array([user.now for user in users], np.float64),
+            np.full(len(users), inputs.longest_pause),
+            np.zeros(len(users), np.int64),
+        )
+        return inputs.encoder.encode_records([user.fields for user in users]).ids, newest_first(histories, inputs.links)
 
     def embed_tallies(self, ids: np.ndarray, tallies: Tallies) -> UserQueries:
         """`embed_users` by eager PyTorch, from tallies that training made with neighbours of its own."""

@@ -51,6 +51,8 @@ def outcome(read, body):
         values["vector"] = values["vector"].tolist()
     if values.get("features") is not None:
         values["features"] = unpack_texts(values["features"].names), values["features"].weights.tolist()
+    if user := values.get("user"):
+        values["user"] = user.fields, list(user.history), len(user.history), repr(np.array(user.times, float).tolist())
     return values
 
 
@@ -64,7 +66,7 @@ def test_the_usual_body_is_lifted(layout):
     emptied = USUAL | {"vector": None, "features": None, "user": USUAL["user"] | {"history": None}}
     assert json.loads(lift(body).rest.tobytes()) == emptied
     request = Retrieve.parse(body)
-    assert request.user.times == [datetime(2024, 2, 29, 9, 30, 59, 250_000, UTC).timestamp()] * 2
+    assert request.user.times.tolist() == [datetime(2024, 2, 29, 9, 30, 59, 250_000, UTC).timestamp()] * 2
     assert request.vector.tolist() == np.float32(USUAL["vector"]).tolist()
     assert_same(body)
     assert_same(body, Score)
