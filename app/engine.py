@@ -25,7 +25,7 @@ from kernels.device import check_alive
 log = logging.getLogger("adframe")
 _IDLE_CHECK_SECONDS = 1.0
 _STUCK_SECONDS = 120
-# A request. On a GPU a lone one takes up to 3 ms, most of which a batch shares, and a thread would add 0.5 ms.
+# A request. Beside an H200 a lone one took up to 3.5 ms, most of which a batch shares.
 _QUICK_SECONDS = 0.004
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from kernels.device import stream_handle
+from kernels.device import DeviceError, stream_handle
 from kernels.driver import LAUNCH_CONFIG, allow_shared_bytes, check, entered, library, primary_context
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
@@ -37,6 +37,8 @@ def _module(source: str, options: tuple[str, ...], device_index: int) -> Any:
 @functools.cache
 def kernel(path: Path, name: str, device: torch.device, **constants: int) -> "Kernel":
     """A kernel of a `.cu` file, compiled once a process for each set of constants."""
+    if (found := torch.cuda.get_device_capability(device)) < (8, 0):
+        raise DeviceError(f"the kernels need a GPU of compute capability 8.0 or later, not {found}; use --device cpu")
     return Kernel(read_source(path), name, device, [f"-D{constant}={value}" for constant, value in constants.items()])
 
 

@@ -23,7 +23,7 @@ struct Model {
     const long long *feature_offsets, *neighbour_offsets, *starts, *fields;
     const int *features, *neighbours, *rows, *kinds;
     const float *neighbour_weights, *reach, *habit, *gates, *bias, *profile, *table, *pooled, *second;
-    int dim, hidden, deep, width, id_width, kind_count, hitmatch;  // the hidden units feed `deep` outputs after the first
+    int dim, hidden, deep, width, id_width, kind_count, hitmatch;  // hidden units feed the outputs 1 to `deep`
 };
 
 // In the host's pinned memory. The first five are read, and the others written.
@@ -120,7 +120,10 @@ __device__ void count_clicks(const Shared& shared, Entries& own, int entry, int 
     for (int pace = 0; pace < 2 * PACES; ++pace) faded[pace] = own.counts[RECENT + pace][entry];
     for (; marks; marks &= marks - 1) {
         const int click = __ffsll(marks) - 1;
-        if (!count) own.counts[CLICKS_SINCE][entry] = first + click, own.counts[HOURS_SINCE][entry] = shared.hours[click];
+        if (!count) {
+            own.counts[CLICKS_SINCE][entry] = first + click;
+            own.counts[HOURS_SINCE][entry] = shared.hours[click];
+        }
         const double moment = shared.pause >= 0 ? shared.hours[click] : first + click;
         count += 1, visits += visited != moment, visited = moment;
         for (int pace = 0; pace < 2 * PACES; ++pace) faded[pace] += shared.fades[click][pace];

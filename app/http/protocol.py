@@ -1,7 +1,7 @@
 """uvicorn's HTTP protocol, with a direct way for the busy routes.
 
-ASGI's task, events and messages cost a request more than its search does. A plain POST to a busy route goes from the
-parser to the engine, and its answer is one write. Whatever else arrives, such as a chunked, pipelined or refused
+ASGI's task, events and messages are a large part of a request's time on a GPU. A plain POST to a busy route goes from
+the parser to the engine, and its answer is one write. Whatever else arrives, such as a chunked, pipelined or refused
 request, takes uvicorn's own way to the same routes.
 """
 
@@ -18,6 +18,8 @@ from app.http.gate import Gate
 from app.http.serving import BUSY, rendered
 from towers.errors import InputError
 
+_LAST = b"x-request-id: %s\r\n\r\n"
+_LAST_CLOSING = b"connection: close\r\n" + _LAST
 _ANSWERED = b"content-type: application/json\r\ncontent-length: %d\r\n"
 
 
@@ -91,13 +93,11 @@ class DirectProtocol(HttpToolsProtocol):
             status, body, content = problem.status_code, bytes(problem.body), b""
             headers = headers + problem.raw_headers
         head = [STATUS_LINE[status], *[b"%s: %s\r\n" % header for header in headers], content]
-        closing = b"" if exchange.keep_alive else b"connection: close\r\n"
+        head.append((_LAST if exchange.keep_alive else _LAST_CLOSING) % scope["request_id"].encode())
         exchange.response_complete = True
         if not self.transport.is_closing():
-            self.transport.write(
-                b"".join([*head, b"x-request-id: %s\r\n%s\r\n" % (scope["request_id"].encode(), closing), body])
-            )
-            if closing:
+            self.transport.write(b"".join([*head, body]))
+            if not exchange.keep_alive:
                 self.transport.close()
         gate.record(scope, scope["path"], status, time.perf_counter() - exchange.started)
         self.on_response_complete()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernels.device import DeviceError, free_bytes, stream_handle, synchronize
+from kernels.device import free_bytes, stream_handle, synchronize
 from kernels.search.batch import Batch
 from kernels.search.contents import Contents, Hits, Probe, Queries
 from kernels.search.launch import ceil_div
@@ -30,8 +30,6 @@ class GpuSearcher:
         self._cuda = cupy.cuda
         self._contents = contents
         self._device = contents.vectors.halves.device
-        if (found := torch.cuda.get_device_capability(self._device)) < (8, 0):
-            raise DeviceError(f"search needs a GPU of compute capability 8.0 or later, not {found}; use --device cpu")
         self._padded = len(contents.vectors.halves)
         self.slots = _slots_that_fit(self._padded, self._device)
         self._lock = threading.Lock()
