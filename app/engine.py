@@ -25,7 +25,7 @@ from kernels.device import check_alive
 log = logging.getLogger("adframe")
 _IDLE_CHECK_SECONDS = 1.0
 _STUCK_SECONDS = 120
-# A request. Beside an H200 a lone one took up to 3.5 ms, most of which a batch shares.
+# For each request. Beside an H200 a lone one took up to 3.5 ms, most of which a batch would share.
 _QUICK_SECONDS = 0.004
 
 

@@ -16,7 +16,7 @@ NO_TEXTS = np.zeros(0, np.uint8)
 
 
 def pack_texts(texts: Iterable[str]) -> Packed:
-    """They are encoded as one, with NULs between them, unless one holds a NUL itself."""
+    """The texts are encoded as one, with NULs between them, unless one holds a NUL itself."""
     texts = [*texts]
     joined = bytearray("\0".join(texts) + "\0", "utf-8")
     if joined.count(0) == len(texts):
@@ -62,10 +62,7 @@ class Names:
     def __init__(self, names: pa.Array | pa.ChunkedArray) -> None:
         self.array = _flat(names)
         slots = np.full(1 << (2 * len(self.array)).bit_length(), -1, np.int32)
-        self._table = (
-            slots,
-            *_buffers(self.array),
-        )  # each name's position lies in the first free slot from its hash on
+        self._table = (slots, *_buffers(self.array))  # a name's position lies in the first free slot from its hash on
         _fill(*self._table)
 
     def __len__(self) -> int:
