@@ -5,6 +5,7 @@ In a fleet the catalogue is PostgreSQL, the models and generations are in a shar
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
@@ -15,7 +16,7 @@ from index.bucket import Bucket, check_credentials
 from index.catalog.database import Database
 from index.catalog.leases import DatabaseLease, FileLease, WorkLease
 from index.config import Config, Fleet
-from index.errors import ConflictError, DamagedError, NotFoundError
+from index.errors import ConflictError, DamagedError, NotFoundError, UnavailableError
 from index.files import clear_staging
 from index.generation.shared_store import SharedGenerationStore
 from index.generation.store import GenerationStore
@@ -26,6 +27,7 @@ from towers.errors import InputError
 
 CATALOG = "catalog.db"
 MOVED_CATALOG = "moved-catalog.db"  # what `adframe fleet move` leaves of it
+_RESERVE, _RESERVE_BYTES = ".reserve", 1 << 16
 
 
 class Workspace:
@@ -100,7 +102,19 @@ class Workspace:
         # A new catalogue would read the sources afresh, and so show again every ad that was paused or deleted.
         if (self.root / MOVED_CATALOG).exists() and not (self.root / CATALOG).exists():
             raise InputError(f"{self.root} was moved to a fleet: set ADFRAME_DATABASE_URL and ADFRAME_STORE_URL")
-        return Database(sa.URL.create("sqlite", database=str(self.root / CATALOG)))
+        return _open_with_reserve(sa.URL.create("sqlite", database=str(self.root / CATALOG)), self.root / _RESERVE)
+
+
+def _open_with_reserve(url: sa.URL, reserve: Path) -> Database:
+    """Even to read, SQLite makes a file of 32 KiB, which a clean stop removes. On a full disk the reserve gives way."""
+    try:
+        database = Database(url)
+    except UnavailableError:
+        reserve.unlink(missing_ok=True)
+        database = Database(url)
+    with contextlib.suppress(OSError), reserve.open("ab", buffering=0) as file:
+        file.write(os.urandom(max(0, _RESERVE_BYTES - file.tell())))  # zeros take no room on a disk that compresses
+    return database
 
 
 def connect(url: str, settings: Fleet) -> Database:

@@ -90,6 +90,15 @@ def fill(disk, leave=0):
     os.truncate(disk / "filler", (disk / "filler").stat().st_size - leave)
 
 
+def test_a_disk_that_filled_after_a_clean_stop_still_serves(template, small_disk):
+    root = shutil.copytree(template, small_disk / "workspace")
+    for _ in range(2):
+        with serving(root) as client:
+            assert set(ids_of(ok(client.post("/v1/retrieve", json={"features": {}})))) == ADS - {"a4"}
+        assert not (root / "catalog.db-shm").exists()
+        fill(small_disk)
+
+
 def test_a_full_disk(template, small_disk, monkeypatch):
     build_in_this_process(monkeypatch)
     root, stored = shutil.copytree(template, small_disk / "workspace"), set()
