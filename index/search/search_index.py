@@ -12,7 +12,7 @@ from torch import Tensor
 from index.search import storage
 from index.search.arrange import invert, read_vectors
 from index.search.storage import Setting
-from kernels.search.contents import MOST_RESULTS, Contents, Hits, Probe, Queries
+from kernels.search.contents import MOST_RESULTS, Contents, Hits, Probe, Queries, Scope
 from kernels.search.faiss_index import describe_faiss
 from kernels.search.inverted_list import has_features
 from kernels.search.launch import ceil_div
@@ -64,29 +64,23 @@ class SearchIndex:
         self, probe: Probe | None, queries: Queries, k: int, mask: Tensor | None = None, boost: Tensor | None = None
     ) -> Hits:
         """The faiss plan with a probe of the caller's, as tuning needs; `exact` with none."""
-        count, slots = self._count(queries), self._searcher.slots
-        if not 1 <= k <= MOST_RESULTS:
-            raise ValueError(f"k must be from 1 to {MOST_RESULTS}, not {k}")
-        if mask is not None:
-            words = ceil_div(self.size, 32)
-            mask = self._checked("mask", mask, torch.int32, (1, words), (count, words))
-        if queries.boost_weights is None:
-            boost = None
-        if boost is not None:
-            boost = self._checked("boost", boost, torch.float32, (self.size,))
-        rows = torch.empty((count, k), dtype=torch.int64, device=self.device)
-        scores = torch.empty((count, k), dtype=torch.float32, device=self.device)
+        return self._search(queries, k, Scope(probe, *self._by_row(queries, mask, boost)))
+
+    def merge_into(
+        self, earlier: Hits, first_row: int, queries: Queries, mask: Tensor | None = None, boost: Tensor | None = None
+    ) -> Hits:
+        """As many hits as `earlier` has, with its plans: the best of those and of the eligible rows here.
+
+        These are numbered from `first_row`, and lose ties. Only rows that can beat the last earlier hit are scored.
+        """
+        shape = (len(queries), earlier.rows.shape[1])
+        rows = self._checked("earlier rows", earlier.rows, torch.int64, shape)
+        scores = self._checked("earlier scores", earlier.scores, torch.float32, shape)
         if not self.size:
-            return Hits(rows.fill_(-1), scores.fill_(-torch.inf))
-        hits = Hits(rows, scores, probe and torch.empty(count, dtype=torch.int32, device=self.device))
-        if 0 < count <= slots:
-            self._searcher.search(queries, probe, mask, boost, hits)
-            return hits
-        for start in range(0, count, slots):
-            stop = start + slots
-            own = mask[start:stop] if mask is not None and len(mask) > 1 else mask
-            self._searcher.search(queries.part(start, stop), probe, own, boost, hits.part(start, stop))
-        return hits
+            return earlier
+        scope = Scope(None, *self._by_row(queries, mask, boost), Hits(rows, scores), first_row)
+        merged = self._search(queries, shape[1], scope)
+        return Hits(merged.rows, merged.scores, earlier.scanned)
 
     def scores(self, queries: Queries) -> Tensor:
         """Every row's score as `search` reports it, without the boost: float32 [b, size]."""
@@ -110,6 +104,33 @@ class SearchIndex:
         if len(features) and not 0 <= np.min(features) <= np.max(features) < self.contents.postings.columns:
             raise ValueError("a feature is no column of the index")
         return has_features(self.contents.postings, self._row(row), features)
+
+    def _search(self, queries: Queries, k: int, scope: Scope) -> Hits:
+        count, slots = self._count(queries), self._searcher.slots
+        if not 1 <= k <= MOST_RESULTS:
+            raise ValueError(f"k must be from 1 to {MOST_RESULTS}, not {k}")
+        rows = torch.empty((count, k), dtype=torch.int64, device=self.device)
+        scores = torch.empty((count, k), dtype=torch.float32, device=self.device)
+        if not self.size:
+            return Hits(rows.fill_(-1), scores.fill_(-torch.inf))
+        hits = Hits(rows, scores, scope.probe and torch.empty(count, dtype=torch.int32, device=self.device))
+        if 0 < count <= slots:
+            self._searcher.search(queries, scope, hits)
+            return hits
+        for start in range(0, count, slots):
+            part = (start, start + slots)
+            self._searcher.search(queries.part(*part), scope.part(*part), hits.part(*part))
+        return hits
+
+    def _by_row(
+        self, queries: Queries, mask: Tensor | None, boost: Tensor | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        if mask is not None:
+            words = ceil_div(self.size, 32)
+            mask = self._checked("mask", mask, torch.int32, (1, words), (len(queries), words))
+        if boost is None or queries.boost_weights is None:
+            return mask, None
+        return mask, self._checked("boost", boost, torch.float32, (self.size,))
 
     def _row(self, row: int) -> int:
         if not 0 <= row < self.size:

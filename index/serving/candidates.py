@@ -16,7 +16,6 @@ from index.serving.roster import Audience, Roster
 from index.serving.segment import Query, Segment, join_queries
 from kernels.ranking import Encoded, gather_rows
 from kernels.search.contents import plans_of
-from kernels.search.merge import merge_hits
 from kernels.transfer import to_host
 from towers.names import NO_TEXTS, Packed
 
@@ -53,16 +52,16 @@ class View:
 
     def search(self, queries: Sequence[Query], audiences: Sequence[Audience], k: int, plan: Plan) -> Hits:
         """Each query's best ads, on the device, with places for rows. The plans are those of the generation's own."""
-        joined = join_queries(queries)
+        joined, base = join_queries(queries), self.overlay.base
 
-        def search(segment: Segment, plan: Plan) -> Hits:
-            mask, own = self.mask(segment, audiences), segment.queries(queries, joined)
-            boost = None if own.boost_weights is None else segment.roster.boost()
-            return segment.index.search(own, max(1, min(k, len(segment.roster))), plan=plan, mask=mask, boost=boost)
+        def boost(segment: Segment) -> torch.Tensor | None:
+            return None if joined.boost_weights is None else segment.roster.boost()
 
-        found = search(self.overlay.base, plan)
+        k, mask = max(1, min(k, self.starts[-1])), self.mask(base, audiences)
+        found = base.index.search(joined, k, plan=plan, mask=mask, boost=boost(base))
         for segment, start in zip(self.segments[1:], self.starts[1:], strict=False):
-            found = merge_hits(found, search(segment, "exact"), start, k)
+            own, mask = segment.queries(queries, joined), self.mask(segment, audiences)
+            found = segment.index.merge_into(found, start, own, mask, boost(segment))
         return found
 
     def encoded(self, ranker: str, places: torch.Tensor) -> Encoded:
@@ -122,6 +121,8 @@ class View:
         for segment, start, end in zip(self.segments, self.starts, self.starts[1:], strict=False):
             positions = np.flatnonzero((places >= start) & (places < end))
             holders.append((segment.roster, positions, places[positions] - start))
+        if not self.overlay.patches:
+            return holders
         moved = np.flatnonzero((places >= 0) & (places < len(base)))
         moved = moved[~base.present[places[moved]]]
         for patch in self.overlay.patches if len(moved) else ():

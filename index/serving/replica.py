@@ -29,7 +29,6 @@ from index.serving.segment import Query, join_queries
 from index.workspace import Workspace
 from kernels.device import loading
 from kernels.ranking import Precision
-from kernels.search.merge import merge_hits
 from towers.errors import InputError
 
 log = logging.getLogger("adframe")
@@ -249,8 +248,7 @@ def _rehearse_a_change(generation: Generation) -> None:
         for count in (1, 2):
             mask = segment.roster.mask([Audience({"a": "b", "c": 0}, rule, ["x"])] * count, time.time())
             queries = segment.queries([query] * count, join_queries([query] * count))
-            hits = segment.index.search(queries, 1, plan="exact", mask=mask)
-        merge_hits(hits, hits, 1, 1)
+            segment.index.merge_into(segment.index.search(queries, 1, plan="exact"), 1, queries, mask)
 
 
 def _warm_up_requests(generation: Generation) -> Iterator[Request]:

@@ -11,6 +11,9 @@ struct Query {
     long long* rows;
     float* scores;
     int* scanned;
+    const long long* earlier_rows;
+    const float* earlier_scores;
+    long long first_row;
     double unscale;
     int first, last, k;
     float vector_scale, code_step, slack, hit_unit, boost_weight, list_scale, reach;
@@ -18,7 +21,7 @@ struct Query {
 
 // What one query's kernels hand to each other.
 struct Tally {
-    float threshold;    // at least k eligible rows score this or more
+    float threshold;    // at least k eligible rows, or earlier hits, score this or more
     unsigned narrowed;  // whether Faiss's lists held k eligible rows, or were all the lists
     int tie_words;      // past this word of the mask, a row that only equals the threshold is not among the best
     unsigned scanned, groups, candidates, kept;

@@ -13,11 +13,14 @@ from kernels.search.vectors import SLACK_RATIO
 # Kernels work in a unit of each query's own, in which no score can overflow and few can underflow.
 RECORD = np.dtype(
     [
-        ("mask", np.uint64),  # these five are device addresses, so that one CUDA graph serves every call
+        ("mask", np.uint64),  # these seven are device addresses, so that one CUDA graph serves every call
         ("boost", np.uint64),
         ("rows", np.uint64),
         ("scores", np.uint64),
         ("scanned", np.uint64),
+        ("earlier_rows", np.uint64),
+        ("earlier_scores", np.uint64),
+        ("first_row", np.int64),
         ("unscale", np.float64),  # from the query's unit back to the caller's
         ("first", np.int32),  # its terms are terms[first:last]
         ("last", np.int32),
@@ -59,9 +62,9 @@ class Batch:
         *,
         boosted: bool = False,
         margin: float = 0.0,
-        addresses: tuple[int, ...] = (0,) * 6,
+        places: tuple[int, ...] = (0,) * 9,
     ) -> None:
-        """`addresses` are the bytes between the mask's rows, and then those that a record holds, in its order."""
+        """`places` are the bytes between the mask's rows, and then what a record holds up to `first_row`."""
         given = queries.boost_weights if boosted else None
         problem = _pack(
             np.ascontiguousarray(queries.vectors, np.float32),
@@ -69,7 +72,7 @@ class Batch:
             np.ascontiguousarray(queries.features, np.int64),
             np.ascontiguousarray(queries.weights, np.float32),
             np.zeros(len(queries), np.float32) if given is None else np.ascontiguousarray(given, np.float32),
-            (k, self._contents.postings.columns, *addresses),
+            (k, self._contents.postings.columns, *places),
             self._contents.vectors.unit,
             self._contents.spread,
             margin,
@@ -106,7 +109,7 @@ def _pack(
     codes: np.ndarray,
     terms: np.ndarray,
 ) -> int:
-    k, columns, mask_stride, mask, boost, rows, scores, scanned = numbers
+    k, columns, mask_stride, mask, boost, rows, scores, scanned, earlier_rows, earlier_scores, first_row = numbers
     count, dim = given.shape
     for q in range(count, len(records)):
         records[q].k, records[q].first, records[q].last = 0, 0, 0
@@ -134,6 +137,8 @@ def _pack(
         record.mask, record.boost = mask + q * mask_stride, boost
         record.rows, record.scores = rows + 8 * q * k, scores + 4 * q * k
         record.scanned = scanned + 4 * q if scanned else 0
+        record.earlier_rows, record.first_row = earlier_rows + 8 * q * k if earlier_rows else 0, first_row
+        record.earlier_scores = earlier_scores + 4 * q * k if earlier_rows else 0
         record.unscale, record.first, record.last, record.k = 1 / scale, first, last, k
         record.vector_scale = power * scale if largest else 0.0
         record.code_step = step * scale

@@ -110,6 +110,20 @@ class Probe(NamedTuple):
     margin: float  # how many standard deviations above its centroid another row is allowed to score
 
 
+class Scope(NamedTuple):
+    """Among which rows a search finds the best. `SearchIndex` explains the tensors."""
+
+    probe: Probe | None = None
+    mask: Tensor | None = None
+    boost: Tensor | None = None
+    earlier: Hits | None = None  # other indexes' hits, to be merged with this one's, and never given with a probe
+    first_row: int = 0  # the number that this index's first row has among those
+
+    def part(self, start: int, stop: int) -> Self:
+        mask = self.mask[start:stop] if self.mask is not None and len(self.mask) > 1 else self.mask
+        return self._replace(mask=mask, earlier=self.earlier and self.earlier.part(start, stop))
+
+
 class Searcher(Protocol):
     """One device's kernels over some contents. Safe from several threads."""
 
@@ -119,9 +133,7 @@ class Searcher(Protocol):
     def prepare(self, probes: Collection[Probe | None]) -> None:
         """Compile now what searches with these probes would otherwise compile when they first run."""
 
-    def search(
-        self, queries: Queries, probe: Probe | None, mask: Tensor | None, boost: Tensor | None, out: Hits
-    ) -> None:
+    def search(self, queries: Queries, scope: Scope, out: Hits) -> None:
         """Fill `out`, which has `scanned` if there is a probe."""
 
     def hitmatch(self, queries: Queries) -> None:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from kernels.search.batch import Batch
-from kernels.search.contents import Contents, Hits, Probe, Queries
+from kernels.search.contents import Contents, Hits, Probe, Queries, Scope
 from kernels.search.faiss_index import NearestLists
 from kernels.search.hitmatch import add_postings
 from kernels.search.propose import open_lists, open_within_reach
 from kernels.search.scan import scan
-from kernels.search.select import full_scores, write_best
+from kernels.search.select import LARGEST, full_scores, write_best
 from kernels.search.threads import row_spans, run_spans
 
 _NO_BOOST = np.zeros(0, np.float32)
@@ -43,12 +43,10 @@ class CpuSearcher:
         vectors, nothing = np.ones((1, self._contents.vectors.dim), np.float32), np.zeros(0, np.float32)
         query = Queries(vectors, np.zeros(2, np.int64), nothing.astype(np.int64), nothing)
         for probe in probes:
-            self.search(query, probe, None, None, Hits(torch.empty((1, 1), dtype=torch.int64), torch.empty((1, 1))))
+            self.search(query, Scope(probe), Hits(torch.empty((1, 1), dtype=torch.int64), torch.empty((1, 1))))
 
-    def search(
-        self, queries: Queries, probe: Probe | None, mask: Tensor | None, boost: Tensor | None, out: Hits
-    ) -> None:
-        count, k = out.rows.shape
+    def search(self, queries: Queries, scope: Scope, out: Hits) -> None:
+        (probe, mask, boost, earlier, first_row), (count, k) = scope, out.rows.shape
         eligible = self._everything if mask is None else mask.numpy().view(np.uint32) & self._everything
         boosts = _NO_BOOST if boost is None else boost.numpy()
         spans, floors = row_spans(self._size, count), np.full(count, -np.inf, np.float32)
@@ -57,11 +55,18 @@ class CpuSearcher:
             masks = eligible
             if probe is not None:
                 masks, floors = self._propose(records, probe.lists, eligible, boosts, spans)
+            if earlier:
+                earlier_rows, earlier_scores = earlier.rows.numpy(), earlier.scores.numpy()
+                floors = (earlier_scores[:, -1] / records["unscale"]).clip(-LARGEST, LARGEST).astype(np.float32)
             thresholds, listed, scanned = self._scan(records, boosts, masks, floors, spans)
             for q, (best_rows, best_scores) in enumerate(zip(out.rows.numpy(), out.scores.numpy(), strict=True)):
                 parts = [slice(start, start + counts[q]) for (start, _), counts in zip(spans, listed, strict=True)]
                 found = np.concatenate([self._found[q, part][self._uppers[q, part] >= thresholds[q]] for part in parts])
-                write_best(found, self._full_scores(q, boosts, found), best_rows, best_scores)
+                scores = self._full_scores(q, boosts, found)
+                if earlier:
+                    found = np.concatenate([earlier_rows[q], found + np.int64(first_row)])
+                    scores = np.concatenate([earlier_scores[q], scores])
+                write_best(found, scores, best_rows, best_scores)
         if probe is not None and out.scanned is not None:
             probed_all = probe.lists == len(self._contents.lists or ())
             out.scanned.numpy()[:] = np.where(probed_all | (floors > -np.inf), scanned, -1)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kernels.device import free_bytes, stream_handle, synchronize
 from kernels.search.batch import Batch
-from kernels.search.contents import Contents, Hits, Probe, Queries
+from kernels.search.contents import Contents, Hits, Probe, Queries, Scope
 from kernels.search.launch import ceil_div
 from kernels.search.pipeline import Inputs, Pipeline
 
@@ -55,16 +55,15 @@ class GpuSearcher:
                     self._graph(GpuSearcher._search, 1 << power, lists).upload(self._capturing)
                     time.sleep(_REST_SECONDS)
 
-    def search(
-        self, queries: Queries, probe: Probe | None, mask: Tensor | None, boost: Tensor | None, out: Hits
-    ) -> None:
-        k = out.rows.shape[1]
+    def search(self, queries: Queries, scope: Scope, out: Hits) -> None:
+        (probe, mask, boost, earlier, first_row), k = scope, out.rows.shape[1]
         mask_stride = 4 * mask.shape[1] if mask is not None and mask.shape[0] > 1 else 0
-        tensors = (mask, boost, out.rows, out.scores, out.scanned)
-        addresses = (mask_stride, *[0 if tensor is None else tensor.data_ptr() for tensor in tensors])
+        merged = (earlier.rows, earlier.scores) if earlier else (None, None)
+        tensors = (mask, boost, out.rows, out.scores, out.scanned, *merged)
+        places = (mask_stride, *[0 if tensor is None else tensor.data_ptr() for tensor in tensors], first_row)
         probes, margin = probe or (0, 0.0)
         with self._lock, self._context:
-            slots = self._pack(queries, k, boosted=boost is not None, margin=margin, addresses=addresses)
+            slots = self._pack(queries, k, boosted=boost is not None, margin=margin, places=places)
             self._replay(self._graph(GpuSearcher._search, slots, probes))
 
     def hitmatch(self, queries: Queries) -> None:

@@ -76,6 +76,14 @@ __device__ inline int words_for_ties(const unsigned* masks, const float4* uppers
     return words;
 }
 
+// The last of the earlier hits' scores, in the query's unit. Like `reported_score`, it must not flush a denormal.
+__device__ inline float score_to_beat(const Query& query) {
+    if (!query.earlier_rows) return MINUS_INFINITY;
+    double last;
+    asm("cvt.f64.f32 %0, %1;" : "=d"(last) : "f"(query.earlier_scores[query.k - 1]));
+    return last / query.unscale;
+}
+
 // The k-th greatest bucket, which k different rows are proven to reach; minus infinity if fewer are filled.
 extern "C" __global__ void __launch_bounds__(SELECT_THREADS)
 find_threshold(const Query* queries, const float4* buckets, int bucket_count, const unsigned* masks,
@@ -103,7 +111,8 @@ find_threshold(const Query* queries, const float4* buckets, int bucket_count, co
         for (int i = 0; i < 32; ++i)
             if (i < 8 || !few) visit(keys[i]);
     };
-    const float threshold = from_ordered(kth_greatest<unsigned>(for_each, queries[q].k, 0));
+    const float threshold =
+        fmaxf(score_to_beat(queries[q]), from_ordered(kth_greatest<unsigned>(for_each, queries[q].k, 0)));
     const long long own = (long long)q * words;
     const int tie_words =
         queries[q].slack ? words : words_for_ties(masks + own, uppers + own, words, threshold, queries[q].k);
@@ -231,6 +240,32 @@ keep_best(const Query* queries, const u64* candidates, const int* groups, const 
     if (threadIdx.x == 0) tallies[q].kept = kept_count;
 }
 
+__device__ inline float key_score(const Query& query, u64 key) {
+    return reported_score(query, from_ordered(key >> 32));
+}
+
+// How many of the earlier hits have this score or a better one.
+__device__ inline int earlier_ahead(const Query& query, float score) {
+    int low = 0;
+    for (int high = query.earlier_rows ? query.k : 0; low < high;) {
+        const int middle = (low + high) / 2;
+        if (to_ordered(query.earlier_scores[middle]) >= to_ordered(score)) low = middle + 1;
+        else high = middle;
+    }
+    return low;
+}
+
+// Write the earlier hits, padding and all, each as many places down as there are keys with a better score.
+__device__ inline void write_earlier(const Query& query, const u64* keys, unsigned count) {
+    for (int at = blockIdx.x * blockDim.x + threadIdx.x; at < query.k; at += gridDim.x * blockDim.x) {
+        const float score = query.earlier_scores[at];
+        int place = at;
+#pragma unroll 8
+        for (unsigned i = 0; i < count; ++i) place += to_ordered(key_score(query, keys[i])) > to_ordered(score);
+        if (place < query.k) query.rows[place] = query.earlier_rows[at], query.scores[place] = score;
+    }
+}
+
 // A key's place is the number of greater keys. Counting them takes the whole GPU, where a sort would take one block.
 extern "C" __global__ void write_in_order(const Query* queries, const u64* kept, int room, const Tally* tallies) {
     __shared__ unsigned places[32];
@@ -250,11 +285,12 @@ extern "C" __global__ void write_in_order(const Query* queries, const u64* kept,
         }
         atomicAdd(places + lane, greater);
         __syncthreads();
-        if (warp == 0 && key && places[lane] < query.k) {
-            query.rows[places[lane]] = ~(unsigned)key;
-            query.scores[places[lane]] = reported_score(query, from_ordered(key >> 32));
-        }
+        if (warp != 0 || !key) continue;
+        const float score = key_score(query, key);
+        const int place = places[lane] + earlier_ahead(query, score);
+        if (place < query.k) query.rows[place] = query.first_row + ~(unsigned)key, query.scores[place] = score;
     }
+    if (query.earlier_rows) return write_earlier(query, keys, count);
     for (int place = count + blockIdx.x * blockDim.x + threadIdx.x; place < query.k; place += gridDim.x * blockDim.x) {
         query.rows[place] = -1;
         query.scores[place] = MINUS_INFINITY;

@@ -9,7 +9,7 @@ from kernels.search.simd import half_product, prefetch_row
 # For Numba's cache, a digest of what the kernels take from other files: 3a7b0d7b
 
 _AHEAD = 8
-_LARGEST = float(np.finfo(np.float32).max)
+LARGEST = float(np.finfo(np.float32).max)
 
 
 @njit(cache=True, nogil=True)
@@ -33,12 +33,12 @@ def full_scores(
         sparse = sparse_score(
             hits[q, row], record.hit_unit, boost[row] if len(boost) else np.float32(0), record.boost_weight
         )
-        scores[i] = min(max((sparse + dense) * record.unscale, -_LARGEST), _LARGEST)
+        scores[i] = min(max((sparse + dense) * record.unscale, -LARGEST), LARGEST)
     return scores
 
 
 def write_best(rows: np.ndarray, scores: np.ndarray, best_rows: np.ndarray, best_scores: np.ndarray) -> None:
-    """Fill the outputs with the best of the rows, which ascend, and pad what is left."""
+    """Fill the outputs with the best of the rows, and pad what is left. Of equal scores the first wins."""
     # One integer key orders by falling score and then by place, and NumPy sorts integers with vector instructions.
     bits = (0 - scores).view(np.int32)
     keys = (bits ^ (bits >> 31 & 0x7FFFFFFF)).astype(np.int64) << 32 | np.arange(len(rows))
