@@ -89,7 +89,7 @@ class Peer:
     def _scores(self, user: User) -> torch.Tensor:
         inputs, clicks = self._model.inputs, len(user.history)
         ads = inputs.features.names.find([f"{self._model.ad_id}={ad}" for ad in user.history])
-        spans = (np.array([value]) for value in (0, clicks, np.nan, inputs.longest_pause, 0))
+        spans = (np.array([value]) for value in (0, clicks, np.nan, inputs.longest_pause))
         tallies = tally(Histories(ads, np.array(user.times), *spans), inputs.links)
         rows, kinds = inputs.rows[tallies.features], inputs.features.kinds[tallies.features]
         vector = self._network.embed_users(inputs.encoder.encode_records([user.fields]).ids, tallies, rows, kinds)[0]

@@ -1,14 +1,18 @@
 import copy
+import re
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+import kernels
 from kernels.user_tower import user_tower
+from towers.retrieval import crosses
 from towers.retrieval.crosses import MAX_FEATURES, Histories, Links, newest_first, tally
 from towers.retrieval.host import UserSide
-from towers.retrieval.network import Network, Shape
+from towers.retrieval.network import FAINT, GATE_WIDTH, Network, Shape
 
 ADS, VALUES, KINDS, EMBEDDED = 3000, 5000, 7, 900
 LENGTHS = [0, 1, 2, 50, 63, 64, 65, 130, 1100]
@@ -42,7 +46,7 @@ def draw_users(random, shape, lengths):
     nows, pauses = random.choice([np.nan, 1e9], users), random.choice([-1, 1e5, 1e7], users)
     sizes = np.repeat(shape.user_sizes, shape.user_widths)
     ids = (sizes * random.random((users, len(sizes)))).astype(np.int32)
-    return ids, Histories(ads, times, ends - lengths, ends, nows, pauses, np.zeros(users, np.int64))
+    return ids, Histories(ads, times, ends - lengths, ends, nows, pauses)
 
 
 @pytest.mark.parametrize(("name", "most_values"), [("usual", 30), ("usual", 120), ("towers alone", 5), ("wide", 30)])
@@ -70,3 +74,25 @@ def test_the_tower_is_the_network_s_in_float64(device, name, most_values):
 
         for again, first in zip(tower(ids, newest_first(histories, inputs.links)), found, strict=True):
             np.testing.assert_array_equal(again, first)
+
+
+def test_the_kernel_has_the_constants_of_its_twin():
+    """This needs no GPU, so CI notices a change to one side."""
+    source = Path(kernels.__file__).with_name("user_tower.cu").read_text()
+    declared = " ".join(re.findall(r"^(?:constexpr|__constant__) .*;", source, re.MULTILINE))
+    found = {
+        name: [float(number) for number in re.findall(r"[\d.]+", numbers)]
+        for name, numbers in re.findall(r"(\w+)(?:\[[^]]*\])? = (\{[^}]*\}|[\d.]+f?(?=[,;]))", declared)
+    }
+    expected = {name: value for name, value in vars(crosses).items() if name.isupper() and isinstance(value, int)}
+    expected = {name: value for name, value in expected.items() if name not in ("MAX_FEATURES", "_SLOT_BITS")} | {
+        "HALF_LIVES": crosses.CLICK_HALF_LIVES + crosses.HOUR_HALF_LIVES,
+        "FLOORS": crosses.FLOORS,
+        "FAINTEST": crosses._FAINTEST,
+        "LAST_FADE": len(crosses._FADES) - 1,
+        "FAINT": FAINT,
+        "GATE_QUADS": GATE_WIDTH / 4,
+    }
+    for name, value in expected.items():
+        assert found[name] == pytest.approx(np.ravel(value).tolist()), name
+    assert kernels.user_tower._MAX_FEATURES == MAX_FEATURES

@@ -65,7 +65,7 @@ class Histories(NamedTuple):
     ends: np.ndarray
     nows: np.ndarray  # NaN means the time of the latest click
     longest_pauses: np.ndarray  # the most seconds from the latest click to now; a negative number hides all times
-    tables: np.ndarray  # where each user's table starts in `Links.neighbour_offsets`
+    tables: np.ndarray | None = None  # where each user's table starts in `Links.neighbour_offsets`, if it has several
 
 
 class Latest(NamedTuple):
@@ -89,7 +89,8 @@ def tally(histories: Histories, links: Links) -> Tallies:
     offsets, totals = np.zeros(users + 1, np.int64), np.empty((users, PACES), np.float32)
     room = users * MAX_FEATURES + 1
     features, counts = np.empty(room, np.int64), np.empty((room, COLUMNS), np.float32)
-    _tally(newest_first(histories, links), histories.tables, links, offsets, features, counts, totals)
+    tables = np.zeros(users, np.int64) if histories.tables is None else histories.tables
+    _tally(newest_first(histories, links), tables, links, offsets, features, counts, totals)
     return Tallies(offsets, features[: offsets[-1]], counts[: offsets[-1]], totals)
 
 

@@ -72,7 +72,6 @@ class RetrievalModel:
             offsets[1:],
             np.array([user.now for user in users], np.float64),
             np.full(len(users), inputs.longest_pause),
-            np.zeros(len(users), np.int64),
         )
         return inputs.encoder.encode_records([user.fields for user in users]).ids, newest_first(histories, inputs.links)
 

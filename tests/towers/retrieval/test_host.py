@@ -53,7 +53,7 @@ def reference(inputs, network, user):
     clicks = list(zip(user.history, user.times or [None] * len(user.history), strict=True))[-inputs.history_length :]
     ads, times = np.array([numbers.get(ad, -1) for ad, _ in clicks], np.int32), np.array([t for _, t in clicks], float)
     spans = np.array([0]), np.array([len(ads)]), np.array([user.now], float), np.array([inputs.longest_pause])
-    tallies = tally(Histories(ads, times, *spans, np.array([0])), inputs.links)
+    tallies = tally(Histories(ads, times, *spans), inputs.links)
     tallies = tallies._replace(counts=tallies.counts.astype(float), totals=tallies.totals.astype(float))
     ids = inputs.encoder.encode_table(pa.Table.from_pylist([user.fields], COLUMNS)).ids
     rows, kinds = inputs.rows[tallies.features], inputs.features.kinds[tallies.features]
