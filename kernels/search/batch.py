@@ -62,9 +62,9 @@ class Batch:
         *,
         boosted: bool = False,
         margin: float = 0.0,
-        places: tuple[int, ...] = (0,) * 9,
+        addresses: tuple[int, ...] = (0,) * 9,
     ) -> None:
-        """`places` are the bytes between the mask's rows, and then what a record holds up to `first_row`."""
+        """`addresses` are the bytes between the mask's rows, those that a record holds, and its `first_row`."""
         given = queries.boost_weights if boosted else None
         problem = _pack(
             np.ascontiguousarray(queries.vectors, np.float32),
@@ -72,7 +72,7 @@ class Batch:
             np.ascontiguousarray(queries.features, np.int64),
             np.ascontiguousarray(queries.weights, np.float32),
             np.zeros(len(queries), np.float32) if given is None else np.ascontiguousarray(given, np.float32),
-            (k, self._contents.postings.columns, *places),
+            (k, self._contents.postings.columns, *addresses),
             self._contents.vectors.unit,
             self._contents.spread,
             margin,

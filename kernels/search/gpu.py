@@ -60,10 +60,10 @@ class GpuSearcher:
         mask_stride = 4 * mask.shape[1] if mask is not None and mask.shape[0] > 1 else 0
         merged = (earlier.rows, earlier.scores) if earlier else (None, None)
         tensors = (mask, boost, out.rows, out.scores, out.scanned, *merged)
-        places = (mask_stride, *[0 if tensor is None else tensor.data_ptr() for tensor in tensors], first_row)
+        addresses = (mask_stride, *[0 if tensor is None else tensor.data_ptr() for tensor in tensors], first_row)
         probes, margin = probe or (0, 0.0)
         with self._lock, self._context:
-            slots = self._pack(queries, k, boosted=boost is not None, margin=margin, places=places)
+            slots = self._pack(queries, k, boosted=boost is not None, margin=margin, addresses=addresses)
             self._replay(self._graph(GpuSearcher._search, slots, probes))
 
     def hitmatch(self, queries: Queries) -> None:
