@@ -19,8 +19,9 @@ from index.generation.embedder import Embedder, join_postings
 from index.rules import AdValues, Targeting
 from index.search import Queries, SearchIndex
 from index.serving.roster import Roster
+from index.serving.subset import Subset
 from kernels.ranking import Encoded
-from towers.names import Names, places_in
+from towers.names import Names
 from towers.ranker import Ranker
 
 
@@ -39,7 +40,7 @@ class Segment:
     roster: Roster
     index: SearchIndex
     encoded: Mapping[str, Encoded]
-    columns: np.ndarray | None = None  # the generation's features that these ads have, sorted; None for all of them
+    columns: Subset | None = None  # the generation's features that these ads have; None for all of them
     new_features: Names | None = None  # numbered after `columns`
 
     def features_of(self, query: Query) -> tuple[np.ndarray, np.ndarray]:
@@ -48,7 +49,7 @@ class Segment:
             return query.columns, query.weights
         new = self.new_features.find(list(query.unknown))
         return (
-            np.concatenate([places_in(self.columns, query.columns), np.where(new < 0, -1, new + len(self.columns))]),
+            np.concatenate([self.columns.find(query.columns), np.where(new < 0, -1, new + len(self.columns))]),
             np.concatenate([query.weights, np.array(list(query.unknown.values()), np.float32)]),
         )
 
@@ -61,7 +62,7 @@ class Segment:
             joined = join_queries(own)
             columns = joined.features
         else:
-            columns = places_in(self.columns, joined.features)
+            columns = self.columns.find(joined.features)
         offsets, columns, weights = _without_absent(joined.offsets, columns, joined.weights)
         return Queries(joined.vectors, offsets, columns, weights, joined.boost_weights)
 
@@ -127,7 +128,7 @@ class SegmentMaker:
             self._roster(stored, fields),
             SearchIndex.from_arrays(vectors, compact, self.device),
             {name: _encoded(ranker.encode_ads(fields), self.device) for name, ranker in self.rankers.items()},
-            used[used < len(self.features)].astype(np.int64),
+            Subset(used[used < len(self.features)].astype(np.int64)),
             Names(new_features),
         )
 
