@@ -28,6 +28,8 @@ async def retrieve(application):
 
 async def flood(application):
     """Returns every status, how many requests were still unanswered at the end, and the next request's status."""
+    for _ in range(6):  # the engine judges a wait by recent batches, so it is shown some first
+        assert set(await asyncio.gather(*(retrieve(application) for _ in range(32)))) == {200}
     requests, started = [], time.monotonic()
     while len(requests) < 4_000:
         due = min(int(10 * (time.monotonic() - started) / COST_SECONDS), 4_000)
