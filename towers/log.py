@@ -16,9 +16,14 @@ class Log:
     parts, each time that it is called: the same rows in the same order, which need not be the order of time. Events
     hold the context fields, and may hold user fields too, which then take the place of the profile's. A field of type
     `history` holds the ads that the row's user had clicked before it.
+
+    `interactions` are organic events, such as purchases. They are read in the same way and have no label: they teach
+    retrieval and histories, and say nothing of click rates. They may lack any field. Where a workspace has only
+    interactions, `events` yields no tables.
     """
 
     schema: Schema
     ads: pa.Table
     users: pa.Table | None
     events: Callable[[], Iterator[pa.Table]]
+    interactions: Callable[[], Iterator[pa.Table]] | None = None
