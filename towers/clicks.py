@@ -1,7 +1,8 @@
 """A log's clicks, by user and in order of time. They are all of a log that training keeps in memory."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,7 @@ from towers.tables.arrays import whole
 
 MAX_CLICKS = 20_000_000
 """Retrieval learns from this many of the latest clicks. Each adds about 100 bytes to training's peak."""
+_EARLIER = 1 << 40  # more rows than any log has
 _CODED = pa.dictionary(pa.int32(), pa.string())
 
 
@@ -35,7 +37,7 @@ class Joiner:
     """Reads a log's events, and finds their ads and profiles."""
 
     def __init__(self, log: Log) -> None:
-        self.schema, self._events = log.schema, log.events
+        self.schema, self._events, self._interactions = log.schema, log.events, log.interactions
         self.user_fields = self.schema.with_role("user", "context")
         if self.schema.ad_id not in log.ads.column_names or not len(log.ads):
             raise InputError(f"there are no ads to train on: load a table of ads with the column {self.schema.ad_id}")
@@ -45,18 +47,25 @@ class Joiner:
             self._profiles = _by_id(log.users, self.schema.user_id)
 
     def events(self) -> Iterator[Events]:
+        return self._parts(self._events(), "events", self.schema.label, 0)
+
+    def interactions(self) -> Iterator[Events]:
+        """All count as clicked. In a log with no times, they come before every event."""
+        return self._parts(self._interactions() if self._interactions else (), "interactions", None, -_EARLIER)
+
+    def _parts(self, tables: Iterable[pa.Table], what: str, label: str | None, origin: int) -> Iterator[Events]:
         schema, first = self.schema, 0
-        for table in filter(len, self._events()):
-            for name in (schema.ad_id, schema.label, schema.time):
+        for table in filter(len, tables):
+            for name in (schema.ad_id, label, schema.time):
                 if name and name not in table.column_names:
-                    raise InputError(f"the events have no column {name}; they have {', '.join(table.column_names)}")
-            rows = np.arange(first, first + len(table))
+                    raise InputError(f"the {what} have no column {name}; they have {', '.join(table.column_names)}")
+            rows = origin + np.arange(first, first + len(table))
             users = rows.astype(np.uint64)
             if schema.user_id in table.column_names:
                 ids = whole(table[schema.user_id])
                 users = np.where(ids.is_null().to_numpy(zero_copy_only=False), users, fingerprints(ids))
             times = table[schema.time].to_numpy() if schema.time else rows.astype(np.float64)
-            clicked = table[schema.label].to_numpy() > 0 if schema.label else np.ones(len(table), bool)
+            clicked = table[label].to_numpy() > 0 if label else np.ones(len(table), bool)
             ads = self.find_ads(whole(table[schema.ad_id]))
             yield Events(table, first, users, ads, np.where(np.isnan(times), -np.inf, times), clicked)
             first += len(table)
@@ -125,13 +134,17 @@ class Clicks:
 
 
 def read_clicks(joiner: Joiner, progress: Progress, limit: int = MAX_CLICKS) -> Clicks:
-    """One pass over the log, which also counts what it could not join."""
-    counts: Counter[str] = Counter(dict.fromkeys(("events", "clicks", "unknown_ad", "no_profile", "no_time"), 0))
+    """One pass over the log, which also counts what it could not join. An interaction is an event and a click."""
+    counts: Counter[str] = Counter()
     keys: list[pa.Table] = []
     columns: list[pa.Table] = []
     held = 0
-    for events in joiner.events():
+    sources = zip(itertools.repeat(True), joiner.interactions()), zip(itertools.repeat(False), joiner.events())
+    for organic, events in itertools.chain(*sources):
         kept = events.clicked & (events.ads >= 0)
+        counts["interactions"] += organic * len(kept)
+        counts["impressions"] += 0 if organic else int((events.ads >= 0).sum())
+        counts["non_clicks"] += int((~events.clicked & (events.ads >= 0)).sum())
         counts["events"] += len(kept)
         counts["clicks"] += int(events.clicked.sum())
         counts["unknown_ad"] += int((events.ads < 0).sum())

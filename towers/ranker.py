@@ -145,9 +145,18 @@ class Ranker:
 
     def predict(self, table: pa.Table) -> np.ndarray:
         """Click probabilities by eager PyTorch."""
-        parts = (torch.from_numpy(array).split(_PREDICTED_AT_ONCE) for array in self.encode_table(table))
+        return self._run(self.encode_table(table))
+
+    def chances(self, users: Sequence[User], ads: Encoded, places: np.ndarray) -> np.ndarray:
+        """Click probabilities by eager PyTorch. `places` is [users, n], and names rows of `ads`."""
+        owners, rows = np.arange(len(users)).repeat(places.shape[1]), places.ravel()
+        inputs = Inputs(*(part[owners] for part in self.encode_users(users)), *(part[rows] for part in ads))
+        return self._run(inputs).reshape(places.shape)
+
+    def _run(self, inputs: Inputs) -> np.ndarray:
+        parts = (torch.from_numpy(array).split(_PREDICTED_AT_ONCE) for array in inputs)
         with torch.no_grad():
-            return torch.cat([self.module(*inputs) for inputs in zip(*parts, strict=True)]).numpy()
+            return torch.cat([self.module(*part) for part in zip(*parts, strict=True)]).numpy()
 
     def save(self, folder: Path | str) -> None:
         """`ranker.json` is written last, so a folder that has one is whole."""
