@@ -26,7 +26,7 @@ from towers.log import Log
 from towers.options import TrainingOptions
 from towers.progress import silent
 from towers.retrieval import RetrievalModel
-from towers.retrieval.fitting import fit_retrieval
+from towers.retrieval.fitting import RetrievalFit, hold_out
 from towers.retrieval.quality import Scorer
 from towers.schema import User
 from towers.tables import read_table
@@ -124,8 +124,12 @@ def _compare(
         yield case | _row("EASE", [holdout.judge(ease(holdout, penalty))])
         for name in reversed(models):
             settings = (dataclasses.replace(MODELS[name], seed=seed) for seed in range(seeds))
-            fits = (fit_retrieval(Joiner(holdout.earlier), holdout.clicks, each, device, silent) for each in settings)
-            yield case | _row(name, [holdout.judge(holdout.model(model)) for model, _ in fits])
+            yield case | _row(name, [holdout.judge(holdout.model(_fit(holdout, each, device))) for each in settings])
+
+
+def _fit(holdout: Holdout, options: TrainingOptions, device: torch.device) -> RetrievalModel:
+    users, ends = hold_out(holdout.clicks, np.random.default_rng(options.seed))
+    return RetrievalFit(Joiner(holdout.earlier), holdout.clicks, users, ends, options, device, silent).finish()
 
 
 def _row(model: str, runs: list[dict[str, float]]) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from towers.clicks import Clicks, Joiner, read_clicks
@@ -17,7 +18,7 @@ from towers.ranker import Ranker
 from towers.ranker_rows import LABEL, RankerRows
 from towers.ranker_training import RankerOptions, fit_ranker
 from towers.retrieval import RetrievalModel
-from towers.retrieval.fitting import fit_retrieval
+from towers.retrieval.fitting import RetrievalFit, hold_out
 from towers.timeline import Timeline
 
 MIN_CLICKS = 2
@@ -45,7 +46,9 @@ def train(
             f"that is not among the {len(joiner.ads):,} loaded (column {log.schema.ad_id})"
         )
     rows = RankerRows(joiner, clicks, seed=options.seed)
-    retrieval, found = fit_retrieval(joiner, clicks, options, device, progress)
+    users, ends = hold_out(clicks, np.random.default_rng(options.seed))
+    fit = RetrievalFit(joiner, clicks, users, ends, options, device, progress)
+    retrieval, found = fit.finish(), fit.report
     with tempfile.TemporaryFile() as file:
         ranker = fit_ranker(
             rows.fields,

@@ -3,18 +3,14 @@
 Many targets share a query, so the user's side is computed once for all of them.
 """
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
 
-from towers.clicks import Clicks, Joiner
 from towers.encoder import PADDING
-from towers.retrieval.crosses import Histories, Links, Tallies, tally
-from towers.retrieval.inputs import Inputs
-from towers.retrieval.neighbours import FOLDS
-from towers.tables.arrays import list_lengths, whole
+from towers.retrieval.crosses import Histories, Tallies, tally
+from towers.retrieval.examples import Examples
 
 TARGETS = 32  # of a query, at most
 HORIZON = 0.25  # targets reach this far ahead, as a share of the clicks so far
@@ -40,29 +36,6 @@ class Batch(NamedTuple):
     weights: np.ndarray
 
 
-@dataclass(frozen=True)
-class Examples:
-    joiner: Joiner
-    clicks: Clicks
-    inputs: Inputs
-    matrix: scipy.sparse.csr_array
-    links: Links  # with a table of neighbours for each fold, made without that fold's users
-
-    def queries(self, users: np.ndarray, anchors: np.ndarray) -> tuple[np.ndarray, Histories, np.ndarray]:
-        """The fields and history at each anchor click, and the first click of that moment."""
-        clicks, inputs, nows = self.clicks, self.inputs, self.clicks.times[anchors]
-        starts, firsts = clicks.before(clicks.users[users], nows, inputs.history_length)
-        ads, times, ends, columns = clicks.ads, clicks.times, firsts, clicks.columns(anchors)
-        if inputs.history_field:
-            lists = whole(columns[inputs.history_field.name])
-            ads, lengths = self.joiner.find_ads(lists.flatten()), list_lengths(lists)
-            times, ends = np.full(len(ads), np.nan), lengths.cumsum()
-            starts = ends - lengths.clip(max=inputs.history_length)
-        pauses, tables = np.full(len(users), inputs.longest_pause), users % FOLDS * self.matrix.shape[0]
-        ids = inputs.encoder.encode_table(self.joiner.user_columns(columns)).ids
-        return ids, Histories(ads, times, starts, ends, nows, pauses, tables), firsts
-
-
 class Sampler:
     """Draws batches from the clicks before `ends`, which has a place for each user."""
 
@@ -73,7 +46,9 @@ class Sampler:
         visible = np.arange(len(owners)) < ends[owners]
         times = np.sort(clicks.times[visible])
         ages = 1 - times.searchsorted(clicks.times, "right") / len(times)  # as a share of the log
-        weights = visible * np.diff(clicks.offsets)[owners] ** -USER_DAMPING * 0.5 ** (ages / HALF_LIFE)
+        weights = (
+            visible * (ends - clicks.offsets[:-1]).clip(min=1)[owners] ** -USER_DAMPING * 0.5 ** (ages / HALF_LIFE)
+        )
         self._cumulative = weights.cumsum()
         self._counts = np.bincount(clicks.ads, weights, ads) * (len(times) / weights.sum())
         self._latest_counts = np.bincount(clicks.ads, visible * 0.5 ** (ages / TREND_HALF_LIFE), ads)

@@ -2,19 +2,21 @@
 
 import copy
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 
 from towers.clicks import Clicks, Joiner, spans
+from towers.errors import InputError
 from towers.options import TrainingOptions
 from towers.progress import Progress
-from towers.retrieval.batches import Batch, Examples, Sampler
-from towers.retrieval.crosses import tally
-from towers.retrieval.inputs import fit_inputs
+from towers.retrieval.batches import Batch, Sampler
+from towers.retrieval.crosses import newest_first
+from towers.retrieval.examples import Examples
 from towers.retrieval.learner import Learner
 from towers.retrieval.model import RetrievalModel
-from towers.retrieval.neighbours import find_neighbours
 from towers.retrieval.quality import full_scores, incidence, judge, most_users
 
 QUERIES = 128  # in a batch, or more where each has few targets
@@ -23,32 +25,46 @@ VALIDATION_SHARE = 0.1  # of each of those users' clicks
 ROUND = 25  # the fewest steps between two validations; later rounds add a fifth to the steps so far
 PATIENCE = 3  # rounds
 LEAST_GAIN = 0.003  # of the loss; a round that gains less does not put off the stop
-FINAL_SHARE = 0.25  # more steps, on all clicks
+FINAL_SHARE = 0.25  # more steps, on all clicks, at least
+FINAL_PACE = 1.5  # or this many times as many for each held-out click as each earlier one had
 TREND_WEIGHTS = (0.0, 0.25, 0.5, 0.75, 1.0)
 
 
-def fit_retrieval(
-    joiner: Joiner, clicks: Clicks, options: TrainingOptions, device: torch.device, progress: Progress
-) -> tuple[RetrievalModel, dict[str, float]]:
-    """The model, and its figures on the held-out clicks before it learned them."""
-    progress("retrieval: finding neighbours", 0, 0)
-    neighbours, folds = find_neighbours(clicks, len(joiner.ads))
-    inputs, matrix = fit_inputs(joiner, clicks, neighbours, options.history_length)
-    links = inputs.links._replace(
-        neighbour_offsets=folds.offsets, neighbours=folds.ads, neighbour_weights=folds.weights
-    )
-    examples, random = Examples(joiner, clicks, inputs, matrix, links), np.random.default_rng(options.seed)
-    users, ends = hold_out(clicks, random)
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(options.seed)
-        sampler, learner = Sampler(examples, ends, random), Learner(inputs, len(clicks.ads), options, device)
-        shares, trend = sampler.popularity()
-        learner.set_popularity(shares, 0 * trend)
+class RetrievalFit:
+    """Constructing it learns each user's clicks before `ends`, and stops by the later clicks of a sample of `users`.
+
+    `unseen` is the model at that point. Its weights, neighbours and counts know nothing of the later clicks, so they
+    judge it fairly; `report` has its figures on them. `ends` has a place in `clicks` for each user.
+    """
+
+    def __init__(
+        self,
+        joiner: Joiner,
+        clicks: Clicks,
+        users: np.ndarray,
+        ends: np.ndarray,
+        options: TrainingOptions,
+        device: torch.device,
+        progress: Progress,
+    ) -> None:
+        earlier = int((ends - clicks.offsets[:-1]).sum())
+        if not earlier:
+            raise InputError(f"retrieval has no clicks to learn from: all {len(clicks.ads):,} are held out")
+        progress("retrieval: finding neighbours", 0, 0)
+        self._examples = examples = Examples.before(joiner, clicks, ends, options.history_length)
+        self._options, self._device, self._progress = options, device, progress
+        self._random = np.random.default_rng(options.seed)
+        users = self._random.permutation(users[ends[users] < clicks.offsets[users + 1]])[:VALIDATION_USERS]
+        sampler = Sampler(examples, ends, self._random)
         targets = len(sampler.draw(QUERIES).queries) / QUERIES
-        size = int(np.clip(min(len(clicks.ads) / 50, 1024) / targets, QUERIES, 4 * QUERIES))
+        self._size = size = int(np.clip(min(len(clicks.ads) / 50, 1024) / targets, QUERIES, 4 * QUERIES))
         validation = [sampler.held_out(users[first : first + size]) for first in range(0, len(users), size)]
-        most = options.epochs * max(10, int(len(clicks.ads) / (size * targets)))
-        _learn(learner, sampler, size, validation, most, progress)
+        most = options.epochs * max(10, int(earlier / (size * targets)))
+        shares, trend = sampler.popularity()
+        with _seeded(self._random):
+            self._learner = learner = Learner(examples.inputs, earlier, options, device)
+            learner.set_popularity(shares, 0 * trend)
+            _learn(learner, sampler, size, validation, most, progress)
 
         def loss_with_trend(weight: float) -> float:
             learner.set_popularity(shares, weight * trend)
@@ -56,20 +72,31 @@ def fit_retrieval(
 
         weight = min(TREND_WEIGHTS, key=loss_with_trend)  # the first, where every loss is NaN
         loss = loss_with_trend(weight)
-        report = _validate(examples, RetrievalModel(inputs, copy.deepcopy(learner.average)), users, ends)
+        later = len(clicks.ads) - earlier
+        share = max(FINAL_SHARE, FINAL_PACE * later / earlier)
+        self._final_steps = max(ROUND, int(share * learner.steps))
+        self.unseen = RetrievalModel(examples.inputs, copy.deepcopy(learner.average))
+        self.report = _validate(examples, self.unseen, users, ends) | {
+            "retrieval_steps": learner.steps + self._final_steps,
+            "retrieval_loss": loss,
+            "trend_weight": weight,
+        }
 
-        sampler, final = Sampler(examples, clicks.offsets[1:], random), max(ROUND, int(FINAL_SHARE * learner.steps))
+    def finish(self) -> RetrievalModel:
+        """The model that has gone on to learn every click."""
+        self._progress("retrieval: finding neighbours", 0, 0)
+        examples = self._examples.recounted()
+        sampler = Sampler(examples, examples.clicks.offsets[1:], self._random)
         shares, trend = sampler.popularity()
-        learner.set_popularity(shares, 0 * trend)
-        for step in range(final):
-            learner.learn(sampler.draw(size))
-            progress("retrieval: learning the latest clicks", step + 1, final)
-        learner.set_popularity(shares, weight * trend)
-    return RetrievalModel(inputs, learner.average), report | {
-        "retrieval_steps": learner.steps,
-        "retrieval_loss": loss,
-        "trend_weight": weight,
-    }
+        with _seeded(self._random):
+            learner = Learner(examples.inputs, len(examples.clicks.ads), self._options, self._device)
+            learner.take_over(self._learner)
+            learner.set_popularity(shares, 0 * trend)
+            for step in range(self._final_steps):
+                learner.learn(sampler.draw(self._size))
+                self._progress("retrieval: learning the latest clicks", step + 1, self._final_steps)
+        learner.set_popularity(shares, self.report["trend_weight"] * trend)
+        return RetrievalModel(examples.inputs, learner.average)
 
 
 def hold_out(clicks: Clicks, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -84,6 +111,13 @@ def hold_out(clicks: Clicks, random: np.random.Generator) -> tuple[np.ndarray, n
     limits = clicks.offsets[1:].copy()
     limits[users[kept]] = cuts[kept]
     return users[kept], limits
+
+
+@contextmanager
+def _seeded(random: np.random.Generator) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(int(random.integers(1 << 62)))
+        yield
 
 
 def _learn(
@@ -113,6 +147,6 @@ def _validate(examples: Examples, model: RetrievalModel, users: np.ndarray, ends
 
     def scorer(rows: slice) -> np.ndarray:
         ids, histories, _ = examples.queries(users[rows], starts[rows])
-        return full_scores(model.embed_tallies(ids, tally(histories, examples.links)), vectors, matrix)
+        return full_scores(model.user_side(ids, newest_first(histories, model.inputs.links)), vectors, matrix)
 
     return judge(scorer, incidence(owners, clicks.ads[spans(starts, stops)], (len(users), len(vectors))))

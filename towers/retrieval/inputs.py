@@ -1,7 +1,7 @@
 """What turns raw ads and users into a network's inputs, and how it is counted from a log."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -35,28 +35,39 @@ class Inputs:
 
 
 def fit_inputs(
-    joiner: Joiner, clicks: Clicks, neighbours: Neighbours, history_length: int
+    joiner: Joiner, clicks: Clicks, counted: Clicks, neighbours: Neighbours, history_length: int
 ) -> tuple[Inputs, scipy.sparse.csr_array]:
-    """The inputs, and the features of the log's ads."""
+    """The inputs, and the features of the log's ads. What they know of ads comes only from the clicks in `counted`."""
     schema = joiner.schema
     features = AdFeatures.fit(schema.ad_id, schema.with_role("ad"), joiner.ads)
     matrix = features.matrix(joiner.ads)
-    counts = np.bincount(clicks.ads, minlength=len(joiner.ads)) @ matrix
-    embedded = np.argsort(-counts, kind="stable")[: min(MAX_EMBEDDED, np.count_nonzero(counts >= MIN_CLICKS))]
-    rows = np.zeros(len(counts), np.int32)
-    rows[: len(joiner.ads)] = 1  # rarely clicked ads share a row, which tells them from new ads
-    rows[embedded] = np.arange(2, len(embedded) + 2)
-    links = Links(matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), *neighbours, _reach(clicks, matrix))
+    offsets, indices = matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32)
+    links = Links(offsets, indices, *neighbours, _reach(counted, matrix))
     listed = history_field(joiner, clicks)
     encoder = _fit_encoder(joiner, clicks, [field for field in joiner.user_fields if field != listed])
     pause = _longest_pause(clicks) if schema.time and not listed else -1.0
-    return Inputs(features, rows, links, encoder, listed, history_length, pause), matrix
+    return Inputs(features, _rows(counted, matrix), links, encoder, listed, history_length, pause), matrix
+
+
+def recount(inputs: Inputs, matrix: scipy.sparse.csr_array, counted: Clicks, neighbours: Neighbours) -> Inputs:
+    """As `fit_inputs` would have made them from these."""
+    links = Links(inputs.links.feature_offsets, inputs.links.features, *neighbours, _reach(counted, matrix))
+    return replace(inputs, rows=_rows(counted, matrix), links=links)
 
 
 def history_field(joiner: Joiner, clicks: Clicks) -> Field | None:
     """The field in which events list their user's earlier clicks, if they do."""
     held = clicks.coded.column_names
     return next((field for field in joiner.user_fields if field.type == "history" and field.name in held), None)
+
+
+def _rows(clicks: Clicks, matrix: scipy.sparse.csr_array) -> np.ndarray:
+    counts = np.bincount(clicks.ads, minlength=matrix.shape[0]) @ matrix
+    embedded = np.argsort(-counts, kind="stable")[: min(MAX_EMBEDDED, np.count_nonzero(counts >= MIN_CLICKS))]
+    rows = np.zeros(len(counts), np.int32)
+    rows[: matrix.shape[0]] = 1  # rarely clicked ads share a row, which tells them from new ads
+    rows[embedded] = np.arange(2, len(embedded) + 2)
+    return rows
 
 
 def _reach(clicks: Clicks, matrix: scipy.sparse.csr_array) -> np.ndarray:

@@ -10,7 +10,7 @@ from towers.options import TrainingOptions
 from towers.retrieval.batches import Batch
 from towers.retrieval.inputs import Inputs
 from towers.retrieval.loss import loss_of
-from towers.retrieval.network import Network, Shape
+from towers.retrieval.network import BY_ROW, Network, Shape
 
 IPNN_RANK = 2
 RATE, GATE_RATE, TOWER_RATE = 0.01, 0.02, 0.002
@@ -49,6 +49,25 @@ class Learner:
         groups.append({"params": list(named.values()), "lr": GATE_RATE})
         self._optimizer = torch.optim.Adam(groups, lr=RATE, fused=True)
         self._parts: list[Any] = [self._network, self.average, self._optimizer]
+
+    def take_over(self, other: "Learner") -> None:
+        """Go on from a learner with other `Inputs.rows`. A feature starts from the row that it had there."""
+        sources = np.zeros(len(self.average.table), np.int64)
+        sources[self._inputs.rows] = other._inputs.rows
+        sources[:2] = 0, 1
+        rows = torch.from_numpy(sources).to(self.average.table.device)
+        self.steps = other.steps
+        for network, source in ((self._network, other._network), (self.average, other.average)):
+            state = source.state_dict()
+            network.load_state_dict(state | {name: state[name][rows] for name in BY_ROW})
+        promoted = rows < 2
+        promoted[:2] = False
+        for (name, own), theirs in zip(self._network.named_parameters(), other._network.parameters(), strict=True):
+            state = self._optimizer.state[own] = copy.deepcopy(other._optimizer.state[theirs])
+            if state and name in BY_ROW:
+                for moment in ("exp_avg", "exp_avg_sq"):
+                    state[moment] = state[moment][rows]
+                    state[moment][promoted] = 0  # a shared row's large gradients would hold the new row still
 
     def learn(self, batch: Batch) -> None:
         self._optimizer.zero_grad()

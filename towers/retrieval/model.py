@@ -14,7 +14,7 @@ from towers import storage
 from towers.encoder import Encoder
 from towers.errors import InputError
 from towers.names import join_texts
-from towers.retrieval.crosses import Histories, Latest, Links, Tallies, newest_first
+from towers.retrieval.crosses import Histories, Latest, Links, newest_first
 from towers.retrieval.features import AdFeatures
 from towers.retrieval.host import UserQueries, UserSide
 from towers.retrieval.inputs import Inputs
@@ -74,13 +74,6 @@ class RetrievalModel:
             np.full(len(users), inputs.longest_pause),
         )
         return inputs.encoder.encode_records([user.fields for user in users]).ids, newest_first(histories, inputs.links)
-
-    def embed_tallies(self, ids: np.ndarray, tallies: Tallies) -> UserQueries:
-        """`embed_users` by eager PyTorch, from tallies that training made with neighbours of its own."""
-        rows, kinds = self.inputs.rows[tallies.features], self.inputs.features.kinds[tallies.features]
-        entries, weights = self.network.weigh(tallies, rows, kinds, np.arange(len(rows)))
-        vectors = self.network.embed_users(ids, tallies, rows, kinds).numpy()
-        return UserQueries(vectors, tallies.offsets, tallies.features, weights.numpy()[np.argsort(entries)])
 
     def save(self, folder: Path) -> None:
         inputs, features = self.inputs, self.inputs.features

@@ -16,6 +16,7 @@ POOLS = 2 * PACES  # the history, at each pace, as its ads' ids and as their fie
 FAINT = 0.15  # a fading count below this is left out of its pool
 POPULARITY = 0.7  # the weight of the counted popularity; the learned appeal corrects it
 DROPOUT = 0.4  # of the user's fields. MovieLens's validation loss was 5.519 at 0.2, and 5.497 at 0.5
+BY_ROW = ("table", "appeal", "popularity", "trend", "habit")  # the tensors that `Inputs.rows` indexes
 
 
 @dataclass(frozen=True)

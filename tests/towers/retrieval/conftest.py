@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 
@@ -5,7 +6,7 @@ from tests.towers.logs import log_of, taste_events
 from towers.clicks import Joiner, read_clicks
 from towers.options import TrainingOptions
 from towers.progress import silent
-from towers.retrieval.fitting import fit_retrieval
+from towers.retrieval.fitting import RetrievalFit, hold_out
 
 
 @pytest.fixture(scope="session")
@@ -19,6 +20,12 @@ def clicks(joiner):
 
 
 @pytest.fixture(scope="session")
-def model(joiner, clicks):
+def fit(joiner, clicks):
     options = TrainingOptions(dim=18, epochs=4, history_length=12)
-    return fit_retrieval(joiner, clicks, options, torch.device("cpu"), silent)[0]
+    users, ends = hold_out(clicks, np.random.default_rng(0))
+    return RetrievalFit(joiner, clicks, users, ends, options, torch.device("cpu"), silent)
+
+
+@pytest.fixture(scope="session")
+def model(fit):
+    return fit.finish()

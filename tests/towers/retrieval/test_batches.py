@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from towers.retrieval import batches
-from towers.retrieval.batches import Examples, Sampler
+from towers.retrieval.batches import Sampler
+from towers.retrieval.examples import Examples
 from towers.retrieval.fitting import hold_out
 from towers.retrieval.loss import loss_of, scores_of
 from towers.retrieval.neighbours import FOLDS
