@@ -1,25 +1,30 @@
 """From rows of clicks and non-clicks to a calibrated ranker."""
 
+import contextlib
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from towers import metrics
+from towers.calibration import check_calibration, shift, sigmoid
 from towers.columns import label_column
 from towers.ctr import MODELS, ClickModel, Slot, count_columns
 from towers.ctr.models import Shifted
 from towers.ctr.spool import Spool
 from towers.ctr.trainer import Trainer
-from towers.encoder import Encoder
+from towers.encoder import UNKNOWN, Encoder
+from towers.encoder.coders import Category, Vocabulary
 from towers.errors import InputError
 from towers.options import CPU
+from towers.position import is_position, position_fields
 from towers.progress import Progress, silent
 from towers.ranker import Ranker, slots_of, split_sides
 from towers.ranker_files import FlatTable
@@ -29,6 +34,7 @@ from towers.tables.options import DETECT
 
 _BUCKETS = 16
 _HELD_SHARE, _MOST_HELD = 0.1, 200_000
+_HELD_CLICKS = 30
 _LEAST_GAIN = 2e-3  # of the logloss; an epoch that gains less does not put off the stop
 _LONG_LOG = 50_000  # rows; from here on validation is steady enough to stop after one such epoch, and not two
 _CALIBRATION_CLICKS = 2500  # so many know their own rate to 2%
@@ -77,9 +83,13 @@ def train_flat(
     """Train on one table of clicks and non-clicks, whose other columns are all fields."""
     table = FlatTable(source, label, ignore, read_options, warn)
     ranker = fit_ranker(table.fields, table.batches, table.label, options=options, device=device, progress=progress)
-    ranker.report["notes"] = table.notes
-    if ranker.report["sorted_by_label"]:
-        warn(f"{source}: the rows are sorted by {table.label}, so validation used random rows and not the latest")
+    ranker.report["notes"] = table.notes + [
+        f"{field.name} is learned apart from the fields, and is not needed in a request"
+        for field in table.fields
+        if is_position(field)
+    ]
+    if not ranker.calibrated:
+        warn(f"{source}: the ranker is not calibrated: {ranker.report['not_calibrated']}")
     return ranker
 
 
@@ -95,54 +105,205 @@ def fit_ranker(
 ) -> Ranker:
     """`batches` is called twice, and gives the same rows, oldest first. Memory does not grow with their number.
 
-    Pass `calibrated=False` where the non-clicks are sampled, so that the answers do not claim to be click rates.
+    The ranker is calibrated if it passes the check, and otherwise its report says why under `not_calibrated`.
+    Pass `calibrated=False` where the non-clicks are sampled, so that the answers never claim to be click rates.
     """
+    fit = RankerFit(fields, batches, label, options=options, device=device, progress=progress, calibrated=calibrated)
+    return fit.finish()
+
+
+class RankerFit:
+    """`fit_ranker` in two steps, so that another model can learn from its answers on rows that it has not seen.
+
+    Making one learns from all but the `held` latest rows, and stops early by those. `unseen` is the ranker at that
+    point, to which a value that only they have is unknown, and `report` has its figures. `finish` learns them too.
+    Rows that are sorted by their label are shuffled, unless `held` is given.
+    """
+
+    def __init__(
+        self,
+        fields: Sequence[Field],
+        batches: Callable[[], Iterable[pa.Table]],
+        label: str,
+        *,
+        held: int | None = None,
+        options: RankerOptions = DEFAULTS,
+        device: torch.device = CPU,
+        progress: Progress = silent,
+        calibrated: bool = True,
+    ) -> None:
+        self._options, self._device, self._progress = options, device, progress
+        self._encoder, self._positions = _fit_encoders(fields, batches(), label, options, progress)
+        self._spool = spool = Spool([*count_columns(slots_of(self._encoder)), self._positions.id_width])
+        self._close = weakref.finalize(self, spool.close)
+        self._encode(batches(), label)
+        if held is not None and not 0 <= held < spool.rows:
+            raise InputError(f"{held:,} of a ranker's {spool.rows:,} rows cannot be held out")
+        self._shuffled = held is None and spool.is_sorted_by_label()
+        self._uncheckable = None if calibrated else "its non-clicks were sampled"
+        if self._shuffled:
+            spool.shuffle(np.random.default_rng(options.seed))
+            self._uncheckable = f"the rows are sorted by {label}, so validation used random rows and not the latest"
+        self._held = _default_held(spool) if held is None else held
+        self.unseen, self._served_term = self._stop_early(self._held)
+        self.report = self.unseen.report
+        self._position_weights = self._trainer.position_weights()
+        self._finished: Ranker | None = None
+
+    def position_terms(self, table: pa.Table) -> np.ndarray:
+        """What each row's position adds to the logit of `unseen`, which answers for one fixed position."""
+        if not any(field.name in table.column_names for field in self._positions.fields):
+            return np.zeros(len(table), np.float32)
+        ids = self._positions.encode_table(table).ids
+        terms = [weights[column] for weights, column in zip(self._position_weights, ids.T, strict=True)]
+        return (np.sum(terms, 0) - self._served_term).astype(np.float32)
+
+    def finish(self) -> Ranker:
+        """The ranker of all the rows: the best epoch is run again, with the held rows in it."""
+        if self._finished is None:
+            rows, report = range(self._spool.rows), self.report
+            if self._held > _default_held(self._spool):  # too many to learn in one epoch, so it starts over
+                report = self._stop_early(_default_held(self._spool))[0].report
+            self._trainer.restore(self._before_best)
+            self._trainer.count(rows, 0)
+            self._epoch(rows, report["epochs"], "ranker: last epoch, on all rows")
+            self._finished = self._ranker(self._encoder, self._shifts(rows)[0], report)
+            self._close()
+            del self._trainer, self._before_best
+        return self._finished
+
+    def _encode(self, batches: Iterable[pa.Table], label: str) -> None:
+        spool, (users, ads) = self._spool, split_sides(self._encoder)
+        for batch in _reported(batches, "ranker: encoding", self._progress):
+            if label not in batch.column_names:
+                raise InputError(f"the rows have no label column {label!r}")
+            inputs = [*users.encode_table(batch), *ads.encode_table(batch), self._positions.encode_table(batch).ids]
+            spool.append(inputs, label_column(batch[label]))
+        if not 0 < spool.clicks < spool.rows:
+            raise InputError(
+                f"a ranker needs clicks and non-clicks, and {spool.clicks:,} of {spool.rows:,} rows are clicks"
+            )
+
+    def _start(self) -> None:
+        spool, options = self._spool, self._options
+        with _seeded(options.seed):
+            model, self._architecture = _build(self._encoder, options)
+            model.intercept().data.fill_(math.log(spool.clicks / (spool.rows - spool.clicks)))
+            self._trainer = Trainer(
+                model,
+                slots_of(self._encoder),
+                [coder.unknown is not None for coder in self._encoder.coders],
+                [Slot(coder.size) for coder in self._positions.coders],
+                spool,
+                batch_size=options.batch_size or min(max(16, int(1.5 * math.sqrt(spool.rows))), 4096),
+                learning_rate=options.learning_rate,
+                regularization=options.regularization,
+                device=self._device,
+            )
+
+    def _stop_early(self, held: int) -> tuple[Ranker, float]:
+        """A new model, at its best epoch on the `held` latest rows. Also gives its served position's term."""
+        self._start()
+        trainer, spool = self._trainer, self._spool
+        learned, latest = range(spool.rows - held), range(spool.rows - held, spool.rows)
+        known = trainer.count(learned, self._options.min_count)
+        least, last_gain, patience = math.inf, 0, 1 if spool.rows >= _LONG_LOG else 2
+        after = trainer.snapshot()
+        for epoch in range(1, self._options.epochs + 1):
+            before = after
+            self._epoch(learned, epoch, f"ranker: epoch {epoch}")
+            after = trainer.snapshot()
+            scored = trainer.score(latest)
+            loss = metrics.logloss(scored.labels, sigmoid(scored.logits + scored.position_terms))
+            if loss < least * (1 - _LEAST_GAIN):
+                last_gain = epoch
+            if epoch == 1 or loss < least:
+                least, best, validation = loss, epoch, scored
+                self._before_best, after_best = before, after
+            if epoch - last_gain >= patience:
+                break
+        trainer.restore(after_best)
+        served, logged = self._shifts(learned)
+        labels, chances = validation.labels, sigmoid(validation.logits + validation.position_terms + logged)
+        figures = {
+            "auc": metrics.auc(labels, chances),
+            "logloss": metrics.logloss(labels, chances),
+            "calibration": metrics.calibration(labels, chances),
+        }
+        report = {"rows": spool.rows, "clicks": spool.clicks, "sorted_by_label": self._shuffled, "epochs": best}
+        report |= {"validation_rows": held, **metrics.figures(figures)}
+        reason = self._uncheckable or check_calibration(labels, chances)
+        outcome = {"calibrated": reason is None, "not_calibrated": reason}
+        return self._ranker(_narrowed(self._encoder, known), served, report | outcome), served - logged
+
+    def _epoch(self, rows: range, number: int, stage: str) -> None:
+        with _seeded(self._options.seed, number):
+            self._trainer.epoch(rows, (self._options.seed, number), stage, self._progress)
+
+    def _shifts(self, learned: range) -> tuple[float, float]:
+        """What makes the latest learned rows predict their clicks: at one fixed position, and at their own."""
+        count = max(_default_held(self._spool), _CALIBRATION_CLICKS * self._spool.rows // self._spool.clicks)
+        logits, terms, labels = self._trainer.score(learned[-count:])
+        return shift(logits, labels), shift(logits + terms, labels)
+
+    def _ranker(self, encoder: Encoder, offset: float, report: dict[str, Any]) -> Ranker:
+        model, calibrated = self._trainer.export(), report["calibrated"]
+        model.intercept().data += offset
+        if not all(tensor.isfinite().all() for tensor in model.parameters()):
+            raise InputError(f"the ranker's training diverged: lower learning_rate from {self._options.learning_rate}")
+        if self._architecture is None:
+            return Ranker.from_module(encoder, model, calibrated=calibrated, report=report)
+        report = {"model": self._options.model, **report}
+        return Ranker(encoder, model, self._architecture, calibrated=calibrated, report=report)
+
+
+def _fit_encoders(
+    fields: Sequence[Field], batches: Iterable[pa.Table], label: str, options: RankerOptions, progress: Progress
+) -> tuple[Encoder, Encoder]:
+    """The encoder of the ranker's fields, and that of the position's ids."""
     fields = [field for field in fields if field.role not in ("ignore", "rules_only") and field.name != label]
-    if not fields:
-        raise InputError(f"a ranker needs at least one field besides the label {label!r}")
-    encoder = Encoder.fit(
-        fields,
-        _reported(batches(), "ranker: counting values", progress),
+    inputs = [field for field in fields if not is_position(field)]
+    if not inputs:
+        raise InputError(f"a ranker needs at least one field besides the label {label!r} and the position")
+    coders = Encoder.fit(
+        [*inputs, *position_fields(fields)],
+        _reported(batches, "ranker: counting values", progress),
         min_count=options.min_count,
         max_vocabulary=options.max_vocabulary,
         buckets=_BUCKETS,
         learn_missing=True,
+    ).coders
+    return (
+        Encoder(coder for coder in coders if not is_position(coder.field)),
+        Encoder(coder for coder in coders if is_position(coder.field) and coder.size),
     )
-    slots, (users, ads) = slots_of(encoder), split_sides(encoder)
-    with Spool(count_columns(slots)) as spool, torch.random.fork_rng(devices=[]):
-        torch.manual_seed(options.seed)
-        model, architecture = _build(encoder, options)
-        for batch in _reported(batches(), "ranker: encoding", progress):
-            if label not in batch.column_names:
-                raise InputError(f"the rows have no label column {label!r}")
-            spool.append([*users.encode_table(batch), *ads.encode_table(batch)], label_column(batch[label]))
-        clicks = spool.clicks
-        if not 0 < clicks < spool.rows:
-            raise InputError(f"a ranker needs clicks and non-clicks, and {clicks:,} of {spool.rows:,} rows are clicks")
-        if sorted_by_label := spool.is_sorted_by_label():
-            spool.shuffle(np.random.default_rng(options.seed))
-        model.intercept().data.fill_(math.log(clicks / (spool.rows - clicks)))
-        trainer = Trainer(
-            model,
-            slots,
-            [coder.unknown is not None for coder in encoder.coders],
-            spool,
-            batch_size=options.batch_size or min(max(16, int(1.5 * math.sqrt(spool.rows))), 4096),
-            learning_rate=options.learning_rate,
-            regularization=options.regularization,
-            device=device,
-        )
-        held = min(int(spool.rows * _HELD_SHARE), _MOST_HELD)
-        report = {"rows": spool.rows, "clicks": clicks, "sorted_by_label": sorted_by_label}
-        report |= _train(trainer, spool.rows, held, options, progress)
-        latest = max(held, _CALIBRATION_CLICKS * spool.rows // clicks)
-        model.intercept().data += _shift(*trainer.logits(range(max(0, spool.rows - latest), spool.rows)))
-        trainer.finish()
-    if not all(tensor.isfinite().all() for tensor in model.parameters()):
-        raise InputError(f"the ranker's training diverged: lower learning_rate from {options.learning_rate}")
-    if architecture is None:
-        return Ranker.from_module(encoder, model, calibrated=calibrated, report=report)
-    return Ranker(encoder, model, architecture, calibrated=calibrated, report={"model": options.model, **report})
+
+
+def _narrowed(encoder: Encoder, known: Sequence[np.ndarray]) -> Encoder:
+    """The same encoder, but that it gives the unknown id in place of each one that is not `known`."""
+    coders = []
+    for coder, kept in zip(encoder.coders, known, strict=True):
+        changes: dict[str, Any] = {}
+        if coder.vocabulary is not None and not kept.all():
+            table = coder.vocabulary.table
+            changes["vocabulary"] = Vocabulary(table.filter(kept[table["id"].to_numpy()]))
+        if isinstance(coder, Category) and not kept[coder.missing]:
+            changes["missing"] = UNKNOWN
+        coders.append(replace(coder, **changes))
+    return Encoder(coders)
+
+
+def _default_held(spool: Spool) -> int:
+    """A tenth of the rows, or up to a quarter where a tenth has too few clicks to judge by."""
+    enough = min(_HELD_CLICKS * spool.rows // spool.clicks, spool.rows // 4)
+    return min(max(int(spool.rows * _HELD_SHARE), enough), _MOST_HELD)
+
+
+@contextlib.contextmanager
+def _seeded(*seed: int) -> Iterator[None]:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(np.random.default_rng(seed).integers(1 << 62))
+        yield
 
 
 def _build(encoder: Encoder, options: RankerOptions) -> tuple[ClickModel, dict[str, Any] | None]:
@@ -154,41 +315,6 @@ def _build(encoder: Encoder, options: RankerOptions) -> tuple[ClickModel, dict[s
     if options.model in ("dcn", "dcnv2"):
         settings["cross_layers"] = options.cross_layers
     return MODELS[options.model](slots_of(encoder), **settings), {"model": options.model, "settings": settings}
-
-
-def _train(trainer: Trainer, rows: int, held: int, options: RankerOptions, progress: Progress) -> dict[str, Any]:
-    """Find the best epoch on the `held` latest rows, then run that epoch again with those rows in it."""
-    least, last_gain, patience = math.inf, 0, 1 if rows >= _LONG_LOG else 2
-    for epoch in range(1, options.epochs + 1):
-        before = trainer.snapshot()
-        trainer.epoch(range(rows - held), (options.seed, epoch), f"ranker: epoch {epoch}", progress)
-        logits, clicked = trainer.logits(range(rows - held, rows))
-        labels, chances = clicked.numpy(), logits.sigmoid().numpy()
-        loss = metrics.logloss(labels, chances)
-        if loss < least * (1 - _LEAST_GAIN):
-            last_gain = epoch
-        if epoch == 1 or loss < least:
-            figures = {
-                "auc": metrics.auc(labels, chances),
-                "logloss": loss,
-                "calibration": metrics.calibration(labels, chances),
-            }
-            least, best, start = loss, epoch, before
-        del before
-        if epoch - last_gain >= patience:
-            break
-    trainer.restore(start)
-    trainer.epoch(range(rows), (options.seed, best), "ranker: last epoch, on all rows", progress)
-    return {"epochs": best, "validation_rows": held, **metrics.figures(figures)}
-
-
-def _shift(logits: Tensor, labels: Tensor) -> float:
-    """What to add to the logits so that they predict as many clicks as there were, by bisection."""
-    low, high = -3.0, 3.0  # a stretch of the log with no clicks at all must not silence the ranker
-    while high - low > 1e-5:
-        middle = (low + high) / 2
-        low, high = (low, middle) if (logits + middle).sigmoid().sum() > labels.sum() else (middle, high)
-    return (low + high) / 2
 
 
 def _reported(batches: Iterable[pa.Table], stage: str, progress: Progress) -> Iterable[pa.Table]:

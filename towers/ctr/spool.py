@@ -13,18 +13,21 @@ _RUNS = 512  # a window is drawn from this many places in the log
 
 
 class Spool:
-    """A row is the four inputs and the label, side by side as 32-bit words."""
+    """A row is the four inputs, any further ids and the label, side by side as 32-bit words."""
 
     def __init__(self, widths: Sequence[int]) -> None:
         self._widths = [*widths, 1]
         self._row_bytes = 4 * sum(self._widths)
         self.rows = self.clicks = self._label_changes = 0
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115  (`close` does)
 
     def __enter__(self) -> Self:
-        self._file = tempfile.TemporaryFile()
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._file.close()
 
     def append(self, inputs: Sequence[np.ndarray], labels: np.ndarray) -> None:
@@ -39,7 +42,7 @@ class Spool:
         return 20 * (self._label_changes + 1) < 2 * self.clicks * (1 - self.clicks / self.rows)
 
     def shuffle(self, random: np.random.Generator) -> None:
-        shuffled = tempfile.TemporaryFile()  # noqa: SIM115  (it takes the place of the file that `__exit__` closes)
+        shuffled = tempfile.TemporaryFile()  # noqa: SIM115  (it takes the place of the file that `close` closes)
         for words in self._windows(range(self.rows), random):
             shuffled.write(words.tobytes())
         self._file.close()

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,14 +19,26 @@ _SCORED_AT_ONCE = 2048
 _COUNTED_AT_ONCE = 32_768
 
 
+class Scored(NamedTuple):
+    """Rows of the log, in float64. A row's chance of a click is the sigmoid of its logit plus its position's term."""
+
+    logits: np.ndarray
+    position_terms: np.ndarray
+    labels: np.ndarray
+
+
 class Trainer:
-    """Takes the model over, with sparse tables in place of its `FieldEmbeddings`, until `finish` hands it back."""
+    """Takes the model over, with sparse tables in place of its `FieldEmbeddings`. `export` gives plain copies.
+
+    The spool's rows have a fifth input: an id for each of the `positions`, whose weights are added to the logit.
+    """
 
     def __init__(
         self,
         model: ClickModel,
         slots: Sequence[Slot],
         has_unknown: Sequence[bool],
+        positions: Sequence[Slot],
         spool: Spool,
         *,
         batch_size: int,
@@ -36,21 +48,20 @@ class Trainer:
     ) -> None:
         self._model, self._spool, self._device = model, spool, device
         self._batch_size, self._learning_rate = batch_size, learning_rate
-        self._rows = Rows(slots)
-        self._places = [
+        self._rows, self._has_unknown = Rows(slots), has_unknown
+        places = [
             (parent, name, child)
             for parent in model.modules()
             for name, child in parent.named_children()
             if isinstance(child, FieldEmbeddings)
         ]
-        self._tables = {child: SparseTable(child, self._rows, regularization) for _, _, child in self._places}
-        for parent, name, child in self._places:
+        self._tables = {child: SparseTable(child, self._rows, regularization) for _, _, child in places}
+        for parent, name, child in places:
             setattr(parent, name, self._tables[child])
-        model.to(device)
-        self._rows.to(device)
+        self._positions = SparseTable(FieldEmbeddings(positions, 1), Rows(positions), 1.0) if positions else None
+        self._learned = nn.ModuleList([model, self._rows, *([self._positions] if self._positions else [])]).to(device)
         self._optimizer = torch.optim.Adam(model.parameters(), learning_rate, fused=True)
-        for inputs, _ in spool.batches(range(spool.rows), _COUNTED_AT_ONCE, device):
-            self._rows.count(inputs)
+        self._known = torch.ones_like(self._rows.counts, dtype=torch.bool)
         # For each column of the user's ids and of the ad's: its table's first row, and whether it can be unknown.
         columns = [
             (slot.ad, first, able)
@@ -64,49 +75,94 @@ class Trainer:
             for ad in (False, True)
         ]
 
+    def count(self, rows: range, min_count: int) -> list[np.ndarray]:
+        """Count the values of the rows to learn from. Those under `min_count` are read as unknown from now on.
+
+        The answer says, for each slot, which of its ids are known.
+        """
+        self._rows.counts.zero_()
+        if self._positions:
+            self._positions.rows.counts.zero_()
+        for (*inputs, positions), _ in self._spool.batches(rows, _COUNTED_AT_ONCE, self._device):
+            self._rows.count(inputs)
+            if self._positions:
+                self._positions.rows.count(_alone(positions))
+        self._known = torch.ones_like(self._known)
+        known = self._known.split(self._rows.sizes)
+        for counts, kept, able in zip(self._rows.counts.split(self._rows.sizes), known, self._has_unknown, strict=True):
+            if able:
+                kept[UNKNOWN + 1 :] = counts[UNKNOWN + 1 :] >= min_count
+                counts[UNKNOWN] += counts[~kept].sum()
+        return [kept.cpu().numpy() for kept in known]
+
     def epoch(self, rows: range, seed: Sequence[int], stage: str, progress: Progress) -> None:
         """The rates fall to zero over each epoch, so that any epoch ends in a model fit to serve."""
-        self._model.train()
+        self._learned.train()
+        tables = [*self._tables.values(), *([self._positions] if self._positions else [])]
+        batches = self._spool.batches(rows, self._batch_size, self._device, np.random.default_rng(seed))
         done = 0
-        for inputs, labels in self._spool.batches(rows, self._batch_size, self._device, np.random.default_rng(seed)):
+        for (*inputs, positions), labels in batches:
             pace = 1 - done / len(rows)
-            inputs[0], inputs[2] = map(self._forget, (inputs[0], inputs[2]), self._id_columns)
-            logits = self._model.logits(*inputs)
+            logits = self._logits(inputs) + self._position_terms(positions)
             self._optimizer.zero_grad()
             nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum").backward()
             self._optimizer.param_groups[0]["lr"] = self._learning_rate * pace
             self._optimizer.step()
-            for table in self._tables.values():
+            for table in tables:
                 table.step(pace)
             done += len(labels)
             progress(stage, done, len(rows))
 
-    def _forget(self, ids: Tensor, columns: Tensor) -> Tensor:
-        """Each value turns unknown about once an epoch, so the unknown id learns what a new value is like."""
+    def _logits(self, inputs: list[Tensor]) -> Tensor:
+        user_ids, ad_ids = map(self._hide, (inputs[0], inputs[2]), self._id_columns)
+        return self._model.logits(user_ids, inputs[1], ad_ids, inputs[3])
+
+    def _position_terms(self, ids: Tensor) -> Tensor:
+        return (
+            self._positions(*_alone(ids)).sum((1, 2)) if self._positions else torch.zeros(len(ids), device=ids.device)
+        )
+
+    def _hide(self, ids: Tensor, columns: Tensor) -> Tensor:
+        """In training each value also turns unknown about once an epoch, so that id learns what a new value is like."""
         first, able = columns.T
-        lost = torch.rand(ids.shape, device=ids.device) * (self._rows.counts[ids + first] + 1) < able
+        rows = ids + first
+        lost = ~self._known[rows]
+        if self._model.training:
+            lost |= torch.rand(ids.shape, device=ids.device) * (self._rows.counts[rows] + 1) < able
         return ids.masked_fill(lost & (ids != PADDING), UNKNOWN)
 
     @torch.no_grad()
-    def logits(self, rows: range) -> tuple[Tensor, Tensor]:
-        """The model's logits for these rows, and their labels, on the CPU."""
-        self._model.eval()
-        pairs = [torch.empty(2, 0)]
-        for inputs, labels in self._spool.batches(rows, _SCORED_AT_ONCE, self._device):
-            pairs.append(torch.stack([self._model.logits(*inputs), labels]).cpu())
-        logits, labels = torch.cat(pairs, 1).double()
-        return logits, labels
+    def score(self, rows: range) -> Scored:
+        self._learned.eval()
+        parts = [torch.empty(3, 0)]
+        for (*inputs, positions), labels in self._spool.batches(rows, _SCORED_AT_ONCE, self._device):
+            parts.append(torch.stack([self._logits(inputs), self._position_terms(positions), labels]).cpu())
+        return Scored(*torch.cat(parts, 1).double().numpy())
 
     def snapshot(self) -> Any:
-        return copy.deepcopy((self._model.state_dict(), self._optimizer.state_dict()))
+        return copy.deepcopy((self._learned.state_dict(), self._optimizer.state_dict()))
 
     def restore(self, snapshot: Any) -> None:
-        self._model.load_state_dict(snapshot[0])
+        self._learned.load_state_dict(snapshot[0])
         self._optimizer.load_state_dict(snapshot[1])
 
-    def finish(self) -> None:
-        for parent, name, child in self._places:
-            self._tables[child].write_to(child)
-            setattr(parent, name, child)
+    def export(self) -> ClickModel:
+        """A copy of the model as it is now, on the CPU, that shares nothing with the training."""
         self._model.zero_grad()
-        self._model.cpu().eval()
+        plain = {id(table): copy.deepcopy(child) for child, table in self._tables.items()}
+        for table in self._tables.values():
+            table.write_to(plain[id(table)])
+        return copy.deepcopy(self._model, plain).cpu().eval()
+
+    def position_weights(self) -> list[np.ndarray]:
+        """For each of the `positions`, the weight of each id."""
+        if not self._positions:
+            return []
+        weights = self._positions.weight[:, 0].cpu().double().split(self._positions.rows.sizes)
+        return [part.numpy() for part in weights]
+
+
+def _alone(ids: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The four inputs, where these ids are the user's and there is nothing else."""
+    none = ids[:, :0]
+    return ids, none.float(), none, none.float()
