@@ -32,7 +32,7 @@ class RetrieveOptions(RequestOptions, total=False):
     exclude: Iterable[Id] | None
     plan: Literal["faiss", "exact"]
     fields: Iterable[str] | None
-    bid_weight: float
+    bid_weight: float | None
 
 
 class RecommendOptions(RetrieveOptions, total=False):
@@ -108,7 +108,7 @@ class Client:
         return self._call(answers.Retrieved, "POST", "/v1/retrieve", {"user": user, **options})
 
     def recommend(self, user: Record | None = None, **options: Unpack[RecommendOptions]) -> answers.Recommended:
-        """The best eligible ads by bid times click probability."""
+        """The best eligible ads by bid times click probability. With a trained score, `bid_weight` defaults to 1."""
         return self._call(answers.Recommended, "POST", "/v1/recommend", {"user": user, **options})
 
     def score(self, user: Record | None = None, **options: Unpack[ScoreOptions]) -> answers.Scored:

@@ -45,7 +45,8 @@ def test_a_stored_workspace_answers_as_it_did_and_builds_on(archive, tmp_path):
     with serving(root) as client:
         for rebuilt in (False, True):
             for method, path, body, expected in calls:
-                found = ok(client.request(method, path, json=body))
+                as_then = {"bid_weight": 0} if path == "/v1/recommend" else {}  # the default when these were recorded
+                found = ok(client.request(method, path, json=body and as_then | body))
                 if not rebuilt or path.startswith("/v1"):
                     assert_holds(found, expected, path)
             client.service.replica.swap(build(client.service.workspace))

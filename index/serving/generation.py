@@ -124,7 +124,7 @@ class Generation:
         assert self.embedder.model and self._tower
         vectors, offsets, columns, weights = self._tower(*self.embedder.model.encode_users(users))
         for request, vector, (first, end) in zip(requests, vectors, pairwise(offsets.tolist()), strict=True):
-            yield Query(vector, columns[first:end], weights[first:end], {}, request.bid_weight)
+            yield Query(vector, columns[first:end], weights[first:end], {}, request.weight_of_bids(trained=True))
 
     def _sent_queries(self, requests: Sequence[Retrieve]) -> Iterator[Query]:
         features = [request.features or _NO_FEATURES for request in requests]
@@ -137,7 +137,7 @@ class Generation:
                 texts = unpack_texts(names)
                 unknown = {texts[place]: weights.item(place) for place in np.flatnonzero(~known).tolist()}
                 columns, weights = columns[known], weights[known]
-            yield Query(vector, columns, weights, unknown, request.bid_weight)
+            yield Query(vector, columns, weights, unknown, request.weight_of_bids(trained=False))
 
     def _load_base(self, folder: Path) -> Segment:
         files = (path for name in _RESIDENT for path in (folder / name).iterdir())

@@ -26,6 +26,7 @@ MAX_K = 10_000
 MAX_EXCLUDED = 100_000
 DEFAULT_CANDIDATES = 1_000
 _USUAL_ADS, _USUAL_BYTES, _USUAL_FILTER_BYTES = 2_000, 1 << 15, 1 << 13
+_BID_WEIGHT = "Adds this times ln(bid) to every ad's score."
 
 
 class SentUser(NamedTuple):
@@ -83,6 +84,7 @@ def _rule(value: Any) -> dict[str, Any]:
 
 Id = Annotated[str, *_checked(lambda value: check_id(value, "an id"), {"type": ["string", "integer"]})]
 Number = Annotated[float, Field(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE, allow_inf_nan=False)]
+BidWeight = Annotated[float, Field(ge=0, le=1e6)]
 Vector = Annotated[np.ndarray, _made_from(Annotated[list[Number], Field(min_length=1, max_length=MAX_DIM)], as_vector)]
 Weights = Annotated[Features, _made_from(Annotated[dict[str, Number], Field(max_length=MAX_FEATURES)], as_features)]
 UserBody = Annotated[SentUser, *_checked(check_user, {"type": "object", "description": "Raw fields and `history`."})]
@@ -143,7 +145,7 @@ class Retrieve(Request):
     exclude: list[Id] | None = Field(default=None, max_length=MAX_EXCLUDED)
     plan: Literal["faiss", "exact"] = "faiss"
     fields: list[str] | None = Field(default=None, max_length=1_000, description="The ad fields to return.")
-    bid_weight: float = Field(default=0, ge=0, le=1e6, description="Adds this times ln(bid) to every ad's score.")
+    bid_weight: BidWeight | None = Field(default=0, description=_BID_WEIGHT)
 
     @property
     def ranks(self) -> bool:
@@ -158,6 +160,15 @@ class Retrieve(Request):
         """How many ads retrieval must find."""
         return self.k
 
+    def weight_of_bids(self, *, trained: bool) -> float:
+        """A `trained` score is a log-probability, so adding ln(bid) picks a ranker's candidates by expected value.
+
+        A caller's own vector and features have no known scale.
+        """
+        if self.bid_weight is not None:
+            return self.bid_weight
+        return 1.0 if trained and self.ranks else 0.0
+
 
 class Recommend(Retrieve):
     k: int = Field(default=10, ge=1, le=MAX_K)
@@ -167,6 +178,11 @@ class Recommend(Retrieve):
     ranker: str | None = None
     per_advertiser: int | None = Field(default=None, ge=1)
     min_value: Number | None = None
+    bid_weight: BidWeight | None = Field(
+        default=None,
+        description=f"{_BID_WEIGHT} By default it is 1 for a recommendation whose score comes from the trained "
+        "retrieval model, and otherwise 0.",
+    )
 
     @property
     def ranks(self) -> bool:

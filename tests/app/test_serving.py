@@ -11,7 +11,7 @@ import pytest
 
 from app import answers
 from tests.app.servers import ok, problem, serving
-from tests.workspaces import assert_top, brute_force, ids_of
+from tests.workspaces import assert_top, brute_force, build, ids_of
 from towers.ranker import Ranker
 from towers.retrieval import RetrievalModel
 from towers.schema import User
@@ -103,11 +103,47 @@ def test_caps_and_floor(market, ads):
 
 
 def test_a_high_bid_gets_an_ad_into_the_candidates(market):
-    last = ids_of(ok(market.post("/v1/retrieve", json={"user": USER, "k": 1000})))[-1]
-    ok(market.patch(f"/admin/ads/{last}", json={"bid": 1e9}))
-    body = {"user": USER, "candidates": 5}
-    assert last not in ids_of(ok(market.post("/v1/recommend", json=body)))
-    assert ids_of(ok(market.post("/v1/recommend", json={**body, "bid_weight": 1})))[0] == last
+    def post(route, **body):
+        return ok(market.post(f"/v1/{route}", json={"user": {**USER, "history": [{"ad": "a3"}]}, **body}))
+
+    plain = post("retrieve", k=30)["ads"]
+    outside = plain[-1]
+    ok(market.patch(f"/admin/ads/{outside['id']}", json={"bid": 50}))
+    assert post("retrieve", k=30)["ads"] == plain
+    assert outside["id"] not in ids_of(post("recommend", candidates=20, bid_weight=0))
+
+    recommended = post("recommend", candidates=20)["ads"]
+    assert recommended[0]["id"] == outside["id"]
+    assert recommended[0]["score"] == pytest.approx(outside["score"] + np.log(50), abs=0.02)
+    assert post("recommend", candidates=20, bid_weight=1)["ads"] == recommended
+    assert post("recommend", candidates=20, bid_weight=None)["ads"] == recommended
+
+    why = post("explain", ad=outside["id"], candidates=20)
+    assert (why["rank"], why["parts"]["bid"]) == (1, pytest.approx(np.log(50)))
+    assert not post("explain", ad=outside["id"], candidates=20, bid_weight=0)["returned"]
+    assert "bid" not in post("explain", ad=outside["id"], k=20)["parts"]
+
+
+def test_a_callers_own_score_gets_no_bid_term(market):
+    body = {"user": USER, "vector": [0.5] * ok(market.get("/v1/schema"))["dim"], "candidates": 20}
+    default, without, weighted = (
+        ok(market.post("/v1/recommend", json=body | sent))["ads"] for sent in ({}, {"bid_weight": 0}, {"bid_weight": 1})
+    )
+    assert default == without != weighted
+
+
+def test_a_click_rate_never_depends_on_the_bid(market):
+    def rates(**sent):
+        ads = ok(market.post("/v1/recommend", json={"user": USER, "k": 1000, **sent}))["ads"]
+        return {ad["id"]: ad["ctr"] for ad in ads}
+
+    before = rates(bid_weight=0)
+    ids = list(before)
+    ok(market.post("/admin/ads", json={"ads": [{"id": ad, "bid": 50} for ad in ids[::3]]}))
+    assert rates() == pytest.approx(before, rel=1e-3)
+    assert rates(bid_weight=3) == pytest.approx(before, rel=1e-3)
+    market.service.replica.swap(build(market.service.workspace))
+    assert rates() == pytest.approx(before, rel=1e-2)
 
 
 def test_explanations_add_up_and_name_the_obstacle(market, ads):

@@ -23,6 +23,7 @@ ASKED = [
     ("retrieve", {"vector": [1.0]}),
     ("retrieve", {"model": "another"}),
     ("recommend", {"user": USER}),
+    ("recommend", {"user": USER, "candidates": 15, "bid_weight": 0}),
     ("recommend", {"user": USER, "k": 12, "candidates": 30, "per_advertiser": 1, "fields": ["price"]}),
     ("recommend", {"user": USER, "k": 50, "candidates": 60, "min_value": 0.2}),
     ("recommend", {"filter": {"any": []}, "per_advertiser": 1}),
