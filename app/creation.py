@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from app.settings_file import render_settings
 from index.bucket import check_credentials
 from index.catalog.ads import count_ads
 from index.catalog.database import put_document
-from index.config import Columns, Config, FieldSettings, Sources
+from index.config import Columns, Config, FieldSettings, InteractionColumns, Sources
 from index.files import write_atomically
 from index.sources.supplied import store_supplied, supplied_fingerprint
 from index.sources.sync import sync_sources
@@ -26,7 +26,7 @@ from towers.inference import infer_schema
 from towers.progress import Progress
 from towers.tables import ReadOptions, read_batches
 
-_FILES = ("ads", "users", "events", "vectors", "matrix", "ad_ids", "feature_names")
+_FILES = ("ads", "users", "events", "interactions", "vectors", "matrix", "ad_ids", "feature_names")
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class Hints:
     label: str | None = None
     time: str | None = None
     ignore: Sequence[str] = ()
+    interaction_columns: Mapping[str, str] | None = None
 
 
 def create_workspace(
@@ -46,18 +47,17 @@ def create_workspace(
     """Returns what was inferred and loaded, as lines to show. A failure leaves nothing behind."""
     if (root / FILE).exists() or (root / CATALOG).exists():
         raise InputError(f"{root} is a workspace already: edit its {FILE}, or choose another folder")
-    if sources.ad_columns and not sources.events:
-        raise InputError("--ad-columns names columns of the events, so it needs --events")
+    if hints.interaction_columns and not sources.interactions:
+        raise InputError("--interaction-columns names columns of the interactions, so it needs --interactions")
     if sources.feature_names and not sources.matrix:
         raise InputError("--feature-names names the columns of a matrix, so it needs --matrix")
-    ads_sample, users, events = (_sample(source, read) for source in (sources.ads, sources.users, sources.events))
-    inferred = infer_schema(
-        ads=ads_sample, users=users, events=events, ad_columns=sources.ad_columns, **dataclasses.asdict(hints)
-    )
+    samples = {name: _sample(getattr(sources, name), read) for name in ("ads", "users", "events", "interactions")}
+    inferred = infer_schema(**samples, ad_columns=sources.ad_columns, **dataclasses.asdict(hints))
     schema = inferred.schema
     config = Config(
         sources=sources.model_copy(update={name: _portable(getattr(sources, name), root) for name in _FILES}),
         columns=Columns(user_id=schema.user_id, ad_id=schema.ad_id, label=schema.label, time=schema.time),
+        interaction_columns=InteractionColumns(**inferred.interaction_columns),
         fields={f.name: FieldSettings(type=f.type, role=f.role, separator=f.separator) for f in schema.fields},
         read=read,
     )
@@ -106,9 +106,12 @@ def adopt_if_empty(root: Path) -> bool:
 
 
 def _summary(config: Config) -> Iterator[str]:
+    meanings = {"user_id": "user id", "ad_id": "ad id", "label": "label", "time": "time"}
     if config.sources.events:
-        meanings = {"user_id": "user id", "ad_id": "ad id", "label": "label", "time": "time"}
         yield "columns: " + ", ".join(f"{meanings[key]} = {name or 'none'}" for key, name in config.columns)
+    if config.sources.interactions:
+        own = {key: name or getattr(config.columns, key) for key, name in config.interaction_columns}
+        yield "interactions: " + ", ".join(f"{meanings[key]} = {name or 'none'}" for key, name in own.items())
     for role in dict.fromkeys(field.role for field in config.fields.values()):
         fields = (f"{name} ({field.type})" for name, field in config.fields.items() if field.role == role)
         yield f"{role} fields: {', '.join(fields)}"

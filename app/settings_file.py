@@ -14,8 +14,9 @@ from index.config import Config
 _SECTIONS = {
     "sources": "Every rebuild reads those that have changed. A relative path starts at this folder.",
     "columns": "With no label, every event is a click. With no time, the events are in order.",
+    "interaction_columns": "The user_id, ad_id and time of sources.interactions, where it names them otherwise.",
     "read": "How tables are read. Whatever is not set is detected.",
-    "training": "What `adframe train` fits.",
+    "training": "What `adframe train` fits. window_days = 30 would learn from the latest 30 days of the log.",
     "build": "The recall that the faiss plan is tuned to, and how many generations are kept.",
     "gates": "What a build or a source must pass to reach traffic.",
     "overlay": "How many new or edited ads start a rebuild, and how many are searched before it.",
@@ -43,6 +44,8 @@ def render_settings(config: Config) -> str:
     for name, about in _SECTIONS.items():
         default = _values(getattr(defaults, name))
         chosen = _values(getattr(config, name)) if hasattr(config, name) else default
+        if name == "interaction_columns" and not config.sources.interactions:
+            continue
         lines += ["", f"# {about}", f"[{name}]", *_entries(chosen, {} if name == "columns" else default)]
     lines += ["", _FIELDS]
     for name, field in config.fields.items():

@@ -18,11 +18,12 @@ class Sources(Section):
     ads: str | None = None
     users: str | None = None
     events: str | None = None
+    interactions: str | None = None
     vectors: str | None = None
     matrix: str | None = None
     ad_ids: str | None = None
     feature_names: str | None = None
-    ad_columns: tuple[str, ...] = ()  # the columns of `events` that describe the ad
+    ad_columns: tuple[str, ...] = ()  # the columns of `events` and `interactions` that describe the ad
     model: str | None = None  # names the model that made `vectors`; their checksum does by default
 
 
@@ -30,6 +31,14 @@ class Columns(Section):
     user_id: str = "user_id"
     ad_id: str = "ad_id"
     label: str | None = None
+    time: str | None = None
+
+
+class InteractionColumns(Section):
+    """The keys that the interactions name otherwise than `Columns` does."""
+
+    user_id: str | None = None
+    ad_id: str | None = None
     time: str | None = None
 
 
@@ -72,6 +81,7 @@ class Config(Section):
     fleet: Fleet = Fleet()
     sources: Sources = Sources()
     columns: Columns = Columns()
+    interaction_columns: InteractionColumns = InteractionColumns()
     fields: dict[str, FieldSettings] = {}
     read: ReadOptions = ReadOptions()
     training: TrainingOptions = TrainingOptions()

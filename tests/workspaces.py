@@ -26,9 +26,9 @@ def ignore(message):
     pass
 
 
-def create(root, warn=ignore, **sources):
+def create(root, warn=ignore, hints=None, **sources):
     named = {name: value if name == "ad_columns" else str(value) for name, value in sources.items()}
-    return create_workspace(root, Sources(**named), Hints(), ReadOptions(), silent, warn)
+    return create_workspace(root, Sources(**named), Hints(**hints or {}), ReadOptions(), silent, warn)
 
 
 def opened(root, **flags):

@@ -16,6 +16,7 @@ class TrainingOptions:
     epochs: int = 40  # at most; training stops when validation stops improving
     seed: int = 0
     history_length: int = 1000  # the latest clicks of a user that count
+    window_days: float | None = None  # the latest days of the log that count; all of it by default
     ranker: str = "dcnv2"
     ipnn: bool = True
     hitmatch: bool = True
@@ -24,6 +25,8 @@ class TrainingOptions:
         for name, least in (("dim", 8), ("epochs", 1), ("seed", 0), ("history_length", 1)):
             if getattr(self, name) < least:
                 raise InputError(f"the training setting {name} is {getattr(self, name)}, and must be at least {least}")
+        if self.window_days is not None and not self.window_days > 0:
+            raise InputError(f"the training setting window_days is {self.window_days:g}, and must be more than 0")
         if self.ranker not in MODELS:
             raise InputError(f"the training setting ranker is {self.ranker!r}: use one of {', '.join(MODELS)}")
 

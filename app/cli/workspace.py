@@ -15,16 +15,32 @@ def _column(about: str) -> typer.models.OptionInfo:
     return typer.Option(metavar="C", help=about)
 
 
+def _own_keys(pairs: list[str] | None) -> dict[str, str]:
+    keys = {}
+    for pair in names(pairs):
+        key, _, column = (part.strip() for part in pair.partition("="))
+        if key not in ("user_id", "ad_id", "time") or not column:
+            problem = f"{pair!r} is not user_id=COLUMN, ad_id=COLUMN or time=COLUMN"
+            raise typer.BadParameter(problem, param_hint="--interaction-columns")
+        keys[key] = column
+    return keys
+
+
 def init(
     folder: Folder,
     ads: Annotated[str | None, _file("A table of ads.")] = None,
     events: Annotated[str | None, _file("A log of impressions or clicks.")] = None,
+    interactions: Annotated[str | None, _file("Organic events, such as purchases, which teach no click rate.")] = None,
     users: Annotated[str | None, _file("A table of profiles.")] = None,
     user_id: Annotated[str | None, _column("The user's id, in every table.")] = None,
     ad_id: Annotated[str | None, _column("The ad's id, in every table.")] = None,
     label: Annotated[str | None, _column("Whether an event is a click.")] = None,
     time: Annotated[str | None, _column("When an event happened.")] = None,
-    ad_columns: Annotated[list[str] | None, typer.Option(metavar="C,..", help="The events' columns of the ad.")] = None,
+    interaction_columns: Annotated[
+        list[str] | None,
+        typer.Option(metavar="KEY=C,..", help="The interactions' own user_id, ad_id or time, such as ad_id=sku."),
+    ] = None,
+    ad_columns: Annotated[list[str] | None, typer.Option(metavar="C,..", help="A log's columns of the ad.")] = None,
     ignore: Ignore = None,
     vectors: Annotated[str | None, _file("Your own ad vectors (.npy).")] = None,
     matrix: Annotated[str | None, _file("Your own 0/1 ads x features matrix (SciPy .npz).")] = None,
@@ -51,6 +67,7 @@ def init(
         ads=ads,
         users=users,
         events=events,
+        interactions=interactions,
         vectors=vectors,
         matrix=matrix,
         ad_ids=ad_ids,
@@ -58,7 +75,7 @@ def init(
         ad_columns=names(ad_columns),
     )
     with Terminal() as terminal:
-        hints = Hints(user_id, ad_id, label, time, names(ignore))
+        hints = Hints(user_id, ad_id, label, time, names(ignore), _own_keys(interaction_columns))
         lines = create_workspace(folder, sources, hints, options, terminal.progress, terminal.warn)
     print("\n".join(lines))
 

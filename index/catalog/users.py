@@ -1,6 +1,8 @@
 """Users' profiles and histories. They live here alone, so that one delete erases them."""
 
 import hashlib
+import math
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -12,6 +14,7 @@ from index.catalog.database import Database, chunks, pages, select_by_id, upsert
 from towers.schema import User
 
 History = tuple[Sequence[str], Sequence[float | None]]
+Span = tuple[float, float]
 _ROWS = 5_000
 
 
@@ -58,9 +61,14 @@ def all_users(database: Database, rows: int = _ROWS) -> Iterator[dict[str, User]
 
 
 def load_from_source(
-    database: Database, part: Literal["profile", "history"], values: Iterable[tuple[str, Any]], history_length: int
+    database: Database,
+    part: Literal["profile", "history"],
+    values: Iterable[tuple[str, Any]],
+    history_length: int,
+    rotated: Sequence[Span] = (),
 ) -> None:
-    """Store the profiles or histories that differ from what the source gave before.
+    """Store the profiles or histories that differ from what the source gave before. `rotated` are spans of time that
+    one of the logs behind the histories no longer covers.
 
     Each chunk is a transaction of its own, so that a pause never waits behind a million users.
     """
@@ -76,7 +84,7 @@ def load_from_source(
                 if part == "profile":
                     written.append(row._replace(profile=text.decode(), profile_digest=digest))
                 else:
-                    history = _splice(from_json(row.history or "[[], []]"), value, history_length)
+                    history = _splice(from_json(row.history or "[[], []]"), value, history_length, rotated)
                     written.append(row._replace(history=to_json(history).decode(), history_digest=digest))
             upsert(connection, tables.users, written)
 
@@ -90,14 +98,21 @@ def clear_profiles_not_in(database: Database, present: set[str]) -> None:
                 connection.execute(cleared.where(tables.users.c.id.in_(gone)))
 
 
-def _splice(stored: History, source: History, length: int) -> History:
-    """The source speaks for the span of time that it covers. Stored entries before and after that span stay."""
+def _splice(stored: History, source: History, length: int, rotated: Sequence[Span]) -> History:
+    """The source speaks for the span of time that it covers. Stored entries before and after that span stay.
+
+    So do those within it that may have come from the part of one log that was rotated away, while the other was not.
+    """
     times = [time for time in source[1] if time is not None]
     timed = [(ad, time) for ad, time in zip(*stored, strict=True) if time is not None] if times else []
     first, last = min(times, default=0), max(times, default=0)
+    covered = list(zip(*source, strict=True))
+    if kept := [(ad, at) for ad, at in timed if first <= at <= last and any(a <= at < b for a, b in rotated)]:
+        covered += (Counter(kept) - Counter(covered)).elements()
+        covered.sort(key=lambda entry: -math.inf if entry[1] is None else entry[1])
     entries = [
         *(entry for entry in timed if entry[1] < first),
-        *zip(*source, strict=True),
+        *covered,
         *(entry for entry in timed if entry[1] > last),
     ][-length:]
     return [ad for ad, _ in entries], [time for _, time in entries]

@@ -1,57 +1,44 @@
-"""The events, and the log that training reads."""
+"""The log that training reads: the catalogue's ads and users, and a span of the events and the interactions."""
 
-from collections.abc import Callable, Iterator
+import functools
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from index.ad_tables import STORED, field_table, record_columns, stored_table
+from index.ads import iso_time
 from index.catalog.ads import all_ads
-from index.catalog.users import all_users, erased_ids
+from index.catalog.users import all_users
+from index.sources.reading import Warn, read_events, read_interactions
 from index.workspace import Workspace
 from towers.columns import conform
 from towers.errors import InputError
 from towers.log import Log
-from towers.tables import read_batches
-from towers.tables.places import notes_of
+
+_DAY = 86_400
+Reader = Callable[[Workspace, Warn], Iterable[pa.Table]]
 
 
-def read_conformed(
-    workspace: Workspace, source: str, required: list[str | None], warn: Callable[[str], None]
-) -> Iterator[pa.Table]:
-    """A source in parts, under the workspace's column names and types, without the erased users."""
-    schema, options, place = workspace.schema, workspace.config.read, workspace.locate(source)
-    erased = pa.array(erased_ids(workspace.database), pa.string())
-    for batch in read_batches(place, options):
-        for note in notes_of(batch):
-            warn(note)
-        table = conform(batch, schema, source=place, options=options, warn=warn)
-        for name in required:
-            if name and name not in table.column_names:
-                raise InputError(f"{place} has no column {name!r}; it has {', '.join(batch.column_names)}")
-        if len(erased) and schema.user_id in table.column_names:
-            table = table.filter(pc.invert(pc.is_in(table[schema.user_id], erased)))
-        yield table
-
-
-def read_events(workspace: Workspace, warn: Callable[[str], None]) -> Iterator[pa.Table]:
-    source, schema = workspace.config.sources.events, workspace.schema
-    if source is None:
-        raise InputError("this workspace has no events to learn from: name them as sources.events in adframe.toml")
-    return read_conformed(workspace, source, [schema.ad_id, schema.label, schema.time], warn)
-
-
-def load_log(
-    workspace: Workspace, *, since: float | None = None, until: float | None = None, warn: Callable[[str], None]
-) -> Log:
-    """The catalogue's ads and users, with the events from `since` up to, not including, `until`."""
-    schema = workspace.schema
-    read_events(workspace, warn)  # so that a workspace with none says so first
+def load_log(workspace: Workspace, *, since: float | None = None, until: float | None = None, warn: Warn) -> Log:
+    """From `since` up to, not including, `until`; and of that span, the latest `training.window_days`."""
+    schema, sources, days = workspace.schema, workspace.config.sources, workspace.config.training.window_days
+    warn = functools.cache(warn)  # training reads the log several times
+    if not (sources.events or sources.interactions):
+        raise InputError(
+            "this workspace has no events to learn from: name them as sources.events or sources.interactions in "
+            "adframe.toml"
+        )
     if schema.time is None and (since, until) != (None, None):
         raise InputError("--since and --until need a time column: name it as columns.time in adframe.toml")
+    if days is not None:
+        since = max(_window_start(workspace, days, until, warn), -math.inf if since is None else since)
 
-    def events() -> Iterator[pa.Table]:
-        for table in read_events(workspace, warn):
+    def within(read: Reader) -> Iterator[pa.Table]:
+        for table in read(workspace, warn):
             if since is not None:
                 table = table.filter(pc.field(schema.time) >= since)
             yield table if until is None else table.filter(pc.field(schema.time) < until)
@@ -63,4 +50,42 @@ def load_log(
     if profiles:
         table = pa.table({**record_columns(list(profiles.values())), schema.user_id: list(profiles)})
         users = conform(table, schema, source="the catalogue's users", warn=warn)
-    return Log(schema, ads, users, events)
+    interactions = functools.partial(within, read_interactions) if sources.interactions else None
+    return Log(schema, ads, users, functools.partial(within, read_events), interactions)
+
+
+def _window_start(workspace: Workspace, days: float, until: float | None, warn: Warn) -> float:
+    """The window is open at its start, so that seven days of a log of dates are seven dates.
+
+    One wrong clock would carry the window off the log, so times in the future count only where there are no others.
+    """
+    column = workspace.schema.time
+    if column is None:
+        raise InputError(
+            "training.window_days needs a time column, and this log has none: name it as columns.time in adframe.toml, "
+            "or remove the setting"
+        )
+    tomorrow = time.time() + _DAY
+    past: dict[str, float] = {}
+    future = -math.inf
+    for title, read in (("events", read_events), ("interactions", read_interactions)):
+        for table in read(workspace, warn):
+            times = table[column].drop_null().to_numpy()
+            times = times if until is None else times[times < until]
+            future = times[times > tomorrow].max(initial=future)
+            if (times <= tomorrow).any():
+                past[title] = times[times <= tomorrow].max(initial=past.get(title, -math.inf))
+    latest = float(max(past.values(), default=future))
+    if latest == -math.inf:
+        before = "" if until is None else " before --until"
+        raise InputError(f"training.window_days counts back from the latest event, but none has a {column}{before}")
+    if future > latest:
+        warn(f"some of the log's times lie in the future; training.window_days counts back from {iso_time(latest)}")
+    start = float(np.nextafter(latest - days * _DAY, math.inf))
+    for title, end in past.items():
+        if end < start:
+            warn(
+                f"training.window_days = {days:g} leaves out all of the {title}: they end at {iso_time(end)}, and the "
+                f"log at {iso_time(latest)}"
+            )
+    return start

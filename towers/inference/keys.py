@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from towers.columns import CellError, id_column, label_column, time_column
+from towers.columns import CellError, id_column, label_column, text_column, time_column
 from towers.errors import InputError
 from towers.inference.kinds import holds_times
 from towers.tables.names import find_column, name_key, vocabulary
+from towers.tables.places import place_of
+from towers.values import as_boolean
 
 
 @dataclass(frozen=True)
@@ -55,12 +58,14 @@ def named(names: Sequence[str], wanted: str, flag: str, table: str) -> str:
     return found
 
 
-def find_id(key: Key, given: str | None, owners: pa.Table | None, events: pa.Table | None, title: str) -> str:
+def find_id(
+    key: Key, given: str | None, owners: pa.Table | None, events: pa.Table | None, title: str, log: str = "the events"
+) -> str:
     """The id's name in the events, or else in `owners`, the ads or users, who may also call it `id`."""
     if events is not None:
         names = events.column_names
-        name = named(names, given, key.flag, "the events") if given else _usual(key, names, owners)
-        name = name or _shared(owners, events) or _missing(key, "the events", names)
+        name = named(names, given, key.flag, log) if given else find_usual(key, names, owners)
+        name = name or _shared(owners, events) or _missing(key, log, names)
     elif owners is None:
         return given or key.flag.removeprefix("--").replace("-", "_")
     elif given:
@@ -68,7 +73,7 @@ def find_id(key: Key, given: str | None, owners: pa.Table | None, events: pa.Tab
     else:
         names = owners.column_names
         first = [name for name in names if name_key(name) in key.tiers[0]]
-        name = next(iter(first), None) or find_column(names, "id") or _usual(key, names, None)
+        name = next(iter(first), None) or find_column(names, "id") or find_usual(key, names, None)
         name = name or _missing(key, title, names)
         if name_key(name) == "id":  # which could not tell an ad's id from a user's
             return key.flag.removeprefix("--").replace("-", "_")
@@ -86,7 +91,30 @@ def own_id(owners: pa.Table, name: str) -> str | None:
 
 def find_label(events: pa.Table, given: str | None) -> str | None:
     names = events.column_names
-    return named(names, given, LABEL.flag, "the events") if given else _usual(LABEL, names, None)
+    return named(names, given, LABEL.flag, "the events") if given else find_usual(LABEL, names, None)
+
+
+def names_a_label(name: str, label: str | None) -> bool:
+    """Whether it is the events' `label`, or a usual name for one."""
+    return name_key(name) == name_key(label or "") or any(name_key(name) in tier for tier in LABEL.tiers)
+
+
+def first_non_click(column: pa.ChunkedArray) -> int | None:
+    """The row of the first cell that a label would read as no click."""
+    texts = text_column(column)
+    refusals = [text for text in texts.unique().to_pylist() if as_boolean(text) is False]
+    return pc.index(texts, refusals[0]).as_py() if refusals else None
+
+
+def check_no_label(interactions: pa.Table, labels: Sequence[str], source: str) -> None:
+    """Every interaction counts as a click, so a log of impressions must not pass for them."""
+    for name in labels:
+        if (row := first_non_click(interactions[name])) is not None:
+            raise InputError(
+                f"{place_of(interactions, row, source)}: the column {name} marks this row as no click, but "
+                "interactions have no label, and each counts as a click. Give a log of impressions as --events "
+                "(sources.events), or remove the rows that are no interactions, or the column"
+            )
 
 
 def could_be_label(column: pa.ChunkedArray) -> bool:
@@ -96,15 +124,15 @@ def could_be_label(column: pa.ChunkedArray) -> bool:
         return False
 
 
-def find_time(events: pa.Table, given: str | None) -> str | None:
+def find_time(events: pa.Table, given: str | None, key: Key = TIME, log: str = "the events") -> str | None:
     """By name, passing over a clock with no date; or else the one column that is full of times."""
     names = events.column_names
     if given:
-        return named(names, given, TIME.flag, "the events")
+        return named(names, given, key.flag, log)
     usual = [name for name in names if any(name_key(name) in tier for tier in TIME.tiers)]
-    if name := _usual(TIME, [name for name in usual if _reads_as_time(events[name])] or usual, None):
+    if name := find_usual(key, [name for name in usual if _reads_as_time(events[name])] or usual, None):
         return name
-    return _only(TIME, [name for name in names if not events[name].null_count and holds_times(events[name], name)])
+    return _only(key, [name for name in names if not events[name].null_count and holds_times(events[name], name)])
 
 
 def _reads_as_time(column: pa.ChunkedArray) -> bool:
@@ -115,7 +143,7 @@ def _reads_as_time(column: pa.ChunkedArray) -> bool:
     return True
 
 
-def _usual(key: Key, names: Sequence[str], owners: pa.Table | None) -> str | None:
+def find_usual(key: Key, names: Sequence[str], owners: pa.Table | None) -> str | None:
     """Of several usual names, those that the ads or users share with the events come first."""
     shared = [name for name in names if owners is not None and find_column(owners.column_names, name)]
     for candidates in (names, shared) if owners is not None and own_id(owners, "id") else (shared, names):

@@ -1,16 +1,29 @@
-"""A schema from samples of the ads, the users and the events."""
+"""A schema from samples of the ads, the users, the events and the interactions."""
 
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
 from towers.columns import CellError, conform, id_column, label_column, text_column
 from towers.errors import InputError
-from towers.inference.keys import AD_ID, USER_ID, could_be_label, find_id, find_label, find_time, named, own_id
+from towers.inference.interactions import check_times, keys_alone, own_keys
+from towers.inference.keys import (
+    AD_ID,
+    USER_ID,
+    check_no_label,
+    could_be_label,
+    find_id,
+    find_label,
+    find_time,
+    named,
+    names_a_label,
+    own_id,
+)
 from towers.inference.kinds import find_respelling, infer_kind
+from towers.inference.late import late_start
 from towers.inference.leaks import find_leak
 from towers.schema import AD_ATTRIBUTES, Field, Role, Schema
 from towers.tables.arrays import Column, python_values, spread
@@ -19,6 +32,7 @@ from towers.tables.names import find_column, name_key, vocabulary
 from towers.tables.places import notes_of, place_of
 
 _SAMPLE_ROWS = 50_000
+_LOGS = ("events", "interactions")
 _LEARNED_ATTRIBUTES = ("advertiser", "campaign")
 _LOOKALIKES = {
     "advertiser": vocabulary("advertiserid advertisername"),
@@ -37,6 +51,7 @@ class Inference:
     schema: Schema
     notes: list[str]
     warnings: list[str]
+    interaction_columns: Mapping[str, str] = field(default_factory=dict)  # the keys that the interactions rename
 
 
 def infer_schema(
@@ -44,54 +59,92 @@ def infer_schema(
     ads: pa.Table | None,
     users: pa.Table | None,
     events: pa.Table | None,
+    interactions: pa.Table | None = None,
     user_id: str | None = None,
     ad_id: str | None = None,
     label: str | None = None,
     time: str | None = None,
+    interaction_columns: Mapping[str, str] | None = None,
     ad_columns: Sequence[str] = (),
     ignore: Sequence[str] = (),
 ) -> Inference:
-    """The keys and fields of these samples. `ad_columns` names the events' columns that describe the ad."""
-    samples = {"ads": ads, "users": users, "events": events}
-    survey = _Survey(notes=[note for table in samples.values() if table is not None for note in notes_of(table)])
-    survey.warnings += [
-        f"{title}: the table has no rows" for title, table in samples.items() if table is not None and not len(table)
-    ]
+    """The keys and fields of these samples. `ad_columns` names the logs' columns that describe the ad."""
+    given = {"ads": ads, "users": users, "events": events, "interactions": interactions}
+    samples = {title: table for title, table in given.items() if table is not None}
+    logs = {title: table for title, table in samples.items() if title in _LOGS}
+    survey = _Survey(notes=[note for table in samples.values() for note in notes_of(table)])
+    survey.warnings += [f"{title}: the table has no rows" for title, table in samples.items() if not len(table)]
     ads = None if ads is None else _with_nested_fields(ads)
-    survey.set_ignored(ignore, [table for table in (ads, users, events) if table is not None])
-    if events is None and ad_columns:
-        raise InputError("--ad-columns names columns of the events, so it needs --events")
-    usable = None if events is None else survey.without_ignored(events, keep=(user_id, ad_id, label, time))
-    user_id = find_id(USER_ID, user_id, users, usable, "the users")
-    ad_id = find_id(AD_ID, ad_id, ads, usable, "the ads")
-    if usable is not None:
-        label, time = find_label(usable, label), find_time(usable, time)
-    survey.keys = [key for key in (user_id, ad_id, label, time) if key]
-    if len(set(map(name_key, survey.keys))) < len(survey.keys):
-        raise InputError(f"--user-id, --ad-id, --label and --time need a column each, not {', '.join(survey.keys)}")
-    known = [id_column(table[own_id(table, ad_id)]) for table in (ads, events) if table is not None]
+    survey.set_ignored(ignore, [table for table in (ads, users, *logs.values()) if table is not None])
+    if ad_columns and not logs:
+        raise InputError("--ad-columns names columns of a log, so it needs --events or --interactions")
+    asked, spelled = {"user_id": user_id, "ad_id": ad_id, "label": label, "time": time}, interaction_columns or {}
+    usable = {title: survey.without_ignored(log, [*asked.values(), *spelled.values()]) for title, log in logs.items()}
+    keys, own = _find_keys(ads, users, usable, asked, spelled)
+    survey.keys = _key_names(keys)
+    known = [id_column(log[own[title].ad_id]) for title, log in logs.items()]
+    known += [] if ads is None else [id_column(ads[own_id(ads, keys.ad_id)])]
     survey.ad_ids = text_column(pa.chunked_array(known, pa.string())).unique()
 
     if users is not None:
-        survey.add_all(users.drop_columns(own_id(users, user_id)), "user", "users")
+        survey.add_all(users.drop_columns(own_id(users, keys.user_id)), "user", "users")
     if ads is not None:
-        survey.add_ads(ads.drop_columns(own_id(ads, ad_id)), "ads")
-    if events is not None and usable is not None:
-        of_ads = [named(events.column_names, name, "--ad-columns", "the events") for name in ad_columns]
-        others = [name for name in events.column_names if name not in survey.keys]
-        survey.add_ads(events.select([name for name in others if name in of_ads]), "events")
-        context = events.select([name for name in others if name not in of_ads])
-        survey.add_all(context, "context", "events", _labels(events, label, "events") if label else None)
-        survey.check_log(usable, label, time)
-        survey.check_join(events, ads, ad_id, "ads")
-        survey.check_join(events, users, user_id, "users")
-    fields = sorted(survey.fields, key=lambda field: ("ads", "users", "events").index(survey.homes[field.name]))
+        survey.add_ads(ads.drop_columns(own_id(ads, keys.ad_id)), "ads")
+    logged = [name for log in logs.values() for name in log.column_names]
+    of_ads = [named(logged, name, "--ad-columns", f"the {' and the '.join(logs)}") for name in ad_columns]
+    for title, log in logs.items():
+        others = log.drop_columns(_key_names(own[title]))
+        survey.add_ads(others.select([name for name in others.column_names if find_column(of_ads, name)]), title)
+        context = others.select([name for name in others.column_names if not find_column(of_ads, name)])
+        if title == "events":
+            survey.add_all(context, "context", title, _labels(log, keys.label, title) if keys.label else None)
+            survey.check_events(usable[title], keys.label)
+        else:
+            survey.add_interactions(context, keys.label, alone=events is None)
+        survey.check_log(usable[title], own[title].time, title)
+        survey.check_join(log[own[title].ad_id], ads, keys.ad_id, title, "ads")
+        survey.check_join(log[own[title].user_id], users, keys.user_id, title, "users")
+    fields = sorted(survey.fields, key=lambda field: list(given).index(survey.homes[field.name]))
     for title, table in samples.items():
-        if table is not None:
-            own = tuple(field for field in fields if survey.homes[field.name] == title and field.type == "numeric")
-            checked = Schema(user_id, ad_id, time=time if title == "events" else None, fields=own)
-            conform(table, checked, source=title, warn=survey.warnings.append)
-    return Inference(Schema(user_id, ad_id, label, time, tuple(fields)), survey.notes, survey.warnings)
+        numeric = tuple(field for field in fields if survey.homes[field.name] == title and field.type == "numeric")
+        checked = replace(own.get(title, replace(keys, time=None)), label=None, fields=numeric)
+        conform(table, checked, source=title, warn=survey.warnings.append)
+    names = {key: getattr(own.get("interactions", keys), key) for key in ("user_id", "ad_id", "time")}
+    renamed = {key: name for key, name in names.items() if name and name_key(name) != name_key(getattr(keys, key))}
+    return Inference(replace(keys, fields=tuple(fields)), survey.notes, survey.warnings, renamed)
+
+
+def _find_keys(
+    ads: pa.Table | None,
+    users: pa.Table | None,
+    logs: Mapping[str, pa.Table],
+    asked: Mapping[str, str | None],
+    spelled: Mapping[str, str],
+) -> tuple[Schema, dict[str, Schema]]:
+    """The workspace's keys, and each log's names for them."""
+    events, interactions = logs.get("events"), logs.get("interactions")
+    if events is None and interactions is not None:
+        keys = keys_alone(interactions, ads, users, asked, spelled)
+    else:
+        keys = Schema(
+            find_id(USER_ID, asked["user_id"], users, events, "the users"),
+            find_id(AD_ID, asked["ad_id"], ads, events, "the ads"),
+            asked["label"] if events is None else find_label(events, asked["label"]),
+            asked["time"] if events is None else find_time(events, asked["time"]),
+        )
+    if len(set(map(name_key, names := _key_names(keys)))) < len(names):
+        raise InputError(f"--user-id, --ad-id, --label and --time need a column each, not {', '.join(names)}")
+    if interactions is None:
+        return keys, dict.fromkeys(logs, keys)
+    taken = [name for table in (ads, users, events) if table is not None for name in table.column_names]
+    own = own_keys(interactions, keys, spelled, taken)
+    if events is not None:
+        check_times(events, keys.time, interactions, own.time)
+    return keys, dict.fromkeys(logs, keys) | {"interactions": own}
+
+
+def _key_names(keys: Schema) -> list[str]:
+    return [name for name in (keys.user_id, keys.ad_id, keys.label, keys.time) if name]
 
 
 def infer_flat(table: pa.Table, *, label: str, ignore: Sequence[str] = ()) -> Inference:
@@ -119,6 +172,7 @@ class _Survey:
     keys: list[str] = field(default_factory=list)
     ignored: Sequence[str] = ()
     ad_ids: pa.Array | None = None
+    attributes: list[str] = field(default_factory=list)  # the parts of the ad record that a table gives
 
     def set_ignored(self, ignore: Sequence[str], tables: list[pa.Table]) -> None:
         names = list(dict.fromkeys(name for table in tables for name in table.column_names))
@@ -133,7 +187,9 @@ class _Survey:
             attribute = find_column(AD_ATTRIBUTES, name)
             if attribute is None or find_column(self.ignored, name):
                 self._add(table[name], name, "ad", title, None)
-            elif attribute in _LEARNED_ATTRIBUTES and self._is_free(attribute, title):
+            elif attribute not in _LEARNED_ATTRIBUTES:
+                self.attributes.append(attribute)
+            elif self._is_free(attribute, title):
                 self._keep(Field(attribute, "categorical", "ad"), title)
                 if doubt := find_respelling(text_column(table[name]).drop_null()):
                     self.warnings.append(f"{title}: {name} {doubt}")
@@ -147,9 +203,35 @@ class _Survey:
         for name in table.column_names:
             self._add(table[name], name, role, title, labels)
 
-    def check_log(self, events: pa.Table, label: str | None, time: str | None) -> None:
+    def add_interactions(self, table: pa.Table, label: str | None, *, alone: bool) -> None:
+        """Beside events they bring no field: a column that no impression has would only tell the two sources apart."""
+        title = "interactions"
+        named_so = [name for name in table.column_names if names_a_label(name, label)]
+        labels = [name for name in named_so if not find_column([*self.ignored, *self.homes], name)]
+        check_no_label(table, labels, title)
+        self.notes += [f"{title}: {name} is ignored, since every interaction counts as a click" for name in labels]
+        others = table.drop_columns(labels)
+        if alone:
+            self.add_all(others, "context", title)
+            usable = self.without_ignored(others, keep=())
+            if binary := [name for name in usable.column_names if could_be_label(usable[name])]:
+                self.warnings.append(f"{title}: if {' or '.join(binary)} says who clicked, use --events and --label")
+            return
+        own = [name for name in others.column_names if not find_column([*self.keys, *self.homes], name)]
+        for name in own:
+            if not find_column(AD_ATTRIBUTES, name):  # to ignore one of these would take it from the ads too
+                self._keep(Field(name, "categorical", "ignore"), title)
+        if own:
+            self.notes.append(f"{title}: the columns that the events lack are ignored: {', '.join(own)}")
+
+    def check_log(self, log: pa.Table, time: str | None, title: str) -> None:
         if time is None:
-            self.notes.append("events: no time was found, so the rows are taken to be in order; --time names one")
+            self.notes.append(f"{title}: no time was found, so the rows are taken to be in order; --time names one")
+        for name in log.column_names:
+            if place := late_start(log, name, title):
+                self.notes.append(f"{title}: {name} first appears at {place}, and is missing in the rows before")
+
+    def check_events(self, events: pa.Table, label: str | None) -> None:
         if label is None:
             self.notes.append("events: no label was found, so every event is taken to be a click; --label names one")
             others = [name for name in events.column_names if name not in self.keys]
@@ -158,17 +240,20 @@ class _Survey:
         elif len(events) and not label_column(events[label]).any():
             self.warnings.append(f"events: none of the {len(events):,} rows that were sampled is a click by {label}")
 
-    def check_join(self, events: pa.Table, owners: pa.Table | None, key: str, title: str) -> None:
-        if owners is not None and len(owners) and len(events):
-            used, known = id_column(events[key]), id_column(owners[own_id(owners, key)])
+    def check_join(self, ids: Column, owners: pa.Table | None, key: str, log: str, title: str) -> None:
+        if owners is not None and len(owners) and len(ids):
+            used, known = id_column(ids), id_column(owners[own_id(owners, key)])
             if set(used.unique().to_pylist()).isdisjoint(known.drop_null().to_pylist()):
                 self.warnings.append(
-                    f"events: no {key} in the rows that were sampled is among the {title}; ids must be spelled alike, "
-                    f"and the events have {used[0].as_py()!r} where the {title} have {known[0].as_py()!r}"
+                    f"{log}: no {key} in the rows that were sampled is among the {title}; ids must be spelled alike, "
+                    f"and the {log} have {used[0].as_py()!r} where the {title} have {known[0].as_py()!r}"
                 )
 
     def _add(self, column: Column, name: str, role: Role, title: str, labels: np.ndarray | None) -> None:
         if not self._is_free(name, title):
+            return
+        if title in _LOGS and find_column(["bid", *self.attributes], name) and not find_column(self.ignored, name):
+            self.notes.append(f"{title}: {name} is a part of the ad record, so models do not learn from it")
             return
         column = spread(column, _SAMPLE_ROWS)
         kind = infer_kind(column, name, None if role == "ad" else self.ad_ids, in_log=title not in ("ads", "users"))
@@ -198,8 +283,8 @@ class _Survey:
         home = self.homes[taken]
         if home == title:
             raise InputError(f"{title}: the columns {taken!r} and {name!r} differ only in spelling: rename one")
-        if title == "events":
-            self.notes.append(f"events: {name} is also a column of the {home}, and is taken as theirs")
+        if title in _LOGS:
+            self.notes.append(f"{title}: {name} is also a column of the {home}, and is taken as theirs")
         elif not find_column(self.ignored, name):
             self.warnings.append(
                 f"{title}: {name} is also a column of the {home}. Filters can test the ads', but models learn only "
@@ -212,9 +297,10 @@ def _labels(table: pa.Table, label: str, title: str) -> np.ndarray:
     try:
         return label_column(table[label])
     except CellError as error:
-        raise InputError(
-            f"{place_of(table, error.row, title)}, column {label}: {error}. If another column is the label, use --label"
-        ) from None
+        advice = "If another column is the label, use --label"
+        if title == "events":
+            advice += "; organic events, which have no label, belong in --interactions"
+        raise InputError(f"{place_of(table, error.row, title)}, column {label}: {error}. {advice}") from None
 
 
 def _with_nested_fields(ads: pa.Table) -> pa.Table:

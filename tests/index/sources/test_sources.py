@@ -12,7 +12,7 @@ from index.catalog.ads import all_ads
 from index.catalog.users import get_users
 from index.errors import RejectedError
 from index.serving.replica import Replica
-from index.sources import sync
+from index.sources import log_sync
 from tests.workspaces import CPU, ask, build, create, ids_of, job_for, opened, write_ads, write_lines, write_supplied
 from towers.errors import InputError
 
@@ -175,7 +175,7 @@ def test_a_bad_row_is_named_and_leaves_no_workspace(tmp_path, text, words):
 
 
 def test_one_joined_table_gives_ads_and_histories(tmp_path, monkeypatch):
-    monkeypatch.setattr(sync, "_COMPACT_ROWS", 1)
+    monkeypatch.setattr(log_sync, "_COMPACT_ROWS", 1)
     header = "user_id,ad_id,click,time,brand\n"
     (tmp_path / "events").mkdir()
     (tmp_path / "events/1.csv").write_text(header + "u,b,1,1700000030,new\nu,a,1,1700000010,x\nv,b,0,1700000005,old\n")

@@ -1,0 +1,138 @@
+"""The users, the events and the interactions, read in parts under the workspace's column names and types."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from index.catalog.users import erased_ids
+from index.sources.ad_rows import plain
+from index.workspace import Workspace
+from towers.columns import conform
+from towers.errors import InputError
+from towers.inference.keys import check_no_label, first_non_click, names_a_label
+from towers.inference.late import first_value
+from towers.schema import AD_ATTRIBUTES, Schema
+from towers.tables import find_column, read_batches
+from towers.tables.places import notes_of, place_of
+
+_ROWS = 10_000
+Warn = Callable[[str], None]
+
+
+def read_users(workspace: Workspace, warn: Warn) -> Iterator[pa.Table]:
+    place, schema = workspace.locate(workspace.config.sources.users or ""), workspace.schema
+    batches = _batches(workspace, place, {schema.user_id: ""}, warn)
+    return _conformed(workspace, place, batches, schema, warn)
+
+
+def read_events(workspace: Workspace, warn: Warn) -> Iterator[pa.Table]:
+    """No tables where the workspace has no events."""
+    if (source := workspace.config.sources.events) is None:
+        return
+    place, schema = workspace.locate(source), workspace.schema
+    required = {schema.ad_id: "", schema.label: ". Events with no label belong in --interactions", schema.time: ""}
+    batches = _watched(workspace, place, _batches(workspace, place, required, warn), schema, warn)
+    yield from _conformed(workspace, place, batches, schema, warn)
+
+
+def read_interactions(workspace: Workspace, warn: Warn) -> Iterator[pa.Table]:
+    """With their keys named as the events name them. No tables where the workspace has no interactions."""
+    if (source := workspace.config.sources.interactions) is None:
+        return
+    place, schema = workspace.locate(source), workspace.schema
+    spelled = workspace.config.interaction_columns.model_dump(exclude_none=True)
+    if "time" in spelled and schema.time is None:
+        raise InputError("interaction_columns.time needs columns.time: the events must have times too")
+    own = dataclasses.replace(schema, label=None, **spelled)
+    renamed = {name: getattr(schema, key) for key, name in spelled.items()}
+    required = {getattr(own, key): f". Name it as interaction_columns.{key}" for key in ("user_id", "ad_id", "time")}
+
+    def unlabelled() -> Iterator[pa.Table]:
+        fields = [field.name for field in schema.fields]
+        for batch in _batches(workspace, place, required, warn):
+            labels = [n for n in batch.column_names if names_a_label(n, schema.label) and not find_column(fields, n)]
+            check_no_label(batch, labels, place)
+            displaced = [n for n in batch.column_names if _displaced(n, renamed)]
+            yield batch.select([name for name in batch.column_names if name not in {*labels, *displaced}])
+
+    for table in _conformed(workspace, place, _watched(workspace, place, unlabelled(), own, warn), own, warn):
+        yield table.rename_columns([renamed.get(name, name) for name in table.column_names])
+
+
+def rows_of(table: pa.Table) -> Iterator[dict[str, Any]]:
+    for batch in table.to_batches(_ROWS):
+        yield from batch.to_pylist()
+
+
+def profiles(rows: Iterable[dict[str, Any]], key: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    for row in rows:
+        yield row.pop(key), {name: _tidy(value) for name, value in row.items() if value is not None}
+
+
+def _tidy(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else plain(value)
+
+
+def _displaced(name: str, renamed: Mapping[str, str]) -> bool:
+    """Whether another column is about to take this one's name."""
+    return bool(find_column(list(renamed.values()), name)) and not find_column(list(renamed), name)
+
+
+def _batches(workspace: Workspace, place: str, required: Mapping[str | None, str], warn: Warn) -> Iterator[pa.Table]:
+    """`required` gives advice for each column that must be there."""
+    for batch in read_batches(place, workspace.config.read):
+        for note in notes_of(batch):
+            warn(note)
+        for name, advice in required.items():
+            if name and not find_column(batch.column_names, name):
+                raise InputError(f"{place} has no column {name!r}; it has {', '.join(batch.column_names)}{advice}")
+        yield batch
+
+
+def _conformed(
+    workspace: Workspace, place: str, batches: Iterable[pa.Table], schema: Schema, warn: Warn
+) -> Iterator[pa.Table]:
+    """Without the erased users."""
+    erased = pa.array(erased_ids(workspace.database), pa.string())
+    for batch in batches:
+        table = conform(batch, schema, source=place, options=workspace.config.read, warn=warn)
+        if len(erased) and schema.user_id in table.column_names:
+            table = table.filter(pc.invert(pc.is_in(table[schema.user_id], erased)))
+        yield table
+
+
+def _watched(
+    workspace: Workspace, place: str, batches: Iterable[pa.Table], schema: Schema, warn: Warn
+) -> Iterator[pa.Table]:
+    """Report each column that the settings do not know: fields are inferred once, from a log's first rows."""
+    keys = (schema.user_id, schema.ad_id, schema.label, schema.time)
+    known = [*filter(None, keys), *(field.name for field in schema.fields), *workspace.config.sources.ad_columns]
+    is_late: dict[str, bool] = {}
+    for number, batch in enumerate(batches):
+        for name in batch.column_names:
+            if find_column(known, name):
+                continue
+            if name not in is_late and (row := first_value(batch[name])) is not None:
+                is_late[name] = bool(number or row)
+                if is_late[name] or not find_column(AD_ATTRIBUTES, name):
+                    warn(_unknown_column(name, place_of(batch, row, place)))
+            is_label = is_late.get(name) and schema.label is None and names_a_label(name, None)
+            if is_label and (row := first_non_click(batch[name])) is not None:
+                raise InputError(
+                    f"{place_of(batch, row, place)}: the column {name} marks this row as no click, but the log's first "
+                    "rows have no label, so every row would count as a click. Give those rows as --interactions "
+                    f"(sources.interactions), and the others as --events with --label {name} (columns.label)"
+                )
+        yield batch
+
+
+def _unknown_column(name: str, place: str) -> str:
+    if find_column(["bid"], name):
+        return f"{place}: the column {name} first appears here; models do not learn from bids"
+    return (
+        f"{place}: the column {name} first appears here, and is no field, so models do not learn from it. To use it, "
+        f'add it to adframe.toml under [fields] with role = "context" and its type; role = "ignore" ends this warning'
+    )
