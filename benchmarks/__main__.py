@@ -6,6 +6,7 @@ import sys
 BENCHMARKS = {
     "ctr": "the DPIFrame executor beside eager PyTorch and torch.compile",
     "retrieval": "HitMatch and both plans beside cuSPARSE, PyTorch, Faiss and SciPy",
+    "funnel": "what /v1/recommend returns beside /v1/retrieve, on click logs and simulated markets",
     "quality": "the trained models beside popularity, EASE and each user's most-clicked list",
     "quality_rankers": "the four rankers beside logistic regression",
     "quality_memory": "the peak memory of training as the log grows",

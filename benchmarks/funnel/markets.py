@@ -79,7 +79,7 @@ class Market:
         return np.stack([self.rates(u, ads, d) for u, d in zip(self.judged, self.judged_devices, strict=True)])
 
     def judge(self, predicted: np.ndarray) -> dict[str, float]:
-        """The figures of a judged users x ads matrix of predicted rates, or of one row for all, ranked by bid x rate."""
+        """The figures of predicted rates (judged users x ads, or one row for all), ranked by bid x rate."""
         predicted = np.broadcast_to(predicted, self.truth.shape)
         returned = self._best(predicted)
         return self.judge_returned(returned, np.take_along_axis(predicted, returned, 1))

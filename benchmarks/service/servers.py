@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -53,16 +53,18 @@ class Server:
 
 
 @contextlib.contextmanager
-def _running(*arguments: object) -> Iterator[Server]:
+def running(
+    *arguments: object, variables: Mapping[str, str] = os.environ, folder: Path | None = None
+) -> Iterator[Server]:
     """`{port}` among the arguments is a free port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     token = secrets.token_hex()
-    variables = {**os.environ, "ADFRAME_ADMIN_TOKEN": token, "ADFRAME_SCHEDULE__PAUSED": "true"}
+    variables = {**variables, "ADFRAME_ADMIN_TOKEN": token, "ADFRAME_SCHEDULE__PAUSED": "true"}
     command = [sys.executable, "-m", *(str(port if argument == "{port}" else argument) for argument in arguments)]
     headers = {"Authorization": f"Bearer {token}"}
     with (
-        subprocess.Popen(command, env=variables) as process,
+        subprocess.Popen(command, env=variables, cwd=folder) as process,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=300, trust_env=False) as client,
     ):
         try:
@@ -73,9 +75,9 @@ def _running(*arguments: object) -> Iterator[Server]:
 
 
 def adframe(root: Path, device: torch.device, workers: int = 1) -> contextlib.AbstractContextManager[Server]:
-    return _running("app", "serve", root, "--port", "{port}", "--device", device, "--workers", workers)
+    return running("app", "serve", root, "--port", "{port}", "--device", device, "--workers", workers)
 
 
 def peer(*root_and_device: object) -> contextlib.AbstractContextManager[Server]:
     """With no arguments, it has only the empty route."""
-    return _running("benchmarks.service.peer", "{port}", *root_and_device)
+    return running("benchmarks.service.peer", "{port}", *root_and_device)
