@@ -46,7 +46,7 @@ SHAPES = {
 
 
 class Market:
-    """Ad `n` has the id `an`, and user `n` the id `un`. A true rate is that of the first position.
+    """Ad `n` has the id `an`, and user `n` the id `un`. A true rate is the mean over a page's positions.
 
     `log` holds the impressions in order of time. `judged` are users drawn by their activity, each on one of
     `judged_devices`: they are the rows of `truth`, and of every matrix that `judge` takes.
@@ -57,6 +57,7 @@ class Market:
         random = np.random.default_rng([seed, shape.ads])
         self._draw_ads(random)
         self._draw_users(random)
+        self._noticed = np.arange(1, shape.slots + 1) ** -0.6
         self._base = -4.0
         for _ in range(3):  # the log depends on its own clicks, so the level is found by repeating it
             self._base += np.log(_CLICK_RATE / self._simulate(np.random.default_rng(seed))["click"].mean())
@@ -65,7 +66,7 @@ class Market:
         self.judged_devices = self._devices(self.judged, random)
 
     def rates(self, users: np.ndarray, ads: np.ndarray, devices: np.ndarray) -> np.ndarray:
-        """The true click rates. The three arrays broadcast."""
+        """The click rates in the first position. The three arrays broadcast."""
         category = self.category[ads]
         logits = self._base + self._readiness[users] + self._quality[ads] + self._device_fit[devices, category]
         logits += self._interest[users, category] + self._loyalty[users, self.brand[ads]]
@@ -76,7 +77,8 @@ class Market:
     @cached_property
     def truth(self) -> np.ndarray:
         ads = np.arange(self.shape.ads)
-        return np.stack([self.rates(u, ads, d) for u, d in zip(self.judged, self.judged_devices, strict=True)])
+        viewers = zip(self.judged, self.judged_devices, strict=True)
+        return np.stack([self.rates(user, ads, device) * self._noticed.mean() for user, device in viewers])
 
     def judge(self, predicted: np.ndarray) -> dict[str, float]:
         """The figures of predicted rates (judged users x ads, or one row for all), ranked by bid x rate."""
@@ -181,8 +183,7 @@ class Market:
             ads = np.where((brands >= 0) & (random.random(ads.shape) < _RETARGETED), again, ads)
             ads = np.take_along_axis(ads, np.argsort(-belief[segment[users, None], ads], axis=1), 1)
             devices = self._devices(users, random)[:, None]
-            noticed = positions**-0.6
-            clicks = random.random(ads.shape) < self.rates(users[:, None], ads, devices) * noticed
+            clicks = random.random(ads.shape) < self.rates(users[:, None], ads, devices) * self._noticed
             times = _START + 86_400 * day + np.sort(random.integers(86_400, size=pages))[:, None]
             columns = np.broadcast_arrays(users[:, None], ads, clicks, times, devices, positions)
             days.append(np.stack(columns).reshape(len(columns), -1))

@@ -124,7 +124,8 @@ class _FactorModel:
     def judged_rates(self) -> np.ndarray:
         left, right = self._sides()
         left = left[self._judged]
-        return expit(left[:, 1:] @ right[:, 1:].T + left[:, :1] + right[:, 0] + self._weights[2][0])
+        logits = left[:, 1:] @ right[:, 1:].T + left[:, :1] + right[:, 0]
+        return sum(expit(logits + term) for term in self._weights[2]) / self._slots
 
     def _sides(self) -> tuple[np.ndarray, np.ndarray]:
         return self._features[0] @ self._weights[0], self._features[1] @ self._weights[1]
