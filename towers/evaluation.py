@@ -6,12 +6,14 @@ import numpy as np
 import torch
 
 from towers import metrics
+from towers.clicks import read_clicks
+from towers.funnel import Funnel
 from towers.holdout import Holdout, Split
 from towers.log import Log
+from towers.moments import Moments
 from towers.options import CPU, DEFAULT_TRAINING, TrainingOptions
 from towers.progress import Progress, silent
-from towers.ranker import Ranker
-from towers.ranker_rows import LABEL, RankerRows
+from towers.samples import DRAWN, drawing_shares, with_drawn_ads
 from towers.training import train
 
 
@@ -24,7 +26,7 @@ def evaluate(
     split: Split = "user",
     keep_repeats: bool = False,
 ) -> dict[str, Any]:
-    """Figures for retrieval and for the ranker, beside baselines. One that the log leaves undefined is None."""
+    """Figures for the funnel and for each model, beside baselines. One that the log leaves undefined is None."""
     holdout = Holdout(log, split=split, keep_repeats=keep_repeats, progress=progress)
     trained = train(holdout.earlier, options=options, device=device, progress=progress)
     progress("judging", 0, 2)
@@ -36,7 +38,14 @@ def evaluate(
     for name, scorer in baselines.items():
         found |= {f"{name}_{key}": value for key, value in holdout.judge(scorer).items()}
     progress("judging", 1, 2)
-    found |= _judge_ranker(trained.ranker, holdout, options.seed)
+    funnel = Funnel(trained.retrieval, trained.ranker, holdout.joiner.ads)
+    whole_log = read_clicks(holdout.joiner, silent)
+    events, clicks = holdout.moments(whole_log)
+    found = funnel.judge(events, clicks=clicks, keep_repeats=keep_repeats or None) | found
+    if whole_log.counts["non_clicks"]:
+        found |= _judge_rates(funnel, holdout, events)
+    else:
+        found |= _judge_against_drawn_ads(funnel, holdout, clicks)
     progress("judging", 2, 2)
     warnings = list(trained.report["warnings"])
     if holdout.split != split:
@@ -55,29 +64,40 @@ def evaluate(
     }
 
 
-def _judge_ranker(ranker: Ranker, holdout: Holdout, seed: int) -> dict[str, float]:
-    """Where the log has only clicks, they are told from sampled ads, and calibration means nothing."""
-    source = RankerRows(holdout.joiner, holdout.clicks, seed=seed + 1)
-    parts = [(np.empty(0), np.empty(0), np.empty(0, np.uint64), np.empty(0, np.int32))]
-    shown, clicked = np.zeros((2, len(holdout.joiner.ads)))
-    for events in holdout.joiner.events():
-        held, known = holdout.held[events.first : events.first + len(events.ads)], events.ads >= 0
-        for table, users, ads in source.of(events, held & known):
-            parts.append((table[LABEL].to_numpy(), ranker.predict(table), users, ads))
-        for counts, rows in ((shown, known), (clicked, known & events.clicked)):
-            counts += np.bincount(events.ads[rows & ~held], minlength=len(counts))
-    labels, chances, users, ads = map(np.concatenate, zip(*parts, strict=True))
-    if source.sampled:
-        shown += source.expected_negatives(clicked.sum())
-    rate = clicked.sum() / shown.sum()
-    usual = ((clicked + 1) / (shown + 1 / rate))[ads]  # each ad's earlier click rate, drawn towards that of all
+def _judge_rates(funnel: Funnel, holdout: Holdout, events: Moments) -> dict[str, float]:
+    """On more impressions than the funnel's own sample, and on the same ones as the baselines."""
+    labels, chances = events.clicked, funnel.chances(events)
+    rate = max(holdout.ad_clicks.sum(), 1) / max(holdout.ad_impressions.sum(), 1)
+    usual = _ad_rates(holdout.ad_clicks, holdout.ad_impressions, rate)[events.ads]
+    return {
+        **_aucs(labels, chances, usual, events.keys),
+        "logloss": metrics.logloss(labels, chances),
+        "calibration": metrics.calibration(labels, chances),
+        "ad_rate_logloss": metrics.logloss(labels, usual),
+        "constant_logloss": metrics.logloss(labels, np.full(len(labels), rate)),
+        "judged_impressions": len(events),
+    }
+
+
+def _judge_against_drawn_ads(funnel: Funnel, holdout: Holdout, clicks: Moments) -> dict[str, float]:
+    """Scores that are no click rates have an order, and no logloss."""
+    rows, ads = with_drawn_ads(clicks, holdout.clicks), len(holdout.joiner.ads)
+    counts = np.bincount(holdout.clicks.ads, minlength=ads)
+    drawn = DRAWN * counts.sum() * drawing_shares(holdout.clicks, ads)
+    usual = _ad_rates(counts, counts + drawn, 1 / (1 + DRAWN))[rows.ads]
+    found = _aucs(rows.clicked, funnel.chances(rows), usual, rows.keys)
+    return found | {"ad_rate_logloss": np.nan, "constant_logloss": np.nan}
+
+
+def _ad_rates(clicks: np.ndarray, impressions: np.ndarray, rate: float) -> np.ndarray:
+    """Each ad's earlier click rate, drawn towards that of all."""
+    return (clicks + 1) / (impressions + 1 / rate)
+
+
+def _aucs(labels: np.ndarray, chances: np.ndarray, usual: np.ndarray, users: np.ndarray) -> dict[str, float]:
     return {
         "auc": metrics.auc(labels, chances),
         "gauc": metrics.gauc(labels, chances, users),
-        "logloss": metrics.logloss(labels, chances),
-        "calibration": metrics.calibration(labels, chances) if ranker.calibrated else np.nan,
         "ad_rate_auc": metrics.auc(labels, usual),
         "ad_rate_gauc": metrics.gauc(labels, usual, users),
-        "ad_rate_logloss": metrics.logloss(labels, usual),
-        "constant_logloss": metrics.logloss(labels, np.full(len(labels), rate)),
     }

@@ -91,6 +91,27 @@ class Funnel:
         self._encoded = ranker.encode_ads(ads)
         self._embedded = retrieval.embed_ads(ads) if retrieval else None
 
+    def judge(
+        self, moments: Moments, *, clicks: Moments | None = None, keep_repeats: bool | None = None
+    ) -> dict[str, float]:
+        """A figure that the moments leave undefined is NaN, as are all on click rates where every moment is a click.
+
+        `clicks` are looked for in the lists, in place of the clicked moments. Interactions beside impressions belong
+        only there, since they say nothing of click rates. By default, the clicks decide whether repeats are kept.
+        """
+        clicks = moments[moments.clicked] if clicks is None else clicks
+        keep_repeats = users_repeat(clicks) if keep_repeats is None else keep_repeats
+        ranks = self.rank_clicks(clicks, keep_repeats=keep_repeats)
+        predictions = self.predict(moments[:0] if moments.clicked.all() else moments, keep_repeats=keep_repeats)
+        return {
+            **ranks.figures(),
+            **predictions.figures(),
+            "recommend_calibration_depth": predictions.depth,
+            "judged_clicks": len(ranks.moments),
+            "judged_impressions": len(predictions.moments),
+            "judged_recommended_impressions": int(predictions.returned.sum()),
+        }
+
     def rank_clicks(self, clicks: Moments, *, keep_repeats: bool, most: int = MOST_CLICKS) -> ClickRanks:
         """Unless repeats are kept, an ad that the user has clicked before is neither offered nor counted."""
         most = min(most, most_users(self._ads)) if self._retrieval else 0
@@ -166,24 +187,8 @@ def judge_funnel(
     clicks: Moments | None = None,
     keep_repeats: bool | None = None,
 ) -> dict[str, float]:
-    """The funnel's figures. One that the moments leave undefined is NaN: all on click rates, with no non-clicks.
-
-    `clicks` are looked for in the lists, in place of the clicked moments. Where a log has impressions too, interactions
-    belong only there, since they say nothing of click rates. By default, the clicks decide whether repeats are kept.
-    """
-    funnel = Funnel(retrieval, ranker, moments.joiner.ads)
-    clicks = moments[moments.clicked] if clicks is None else clicks
-    keep_repeats = users_repeat(clicks) if keep_repeats is None else keep_repeats
-    ranks = funnel.rank_clicks(clicks, keep_repeats=keep_repeats)
-    predictions = funnel.predict(moments[:0] if moments.clicked.all() else moments, keep_repeats=keep_repeats)
-    return {
-        **ranks.figures(),
-        **predictions.figures(),
-        "recommend_calibration_depth": predictions.depth,
-        "judged_clicks": len(ranks.moments),
-        "judged_impressions": len(predictions.moments),
-        "judged_recommended_impressions": int(predictions.returned.sum()),
-    }
+    """`Funnel.judge`, over the ads of the moments' log."""
+    return Funnel(retrieval, ranker, moments.joiner.ads).judge(moments, clicks=clicks, keep_repeats=keep_repeats)
 
 
 def users_repeat(clicks: Moments) -> bool:

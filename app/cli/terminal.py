@@ -80,3 +80,24 @@ def print_figures(figures: dict[str, Any], *, as_json: bool) -> None:
     for name, value in figures.items():
         if isinstance(value, float | int | str):
             print(f"{name:<32} {f'{value:.4f}' if isinstance(value, float) else value}")
+
+
+def describe_funnel(figures: dict[str, Any]) -> None:
+    """What a caller would get, in words, on standard error."""
+    lines = []
+    if figures.get("judged_clicks"):
+        lines += [
+            f"/v1/{route:<9} has the clicked ad among its first ten for {figures[f'{route}_hit_rate_at_10']:.1%} of "
+            f"{figures['judged_clicks']:,} held-out clicks (NDCG@10 {figures[f'{route}_ndcg_at_10']:.4f})."
+            for route in ("retrieve", "recommend")
+        ]
+        if figures["judged_impressions"]:
+            lines.append("Both favour ads that the log showed often, so true click rates may score below retrieval.")
+    if ratio := figures.get("recommend_calibration"):
+        lines.append(
+            f"On {figures['judged_recommended_impressions']:,} impressions of ads among its first "
+            f"{figures['recommend_calibration_depth']}, /v1/recommend predicts {ratio:.2f} times the real clicks."
+        )
+    sys.stdout.flush()
+    for line in lines:
+        print(line, file=sys.stderr)

@@ -89,7 +89,7 @@ def train(
     device: Device = None,
 ) -> None:
     """Train the retrieval model and the ranker `default`, for the next build."""
-    from app.cli.terminal import job_in, print_figures
+    from app.cli.terminal import describe_funnel, job_in, print_figures
     from index.ads import check_time
 
     span = check_time(since, "--since"), check_time(until, "--until", end_of_day=True)
@@ -97,6 +97,7 @@ def train(
         report = job.train(*span)
     typer.echo("These figures are from the validation split; `adframe evaluate` measures on unseen events.", err=True)
     print_figures(report, as_json=as_json)
+    describe_funnel(report)
 
 
 def evaluate(
@@ -109,11 +110,12 @@ def evaluate(
     device: Device = None,
 ) -> None:
     """Fit afresh on the earlier events, and measure on the later ones, beside baselines."""
-    from app.cli.terminal import job_in, print_figures
+    from app.cli.terminal import describe_funnel, job_in, print_figures
 
     with job_in(folder, device=device) as job:
         figures = job.evaluate(split=split, keep_repeats=keep_repeats)
     print_figures(figures, as_json=as_json)
+    describe_funnel(figures)
 
 
 def build(folder: Folder, force: Force = False, as_json: AsJson = False, device: Device = None) -> None:

@@ -1,7 +1,9 @@
+import dataclasses
 import json
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from tests.towers.logs import log_of, taste_events
 from towers.evaluation import evaluate
@@ -16,6 +18,18 @@ def test_both_models_beat_their_baselines():
     assert found["auc"] > found["ad_rate_auc"] + 0.05
     assert found["logloss"] < found["constant_logloss"]
     assert 0.85 < found["calibration"] < 1.15
+    assert found["retrieve_hit_rate_at_10"] > 3 * 10 / 300
+    assert 0.6 < found["recommend_calibration"] < 1.4
+
+
+def test_interactions_are_judged_as_clicks_and_never_as_impressions():
+    events, bought = taste_events(), taste_events(seed=1)
+    bought = bought.filter(pc.field("click") > 0).drop_columns(["click", "placement"])
+    both = dataclasses.replace(log_of(events), interactions=lambda: iter([bought]))
+    found = evaluate(both, options=QUICK)
+    assert found["judged_impressions"] == 600 < found["held_out_events"]
+    assert found["judged_clicks"] > 1.3 * 0.2 * pc.sum(events["click"]).as_py()
+    assert 0.8 < found["calibration"] < 1.2
 
 
 def test_what_happens_only_in_the_held_out_events_is_not_learned():
@@ -31,4 +45,5 @@ def test_what_happens_only_in_the_held_out_events_is_not_learned():
     )
     found = evaluate(log_of(events), options=QUICK, keep_repeats=True)
     assert (found["recall_at_50"], found["most_clicked_recall_at_50"], found["judged_users"]) == (0, 0, 50)
-    assert (found["calibrated"], found["calibration"]) == (False, None)
+    assert (found["calibrated"], found["calibration"], found["judged_clicks"]) == (False, None, 100)
+    assert found["retrieve_hit_rate_at_10"] <= 0.5  # each user's second click on it is a repeat

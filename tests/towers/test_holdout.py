@@ -1,9 +1,13 @@
+import dataclasses
+
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from tests.towers.logs import log_of, taste_events
+from towers.clicks import read_clicks
 from towers.holdout import Holdout
+from towers.progress import silent
 
 EVENTS = taste_events(users=20, ads=120, each=25)
 
@@ -39,3 +43,21 @@ def test_users_with_one_event_at_one_moment_are_split_in_the_order_of_rows():
     events = pa.table({"user_id": list("abcde"), "ad_id": ["a1"] * 5, "click": [1.0] * 5, "time": [0.0] * 5})
     holdout = Holdout(log_of(events))
     assert (holdout.split, holdout.held.tolist()) == ("time", [False] * 4 + [True])
+
+
+@pytest.mark.parametrize("split", ["user", "time"])
+def test_no_interaction_is_learned_that_is_as_late_as_a_held_out_event(split):
+    bought = pa.concat_tables([EVENTS, taste_events(users=22, ads=120, each=60, seed=1)]).drop_columns("click")
+    log = dataclasses.replace(log_of(EVENTS), interactions=lambda: iter([bought[:300], bought[300:]]))
+    holdout = Holdout(log, split=split)
+    assert earlier_rows(holdout) == earlier_rows(Holdout(log_of(EVENTS), split=split))
+    held = EVENTS.filter(holdout.held[: len(EVENTS)]).to_pylist()
+
+    def is_late(row):
+        return any(row["time"] >= e["time"] and (split == "time" or row["user_id"] == e["user_id"]) for e in held)
+
+    learned = pa.concat_tables(holdout.earlier.interactions()).to_pylist()
+    assert learned == [row for row in bought.to_pylist() if not is_late(row)]
+    events, clicks = holdout.moments(read_clicks(holdout.joiner, silent))
+    assert (len(events), len(clicks)) == (len(held), sum(row["click"] for row in held) + len(bought) - len(learned))
+    assert all(max(user.times, default=-1) < time for user, time in zip(events.users(1000), events.times, strict=True))
