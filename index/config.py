@@ -56,6 +56,9 @@ class Build(Section):
 class Gates(Section):
     min_ad_share: float = Setting(default=0.5, ge=0, le=1)
     min_overlap: float = Setting(default=0.05, ge=0, le=1)
+    max_hit_rate_drop: float = Setting(default=0.2, ge=0)  # as a share of the active generation's figure
+    max_ndcg_drop: float = Setting(default=0.2, ge=0)  # the same
+    max_logloss_rise: float = Setting(default=0.1, ge=0)  # the same
     max_auc_drop: float = Setting(default=0.05, ge=0)
     max_calibration_shift: float = Setting(default=0.3, ge=0)
     max_deleted_share: float = Setting(default=0.3, ge=0, le=1)

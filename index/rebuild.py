@@ -12,6 +12,7 @@ from index.catalog.ads import ads_changed_since
 from index.errors import DamagedError, NotFoundError
 from index.files import checksums
 from index.generation.build import current_recipe, gather_inputs, write_generation
+from index.generation.comparison import compare_models
 from index.generation.gates import Candidate, run_gates
 from index.generation.manifest import Manifest, write_manifest
 from index.generation.probes import record_probes
@@ -53,7 +54,10 @@ class Job:
     def evaluate(self, **split: Any) -> dict[str, Any]:
         self.read_sources()
         log, options = load_log(self.workspace, warn=self.warn), self.workspace.config.training
-        return evaluation.evaluate(log, options=options, device=self.device, progress=self.progress, **split)
+        figures = evaluation.evaluate(log, options=options, device=self.device, progress=self.progress, **split)
+        for warning in figures["warnings"]:
+            self.warn(warning)
+        return figures
 
     def build(self, *, keep_inputs: bool = False) -> Manifest:
         """Publish a generation, marked with what the gates found. Activating it is the caller's decision.
@@ -69,8 +73,10 @@ class Job:
                 recipe = gather_inputs(workspace, folder, active if keep_inputs else None)
                 manifest = write_generation(workspace, folder, generation, recipe, self.device, self.progress)
                 overlap = record_probes(folder, manifest, active.folder if active else None, self.device)
-                candidate = Candidate(manifest, active.manifest if active else None, overlap, workspace.config.gates)
-                manifest.gates = run_gates(candidate)
+                comparison = active and compare_models(workspace, folder, recipe, active, self.progress, self.warn)
+                manifest.gates = run_gates(
+                    Candidate(manifest, active and active.manifest, overlap, workspace.config.gates, comparison)
+                )
                 manifest.accepted = self.force or all(gate.passed for gate in manifest.gates)
                 manifest.files = checksums(folder)
                 write_manifest(folder, manifest)

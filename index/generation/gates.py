@@ -3,8 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
 from index.config import Gates
+from index.generation.comparison import HIT_RATE, NDCG, Comparison, chance
 from index.generation.manifest import GateResult, Manifest
+from towers.funnel import RETRIEVED, SHOWN
 
 
 @dataclass(frozen=True)
@@ -13,6 +17,7 @@ class Candidate:
     active: Manifest | None
     overlap: float | None  # the share of the active generation's answers to the probes that the new one repeats
     limits: Gates
+    comparison: Comparison | None = None  # of the models, if they differ and there is a log
 
 
 Verdict = tuple[bool, str] | None
@@ -46,25 +51,50 @@ def answers(candidate: Candidate) -> Verdict:
     )
 
 
-def auc(candidate: Candidate) -> Verdict:
-    if (figures := _training_figures(candidate, "auc")) is None:
+def events(candidate: Candidate) -> Verdict:
+    """New models do not pass for want of a log to judge them on."""
+    if candidate.comparison is None:
         return None
-    (new, old), most = figures, candidate.limits.max_auc_drop
-    return old - new <= most, f"validation AUC is {new:.4f}, against {old:.4f} before (gates.max_auc_drop is {most})"
+    return candidate.comparison.made, candidate.comparison.basis
+
+
+def retrieval(candidate: Candidate) -> Verdict:
+    what = f"the share of clicked ads among retrieval's first {RETRIEVED}"
+    return _compare(candidate, HIT_RATE, what, "max_hit_rate_drop", lambda new, old: old - new, relative=True)
+
+
+def ndcg(candidate: Candidate) -> Verdict:
+    what = f"recommend's NDCG@{SHOWN}"
+    return _compare(candidate, NDCG, what, "max_ndcg_drop", lambda new, old: old - new, relative=True)
+
+
+def auc(candidate: Candidate) -> Verdict:
+    return _compare(candidate, "auc", "AUC", "max_auc_drop", lambda new, old: old - new)
+
+
+def logloss(candidate: Candidate) -> Verdict:
+    return _compare(candidate, "logloss", "logloss", "max_logloss_rise", lambda new, old: new - old, relative=True)
 
 
 def calibration(candidate: Candidate) -> Verdict:
-    if (figures := _training_figures(candidate, "calibration")) is None:
-        return None
-    (new, old), most = figures, candidate.limits.max_calibration_shift
-    return (
-        abs(new - 1) - abs(old - 1) <= most,
-        f"mean prediction is {new:.3f} of the click rate, against {old:.3f} before "
-        f"(gates.max_calibration_shift is {most})",
+    what = "the ratio of predicted to real clicks"
+    return _compare(
+        candidate, "calibration", what, "max_calibration_shift", lambda new, old: abs(new - 1) - abs(old - 1)
     )
 
 
-GATES: tuple[Callable[[Candidate], Verdict], ...] = (ad_count, recall, answers, auc, calibration)
+def top_calibration(candidate: Candidate) -> Verdict:
+    """Only an excess counts: a model puts the clicks that it has learned first, and so seems to predict too few."""
+    what = "on the ads that recommend returns, the ratio of predicted to real clicks"
+    return _compare(
+        candidate, "recommend_calibration", what, "max_calibration_shift", lambda new, old: new - old.clip(min=1)
+    )
+
+
+GATES: tuple[Callable[[Candidate], Verdict], ...] = (
+    *(ad_count, recall, answers),
+    *(events, retrieval, ndcg, auc, logloss, calibration, top_calibration),
+)
 
 
 def run_gates(candidate: Candidate) -> list[GateResult]:
@@ -72,10 +102,21 @@ def run_gates(candidate: Candidate) -> list[GateResult]:
     return [GateResult(gate=name, passed=verdict[0], detail=verdict[1]) for name, verdict in verdicts if verdict]
 
 
-def _training_figures(candidate: Candidate, name: str) -> tuple[float, float] | None:
-    """A figure of the new and the active `default` ranker, if they are different models and both have it."""
-    new, active = candidate.new.recipe, candidate.active and candidate.active.recipe
-    if not active or new.rankers.get("default") == active.rankers.get("default"):
+def _compare(
+    candidate: Candidate,
+    figure: str,
+    what: str,
+    setting: str,
+    harm: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    *,
+    relative: bool = False,
+) -> Verdict:
+    """Harm fails once it is more than the setting allows, and more than sampling noise explains."""
+    if candidate.comparison is None or figure not in candidate.comparison.changes:
         return None
-    figures = new.report.get(name), active.report.get(name)
-    return None if figures[0] is None or figures[1] is None else (figures[0], figures[1])
+    new, old = candidate.comparison.changes[figure]
+    harms, limit = harm(new, old), getattr(candidate.limits, setting)
+    allowed = harms[0] <= limit * (old[0] if relative else 1)
+    excused = not allowed and harms[0] <= chance(harms)
+    detail = f"{what} is {new[0]:.4f}, against {old[0]:.4f} for the active generation (gates.{setting} is {limit})"
+    return bool(allowed or excused), detail + (", but the events are too few to rule out chance" if excused else "")

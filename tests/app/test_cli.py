@@ -45,6 +45,7 @@ def test_from_three_tables_to_a_generation(run, trained_template, tmp_path, monk
     assert json.loads(run("train", root, "--since", times[1000], "--json"))["events"] == 6000 - times.index(times[1000])
     figures = json.loads(run("evaluate", root, "--json"))
     assert all(0 < figures[name] < 1 for name in ("recall_at_50", "popularity_recall_at_50", "auc", "logloss"))
+    assert all(figures[name] > 0 for name in ("retrieve_ndcg_at_10", "recommend_ndcg_at_10", "recommend_calibration"))
     assert json.loads(run("build", root, "--json"))["generation"] == "g000001"
     assert run("build", root) == "g000002\n"
     assert json.loads(run("generations", root, "--json"))["active"] == "g000001"
@@ -95,7 +96,7 @@ def test_a_ranker_alone_predicts_and_serves(run, tmp_path):
         assert ok(client.post("/v1/score", json={"ads": ["a"]}))["scores"] == [None]
 
 
-def test_a_default_ranker_from_elsewhere_is_not_gated_on_its_predecessors_figures(run, trained, tmp_path):
+def test_a_default_ranker_from_elsewhere_is_judged_on_the_log(run, trained, tmp_path):
     run(
         "ranker",
         "import",
@@ -103,8 +104,7 @@ def test_a_default_ranker_from_elsewhere_is_not_gated_on_its_predecessors_figure
         shutil.copytree(trained / "generations/g000001/rankers/default", tmp_path / "saved"),
     )
     gates = {gate["gate"] for gate in json.loads(run("build", trained, "--json"))["gates"]}
-    assert "answers" in gates
-    assert not gates & {"auc", "calibration"}
+    assert {"answers", "events", "auc", "logloss", "calibration"} <= gates
 
 
 def test_imported_checkpoints_predict_and_serve_as_fuxictr_does(run, reference_data, tmp_path, device):
