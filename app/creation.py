@@ -51,8 +51,14 @@ def create_workspace(
         raise InputError("--interaction-columns names columns of the interactions, so it needs --interactions")
     if sources.feature_names and not sources.matrix:
         raise InputError("--feature-names names the columns of a matrix, so it needs --matrix")
-    samples = {name: _sample(getattr(sources, name), read) for name in ("ads", "users", "events", "interactions")}
-    inferred = infer_schema(**samples, ad_columns=sources.ad_columns, **dataclasses.asdict(hints))
+    inferred = infer_schema(
+        ads=_sample(sources.ads, read),
+        users=_sample(sources.users, read),
+        events=_sample(sources.events, read),
+        interactions=_sample(sources.interactions, read),
+        ad_columns=sources.ad_columns,
+        **dataclasses.asdict(hints),
+    )
     schema = inferred.schema
     config = Config(
         sources=sources.model_copy(update={name: _portable(getattr(sources, name), root) for name in _FILES}),

@@ -107,8 +107,11 @@ def _splice(stored: History, source: History, length: int, rotated: Sequence[Spa
     timed = [(ad, time) for ad, time in zip(*stored, strict=True) if time is not None] if times else []
     first, last = min(times, default=0), max(times, default=0)
     covered = list(zip(*source, strict=True))
-    if kept := [(ad, at) for ad, at in timed if first <= at <= last and any(a <= at < b for a, b in rotated)]:
-        covered += (Counter(kept) - Counter(covered)).elements()
+    kept: Counter[tuple[str, float | None]] = Counter(
+        (ad, time) for ad, time in timed if first <= time <= last and any(start <= time < end for start, end in rotated)
+    )
+    if kept:
+        covered += (kept - Counter(covered)).elements()
         covered.sort(key=lambda entry: -math.inf if entry[1] is None else entry[1])
     entries = [
         *(entry for entry in timed if entry[1] < first),

@@ -130,8 +130,11 @@ def _watched(
 
 
 def _unknown_column(name: str, place: str) -> str:
-    if find_column(["bid"], name):
-        return f"{place}: the column {name} first appears here; models do not learn from bids"
+    if find_column(AD_ATTRIBUTES, name):  # to ignore it would take it from the ads too
+        return (
+            f"{place}: the column {name} first appears here, and is not read. It is a part of the ad record: if the "
+            "ads come from this log, add it to sources.ad_columns in adframe.toml"
+        )
     return (
         f"{place}: the column {name} first appears here, and is no field, so models do not learn from it. To use it, "
         f'add it to adframe.toml under [fields] with role = "context" and its type; role = "ignore" ends this warning'

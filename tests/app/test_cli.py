@@ -125,6 +125,17 @@ def test_imported_checkpoints_predict_and_serve_as_fuxictr_does(run, reference_d
             assert scores == pytest.approx(expected[folder.name], abs=5e-6)
 
 
+def test_interactions_keep_their_own_column_names_in_the_settings(run, tmp_path):
+    (events := tmp_path / "events.csv").write_text("user_id,ad_id,click\nu,a,1\nu,b,0\n")
+    (bought := tmp_path / "bought.csv").write_text("buyer,article\nu,c\n")
+    init = ("init", tmp_path / "new", "--events", events, "--interactions", bought, "--interaction-columns")
+    assert "'user=buyer'" in run(*init, "user=buyer", fails=True)
+    assert "Loaded 3 ads" in run(*init, "user_id=buyer,ad_id=article")
+    settings = load_settings(tmp_path / "new")
+    assert settings.sources.interactions == str(bought)
+    assert dict(settings.interaction_columns) == {"user_id": "buyer", "ad_id": "article", "time": None}
+
+
 def test_mistakes_name_their_cause(run, tmp_path):
     files = write_supplied(tmp_path / "in")[0]
     assert "adframe init" in run("build", tmp_path, fails=True)

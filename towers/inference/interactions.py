@@ -68,6 +68,8 @@ def check_times(events: pa.Table, time: str | None, interactions: pa.Table, own_
     """Histories merge the two. A guess at their order could put a purchase before the click that led to it."""
     if _has_times(events, time) == _has_times(interactions, own_time) and bool(time) == bool(own_time):
         return
+    if not len(interactions) and own_time is None:
+        raise InputError(f"{_TITLE} have no rows to find their time by: name its column with {_KEYS['time'].flag}")
     timed, untimed, column, flag = "events", "interactions", time, _KEYS["time"].flag
     if own_time and not _has_times(events, time):
         timed, untimed, column, flag = "interactions", "events", own_time, TIME.flag

@@ -92,6 +92,7 @@ def test_with_no_times_the_interactions_come_first(tmp_path):
         ),
         ({"events": EVENTS, "interactions": "user_id,ad_id,time\nu,a,\n"}, "and the interactions have none"),
         ({"events": "user_id,ad_id\nu,a\n", "interactions": BOUGHT}, "interactions have times .* events have none"),
+        ({"events": EVENTS, "interactions": "user_id,ad_id,paid\n"}, "no rows to find their time by"),
         ({"events": EVENTS, "interactions": BOUGHT + "u,a,soon\n"}, "interactions.csv, line 5, column time"),
         ({"events": EVENTS, "interactions": f"who,ad_id,time\nu,a,{T}\n"}, "--interaction-columns user_id=COLUMN"),
         (  # the ads' product is not their id
