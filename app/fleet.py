@@ -20,7 +20,7 @@ from towers.errors import InputError
 from towers.progress import Progress
 
 _ROWS = 20_000
-_LARGE_TABLES = (tables.ads, tables.source_ads, tables.campaigns, tables.users)
+_LARGE_TABLES = (tables.ads, tables.source_ads, tables.campaigns, tables.users, tables.erasures, tables.staged)
 
 
 def move_to_fleet(root: Path, progress: Progress, warn: Callable[[str], None]) -> str:

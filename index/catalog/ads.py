@@ -1,5 +1,6 @@
 """Ads and campaigns in the catalogue, and the changes to them since a position."""
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -77,7 +78,9 @@ class AdWriter:
                     continue
                 same_content = old is not None and old.content == new.content
                 position = self._take_position()
-                stored[new.id] = written[new.id] = (*new, position, row[-1] if row and same_content else position)
+                status_at = row[-3] if row and row[1] == new.status else time.time()
+                content_position = row[-1] if row and same_content else position
+                stored[new.id] = written[new.id] = (*new, None, False, status_at, position, content_position)
                 self.counts.created += old is None
                 self.counts.updated += old is not None
                 self.counts.rewritten += old is not None and not same_content
@@ -88,7 +91,8 @@ class AdWriter:
         for part in chunks(ids, _ROWS):
             present = [row[0] for row in select_by_id(self._connection, tables.ads, part).values() if row[1] != DELETED]
             position = self._take_position() if present else 0
-            upsert(self._connection, tables.ads, [(*Ad(ad_id, DELETED), position, position) for ad_id in present])
+            rows = [(*Ad(ad_id, DELETED), None, False, time.time(), position, position) for ad_id in present]
+            upsert(self._connection, tables.ads, rows)
             self.counts.deleted += len(present)
 
     def _take_position(self) -> int:
@@ -162,5 +166,6 @@ def put_campaign(connection: sa.Connection, campaign_id: str, **values: Any) -> 
     """Set the given values and keep the others, so that pacing a paused campaign does not start it."""
     row = select_by_id(connection, tables.campaigns, [campaign_id]).get(campaign_id)
     campaign = (Campaign(*row[:3]) if row else Campaign(campaign_id))._replace(**values)
-    upsert(connection, tables.campaigns, [(*campaign, next_position(connection))])
+    status_at = row[3] if row and row[1] == campaign.status else time.time()
+    upsert(connection, tables.campaigns, [(*campaign, status_at, next_position(connection))])
     return campaign

@@ -16,7 +16,7 @@ from pydantic_core import from_json, to_json
 from index.catalog import tables
 from index.errors import DamagedError, LeaseLostError, UnavailableError, check_format
 
-FORMAT = 1
+FORMAT = 2
 WRITE_WAIT_SECONDS = 60  # an import holds the write lock until all of it is stored
 _IDS_A_QUERY = 10_000
 T = TypeVar("T")

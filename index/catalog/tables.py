@@ -5,6 +5,12 @@ import sqlalchemy as sa
 metadata = sa.MetaData()
 _ID = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")  # in the order of its bytes, as SQLite has it
 
+
+def _status_at() -> sa.Column[float]:
+    """When `status` last changed, in epoch seconds, so that a restore can tell the newer of two. 0 if not known."""
+    return sa.Column("status_at", sa.Double, nullable=False, server_default="0")
+
+
 ads = sa.Table(
     "ads",
     metadata,
@@ -19,6 +25,9 @@ ads = sa.Table(
     sa.Column("fields", sa.Text),
     sa.Column("features", sa.Text),
     sa.Column("vector", sa.LargeBinary),
+    sa.Column("vector_model", sa.Text),  # the model that `vector` was written for; null if it suits any
+    sa.Column("withdrawn", sa.Boolean, nullable=False, server_default=sa.false()),  # it left its source, and may return
+    _status_at(),
     sa.Column("position", sa.BigInteger, nullable=False, index=True),  # of its last change
     sa.Column("content_position", sa.BigInteger, nullable=False),  # of its last change to more than status and bid
 )
@@ -27,8 +36,8 @@ source_ads = sa.Table(
     "source_ads",
     metadata,
     sa.Column("id", _ID, primary_key=True),
-    # A JSON list: the ad as the source last gave it. Once it has dropped the ad, an object to merge if it returns.
-    sa.Column("record", sa.Text, nullable=False),
+    sa.Column("record", sa.Text, nullable=False),  # a JSON list: the ad as the source last gave it
+    sa.Column("absent", sa.Boolean, nullable=False, server_default=sa.false()),  # the source no longer names it
 )
 
 campaigns = sa.Table(
@@ -37,6 +46,7 @@ campaigns = sa.Table(
     sa.Column("id", _ID, primary_key=True),
     sa.Column("status", sa.Text, nullable=False),
     sa.Column("bid_multiplier", sa.Double, nullable=False),
+    _status_at(),
     sa.Column("position", sa.BigInteger, nullable=False, index=True),
 )
 
@@ -46,9 +56,28 @@ users = sa.Table(
     sa.Column("id", _ID, primary_key=True),
     sa.Column("profile", sa.Text),
     sa.Column("history", sa.Text),  # [[ad, ...], [time, ...]], oldest first
-    sa.Column("erased", sa.Boolean, nullable=False),  # sources and training leave this id out for good
+    sa.Column("erased", sa.Boolean, nullable=False),  # written again after an erasure: training leaves it out
     sa.Column("profile_digest", sa.Text),  # of what the sources last gave
     sa.Column("history_digest", sa.Text),
+    sa.Column("overridden", sa.Text),  # a JSON object: for each field written over HTTP, the source's value
+    sa.Column("absent", sa.Boolean, nullable=False, server_default=sa.false()),  # the source no longer names the user
+    sa.Column("written_at", sa.Double),  # when last written over HTTP, in epoch seconds
+)
+
+erasures = sa.Table(
+    "erasures",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),  # a keyed hash of the user's id; sources and training leave them out
+    sa.Column("erased_at", sa.Double, nullable=False),  # in epoch seconds; 0 if not known
+)
+
+# What was read from the sources for a generation that is not active yet. A swap to it applies these rows.
+staged = sa.Table(
+    "staged",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),  # the kind of row, a colon, and the ad's or the user's id
+    sa.Column("record", sa.Text),  # null for one that left its source
+    sa.Column("vector", sa.LargeBinary),
 )
 
 counter = sa.Table("counter", metadata, sa.Column("position", sa.BigInteger, nullable=False))

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -11,6 +12,7 @@ from pydantic_core import from_json, to_json
 
 from index.catalog import tables
 from index.catalog.database import Database, chunks, pages, select_by_id, upsert
+from index.catalog.erasures import erased_among, mark_erased
 from towers.schema import User
 
 History = tuple[Sequence[str], Sequence[float | None]]
@@ -25,6 +27,9 @@ class _Row(NamedTuple):
     erased: bool = False
     profile_digest: str | None = None
     history_digest: str | None = None
+    overridden: str | None = None
+    absent: bool = False
+    written_at: float | None = None
 
 
 def get_users(connection: sa.Connection, ids: Iterable[str]) -> dict[str, User]:
@@ -39,19 +44,18 @@ def look_up_users(database: Database, ids: Collection[str]) -> dict[str, User]:
 def put_user(connection: sa.Connection, user_id: str, user: User) -> None:
     row = _Row(*select_by_id(connection, tables.users, [user_id]).get(user_id, [user_id]))
     history = to_json([user.history, user.times]).decode()
+    row = row._replace(erased=bool(erased_among(connection, [user_id])), written_at=time.time())
     upsert(connection, tables.users, [row._replace(profile=to_json(user.fields).decode(), history=history)])
 
 
 def erase_user(database: Database, user_id: str) -> None:
-    """Only the id stays, as the note that sources and training must leave this user out."""
+    """Only a keyed hash of the id stays, as the note that sources and training must leave this user out."""
     with database.write() as connection:
-        upsert(connection, tables.users, [_Row(user_id, erased=True)])
+        connection.execute(tables.users.delete().where(tables.users.c.id == user_id))
+        staged = [f"{part}:{user_id}" for part in ("profile", "history")]
+        connection.execute(tables.staged.delete().where(tables.staged.c.id.in_(staged)))
+        mark_erased(connection, user_id)
     database.flush_log()
-
-
-def erased_ids(database: Database) -> Sequence[str]:
-    with database.read() as connection:
-        return connection.scalars(sa.select(tables.users.c.id).where(tables.users.c.erased)).all()
 
 
 def all_users(database: Database, rows: int = _ROWS) -> Iterator[dict[str, User]]:
@@ -75,11 +79,12 @@ def load_from_source(
     for chunk in chunks(values, _ROWS):
         with database.write() as connection:
             stored = select_by_id(connection, tables.users, [user_id for user_id, _ in chunk])
+            erased = erased_among(connection, (user_id for user_id, _ in chunk))
             written = []
             for user_id, value in dict(chunk).items():  # of two rows for one user, the last counts
                 row = _Row(*stored.get(user_id, [user_id]))
                 digest = hashlib.blake2b(text := to_json(value), digest_size=12).hexdigest()
-                if row.erased or digest == getattr(row, f"{part}_digest"):
+                if user_id in erased or digest == getattr(row, f"{part}_digest"):
                     continue
                 if part == "profile":
                     written.append(row._replace(profile=text.decode(), profile_digest=digest))

@@ -86,7 +86,7 @@ def follow_source(
             writer.merge(delta.change for delta in part if delta.returns)
             kept_out += writer.merge((d.change for d in part if d.is_new and not d.returns), revive=False)
             writer.merge((delta.change for delta in part if not delta.is_new), revive=False)
-            upsert(connection, tables.source_ads, [(delta.change["id"], delta.record) for delta in part])
+            upsert(connection, tables.source_ads, [(delta.change["id"], delta.record, False) for delta in part])
         for gone in chunks((ad_id for ad_id in before if seen is not None and ad_id not in seen), _ROWS):
             _withdraw(connection, writer, gone)
         if not force:
@@ -133,7 +133,7 @@ def _withdraw(connection: sa.Connection, writer: AdWriter, ids: Sequence[str]) -
     for ad_id, (_, status, *_) in stored.items():
         if status != DELETED:
             paused_here = status == "paused" and from_json(remembered[ad_id][1])[1] != "paused"
-            notes.append((ad_id, '{"status":"paused"}' if paused_here else "{}"))
+            notes.append((ad_id, '{"status":"paused"}' if paused_here else "{}", True))
     writer.delete(ids)
     connection.execute(tables.source_ads.delete().where(tables.source_ads.c.id.in_(ids)))
     upsert(connection, tables.source_ads, notes)

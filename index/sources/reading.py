@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from index.catalog.users import erased_ids
+from index.catalog.erasures import Erasures
 from index.sources.ad_rows import plain
 from index.workspace import Workspace
 from towers.columns import conform
@@ -96,10 +96,11 @@ def _conformed(
     workspace: Workspace, place: str, batches: Iterable[pa.Table], schema: Schema, warn: Warn
 ) -> Iterator[pa.Table]:
     """Without the erased users."""
-    erased = pa.array(erased_ids(workspace.database), pa.string())
+    erasures = Erasures(workspace.database)
     for batch in batches:
         table = conform(batch, schema, source=place, options=workspace.config.read, warn=warn)
-        if len(erased) and schema.user_id in table.column_names:
+        if erasures and schema.user_id in table.column_names:
+            erased = pa.array(erasures.among(pc.unique(table[schema.user_id]).drop_null().to_pylist()), pa.string())
             table = table.filter(pc.invert(pc.is_in(table[schema.user_id], erased)))
         yield table
 
