@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from index.rebuild import Job
-from index.serving.rankers import CompiledRanker
+from index.serving.rankers import compile_ranker
 from index.serving.requests import MAX_K
 from towers.errors import InputError
-from towers.ranker import Ranker
 from towers.ranker_files import read_rows
+from towers.stack import load_any
 
 
 def predict_rows(job: Job, name: str, source: str) -> Iterator[np.ndarray]:
@@ -19,9 +19,9 @@ def predict_rows(job: Job, name: str, source: str) -> Iterator[np.ndarray]:
         rankers = store.current().rankers
         if name not in rankers:
             raise InputError(f"there is no ranker {name!r}; there are: {', '.join(rankers) or 'none'}")
-        ranker = Ranker.load(store.folder / rankers[name])
-    compiled, done = CompiledRanker(ranker, job.device), 0
+        ranker = load_any(store.folder / rankers[name])
+    compiled, done = compile_ranker(ranker, job.device), 0
     for table in read_rows(ranker, source, read_options=job.workspace.config.read, warn=job.warn):
         for first in range(0, len(table), MAX_K):
-            yield compiled.for_rows(ranker.encode_table(table.slice(first, MAX_K)))
+            yield compiled.for_table(table.slice(first, MAX_K))
         job.progress("predicting", done := done + len(table), 0)

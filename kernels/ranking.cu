@@ -18,15 +18,17 @@ extern "C" __global__ void gather_rows(const long long* places, long long count,
             own ? numbers[row * number_width + column - id_width] : 0;
 }
 
-// Each user's ids and numbers, `share` times over. The grid is (users, blocks that share a user's rows).
-extern "C" __global__ void repeat_rows(const int* words, const FewWords few, int share, int id_width, int number_width,
-                                       int* ids, int* numbers) {
+// Each user's ids, numbers and more numbers, `share` times over. The grid is (users, blocks that share a user's rows).
+extern "C" __global__ void repeat_rows(const int* words, const FewWords few, const int* more, int share, int id_width,
+                                       int number_width, int more_width, int* ids, int* numbers) {
     const long long user = blockIdx.x, width = id_width + number_width;
-    for (int column = threadIdx.x; column < width; column += blockDim.x) {
-        const int word = words ? words[user * width + column] : few.words[user * width + column];
+    for (int column = threadIdx.x; column < width + more_width; column += blockDim.x) {
+        const int word = column >= width ? more[user * more_width + column - width]
+                         : words         ? words[user * width + column]
+                                         : few.words[user * width + column];
         for (long long row = user * share + blockIdx.y; row < (user + 1) * share; row += gridDim.y) {
             if (column < id_width) ids[row * id_width + column] = word;
-            else numbers[row * number_width + column - id_width] = word;
+            else numbers[row * (number_width + more_width) + column - id_width] = word;
         }
     }
 }

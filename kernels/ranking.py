@@ -10,7 +10,7 @@ from torch import Tensor
 
 from kernels import dpiframe
 from kernels.cuda import kernel
-from kernels.transfer import to_device, to_kernel
+from kernels.transfer import to_kernel
 
 Precision = Literal["float32", "half"]
 Encoded = tuple[Tensor, Tensor]
@@ -20,7 +20,7 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 128
 _BLOCKS_A_USER = 32
 _SHARED = ("user_ids", "user_numbers")
-_WARMED_USERS = 16  # with 1,000 candidates each, they fill the executor's largest graph
+WARMED_USERS = 16  # with 1,000 candidates each, they fill the executor's largest graph
 
 
 class Ranking:
@@ -39,22 +39,32 @@ class Ranking:
 
     def warm(self, candidates: int) -> None:
         if self._device.type == "cuda":
-            self.for_rows.warm(*(users * candidates for users in range(1, _WARMED_USERS + 1)))
+            self.for_rows.warm(*(users * candidates for users in range(1, WARMED_USERS + 1)))
         else:
             self._for_user.warm(candidates)
 
-    def for_users(self, ids: np.ndarray, numbers: np.ndarray, ads: Encoded) -> Tensor:
-        """A probability for each of the ads, of which each user has an equal share."""
+    def for_users(self, ids: np.ndarray, numbers: np.ndarray, ads: Encoded, more: Tensor | None = None) -> Tensor:
+        """A probability for each of the ads, of which each user has an equal share.
+
+        `more` are the last columns of the users' numbers, which are on the device already.
+        """
+        rows = ads[0].shape[0]
         if self._device.type == "cuda":
-            return self.for_rows(*self._repeated(ids, numbers, ads[0].shape[0]), *ads)
-        inputs = (to_device(ids, self._device), to_device(numbers, self._device), *ads)
+            return self.for_rows(*self._repeated(ids, numbers, more, rows), *ads)
+        numbers = numbers if more is None else np.concatenate([numbers, more.numpy()], 1)
+        inputs = (torch.from_numpy(ids), torch.from_numpy(numbers), *ads)
+        if len(ids) == 1:
+            return self._for_user(*inputs)
+        if rows == len(ids):
+            return self.for_rows(*inputs)
         return torch.cat(list(map(self._for_user, *(part.tensor_split(len(ids)) for part in inputs))))
 
-    def _repeated(self, ids: np.ndarray, numbers: np.ndarray, rows: int) -> Encoded:
+    def _repeated(self, ids: np.ndarray, numbers: np.ndarray, more: Tensor | None, rows: int) -> Encoded:
         words = to_kernel(np.concatenate([ids, numbers.view(np.int32)], 1), self._device)
-        widths = (ids.shape[1], numbers.shape[1])
-        repeated, repeat = _empty(rows, *widths, self._device), kernel(_SOURCE, "repeat_rows", self._device)
-        repeat((len(ids), _BLOCKS_A_USER), (_THREADS,), *words, rows // len(ids), *widths, *repeated)
+        widths, share = (ids.shape[1], numbers.shape[1], 0 if more is None else more.shape[1]), rows // len(ids)
+        repeated = _empty(rows, widths[0], widths[1] + widths[2], self._device)
+        repeat = kernel(_SOURCE, "repeat_rows", self._device)
+        repeat((len(ids), min(share, _BLOCKS_A_USER)), (_THREADS,), *words, more, share, *widths, *repeated)
         return repeated
 
 

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from towers.errors import InputError
 from towers.log import Log
 from towers.names import Names, fingerprints, places_in
+from towers.position import is_position
 from towers.progress import Progress
 from towers.tables.arrays import whole
 
@@ -38,7 +39,8 @@ class Joiner:
 
     def __init__(self, log: Log) -> None:
         self.schema, self._events, self._interactions = log.schema, log.events, log.interactions
-        self.user_fields = self.schema.with_role("user", "context")
+        self.logged_fields = self.schema.with_role("user", "context")
+        self.user_fields = tuple(field for field in self.logged_fields if not is_position(field))
         if self.schema.ad_id not in log.ads.column_names or not len(log.ads):
             raise InputError(f"there are no ads to train on: load a table of ads with the column {self.schema.ad_id}")
         self.ads, self._ad_names = _by_id(log.ads, self.schema.ad_id)
@@ -80,7 +82,7 @@ class Joiner:
 
     def own_columns(self, events: pa.Table) -> pa.Table:
         """The part of the events that `user_columns` needs."""
-        names = [self.schema.user_id, *(field.name for field in self.user_fields)]
+        names = [self.schema.user_id, *(field.name for field in self.logged_fields)]
         return events.select([name for name in dict.fromkeys(names) if name in events.column_names])
 
     def user_columns(self, events: pa.Table) -> pa.Table:
@@ -112,6 +114,7 @@ class Clicks:
     times: np.ndarray
     coded: pa.Table  # `Joiner.own_columns` of each click, with each distinct text held once
     counts: Counter[str]  # of the whole log
+    latest: float = -np.inf  # the time of its last event
 
     def columns(self, rows: np.ndarray) -> pa.Table:
         """`Joiner.own_columns` of these clicks."""
@@ -138,7 +141,7 @@ def read_clicks(joiner: Joiner, progress: Progress, limit: int = MAX_CLICKS) -> 
     counts: Counter[str] = Counter()
     keys: list[pa.Table] = []
     columns: list[pa.Table] = []
-    held = 0
+    held, latest = 0, -np.inf
     sources = zip(itertools.repeat(True), joiner.interactions()), zip(itertools.repeat(False), joiner.events())
     for organic, events in itertools.chain(*sources):
         kept = events.clicked & (events.ads >= 0)
@@ -155,7 +158,7 @@ def read_clicks(joiner: Joiner, progress: Progress, limit: int = MAX_CLICKS) -> 
         own = joiner.own_columns(events.table)
         own = own if own.num_columns else _no_ids(joiner, len(kept))
         columns.append(_retyped(own.filter(kept), pa.string(), _CODED))
-        held += len(keys[-1])
+        held, latest = held + len(keys[-1]), max(latest, float(events.times.max()))
         if held > 1.25 * limit:
             keys, columns, held = *_latest(keys, columns, limit), limit
         progress("reading events", counts["events"], 0)
@@ -167,7 +170,7 @@ def read_clicks(joiner: Joiner, progress: Progress, limit: int = MAX_CLICKS) -> 
     order = np.lexsort((times, users))
     distinct, starts = np.unique(users[order], return_index=True)
     fields = fields.take(order).combine_chunks()
-    return Clicks(distinct, np.append(starts, len(order)), ads[order], times[order], fields, counts)
+    return Clicks(distinct, np.append(starts, len(order)), ads[order], times[order], fields, counts, latest)
 
 
 def spans(starts: np.ndarray, ends: np.ndarray) -> np.ndarray:

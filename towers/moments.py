@@ -42,6 +42,7 @@ class Moments:
         """Histories are spelled out, so take a few hundred moments at a time."""
         clicks, schema = self.clicks, self.joiner.schema
         ids, records = whole(self.joiner.ads[schema.ad_id]), self.joiner.user_columns(self.columns).to_pylist()
+        records = records or [{}] * len(self)  # Arrow forgets the length of a table with no columns
         return [
             User(
                 fields,

@@ -71,6 +71,7 @@ class Ranker:
         self.encoder, self.module, self.architecture = encoder, module.cpu().eval(), architecture
         self.calibrated, self.report = calibrated, dict(report or {})
         self.fields: tuple[Field, ...] = encoder.fields
+        self.coders = encoder.coders
         self.input_names = tuple(dict.fromkeys(coder.source for coder in encoder.coders))
         self.slots: tuple[Slot, ...] = _slotted(module)[0].slots
         self._users, self._ads = split_sides(encoder)

@@ -12,8 +12,8 @@ from towers.encoder import PADDING
 from towers.encoder.imported import ImportedCoder
 from towers.errors import InputError
 from towers.inference import infer_flat
-from towers.ranker import Ranker
 from towers.schema import Field, Schema
+from towers.stack import AnyRanker
 from towers.tables import ReadOptions, find_column, read_batches
 from towers.tables.options import DETECT
 from towers.tables.places import notes_of
@@ -49,10 +49,10 @@ class FlatTable:
 
 
 def read_rows(
-    ranker: Ranker, source: str | Path, *, read_options: ReadOptions = DETECT, warn: Callable[[str], None]
+    ranker: AnyRanker, source: str | Path, *, read_options: ReadOptions = DETECT, warn: Callable[[str], None]
 ) -> Iterator[pa.Table]:
-    """Batches for `ranker.encode_table`, with a row for each row of the source. Absent columns draw a warning."""
-    warn, coders = cache(warn), ranker.encoder.coders
+    """Batches for the ranker, with a row for each row of the source. Absent columns draw a warning."""
+    warn, coders = cache(warn), ranker.coders
     # An imported ranker knows its texts exactly as they were written, so the reader must not respell those.
     exact = {coder.source for coder in coders if isinstance(coder, ImportedCoder) and coder.column_dtype == "str"}
     numbers = {coder.source for coder in coders if coder.field.type == "numeric"}
@@ -84,9 +84,9 @@ def _is_padded(column: pa.ChunkedArray) -> bool:
     return pa.types.is_string(column.type) and bool(pc.all(pc.starts_with(column, " ")).as_py())
 
 
-def _wholly_unknown(ranker: Ranker, columns: dict[str, pa.ChunkedArray]) -> list[str]:
+def _wholly_unknown(ranker: AnyRanker, columns: dict[str, pa.ChunkedArray]) -> list[str]:
     names = []
-    for coder in ranker.encoder.coders:
+    for coder in ranker.coders:
         if coder.unknown is not None and coder.source in columns and coder.size > _FEWEST_IDS:
             ids = coder.encode_column(columns[coder.source].drop_null().slice(0, _CHECKED_CELLS))
             ids = ids[ids != PADDING]

@@ -1,5 +1,6 @@
 """How models are stored: versioned JSON, safetensors and Arrow. Nothing here can run code when it is read."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -69,3 +70,12 @@ def read_arrow(path: Path) -> pa.Table:
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"{path} is missing or damaged: {error}") from error
     return table
+
+
+def digest(folder: Path) -> bytes:
+    """Equal for folders whose files are equal."""
+    whole = hashlib.sha256()
+    for path in sorted(filter(Path.is_file, folder.rglob("*"))):
+        with path.open("rb") as file:
+            whole.update(hashlib.file_digest(file, "sha256").digest())
+    return whole.digest()

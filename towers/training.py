@@ -1,11 +1,9 @@
 """From a log to a retrieval model and a ranker."""
 
-import tempfile
+import math
 from collections.abc import Mapping
-from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from towers.clicks import Clicks, Joiner, read_clicks
@@ -14,12 +12,9 @@ from towers.log import Log
 from towers.metrics import figures
 from towers.options import CPU, DEFAULT_TRAINING, TrainingOptions
 from towers.progress import Progress, silent
-from towers.ranker import Ranker
-from towers.ranker_rows import LABEL, RankerRows
-from towers.ranker_training import RankerOptions, fit_ranker
 from towers.retrieval import RetrievalModel
-from towers.retrieval.fitting import RetrievalFit, hold_out
-from towers.timeline import Timeline
+from towers.stack import Stack
+from towers.stack.fitting import StackFit
 
 MIN_CLICKS = 2
 _FEW_CLICKS = 1000
@@ -28,14 +23,14 @@ _SUSPECT_AUC = 0.99
 
 class Trained(NamedTuple):
     retrieval: RetrievalModel
-    ranker: Ranker
+    ranker: Stack
     report: dict[str, Any]
 
 
 def train(
     log: Log, *, options: TrainingOptions = DEFAULT_TRAINING, device: torch.device = CPU, progress: Progress = silent
 ) -> Trained:
-    """Both models stop early on held-out events, which the report's figures come from, and then learn those too."""
+    """The models stop early on held-out events, which the report's figures come from, and then learn those too."""
     joiner = Joiner(log)
     clicks = read_clicks(joiner, progress)
     counts = clicks.counts
@@ -45,36 +40,27 @@ def train(
             f"{counts['events']:,} events, {counts['clicks']:,} are clicks, and {counts['unknown_ad']:,} name an ad "
             f"that is not among the {len(joiner.ads):,} loaded (column {log.schema.ad_id})"
         )
-    rows = RankerRows(joiner, clicks, seed=options.seed)
-    users, ends = hold_out(clicks, np.random.default_rng(options.seed))
-    fit = RetrievalFit(joiner, clicks, users, ends, options, device, progress)
-    retrieval, found = fit.finish(), fit.report
-    with tempfile.TemporaryFile() as file:
-        ranker = fit_ranker(
-            rows.fields,
-            partial(rows.tables, Timeline(joiner, clicks, file)),
-            LABEL,
-            options=RankerOptions(model=options.ranker, seed=options.seed, epochs=options.epochs),
-            device=device,
-            progress=progress,
-            calibrated=not rows.sampled,
-        )
-    ranked = ("auc", "logloss", "calibration") if ranker.calibrated else ("auc", "logloss")
+    fit = StackFit(joiner, clicks, options, device, progress)
+    fitted = fit.from_impressions() if 0 < counts["non_clicks"] < counts["impressions"] else fit.from_clicks()
     report = {
         "events": counts["events"],
+        "interactions": counts["interactions"],
         "clicks": counts["clicks"],
         "ads": len(joiner.ads),
         "users_with_clicks": len(clicks.users),
         "events_with_unknown_ad": counts["unknown_ad"],
         "events_with_no_profile": counts["no_profile"],
         "events_with_no_time": counts["no_time"],
-        "calibrated": ranker.calibrated,
-        **figures({**found, "calibration": None} | {name: ranker.report[name] for name in ranked}),
+        "trained_until": clicks.latest if log.schema.time and math.isfinite(clicks.latest) else None,
+        "calibrated": fitted.stack.calibrated,
+        **figures(fitted.figures),
+        "optimism": figures(fitted.optimism),
     }
-    return Trained(retrieval, ranker, report | {"warnings": _warnings(report, clicks)})
+    warnings = _warnings(report, clicks, fitted.not_calibrated)
+    return Trained(fitted.stack.retrieval, fitted.stack, report | {"warnings": warnings})
 
 
-def _warnings(report: Mapping[str, Any], clicks: Clicks) -> list[str]:
+def _warnings(report: Mapping[str, Any], clicks: Clicks, not_calibrated: str | None) -> list[str]:
     warnings = [
         f"{report[key]:,} of {report['events']:,} events {what}"
         for key, what in (
@@ -86,10 +72,10 @@ def _warnings(report: Mapping[str, Any], clicks: Clicks) -> list[str]:
     ]
     if len(clicks.ads) < clicks.counts["usable_clicks"]:
         warnings.append(f"retrieval and histories use the latest {len(clicks.ads):,} of {report['clicks']:,} clicks")
-    if not report["calibrated"]:
-        warnings.append("every event is a click, so non-clicks were sampled: scores rank ads, but are not click rates")
+    if not_calibrated:
+        warnings.append(f"scores rank ads, but are not known to be click rates: {not_calibrated}")
     if len(clicks.ads) < _FEW_CLICKS:
         warnings.append(f"{len(clicks.ads):,} clicks are too few to learn much from, and the figures are rough")
-    elif (report["auc"] or 0) > _SUSPECT_AUC and report["calibrated"]:
+    elif (report["auc"] or 0) > _SUSPECT_AUC:
         warnings.append(f"an AUC of {report['auc']:.3f} is rarely real: a field may give the label away")
     return warnings

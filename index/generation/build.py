@@ -26,8 +26,8 @@ from index.workspace import Workspace
 from towers.errors import InputError
 from towers.names import Names
 from towers.progress import Progress
-from towers.ranker import Ranker
 from towers.schema import Schema, User
+from towers.stack import AnyRanker, load_any
 from towers.storage import write_arrow
 
 _INPUT_FOLDERS = ("retrieval", "rankers", "supplied")
@@ -71,9 +71,9 @@ def gather_inputs(workspace: Workspace, folder: Path, pinned: Lease | None) -> R
     return recipe
 
 
-def load_ranker(folder: Path, name: str, schema: Schema) -> Ranker:
+def load_ranker(folder: Path, name: str, schema: Schema) -> AnyRanker:
     """A generation's ranker. The fields that the workspace's ads have are the ad's, and the rest are the user's."""
-    ranker = Ranker.load(folder / "rankers" / name)
+    ranker = load_any(folder / "rankers" / name)
     own = (field.name for field in ranker.fields if field.role == "ad")
     return ranker.bind({schema.ad_id, *own, *(field.name for field in schema.with_role("ad"))})
 

@@ -1,6 +1,5 @@
 """Turning ads into vectors and features with one generation's inputs, at its build and for its overlay."""
 
-import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,8 +16,6 @@ from index.sources.supplied import Supplied
 from towers.errors import InputError
 from towers.names import Names
 from towers.retrieval import RetrievalModel
-
-_LOADED: weakref.WeakValueDictionary[str, RetrievalModel] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -38,7 +35,7 @@ class Embedder:
     """
 
     def __init__(self, folder: Path, recipe: Recipe, own_dim: int) -> None:
-        self.model = _shared_model(folder, recipe.retrieval) if recipe.retrieval else None
+        self.model = RetrievalModel.shared(folder / "retrieval") if recipe.retrieval else None
         self._supplied = Supplied(folder / "supplied") if recipe.supplied else None
         self._vectors = self._supplied.vectors if self._supplied else None
         self.dim: int = self.model.dim if self.model else own_dim if self._vectors is None else self._vectors.shape[1]
@@ -79,11 +76,6 @@ class Embedder:
                 vectors[row] = np.frombuffer(ad.vector, np.float32)
         own = pa.array(parse_all([ad.features for ad in ads], "[]"), pa.list_(pa.large_string()))
         return vectors, Postings(matrix, pc.list_value_length(own).to_numpy(), own.flatten().dictionary_encode())
-
-
-def _shared_model(folder: Path, name: str) -> RetrievalModel:
-    """Generations that hold the same model share one copy, since loading it holds the GIL while requests wait."""
-    return _LOADED.get(name) or _LOADED.setdefault(name, RetrievalModel.load(folder / "retrieval"))
 
 
 def join_postings(parts: Sequence[Postings], known: Names) -> tuple[scipy.sparse.csr_array, pa.Array]:

@@ -21,6 +21,7 @@ from index.serving.roster import Audience
 from index.serving.scoring import score
 from index.serving.users import resolve_user, stored_users, user_id
 from towers.errors import InputError
+from towers.retrieval.model import Readings
 from towers.schema import User
 
 Answer = dict[str, Any]
@@ -74,9 +75,7 @@ class _Batch:
                 if isinstance(request, Retrieve):
                     passes[request.plan, request.searched][number] = request
                 elif isinstance(request, Score):
-                    scores = score(self._generation, view, request, self._users[number], self._rankers[number])
-                    self._finish(number, {"calibrated": self._calibrated(number), "scores": scores})
-                    self._tally.lap("rank")
+                    self._score(view, number, request)
             for (plan, k), group in passes.items():
                 self._retrieve(view, group, k, plan)
         return [self._results[number] for number in range(len(self._requests))]
@@ -100,16 +99,24 @@ class _Batch:
             except InputError as error:
                 self._results[number] = error.with_traceback(None)
 
+    def _score(self, view: View, number: int, request: Score) -> None:
+        try:
+            scores = score(self._generation, view, request, self._users[number], self._rankers[number])
+            self._finish(number, {"calibrated": self._calibrated(number), "scores": scores})
+        except InputError as error:
+            self._results[number] = InputError(f"rows: {error}")
+        self._tally.lap("rank")
+
     def _retrieve(self, view: View, group: dict[int, Retrieve], k: int, plan: Plan) -> None:
         users = [self._users[number] for number in group]
-        queries = self._generation.queries(list(group.values()), users)
+        queries, readings = self._generation.queries(list(group.values()), users)
         audiences = [
             Audience(self._users[n].fields, r.filter, r.exclude or (), n in self._partial) for n, r in group.items()
         ]
         self._tally.lap("encode")
         found = view.search(queries, audiences, k, plan)
         self._tally.lap("search")
-        ctr = self._rank(view, found, list(group))
+        ctr = self._rank(view, found, list(group), readings)
         candidates = view.read(found, ctr)
         self._tally.lap("rank" if ctr else "search")
         for query, ((number, request), (ran, places, scores, ranked)) in enumerate(
@@ -126,7 +133,7 @@ class _Batch:
             self._finish(number, {"plan": ran, **body})
         self._tally.lap("respond")
 
-    def _rank(self, view: View, found: Hits, numbers: Sequence[int]) -> Probabilities:
+    def _rank(self, view: View, found: Hits, numbers: Sequence[int], readings: Readings | None) -> Probabilities:
         """Click probabilities for the queries of each ranker. The candidates go to it on the device."""
         by_ranker = defaultdict(list)
         for query, number in enumerate(numbers):
@@ -135,8 +142,10 @@ class _Batch:
         ctr: Probabilities = {}
         for name, queries in by_ranker.items():
             ranker = self._generation.rankers[name]
-            ads = view.encoded(name, found.rows if len(queries) == len(numbers) else found.rows[queries])
-            ctr[tuple(queries)], unknown = ranker.for_users([self._users[numbers[query]] for query in queries], ads)
+            every = len(queries) == len(numbers)
+            ads = view.encoded(name, found.rows if every else found.rows[queries])
+            own = readings if every or readings is None else readings.take(np.array(queries))
+            ctr[tuple(queries)], unknown = ranker.for_users([self._users[numbers[q]] for q in queries], ads, own)
             self._tally.unknown_values.update(unknown)
             self._tally.ranked_users += len(queries)
         return ctr

@@ -22,6 +22,7 @@ from index.workspace import Workspace
 from kernels.device import free_bytes, loading
 from towers.errors import InputError
 from towers.names import Names, unpack_texts
+from towers.retrieval.model import Readings
 from towers.schema import User
 from towers.storage import read_arrow
 
@@ -78,13 +79,17 @@ class Generation:
         if request.vector is None and request.features is None and not self.embedder.model and self.manifest.embedded:
             raise InputError("vector or features is needed: the ads bring their own, so no tower here can embed a user")
 
-    def queries(self, requests: Sequence[Retrieve], users: Sequence[User]) -> list[Query]:
-        """A request that brings a vector or features is taken at its word. The user tower makes those of the others."""
+    def queries(self, requests: Sequence[Retrieve], users: Sequence[User]) -> tuple[list[Query], Readings | None]:
+        """A request that brings a vector or features is taken at its word. The user tower makes those of the others.
+
+        If it made them all, its readings come too, for the ranker.
+        """
         model = self.embedder.model
         raw = [model is not None and request.vector is None and request.features is None for request in requests]
-        made = self._made_queries(list(compress(requests, raw)), list(compress(users, raw)))
+        readings = model.read(list(compress(users, raw)), self._tower) if model and any(raw) else None
+        made = _made_queries(list(compress(requests, raw)), readings)
         sent = self._sent_queries([request for request, is_raw in zip(requests, raw, strict=True) if not is_raw])
-        return [next(made if is_raw else sent) for is_raw in raw]
+        return [next(made if is_raw else sent) for is_raw in raw], readings if all(raw) else None
 
     def unused(self, fields: Collection[str]) -> list[str]:
         """The user fields that no model and no rule reads. Call it under the overlay's lock."""
@@ -120,12 +125,6 @@ class Generation:
             "rankers": {name: {"calibrated": c.ranker.calibrated} for name, c in self.rankers.items()},
         }
 
-    def _made_queries(self, requests: Sequence[Retrieve], users: Sequence[User]) -> Iterator[Query]:
-        assert self.embedder.model and self._tower
-        vectors, offsets, columns, weights = self._tower(*self.embedder.model.encode_users(users))
-        for request, vector, (first, end) in zip(requests, vectors, pairwise(offsets.tolist()), strict=True):
-            yield Query(vector, columns[first:end], weights[first:end], {}, request.weight_of_bids(trained=True))
-
     def _sent_queries(self, requests: Sequence[Retrieve]) -> Iterator[Query]:
         features = [request.features or _NO_FEATURES for request in requests]
         found = self.features.find_packed(np.concatenate([names for names, _ in features]))
@@ -148,3 +147,10 @@ class Generation:
                 f"and {free / 2**20:,.0f} MiB are free"
             )
         return load_segment(folder, list(self.rankers), self.device)
+
+
+def _made_queries(requests: Sequence[Retrieve], readings: Readings | None) -> Iterator[Query]:
+    assert readings
+    vectors, offsets, columns, weights = readings.queries
+    for request, vector, (first, end) in zip(requests, vectors, pairwise(offsets.tolist()), strict=True):
+        yield Query(vector, columns[first:end], weights[first:end], {}, request.weight_of_bids(trained=True))

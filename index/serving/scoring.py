@@ -7,7 +7,6 @@ from index.serving.candidates import View
 from index.serving.generation import Generation
 from index.serving.requests import Score
 from kernels.transfer import to_device
-from towers.ranker import HISTORY
 from towers.schema import User
 
 
@@ -15,8 +14,7 @@ def score(generation: Generation, view: View, request: Score, user: User, ranker
     """An ad that the catalogue lacks gets None."""
     ranker = generation.rankers[ranker_name]
     if request.ads is None:
-        common = {**user.fields, **({HISTORY: list(user.history)} if user.history else {})}
-        return ranker.for_rows(ranker.ranker.encode_rows([{**common, **row} for row in request.rows or ()])).tolist()
+        return ranker.for_rows(user, request.rows or ()).tolist()
     base = view.overlay.base.roster
     places = base.ids.find(request.ads)
     in_base = np.flatnonzero(places >= 0)

@@ -22,7 +22,7 @@ from index.serving.roster import Roster
 from index.serving.subset import Subset
 from kernels.ranking import Encoded
 from towers.names import Names
-from towers.ranker import Ranker
+from towers.stack import AnyRanker
 
 
 class Query(NamedTuple):
@@ -109,7 +109,7 @@ class SegmentMaker:
 
     embedder: Embedder
     features: Names
-    rankers: Mapping[str, Ranker]
+    rankers: Mapping[str, AnyRanker]
     id_name: str
     device: torch.device
 

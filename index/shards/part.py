@@ -61,7 +61,7 @@ class Part(Generation):
         audience = Audience(user.fields, request.filter, request.exclude or (), stored is None)
         with self.overlay.lock:
             view = View(self.overlay, time.time())
-            scores, eligible = all_scores(view, self.queries([request], [user])[0], audience)
+            scores, eligible = all_scores(view, self.queries([request], [user])[0][0], audience)
             tied = np.flatnonzero((eligible & (scores == score)).numpy())
             return int((eligible & (scores > score)).sum()) + int((self._orders(view, tied) < order).sum())
 

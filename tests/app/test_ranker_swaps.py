@@ -12,7 +12,7 @@ from index.serving import replica as replica_module
 from kernels.device import used_bytes
 from tests.app.servers import ok, problem, serving, traffic
 from tests.workspaces import build, opened, wait_until
-from towers.ranker import Ranker
+from towers.stack import load_any
 
 BODY = {"user": {"user_id": "u5", "placement": "search"}}
 
@@ -20,7 +20,7 @@ BODY = {"user": {"user_id": "u5", "placement": "search"}}
 @pytest.fixture
 def second(trained):
     """A generation whose ranker is more hopeful than the first's."""
-    ranker = Ranker.load(trained / "generations/g000001/rankers/default")
+    ranker = load_any(trained / "generations/g000001/rankers/default")
     ranker.module.intercept().data += 1
     with opened(trained) as workspace:
         workspace.models.save({"default": ranker})

@@ -12,9 +12,9 @@ import pytest
 from app import answers
 from tests.app.servers import ok, problem, serving
 from tests.workspaces import assert_top, brute_force, build, ids_of
-from towers.ranker import Ranker
 from towers.retrieval import RetrievalModel
 from towers.schema import User
+from towers.stack import load_any
 
 USER = {"country": "DE", "age": 31, "placement": "search"}
 
@@ -45,7 +45,7 @@ def plain_scores(root, ads, user, history=()):
 
 
 def plain_ctr(root, ads, user):
-    ranker = Ranker.load(root / "generations/g000001/rankers/default")
+    ranker = load_any(root / "generations/g000001/rankers/default")
     found = ranker.predict(pa.Table.from_pylist([{**user, **flat(ad)} for ad in ads]))
     return dict(zip((ad["id"] for ad in ads), found.tolist(), strict=True))
 

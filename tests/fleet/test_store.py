@@ -14,7 +14,7 @@ from tests.app.servers import ok, problem, serving
 from tests.fleet.services import join, needs_services, new_fleet, store_files
 from tests.workspaces import build, create, ignore, opened
 from towers.progress import silent
-from towers.ranker import Ranker
+from towers.stack import load_any
 
 pytestmark = needs_services
 
@@ -94,7 +94,7 @@ def test_any_machine_builds_with_the_models_that_another_saved(variables, traine
     with opened(trained) as first, opened(tmp_path / "other") as other:
         shutil.copytree(trained / "data", other.root / "data")
         old = first.models.current().rankers["default"]
-        ranker = Ranker.load(first.models.folder / old)
+        ranker = load_any(first.models.folder / old)
         first.models.save({"default": ranker})
         other.models.save({"second": ranker})
         models = first.models.current()

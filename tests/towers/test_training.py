@@ -48,7 +48,7 @@ def test_habits_are_learned_from_clicks_alone():
     assert set(best(trained.retrieval, User({}, ["a5", "a77", "a5", "a140", "a77"]), 3)) == {5, 77, 140}
     assert not trained.ranker.calibrated
     assert trained.report["calibration"] is None
-    assert any("non-clicks were sampled" in warning for warning in trained.report["warnings"])
+    assert any("every event is a click" in warning for warning in trained.report["warnings"])
 
 
 def test_the_very_latest_clicks_and_the_context_are_learned():

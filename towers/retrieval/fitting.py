@@ -99,9 +99,11 @@ class RetrievalFit:
         return RetrievalModel(examples.inputs, learner.average)
 
 
-def hold_out(clicks: Clicks, random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def hold_out(
+    clicks: Clicks, random: np.random.Generator, most: int = VALIDATION_USERS
+) -> tuple[np.ndarray, np.ndarray]:
     """Some users, whose latest clicks validate, and for every user the click at which training stops."""
-    users = random.permutation(len(clicks.users))[:VALIDATION_USERS]
+    users = random.permutation(len(clicks.users))[:most]
     starts, ends = clicks.offsets[users], clicks.offsets[users + 1]
     cuts = ends - np.ceil(VALIDATION_SHARE * (ends - starts)).astype(np.int64)
     _, cuts = clicks.before(clicks.users[users], clicks.times[cuts], 0)  # no moment is cut in two

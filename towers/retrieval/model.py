@@ -2,8 +2,10 @@
 
 import dataclasses
 import itertools
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,7 @@ import scipy.sparse
 import torch
 
 from towers import storage
+from towers.clicks import spans
 from towers.encoder import Encoder
 from towers.errors import InputError
 from towers.names import join_texts
@@ -24,6 +27,22 @@ from towers.values import as_list, as_text, decode_list
 
 _VERSION = 1
 _ADS_AT_ONCE = 16_384
+_LOADED: weakref.WeakValueDictionary[bytes, "RetrievalModel"] = weakref.WeakValueDictionary()
+
+
+class Readings(NamedTuple):
+    """What a model made of some users. User `u` clicked the ads `clicks[offsets[u] : offsets[u + 1]]`, newest first."""
+
+    model: "RetrievalModel"
+    queries: UserQueries
+    offsets: np.ndarray
+    clicks: np.ndarray
+
+    def take(self, users: np.ndarray) -> "Readings":
+        vectors, offsets, features, weights = self.queries
+        (offsets, entries), (ends, clicks) = _rows_of(offsets, users), _rows_of(self.offsets, users)
+        queries = UserQueries(vectors[users], offsets, features[entries], weights[entries])
+        return Readings(self.model, queries, ends, self.clicks[clicks])
 
 
 class RetrievalModel:
@@ -54,6 +73,11 @@ class RetrievalModel:
     def embed_users(self, users: Sequence[User]) -> UserQueries:
         """Each user's vector and weighted features. Ads in a history that training did not know are ignored."""
         return self.user_side(*self.encode_users(users))
+
+    def read(self, users: Sequence[User], tower: Callable[..., Sequence[np.ndarray]] | None = None) -> Readings:
+        """`embed_users`, with the clicks that it used. `tower` is a device's twin of `user_side`."""
+        ids, latest = self.encode_users(users)
+        return Readings(self, UserQueries._make((tower or self.user_side)(ids, latest)), latest.offsets, latest.ads)
 
     def encode_users(self, users: Sequence[User]) -> tuple[np.ndarray, Latest]:
         """What `user_side` takes."""
@@ -97,6 +121,12 @@ class RetrievalModel:
         inputs.encoder.save(folder / "users")
 
     @classmethod
+    def shared(cls, folder: Path) -> "RetrievalModel":
+        """Generations and rankers that hold the same model share one copy: loading it keeps requests from the GIL."""
+        key = storage.digest(folder)
+        return _LOADED.get(key) or _LOADED.setdefault(key, cls.load(folder))
+
+    @classmethod
     def load(cls, folder: Path) -> "RetrievalModel":
         """The model comes back warm: its first request compiles nothing."""
         document = storage.read_document(folder / "retrieval.json", "retrieval model", _VERSION)
@@ -123,6 +153,12 @@ class RetrievalModel:
         model = cls(inputs, network)
         model.embed_users([User({})])
         return model
+
+
+def _rows_of(offsets: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The offsets and the entries of some compressed rows."""
+    starts, ends = offsets[rows], offsets[rows + 1]
+    return np.append(0, (ends - starts).cumsum()), spans(starts, ends)
 
 
 def _with_listed(user: User, field: Field) -> tuple[Sequence[str], Sequence[float | None]]:

@@ -80,11 +80,15 @@ class Network(nn.Module):
         self.register_buffer("user_starts", torch.from_numpy(starts), persistent=False)
         self.register_buffer("user_members", torch.from_numpy(members).float(), persistent=False)
 
+    def appeals(self) -> Tensor:
+        """[rows, 1]."""
+        return self.appeal + POPULARITY * self.popularity + self.trend
+
     def embed_ads(self, bags: Bags) -> Tensor:
         """[ads, dim]. The first component is the ad's appeal to everyone, and the user's is 1."""
         kinds = self.shape.kinds
         fields = self.sum_bags(self.table, bags).view(-1, kinds, self.shape.width)
-        appeals = self.sum_bags(self.appeal + POPULARITY * self.popularity + self.trend, bags)
+        appeals = self.sum_bags(self.appeals(), bags)
         appeal = appeals.view(-1, kinds).sum(1, keepdim=True)
         return torch.cat([appeal, self.ad_tower(fields.flatten(1)), _mixed(self.ad_mix, fields)], 1)
 

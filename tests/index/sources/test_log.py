@@ -14,7 +14,7 @@ from index.serving.replica import Replica
 from index.sources import reading
 from index.sources.log import load_log
 from index.sources.sync import changed_sources
-from tests.workspaces import CPU, build, create, ignore, job_for, opened
+from tests.workspaces import CPU, ask, build, create, ignore, job_for, opened
 from towers.errors import InputError
 from towers.tables import read_batches
 
@@ -161,6 +161,21 @@ def clicks(count, header="user_id,ad_id,time,slot", start=T):
     random = np.random.default_rng(0)
     users, ads = random.integers(20, size=count), random.integers(30, size=count)
     return header + "\n" + "".join(f"u{users[n]},a{ads[n]},{start + n},s{n % 3}\n" for n in range(count))
+
+
+def test_interactions_alone_train_as_a_log_of_clicks_does(tmp_path):
+    found = {}
+    for source in ("events", "interactions"):
+        (root := tmp_path / source).mkdir()
+        make(root, **{source: clicks(300)})
+        with opened(root, training=BRIEF) as workspace:
+            assert not job_for(workspace).train()["calibrated"]
+            build(workspace)
+            found[source] = ask(Replica(workspace, CPU), "recommend", user={"user_id": "u1", "slot": "s1"})["ads"]
+            assert trained_on_latest(workspace)
+            (root / f"{source}.csv").write_text(clicks(301))
+            assert not trained_on_latest(workspace)
+    assert found["interactions"] == found["events"]
 
 
 def test_interactions_alone_may_name_an_id_otherwise_than_the_ads_do(tmp_path):

@@ -1,0 +1,5 @@
+"""The default ranker: retrieval's score, corrected by what a search cannot compute."""
+
+from towers.stack.model import AnyRanker, Stack, load_any
+
+__all__ = ["AnyRanker", "Stack", "load_any"]

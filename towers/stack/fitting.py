@@ -1,0 +1,148 @@
+"""Training the retrieval model and the ranker on top of it.
+
+A model's scores on its own training clicks are too good. So every model first learns only the earlier events, the
+signals' weights come from the later ones, and then the models learn those too.
+"""
+
+import math
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from towers.clicks import Clicks, Joiner, spans
+from towers.funnel import judge_funnel
+from towers.moments import Moments
+from towers.options import TrainingOptions
+from towers.progress import Progress
+from towers.ranker import Ranker
+from towers.ranker_rows import LABEL, RankerRows
+from towers.ranker_training import RankerFit, RankerOptions
+from towers.retrieval import RetrievalModel
+from towers.retrieval.fitting import VALIDATION_SHARE, VALIDATION_USERS, RetrievalFit, hold_out
+from towers.stack.candidates import MOST_CLICKS, weigh_by_candidates
+from towers.stack.cut import Cut, Sample, find_cut, refuse_organic
+from towers.stack.impressions import weigh_by_impressions
+from towers.stack.model import Stack
+from towers.stack.scorer import ALWAYS, CLICK_MODEL
+from towers.stack.sequence import Reader
+from towers.stack.sequence_fitting import SequenceFit
+from towers.stack.slots import fit_widths, known_features, lay_out
+from towers.timeline import Timeline
+
+_TYPICAL_CLICKS = 4096
+_JUDGED_USERS = 5  # in a log of clicks, one held-out user in so many is kept from the signals' weights too
+
+
+class Fitted(NamedTuple):
+    stack: Stack
+    figures: dict[str, Any]  # on events that no part had seen
+    optimism: dict[str, float]  # what the funnel's figures on those events gained once it had
+    not_calibrated: str | None  # the reason
+
+
+@dataclass(frozen=True)
+class StackFit:
+    joiner: Joiner
+    clicks: Clicks
+    options: TrainingOptions
+    device: torch.device
+    progress: Progress
+
+    def from_clicks(self) -> Fitted:
+        """The latest clicks of some users are held out."""
+        clicks, random = self.clicks, np.random.default_rng(self.options.seed)
+        each = math.ceil(VALIDATION_SHARE * len(clicks.ads) / len(clicks.users))
+        users, ends = hold_out(clicks, random, max(VALIDATION_USERS, MOST_CLICKS // each))
+        models = _Models(self, users, ends, None)
+        sizes = clicks.offsets[users + 1] - ends[users]
+        rows = spans(ends[users], clicks.offsets[users + 1])
+        rows = rows[np.argsort(random.random(len(rows)) * sizes.repeat(sizes))[:MOST_CLICKS]]  # evenly among users
+        held = Moments.of_clicks(self.joiner, clicks, rows)
+        judged = held.keys % _JUDGED_USERS == 0
+        improves = weigh_by_candidates(models.unseen, held[~judged], random, self.progress)
+        reason = "no impression has a click" if clicks.counts["non_clicks"] else "every event is a click"
+        fitted = models.finish(held[judged], models.unseen.module.weights, reason)
+        return fitted._replace(figures=fitted.figures | {"ranker_reorders": improves})
+
+    def from_impressions(self) -> Fitted:
+        """All that happened after one moment is held out."""
+        clicks, options = self.clicks, self.options
+        with tempfile.TemporaryFile() as file:
+            timeline, rows = Timeline(self.joiner, clicks, file), RankerRows(self.joiner, clicks)
+            sample = Sample.of(timeline, clicks.counts["impressions"])
+            refuse_organic(sample)
+            cut = find_cut(sample, len(clicks.ads))
+            held = self._held(timeline, cut)
+
+            def batches() -> Iterator[pa.Table]:
+                for side in (False, True):
+                    for events in timeline:
+                        yield from rows.tables(events, np.flatnonzero(cut.holds(events.times, events.users) == side))
+
+            settings = RankerOptions(model=options.ranker, seed=options.seed, epochs=options.epochs)
+            click_fit = RankerFit(
+                rows.fields,
+                batches,
+                LABEL,
+                held=len(held),
+                options=settings,
+                device=self.device,
+                progress=self.progress,
+            )
+        models = _Models(self, np.arange(len(clicks.users)), cut.ends(clicks), click_fit)
+        if not len(held):
+            weights = models.unseen.module.weights
+            weights[ALWAYS, CLICK_MODEL] = 1
+            return models.finish(held, weights, "the log is too short to hold out clicks and non-clicks")
+        positions = click_fit.position_terms(held.columns)
+        weights, reason = weigh_by_impressions(models.unseen, held, positions, self.progress)
+        return models.finish(held[len(held) // 2 :], weights, reason)
+
+    def _held(self, timeline: Timeline, cut: Cut) -> Moments:
+        tables, keys = [], []
+        for events in timeline:
+            rows = np.flatnonzero(cut.holds(events.times, events.users))
+            tables.append(events.table.take(rows))
+            keys.append([part[rows] for part in (events.users, events.times, events.ads, events.clicked)])
+        users, times, ads, clicked = map(np.concatenate, zip(*keys, strict=True))
+        columns = pa.concat_tables(tables, promote_options="default")
+        return Moments(self.joiner, self.clicks, users, times, columns, ads, clicked)[np.lexsort((users, times))]
+
+
+class _Models:
+    """Constructing it learns each user's clicks before `ends`. `unseen` has those models, and no weights yet."""
+
+    def __init__(self, fit: StackFit, users: np.ndarray, ends: np.ndarray, click_fit: RankerFit | None) -> None:
+        self._click_fit, self._progress, settings = click_fit, fit.progress, (fit.options, fit.device, fit.progress)
+        self._retrieval_fit = RetrievalFit(fit.joiner, fit.clicks, users, ends, *settings)
+        retrieval = self._retrieval_fit.unseen
+        self._widths = fit_widths(retrieval.inputs)
+        self._sequence_fit = SequenceFit(fit.clicks, ends, retrieval.inputs, self._widths, *settings)
+        self._typical = np.random.default_rng(fit.options.seed).choice(fit.clicks.ads, _TYPICAL_CLICKS)
+        self.unseen = self._stack(retrieval, self._sequence_fit.unseen, click_fit and click_fit.unseen)
+
+    def finish(self, judged: Moments, weights: torch.Tensor, not_calibrated: str | None) -> Fitted:
+        self._progress("judging held-out events", 0, 2)
+        before = judge_funnel(self.unseen.retrieval, self.unseen, judged)
+        retrieval = self._retrieval_fit.finish()
+        reader = self._sequence_fit.finish(retrieval.inputs)
+        stack = self._stack(retrieval, reader, self._click_fit and self._click_fit.finish())
+        stack.module.depths.copy_(self.unseen.module.depths)
+        stack.module.weights.copy_(weights)
+        stack.calibrated = not_calibrated is None
+        self._progress("judging held-out events", 1, 2)
+        after = judge_funnel(retrieval, stack, judged)
+        figures = self._retrieval_fit.report | {"sequence_steps": self._sequence_fit.steps} | before
+        optimism = {name: after[name] - value for name, value in before.items() if not name.startswith("judged_")}
+        return Fitted(stack, figures, optimism, not_calibrated)
+
+    def _stack(self, retrieval: RetrievalModel, reader: Reader, clicks: Ranker | None) -> Stack:
+        stack = Stack(retrieval, reader, self._widths, clicks)
+        rows = lay_out(known_features(retrieval.inputs)[self._typical], retrieval.inputs, self._widths)[1]
+        stack.module.centre.copy_(torch.cat(stack.module.ad_side(torch.from_numpy(rows)), 1).mean(0))
+        return stack

@@ -1,0 +1,120 @@
+"""A log's clicks as one stream on the device, from which windows are cut. A step does no work on the host."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from towers.clicks import Clicks
+from towers.retrieval.inputs import Inputs
+from towers.stack.sequence import OTHER, PADDING
+from towers.stack.slots import columns_of, known_features, lay_out
+
+MOST_ADS = 250_000  # in the vocabulary: the most clicked
+NEGATIVES = 512
+_EVEN_SHARE = 0.3  # of the negatives; the others are drawn by popularity
+
+
+class Windows(NamedTuple):
+    """[n, length + 1] clicks. Each but the first is a target, foretold from its user's latest click before its time."""
+
+    ads: Tensor  # places in the vocabulary
+    owners: Tensor
+    sources: Tensor  # [n, length]: each target's, as a column
+    visible: Tensor  # [n, length]: whether it is a target to learn from,
+    held: Tensor  # or one to judge by
+    earlier: Tensor  # [n, history length]: the first user's clicks before the window
+
+
+class Stream:
+    """The vocabulary and its counts come from each user's clicks before `ends`."""
+
+    def __init__(
+        self, clicks: Clicks, ends: np.ndarray, inputs: Inputs, widths: Sequence[int], length: int, device: torch.device
+    ) -> None:
+        owners, numbers, known = clicks.owners(), np.arange(len(clicks.ads)), known_features(inputs)
+        visible = numbers < ends[owners]
+        counts = np.bincount(clicks.ads[visible], minlength=known.shape[0])
+        ads = np.argsort(-counts, kind="stable")[: min(MOST_ADS, np.count_nonzero(counts))]
+        self.places = np.full(len(counts), OTHER, np.int32)
+        self.places[ads] = np.arange(2, len(ads) + 2)
+        rows = np.pad(lay_out(known[ads], inputs, widths)[1], ((2, 0), (0, 0)))
+        parts = [(rows[:, columns] > 0).astype(np.float32) for columns in columns_of(widths)]
+        shares = np.hstack([part / part.sum(1, keepdims=True).clip(min=1) for part in parts])
+
+        id_rows, size = inputs.rows[: len(counts)], int(inputs.rows.max()) + 1
+        popularity = np.bincount(id_rows, np.log((counts + 1) / (counts + 1).mean()), size)
+        popularity /= np.bincount(id_rows, minlength=size).clip(min=1)
+
+        starts = np.r_[True, (owners[1:] != owners[:-1]) | (clicks.times[1:] != clicks.times[:-1])]
+        sources = np.maximum.accumulate(numbers * starts) - 1
+        targets = (sources >= clicks.offsets[owners]) & (self.places[clicks.ads] != OTHER)
+        self.targets, self.held_targets = int((targets & visible).sum()), np.flatnonzero(targets & ~visible)
+
+        def send(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(array).to(device)
+
+        def stream(array: np.ndarray, before: int = 0, after: int = 0) -> Tensor:
+            return send(np.pad(array, length, constant_values=(before, after)))
+
+        self.length, self.clicks = length, len(numbers)
+        self.rows, self.shares, self.popularity = send(rows).long(), send(shares), send(popularity).float()
+        self._ads, self._owners = stream(self.places[clicks.ads]), stream(owners, -1, len(clicks.users))
+        self._gaps = stream((numbers - sources).astype(np.int32), 1, 1)
+        self._visible, self._held = stream(targets & visible), stream(targets & ~visible)
+        self._columns = torch.arange(length + 1, device=device)
+        self._before = torch.arange(-min(inputs.history_length, int(np.diff(clicks.offsets).max())), 0, device=device)
+        chances = _chances(counts[ads])
+        self._bounds, self._log_chances = send(chances.cumsum()[:-1]), send(np.log(np.r_[1, 1, chances])).float()
+        self._draws = torch.arange(min(NEGATIVES, len(ads)), device=device, dtype=torch.float64)
+
+    def windows(self, lasts: Tensor) -> Windows:
+        """The windows that end at these clicks of the log."""
+        cells, before = lasts[:, None] + self._columns, (lasts[:, None] + self._before).clamp(min=0)
+        owners, targets = self._owners[cells].long(), cells[:, 1:]
+        sources = self._columns[1:] - self._gaps[targets]
+        earlier = torch.where(self._owners[before] == owners[:, :1], self._ads[before], PADDING)
+        usable = sources >= 0
+        visible, held = self._visible[targets] & usable, self._held[targets] & usable
+        return Windows(self._ads[cells].long(), owners, sources.clamp(min=0), visible, held, earlier.long())
+
+    def negatives(self, offset: Tensor) -> tuple[Tensor, Tensor]:
+        """A systematic sample, sorted, from an offset between 0 and 1; and the log of each ad's chance to be in it."""
+        ads = 2 + torch.searchsorted(self._bounds, self._draws + offset, right=True)
+        return ads, self._log_chances[ads]
+
+    def barred(self, windows: Windows, negatives: Tensor) -> Tensor:
+        """[n * length, negatives]: a target's own ad, and those that its user had clicked.
+
+        The model need not learn that people move on, which HitMatch knows. On MovieLens 1M's validation clicks, HR@10
+        was 0.344 with this and 0.321 without.
+        """
+        (count, length), size = windows.sources.shape, len(negatives) + 1
+        users = (
+            windows.owners
+            - windows.owners[:, :1]
+            + (length + 1) * torch.arange(count, device=negatives.device)[:, None]
+        )
+
+        def cells(ads: Tensor, users: Tensor) -> Tensor:
+            places = torch.searchsorted(negatives, ads)
+            return (
+                users * size + torch.where(negatives[places.clamp(max=size - 2)] == ads, places, size - 1)
+            ).flatten()
+
+        firsts = torch.full((count * (length + 1) * size,), length, dtype=torch.int32, device=negatives.device)
+        firsts.scatter_reduce_(0, cells(windows.ads, users), self._columns.int().repeat(count), "amin")
+        firsts.scatter_(0, cells(windows.earlier, users[:, :1]), 0)
+        firsts = firsts.view(-1, size).index_select(0, users[:, 1:].flatten())[:, :-1]
+        return (firsts <= windows.sources.int().view(-1, 1)) | (windows.ads[:, 1:].reshape(-1, 1) == negatives)
+
+
+def _chances(counts: np.ndarray) -> np.ndarray:
+    """Of being a negative, for ads in falling order of clicks. None is above 1, and they sum to the sample's size."""
+    if len(counts) <= NEGATIVES:
+        return np.ones(len(counts))
+    weights = (1 - _EVEN_SHARE) * counts / counts.sum() + _EVEN_SHARE / len(counts)
+    scales = (NEGATIVES - np.arange(NEGATIVES)) / weights[::-1].cumsum()[::-1][:NEGATIVES]
+    return (weights * scales[np.argmax(scales * weights[:NEGATIVES] <= 1)]).clip(max=1)
