@@ -4,12 +4,12 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import numba
 import numpy as np
 import torch
 
 from kernels.cuda import kernel
 from kernels.device import synchronize
+from kernels.jit import jit
 from kernels.transfer import pinned_arrays, upload
 
 Embed = Callable[[np.ndarray, Sequence[np.ndarray]], Sequence[np.ndarray]]
@@ -61,7 +61,7 @@ class CudaTower:
             return vectors.copy(), *_compress(sizes, features, weights)
 
 
-@numba.njit(cache=True)
+@jit()
 def _compress(sizes: np.ndarray, features: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
     """The first `sizes[u]` of each row, end to end, after their offsets."""
     offsets = np.zeros(len(sizes) + 1, np.int64)

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import numba
 import numpy as np
 import pyarrow as pa
+
+from kernels.jit import jit
 
 END = 0xFF  # a byte that UTF-8 never holds
 _END_BYTE = bytes([END])
@@ -97,7 +98,7 @@ def fingerprints(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
     return _hash_all(*_buffers(_flat(texts).fill_null("")))
 
 
-@numba.njit(cache=True)
+@jit()
 def places_in(ordered: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     """Where each wanted value lies in a sorted array of distinct ones, or -1.
 
@@ -129,7 +130,7 @@ def _buffers(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return views
 
 
-@numba.njit(cache=True, inline="always")
+@jit(inline="always")
 def _hash(text: np.ndarray, start: int, end: int) -> np.uint64:
     value = np.uint64(0xCBF29CE484222325)  # FNV-1a
     for position in range(start, end):
@@ -137,7 +138,7 @@ def _hash(text: np.ndarray, start: int, end: int) -> np.uint64:
     return value
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _hash_all(offsets: np.ndarray, text: np.ndarray) -> np.ndarray:
     hashes = np.empty(len(offsets) - 1, np.uint64)
     for number in range(len(hashes)):
@@ -145,13 +146,13 @@ def _hash_all(offsets: np.ndarray, text: np.ndarray) -> np.ndarray:
     return hashes
 
 
-@numba.njit(cache=True, inline="always")
+@jit(inline="always")
 def _first_slot(text: np.ndarray, start: int, end: int, slots: int) -> int:
     value = _hash(text, start, end)
     return int(np.int64((value ^ (value >> np.uint64(32))) & np.uint64(slots - 1)))
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _fill(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray) -> None:
     for number in range(len(offsets) - 1):
         slot = _first_slot(text, offsets[number], offsets[number + 1], len(slots))
@@ -160,7 +161,7 @@ def _fill(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray) -> None:
         slots[slot] = number
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _find(
     slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, starts: np.ndarray, ends: np.ndarray, wanted: np.ndarray
 ) -> np.ndarray:
@@ -190,7 +191,7 @@ def _find(
     return found
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _find_packed(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, wanted: Packed) -> np.ndarray:
     ends, count = np.empty(len(wanted) + 2, np.int64), 0
     ends[0] = -1
@@ -200,7 +201,7 @@ def _find_packed(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, wante
     return _find(slots, offsets, text, ends[:count] + 1, ends[1 : count + 1], wanted)
 
 
-@numba.njit(cache=True)
+@jit()
 def _take(offsets: np.ndarray, text: np.ndarray, places: np.ndarray, first: int, others: Packed) -> Packed:
     size = len(places) + len(others)
     for place in places:

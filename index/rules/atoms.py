@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numba
 import numpy as np
 import pyarrow as pa
 
 from index.rules.leaves import KEYS, Leaves
 from index.rules.pieces import renumber
+from kernels.jit import jit
 from kernels.masks.programs import MAX_ATOMS
 from towers.errors import InputError
 
@@ -105,7 +105,7 @@ def _postings(pieces: Sequence[Leaves], atoms: list[np.ndarray]) -> tuple[pa.Arr
     return terms, offsets, postings
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _post(terms: np.ndarray, atoms: np.ndarray, last_words: np.ndarray, ends: np.ndarray, postings: np.ndarray) -> None:
     for at, term in enumerate(terms):
         word = atoms[at] >> 5

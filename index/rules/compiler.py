@@ -3,7 +3,6 @@
 import itertools
 from typing import NamedTuple
 
-import numba
 import numpy as np
 import pyarrow as pa
 
@@ -12,9 +11,8 @@ from index.rules.leaves import Leaves, read_leaves
 from index.rules.pieces import join_numbered, map_pieces, number_distinct
 from index.rules.scanner import split_rules
 from index.rules.shapes import steps_of
+from kernels.jit import jit
 from kernels.masks.programs import ATOM_SHIFT, IDLE, LANES, Programs
-
-# For Numba's cache, a digest of what the kernels take from other files: 10b5382d
 
 _NO_RULE = '{"all":[]}'
 
@@ -68,7 +66,7 @@ def _read_rules(rules: pa.Array | pa.ChunkedArray) -> _Rules:
     return _Rules(rule_of_row, leaf_counts, number_distinct(shapes), (read_leaves(leaves), leaf_of))
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _lay_out(
     order: np.ndarray,
     shape_of: np.ndarray,

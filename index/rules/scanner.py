@@ -1,8 +1,9 @@
 """Cutting the JSON text of millions of checked rules into pieces that repeat, so that Python reads each piece once."""
 
-import numba
 import numpy as np
 import pyarrow as pa
+
+from kernels.jit import jit
 
 _QUOTE, _BACKSLASH, _OPEN, _CLOSE, _COLON, _COMMA, _OPEN_LIST, _CLOSE_LIST, _SPACE, _ZERO = b'"\\{}:,[] 0'
 
@@ -32,7 +33,7 @@ def _strings(offsets: np.ndarray, data: np.ndarray) -> pa.Array:
     return pa.LargeStringArray.from_buffers(len(offsets) - 1, pa.py_buffer(offsets), pa.py_buffer(data))
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@jit(nogil=True, inline="always")
 def _string_end(data: np.ndarray, start: int, limit: int) -> int:
     at = start + 1
     while at < limit and data[at] != _QUOTE:
@@ -40,14 +41,14 @@ def _string_end(data: np.ndarray, start: int, limit: int) -> int:
     return min(at + 1, limit)
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@jit(nogil=True, inline="always")
 def _append(target: np.ndarray, filled: int, data: np.ndarray, start: int, end: int) -> int:
     for at in range(end - start):
         target[np.uint64(filled + at)] = data[np.uint64(start + at)]
     return filled + end - start
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _split_rules(offsets: np.ndarray, data: np.ndarray) -> tuple[np.ndarray, ...]:
     rules, size = len(offsets) - 1, offsets[-1] - offsets[0]
     shapes, leaves = np.empty(size, np.uint8), np.empty(size, np.uint8)
@@ -74,12 +75,12 @@ def _split_rules(offsets: np.ndarray, data: np.ndarray) -> tuple[np.ndarray, ...
     return shape_offsets, shapes, leaf_offsets[: found + 1], leaves, counts
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@jit(nogil=True, inline="always")
 def _is_gap(byte: int) -> bool:
     return byte <= _SPACE or byte in (_OPEN, _CLOSE, _COLON, _COMMA, _OPEN_LIST, _CLOSE_LIST)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _split_leaves(offsets: np.ndarray, data: np.ndarray) -> tuple[np.ndarray, ...]:
     size = offsets[-1] - offsets[0]
     tokens, token_offsets = np.empty(size, np.uint8), np.empty(size // 2 + 1, np.int64)

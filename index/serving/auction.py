@@ -3,10 +3,10 @@
 from collections import Counter
 from typing import Any, NamedTuple, Protocol
 
-import numba
 import numpy as np
 
 from index.serving.requests import Recommend
+from kernels.jit import jit
 
 _FEW = 100  # up to this many are found faster by insertion than by sorting 1,000
 
@@ -57,7 +57,7 @@ def choose(view: Columns, ranked: Ranked, request: Recommend) -> np.ndarray:
     return np.array(chosen[: request.k], np.int64)
 
 
-@numba.njit(cache=True)
+@jit()
 def _best_few(ctr: np.ndarray, bids: np.ndarray, first: int, least: float) -> np.ndarray:
     """Equal values keep their order. A value that is not a number is never shown."""
     order, values, count = np.empty(min(first, len(bids)), np.int64), np.empty(min(first, len(bids))), 0
@@ -73,7 +73,7 @@ def _best_few(ctr: np.ndarray, bids: np.ndarray, first: int, least: float) -> np
     return order[:count]
 
 
-@numba.njit(cache=True)
+@jit()
 def _figures(scores: np.ndarray, ctr: np.ndarray, bids: np.ndarray, positions: np.ndarray) -> np.ndarray:
     figures = np.empty((len(positions), 4))
     for row, at in enumerate(positions):

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import orjson
 from pydantic_core import to_json
 
+from kernels.jit import jit
 from towers.names import END, NO_TEXTS, Packed, pack_texts
-
-# For Numba's cache, a digest of what the kernels take from other files: 6bfdbc5b
 
 RETRIEVED = ("score",)
 RECOMMENDED = ("value", "ctr", "bid", "score")
@@ -37,7 +35,7 @@ class Listing(NamedTuple):
         return orjson.Fragment(_weave(self.ids, len(self.figures), _KEYS[self.names], numbers, fields).tobytes())
 
 
-@numba.njit(cache=True)
+@jit()
 def _copy(text: np.ndarray, filled: int, source: np.ndarray, at: int, stop: int) -> tuple[int, int]:
     """Up to the byte `stop`, which is passed over, or to the last byte. Returns the places after, in both."""
     while at < len(source) - 1 and source[np.uint64(at)] != stop:
@@ -45,7 +43,7 @@ def _copy(text: np.ndarray, filled: int, source: np.ndarray, at: int, stop: int)
     return filled, at + 1
 
 
-@numba.njit(cache=True)
+@jit()
 def _weave(ids: Packed, count: int, keys: Packed, numbers: bytes, fields: Packed) -> np.ndarray:
     """`numbers` is a JSON list with a figure for each ad and each key but the last, which is that of `fields`."""
     text = np.empty(6 * len(ids) + count * (len(keys) + len(_ID) + 3) + len(numbers) + len(fields) + 2, np.uint8)

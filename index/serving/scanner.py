@@ -8,14 +8,12 @@ A reader takes the place where a value starts, and returns the place after it, o
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numba.extending import register_jitable
 
 from index.ads import MAX_DIM, MAX_FEATURES, MAX_ID_LENGTH, MAX_MAGNITUDE
+from kernels.jit import jit
 from towers.names import END
-
-# For Numba's cache, a digest of what the kernels take from other files: d3077444
 
 MAX_HISTORY = 10_000
 _QUOTE, _BACKSLASH, _OPEN, _CLOSE, _COLON, _COMMA, _OPEN_LIST, _CLOSE_LIST = b'"\\{}:,[]'
@@ -239,7 +237,7 @@ def _any_value(body: bytes, at: int) -> int:
     return -1
 
 
-@numba.njit(cache=True)  # it keeps the GIL, which takes longer to win back than this runs
+@jit()  # it keeps the GIL, which takes longer to win back than this runs
 def _lift(body: bytes) -> tuple[np.ndarray, ...]:
     """Nothing is lifted if a key is escaped or repeated, since a later value would then stand for an earlier one."""
     no_floats, no_text, no_times = np.empty(0, np.float32), np.empty(0, np.uint8), np.empty(0)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import numba
 import numpy as np
 import pyarrow as pa
 import scipy.sparse
@@ -20,6 +19,7 @@ from index.rules import AdValues, Targeting
 from index.search import Queries, SearchIndex
 from index.serving.roster import Roster
 from index.serving.subset import Subset
+from kernels.jit import jit
 from kernels.ranking import Encoded
 from towers.names import Names
 from towers.stack import AnyRanker
@@ -79,7 +79,7 @@ def join_queries(queries: Sequence[Query]) -> Queries:
     )
 
 
-@numba.njit(cache=True)
+@jit()
 def _without_absent(offsets: np.ndarray, columns: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
     ends, kept_columns, kept_weights, kept = offsets.copy(), columns.copy(), weights.copy(), 0
     for query in range(len(offsets) - 1):

@@ -1,7 +1,8 @@
 """Some of a generation's features, numbered anew."""
 
-import numba
 import numpy as np
+
+from kernels.jit import jit
 
 
 class Subset:
@@ -21,12 +22,12 @@ class Subset:
         return _find(self._slots, columns)
 
 
-@numba.njit(cache=True, inline="always")
+@jit(inline="always")
 def _first_slot(slots: np.ndarray, column: int) -> int:
     return (column * 2654435761 & 0xFFFFFFFF) * len(slots) >> 32
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _fill(slots: np.ndarray, columns: np.ndarray) -> None:
     for position, column in enumerate(columns):
         slot = _first_slot(slots, column)
@@ -35,7 +36,7 @@ def _fill(slots: np.ndarray, columns: np.ndarray) -> None:
         slots[slot, 0], slots[slot, 1] = column, position
 
 
-@numba.njit(cache=True)
+@jit()
 def _find(slots: np.ndarray, columns: np.ndarray) -> np.ndarray:
     found = np.empty(len(columns), np.int64)
     for at in range(len(columns)):  # with no branch, so that the cache misses overlap

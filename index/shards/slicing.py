@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numba
 import numpy as np
 import pyarrow as pa
 import scipy.sparse
@@ -15,13 +14,12 @@ from index.ad_tables import field_table
 from index.rules import AdValues, Targeting
 from index.search import storage
 from index.search.arrange import flat_lists, invert
+from kernels.jit import jit
 from kernels.search.contents import Contents, Lists
 from kernels.search.inverted_list import TILE, InvertedList
 from kernels.search.launch import ceil_div
 from kernels.search.vectors import Vectors, allocate_halves, encode
 from towers.storage import write_arrow
-
-# For Numba's cache, a digest of what the kernels take from other files: d5c9f2ae
 
 _HOST = torch.device("cpu")
 _ROWS = 50_000
@@ -108,7 +106,7 @@ def _postings(stored: dict[str, np.ndarray], size: int, rows: np.ndarray) -> Inv
     return invert(scipy.sparse.csr_array((ones, indices, indptr), (len(rows), len(offsets) - 1)), _HOST)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _list_features(
     offsets: np.ndarray,
     words: np.ndarray,

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
 from kernels.cuda import kernel
+from kernels.jit import jit
 from kernels.masks.launch import BLOCK, WORDS_A_WARP, grid
 from kernels.transfer import to_device, upload
 
@@ -66,7 +66,7 @@ def full_mask(size: int, device: torch.device) -> Tensor:
     return mask
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _match_codes(codes: np.ndarray, low: int, span: int, table: np.ndarray, met: np.ndarray) -> None:
     if len(table) == 0:
         for at in range(len(codes)):
@@ -78,7 +78,7 @@ def _match_codes(codes: np.ndarray, low: int, span: int, table: np.ndarray, met:
         met[at] = (table[np.uint32((place >> 3) * inside)] >> (place & 7)) & inside
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _any_by_row(met: np.ndarray, rows: np.ndarray, size: int) -> np.ndarray:
     found = np.zeros(size, np.bool_)
     for at in range(len(rows)):

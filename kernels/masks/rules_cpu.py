@@ -1,14 +1,12 @@
 """The three passes of `programs` in Numba. Indices are unsigned, which spares the test for negative ones."""
 
-import numba
 import numpy as np
 import torch
 from torch import Tensor
 
+from kernels.jit import jit
 from kernels.masks.programs import ATOM_SHIFT, FLIP, LANES, NEGATE, POP, POSTINGS, PUSH, STACK, Programs
 from kernels.search.threads import row_spans, run_spans
-
-# For Numba's cache, a digest of what the kernels take from other files: 6408972d
 
 u32 = np.uint32
 _SQUARES = 128  # transposed side by side, in vector registers
@@ -40,7 +38,7 @@ class CpuRules:
         return torch.from_numpy(masks.view(np.int32))
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _mark_atoms(jobs: np.ndarray, postings: np.ndarray, ranges: np.ndarray, marks: np.ndarray) -> None:
     for job in range(len(jobs)):
         words, begin, end, rank = marks[jobs[job, 0]], jobs[job, 1], jobs[job, 2], jobs[job, 3]
@@ -55,7 +53,7 @@ def _mark_atoms(jobs: np.ndarray, postings: np.ndarray, ranges: np.ndarray, mark
             words[word] |= bits
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _run_one(
     marks: np.ndarray, steps: np.ndarray, groups: np.ndarray, answers: np.ndarray, begin: int, end: int
 ) -> None:
@@ -76,7 +74,7 @@ def _run_one(
             answers[group, lane] = states[lane] & 1
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _mask_one(answers: np.ndarray, rule_of_row: np.ndarray, live: np.ndarray, mask: np.ndarray) -> None:
     rules = rule_of_row.reshape(-1, 32)
     for word in range(len(live)):
@@ -86,7 +84,7 @@ def _mask_one(answers: np.ndarray, rule_of_row: np.ndarray, live: np.ndarray, ma
         mask[word] = bits & live[word]
 
 
-@numba.njit(cache=True, nogil=True, inline="always")
+@jit(nogil=True, inline="always")
 def _transpose(squares: np.ndarray) -> None:
     """Of the 32 x 32 bits in each column, in place: swap the off-diagonal halves, then quarters, and so on."""
     for width, keep in ((16, 0x0000FFFF), (8, 0x00FF00FF), (4, 0x0F0F0F0F), (2, 0x33333333), (1, 0x55555555)):
@@ -99,7 +97,7 @@ def _transpose(squares: np.ndarray) -> None:
                     first[square] ^= u32(moved) << u32(width & 31)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _by_atom(marks: np.ndarray) -> np.ndarray:
     """A word for each atom, with a bit for each of up to 32 users."""
     words, squares = np.empty((marks.shape[1], 32), u32), np.zeros((32, _SQUARES), u32)
@@ -115,7 +113,7 @@ def _by_atom(marks: np.ndarray) -> np.ndarray:
     return words.reshape(-1)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _run_many(
     marks: np.ndarray, steps: np.ndarray, groups: np.ndarray, answers: np.ndarray, begin: int, end: int
 ) -> None:
@@ -140,7 +138,7 @@ def _run_many(
                 values[lane] = (values[lane] & (fetched[lane] ^ -(step & NEGATE))) ^ -((step & FLIP) >> 1)
 
 
-@numba.njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _mask_many(answers: np.ndarray, rule_of_row: np.ndarray, live: np.ndarray, masks: np.ndarray) -> None:
     squares = np.zeros((32, _SQUARES), u32)
     for first in range(0, len(live), _SQUARES):

@@ -3,12 +3,10 @@
 import math
 
 import numpy as np
-from numba import njit
 
+from kernels.jit import jit
 from kernels.search.contents import Contents, Queries
 from kernels.search.vectors import SLACK_RATIO
-
-# For Numba's cache, a digest of what the kernels take from other files: 86a7a080
 
 # Kernels work in a unit of each query's own, in which no score can overflow and few can underflow.
 RECORD = np.dtype(
@@ -88,12 +86,12 @@ class Batch:
 _PROBLEMS = {1: "offsets that do not fit its features", 2: "a feature that is no column", 3: "NaN or infinity in it"}
 
 
-@njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _exponent_above(value: float) -> int:
     return math.frexp(value)[1]
 
 
-@njit(cache=True)  # it keeps the GIL, which takes longer to win back than this runs
+@jit()  # it keeps the GIL, which takes longer to win back than this runs
 def _pack(
     given: np.ndarray,
     offsets: np.ndarray,
@@ -150,7 +148,7 @@ def _pack(
     return 0
 
 
-@njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _all_below(numbers: np.ndarray, limit: int) -> bool:
     outside = False
     for i in range(len(numbers)):
@@ -158,7 +156,7 @@ def _all_below(numbers: np.ndarray, limit: int) -> bool:
     return not outside
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc"})
+@jit(nogil=True, fastmath={"reassoc"})
 def _sizes(values: np.ndarray) -> tuple[float, float, float]:
     """The sum of the sizes, the largest, and the length. Sizes order as their bits do, and integers vectorise."""
     total = squares = 0.0
@@ -169,13 +167,13 @@ def _sizes(values: np.ndarray) -> tuple[float, float, float]:
     return total, np.float64(np.int32(largest).view(np.float32)), math.sqrt(squares)
 
 
-@njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _fix_weights(features: np.ndarray, weights: np.ndarray, scale: float, pairs: np.ndarray) -> None:
     for i in range(len(features)):
         pairs[2 * i], pairs[2 * i + 1] = features[i], np.int32(np.rint(weights[i] * scale))
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc"})
+@jit(nogil=True, fastmath={"reassoc"})
 def _code_vector(given: np.ndarray, scale: float, step: float, vector: np.ndarray, codes: np.ndarray) -> float:
     """Returns the length of what the codes leave out."""
     lost, per_step = 0.0, 1 / step if step else 0.0
@@ -186,7 +184,7 @@ def _code_vector(given: np.ndarray, scale: float, step: float, vector: np.ndarra
     return math.sqrt(lost)
 
 
-@njit(cache=True, nogil=True, fastmath=True)
+@jit(nogil=True, fastmath=True)
 def _deviation(vector: np.ndarray, spread: np.ndarray) -> float:
     products = np.zeros(len(spread), np.float32)
     for row in range(len(spread)):

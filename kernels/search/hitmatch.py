@@ -1,16 +1,14 @@
 """HitMatch on a CPU: the sum of each query's fixed-point weights over the features that a row has."""
 
 import numpy as np
-from numba import njit
 
+from kernels.jit import jit
 from kernels.search.inverted_list import TILE
-
-# For Numba's cache, a digest of what the kernels take from other files: d5c9f2ae
 
 _TILES_TOGETHER = 4  # 256 KiB of sums; 1 and 8 are 5% and 17% slower on a core with a second cache of 512 KiB
 
 
-@njit(cache=True, nogil=True)
+@jit(nogil=True)
 def add_postings(
     records: np.ndarray,
     terms: np.ndarray,

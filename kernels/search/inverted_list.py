@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from numba import njit
 from torch import Tensor
 
 from kernels.cuda import kernel
+from kernels.jit import jit
 from kernels.search.launch import THREADS, ceil_div
 
 TILE = 1 << 14  # 64 KiB of sums: three blocks share a multiprocessor, and a CPU keeps them in its second cache
@@ -114,7 +114,7 @@ def _build_with_numba(indptr: Tensor, indices: Tensor, columns: int, order: Tens
     return InvertedList(rows, torch.from_numpy(offsets.view(np.int32)), words)
 
 
-@njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _lay_out(indices: np.ndarray, tiles: int, row_bits: int, counts: np.ndarray, offsets: np.ndarray) -> int:
     for feature in indices:
         counts[feature] += 1
@@ -128,7 +128,7 @@ def _lay_out(indices: np.ndarray, tiles: int, row_bits: int, counts: np.ndarray,
     return total
 
 
-@njit(cache=True, nogil=True)
+@jit(nogil=True)
 def _place(
     indptr: np.ndarray,
     indices: np.ndarray,

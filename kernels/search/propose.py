@@ -1,14 +1,12 @@
 """Which rows the scan reads on a CPU, as a mask for each query: the twin of propose.cu."""
 
 import numpy as np
-from numba import njit
 
+from kernels.jit import jit
 from kernels.search.scan import sparse_score, upper_bfloat
 
-# For Numba's cache, a digest of what the kernels take from other files: 6f4332b1
 
-
-@njit(cache=True, nogil=True)
+@jit(nogil=True)
 def open_lists(nearest: np.ndarray, starts: np.ndarray, eligible: np.ndarray, masks: np.ndarray) -> None:
     """Set in `masks` the eligible rows of the lists that Faiss found."""
     for q in range(len(nearest)):
@@ -22,7 +20,7 @@ def open_lists(nearest: np.ndarray, starts: np.ndarray, eligible: np.ndarray, ma
                 masks[q, word] |= allowed[word] & span
 
 
-@njit(cache=True, nogil=True)
+@jit(nogil=True)
 def open_within_reach(
     records: np.ndarray,
     thresholds: np.ndarray,

@@ -1,28 +1,26 @@
 """The 8-bit pass on a CPU: a proven lower and upper bound on the score of every row that a mask lets through."""
 
 import numpy as np
-from numba import njit
 
+from kernels.jit import jit
 from kernels.search.simd import four_code_products, prefetch_row, trailing_zeros
-
-# For Numba's cache, a digest of what the kernels take from other files: cc9e7146
 
 _BLOCK_WORDS = 32  # 1,024 rows, whose codes stay in the cache while every query of the batch reads them
 _AHEAD = 16  # rows between a prefetch and its use
 
 
-@njit(cache=True, nogil=True, inline="always")
+@jit(nogil=True, inline="always")
 def sparse_score(hit: int, hit_unit: np.float32, boost: np.float32, boost_weight: np.float32) -> np.float32:
     """The score less the inner product. Rounding is monotonic, so bounds that add this same value stay bounds."""
     return np.float32(hit) * hit_unit + boost * boost_weight
 
 
-@njit(cache=True, nogil=True, inline="always")
+@jit(nogil=True, inline="always")
 def upper_bfloat(pair: int) -> np.float32:
     return np.uint32(pair & 0xFFFF0000).view(np.float32)
 
 
-@njit(cache=True, nogil=True, inline="always")
+@jit(nogil=True, inline="always")
 def _replace_least(heap: np.ndarray, value: np.float32) -> None:
     """The heap starts at 1 and ends with an infinity, so every parent has two children to compare."""
     at, last = np.uint64(1), np.uint64(len(heap) - 2)
@@ -34,7 +32,7 @@ def _replace_least(heap: np.ndarray, value: np.float32) -> None:
     heap[at] = value
 
 
-@njit(cache=True, nogil=True)
+@jit(nogil=True)
 def scan(
     records: np.ndarray,
     query_codes: np.ndarray,
@@ -91,7 +89,7 @@ def scan(
     return heaps[:, 1 : k + 1], listed, scanned
 
 
-@njit(cache=True, nogil=True, inline="always")
+@jit(nogil=True, inline="always")
 def _set_bits(mask: np.ndarray, first_word: int, last_word: int, rows: np.ndarray) -> int:
     taken = 0
     for word in range(first_word, last_word):

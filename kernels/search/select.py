@@ -1,18 +1,16 @@
 """From the scan's bounds to a query's k best rows, in order, on a CPU."""
 
 import numpy as np
-from numba import njit
 
+from kernels.jit import jit
 from kernels.search.scan import sparse_score
 from kernels.search.simd import half_product, prefetch_row
-
-# For Numba's cache, a digest of what the kernels take from other files: 3a7b0d7b
 
 _AHEAD = 8
 LARGEST = float(np.finfo(np.float32).max)
 
 
-@njit(cache=True, nogil=True)
+@jit(nogil=True)
 def full_scores(
     records: np.ndarray,
     q: int,

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
 
-import numba
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from kernels.jit import jit
 from towers.columns import list_column, number_column, text_column
 from towers.names import END, Names, join_texts
 from towers.schema import Field
@@ -181,7 +181,7 @@ class Buckets(Coder):
         return np.where(np.isnan(numbers), 1, 2 + np.searchsorted(self.edges, numbers, side="right"))
 
 
-@numba.njit(cache=True)
+@jit()
 def _last_runs(ids: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:
     runs, end = np.full((len(lengths), width), PADDING, np.int32), 0
     for row in range(len(lengths)):

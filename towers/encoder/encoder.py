@@ -9,10 +9,10 @@ from operator import getitem
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 import pyarrow as pa
 
+from kernels.jit import jit
 from towers import storage
 from towers.encoder.coders import Buckets, Category, Coder, Run, Scale, Vocabulary
 from towers.encoder.fitting import NumberSampler, ValueCounter
@@ -194,7 +194,7 @@ def _categories_step(coders: Sequence[Category]) -> _Step:
     return step
 
 
-@numba.njit(cache=True)
+@jit()
 def _count_matches(ids: np.ndarray, wanted: np.ndarray, fields: np.ndarray, size: int) -> np.ndarray:
     """Unlike NumPy's operators it keeps the GIL, which would take far longer to get back than this runs."""
     counts = np.zeros(size, np.int64)

@@ -6,9 +6,10 @@
 import math
 from typing import NamedTuple
 
-import numba
 import numpy as np
 from numba import float32, uint64
+
+from kernels.jit import jit
 
 MAX_FEATURES = 2000
 """The most features in one user's query. Newer clicks have the first claim."""
@@ -106,7 +107,7 @@ def gate_inputs(counts: np.ndarray) -> np.ndarray:
     return inputs
 
 
-@numba.njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _tally(latest, tables, links, offsets, features, counts, totals):  # type: ignore[no-untyped-def]
     for user in range(len(totals)):
         first = offsets[user]
@@ -114,7 +115,7 @@ def _tally(latest, tables, links, offsets, features, counts, totals):  # type: i
         offsets[user + 1] = first + size
 
 
-@numba.njit(nogil=True, cache=True)
+@jit(nogil=True)
 def tally_user(latest, user, table, links, features, counts, totals):  # type: ignore[no-untyped-def]
     """Fill the start of `features` and `counts`, and `totals`, for one user.
 
@@ -147,7 +148,7 @@ def tally_user(latest, user, table, links, features, counts, totals):  # type: i
     return own, size
 
 
-@numba.njit(cache=True)  # it keeps the GIL, which takes longer to win back than this runs
+@jit()  # it keeps the GIL, which takes longer to win back than this runs
 def _newest_first(all_ads, times, starts, ends, nows, longest_pauses, known_ads):  # type: ignore[no-untyped-def]
     offsets, pauses, room, filled = np.zeros(len(starts) + 1, np.int64), np.empty(len(starts)), 0, 0
     for user in range(len(starts)):
@@ -170,7 +171,7 @@ def _newest_first(all_ads, times, starts, ends, nows, longest_pauses, known_ads)
     return offsets, ads[:filled], hours[:filled], pauses
 
 
-@numba.njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _gather(offsets: np.ndarray, values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """These compressed rows end to end, and where each starts. Done apart from their use, the cache misses overlap."""
     starts = np.zeros(len(rows) + 1, np.int64)
@@ -184,7 +185,7 @@ def _gather(offsets: np.ndarray, values: np.ndarray, rows: np.ndarray) -> tuple[
     return gathered, starts
 
 
-@numba.njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _enter(found: np.ndarray, slots: np.ndarray, features: np.ndarray, size: int, room: int) -> int:
     """Turn each feature into its entry's number, adding entries while there is room. Gives the new size.
 
@@ -205,7 +206,7 @@ def _enter(found: np.ndarray, slots: np.ndarray, features: np.ndarray, size: int
     return size
 
 
-@numba.njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _count_clicks(entries, starts, hours, timed, counts, totals):  # type: ignore[no-untyped-def]
     visited, faded_to, one = np.full(len(counts), -1.0), -1.0, float32(1)
     day = days = weeks = float32(0)

@@ -7,16 +7,14 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numba
 import numpy as np
 import torch
 from numba import float32, int32, uint64
 
+from kernels.jit import jit
 from towers.retrieval.crosses import CENTRES, COLUMNS, FLOORS, MAX_FEATURES, PACES, RECENT, Latest, Links, tally_user
 from towers.retrieval.inputs import Inputs
 from towers.retrieval.network import FAINT, GATE_WIDTH, POOLS, Network
-
-# For Numba's cache, a digest of what the kernels take from other files: 1ab65515
 
 _BLOCK = 32  # entries whose logarithms are taken together: their columns fill whole vectors
 _BLOCK_FLOORS = np.tile(FLOORS, _BLOCK)
@@ -91,7 +89,7 @@ def _fold_gates(network: Network) -> np.ndarray:
     return torch.cat([network.gate_in, torch.stack([network.gate_habit, bias, network.gate_out], 1)], 1).numpy().ravel()
 
 
-@numba.njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _embed(ids, latest, links, tower, gate, sizes):  # type: ignore[no-untyped-def]
     (rows, kinds, habit, gates), (dim, kind_count, hitmatch), users = gate, sizes, len(ids)
     latest, links, tower = Latest(*latest), Links(*links), _Tower(*tower)
@@ -112,7 +110,7 @@ def _embed(ids, latest, links, tower, gate, sizes):  # type: ignore[no-untyped-d
     return vectors, ends, features[: ends[-1]], weights[: ends[-1]]
 
 
-@numba.njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _take(values: np.ndarray, places: np.ndarray) -> np.ndarray:
     """`values[places]`, in a loop so plain that its cache misses overlap."""
     taken = np.empty(len(places), values.dtype)
@@ -121,7 +119,7 @@ def _take(values: np.ndarray, places: np.ndarray) -> np.ndarray:
     return taken
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True)
+@jit(nogil=True, fastmath=True)
 def _add_rows(total: np.ndarray, matrix: np.ndarray, rows: np.ndarray, weights: np.ndarray, count: int) -> None:
     """Add the first `count` weighted rows, four at a time. `rows` and `weights` need room for three more.
 
@@ -136,7 +134,7 @@ def _add_rows(total: np.ndarray, matrix: np.ndarray, rows: np.ndarray, weights: 
             total[place] += a * matrix[w, place] + b * matrix[x, place] + c * matrix[y, place] + d * matrix[z, place]
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+@jit(nogil=True, fastmath=True, error_model="numpy")
 def _pool(table, counts, totals, rows, kinds, kind_count, pools):  # type: ignore[no-untyped-def]
     """Add to `pools` the embeddings of the clicked ads' ids, and of their fields, at each pace."""
     chosen, weights = np.empty((POOLS, len(rows) + 3), np.uint32), np.empty((POOLS, len(rows) + 3), np.float32)
@@ -154,7 +152,7 @@ def _pool(table, counts, totals, rows, kinds, kind_count, pools):  # type: ignor
                 pools[pool, place] /= float32(math.sqrt(totals[pace] * shares))
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+@jit(nogil=True, fastmath=True, error_model="numpy")
 def _run_tower(tower, ids, pools, vector):  # type: ignore[no-untyped-def]
     bias, profile, starts, fields, _, pooled, second = tower
     room = max(len(ids), len(pools), len(second)) + 3
@@ -177,7 +175,7 @@ def _run_tower(tower, ids, pools, vector):  # type: ignore[no-untyped-def]
         vector[place] = outputs[place]
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy", inline="always")
+@jit(nogil=True, fastmath=True, error_model="numpy", inline="always")
 def _log(number: np.float32) -> np.float32:
     """Of a positive, normal number, to float32's precision. Unlike libm's, it compiles to vector instructions."""
     bits = np.float32(number).view(np.int32)
@@ -189,7 +187,7 @@ def _log(number: np.float32) -> np.float32:
     return float32(int32(exponent)) * float32(math.log(2)) + ratio * series
 
 
-@numba.njit(nogil=True, cache=True, fastmath=True, error_model="numpy")
+@jit(nogil=True, fastmath=True, error_model="numpy")
 def _weigh(gates, counts, habits, kinds, weights):  # type: ignore[no-untyped-def]
     """Each entry's gate. `counts` is flat, and becomes the logarithms."""
     for first in range(0, len(habits), _BLOCK):

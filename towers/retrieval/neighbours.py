@@ -6,9 +6,9 @@ users fall into folds, and each user trains with a table that was made without t
 
 from typing import NamedTuple
 
-import numba
 import numpy as np
 
+from kernels.jit import jit
 from towers.clicks import Clicks
 
 NEIGHBOURS = 32  # kept for each ad
@@ -48,7 +48,7 @@ def _table(clicked: np.ndarray, owners: np.ndarray, by_ad: np.ndarray, ads: int)
     return Neighbours(offsets, found[: offsets[-1]].copy(), weights[: offsets[-1]].copy())
 
 
-@numba.njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _link(  # type: ignore[no-untyped-def]
     clicked, owners, by_ad, starts, scales, closeness, behind, sums, touched, offsets, found, weights
 ):
