@@ -210,5 +210,5 @@ def _favourites(random: np.random.Generator, leanings: np.ndarray) -> np.ndarray
     return weights
 
 
-def _named(prefix: str, numbers: np.ndarray) -> list[str]:
-    return [f"{prefix}{number}" for number in numbers.tolist()]
+def _named(prefix: str, numbers: np.ndarray) -> np.ndarray:
+    return np.strings.add(prefix, numbers.astype(str))

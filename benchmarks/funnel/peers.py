@@ -1,6 +1,7 @@
 """What a market's log gives with no service: each ad's own rate, and a tuned factor model."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import scipy.sparse
@@ -21,7 +22,7 @@ class Factors:
     bias_penalty: float = 8.0
 
 
-_GRID = {
+_GRID: dict[str, tuple[Any, ...]] = {
     "id_penalty": (6.0, 11.0, 18.0, 30.0, 60.0, 120.0, 500.0),
     "field_penalty": (8.0, 15.0, 30.0, 60.0, 120.0, 250.0),
     "bias_penalty": (4.0, 8.0, 16.0, 32.0, 64.0),
@@ -125,7 +126,7 @@ class _FactorModel:
         left, right = self._sides()
         left = left[self._judged]
         logits = left[:, 1:] @ right[:, 1:].T + left[:, :1] + right[:, 0]
-        return sum(expit(logits + term) for term in self._weights[2]) / self._slots
+        return np.mean([expit(logits + term) for term in self._weights[2]], axis=0)
 
     def _sides(self) -> tuple[np.ndarray, np.ndarray]:
         return self._features[0] @ self._weights[0], self._features[1] @ self._weights[1]

@@ -35,7 +35,8 @@ class Product:
         One under `keep` is used again only if the source, the inputs, the settings and the threads are all the same.
         """
         tables = {name: path for name in TABLES for path in inputs.glob(f"{name}.*")}
-        sources = [path for package in _PACKAGES for path in sorted((self.checkout / package).rglob("*.py"))]
+        files = (path for package in _PACKAGES for path in (self.checkout / package).rglob("*"))
+        sources = sorted(path for path in files if path.suffix in (".py", ".cu", ".cuh"))
         variables = self._variables() | {"ADFRAME_TRAINING__SEED": str(seed)}
         settings = sorted(item for item in variables.items() if item[0].startswith(("ADFRAME_", "OMP_")))
         key = digest([*tables.values(), *sources], self.device, settings)
