@@ -17,6 +17,7 @@ from towers.tables.arrays import python_values
 from towers.tables.decoding import text_blocks
 from towers.tables.delimited import delimited_batches
 from towers.tables.jsonl import Records, json_array, json_records, looks_like_json, records_table
+from towers.tables.line_ends import LineEnds
 from towers.tables.names import find_column
 from towers.tables.options import DETECT, ReadOptions
 from towers.tables.parts import Part, list_parts, open_part, random_access
@@ -37,12 +38,17 @@ def read_table(source: str | Path, options: ReadOptions = DETECT, *, keep_text: 
 
 
 def read_batches(
-    source: str | Path, options: ReadOptions = DETECT, rows: int = 200_000, *, keep_text: bool = False
+    source: str | Path,
+    options: ReadOptions = DETECT,
+    rows: int = 200_000,
+    *,
+    keep_text: bool = False,
+    ends: LineEnds | None = None,
 ) -> Iterator[pa.Table]:
     """`read_table` in tables of `rows` rows, and always at least one. Parts may differ in columns, so these may too."""
     if rows < 1:
         raise InputError(f"a batch needs at least one row, not {rows}")
-    reading = _Reading(source, options, keep_text)
+    reading = _Reading(source, options, keep_text, ends)
     pending: list[Batch] = []
     room, is_first = rows, True
     for batch in reading.batches():
@@ -56,13 +62,17 @@ def read_batches(
 
 
 def read_records(
-    source: str | Path, options: ReadOptions = DETECT, *, note: Callable[[str], None] | None = None
+    source: str | Path,
+    options: ReadOptions = DETECT,
+    *,
+    note: Callable[[str], None] | None = None,
+    ends: LineEnds | None = None,
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row with its place, such as `ads.csv, line 12`. JSON rows are as parsed; other empty cells are None.
 
     `note` is told what the reader guessed or left out, which a table carries for `notes_of`.
     """
-    reading = _Reading(source, options, keep_text=False)
+    reading = _Reading(source, options, keep_text=False, ends=ends)
     for part, piece in reading.pieces():
         if isinstance(piece, Batch):
             where, lines, names = piece.where, piece.lines.tolist(), piece.table.column_names
@@ -82,7 +92,8 @@ def read_records(
 class _Reading:
     """One pass over a source."""
 
-    def __init__(self, source: str | Path, options: ReadOptions, keep_text: bool) -> None:
+    def __init__(self, source: str | Path, options: ReadOptions, keep_text: bool, ends: LineEnds | None = None) -> None:
+        self._ends = ends
         self.notes: list[str] = []
         self._source, self._options, self._keep_text = source, options, keep_text
         self._parts = list_parts(source)
@@ -130,6 +141,7 @@ class _Reading:
             if sheet:
                 yield sheet[0] if self._keep_text else self._speller.rewrite(*sheet)
         else:
+            stream = self._ends.whole_lines(part.name, stream) if self._ends else stream
             blocks = text_blocks(stream, part.name, options.encoding, self._note)
             first = next(blocks, "")
             if not first.strip():
@@ -162,7 +174,7 @@ class _Reading:
 
     def _again(self) -> Iterator[Batch]:
         if all(part.info["type"] == "file" for part in self._parts):  # a pipe can be read only once
-            yield from _Reading(self._source, self._options, keep_text=True).batches()
+            yield from _Reading(self._source, self._options, keep_text=True, ends=self._ends).batches()
 
     def _note(self, message: str) -> None:
         if message not in self.notes and len(self.notes) < _MOST_NOTES:
