@@ -4,6 +4,8 @@ import torch
 
 from kernels.ranking import Ranking, gather_rows
 
+SHARES = ((1, 1), (4, 1), (3, 70), (17, 1000))
+
 
 class Model(torch.nn.Module):
     def __init__(self, numbers):
@@ -23,7 +25,7 @@ def test_each_user_is_ranked_with_their_own_ads(device, numbers):
         return torch.randint(50, (count, ids), dtype=torch.int32), torch.randn(count, numbers)
 
     model = Model(numbers).eval()
-    cases = [(rows(users, 140, numbers), rows(users * share, 3, 1)) for users, share in ((1, 1), (3, 70), (17, 1000))]
+    cases = [(rows(users, 140, numbers), rows(users * share, 3, 1)) for users, share in SHARES]
     with torch.no_grad():
         wanted = [
             model(*(part.repeat_interleave(len(ads[0]) // len(part), 0) for part in users), *ads)
@@ -35,6 +37,10 @@ def test_each_user_is_ranked_with_their_own_ads(device, numbers):
     for (users, ads), expected in zip(cases, wanted, strict=True):
         found = ranking.for_users(*(part.numpy() for part in users), [part.to(device) for part in ads])
         np.testing.assert_allclose(found.cpu(), expected, atol=5e-6)
+        if numbers:
+            own, more = users[1][:, :1].numpy(), users[1][:, 1:].contiguous().to(device)
+            found = ranking.for_users(users[0].numpy(), own, [part.to(device) for part in ads], more)
+            np.testing.assert_allclose(found.cpu(), expected, atol=5e-6)
 
 
 @pytest.mark.parametrize("sizes", [[50], [0], [0, 7], [40, 1, 300]])

@@ -109,11 +109,11 @@ class _Network(nn.Module):
         return (losses * windows.visible.flatten()).sum() / windows.visible.sum().clamp(min=1)
 
     def gain(self, stream: Stream, windows: Windows) -> float:
-        """The sum of the held targets' discounted gains. The loss is no guide: it rises while they still do."""
+        """How high the held targets stand, summed. The loss is no guide: it turns up while they still rise."""
         negatives, log_chances = stream.negatives(self.table.new_tensor(0.5))
         own, others = self._scores(stream, windows, negatives, -1)
         ranks = (others > own[:, None]).float() @ (-log_chances).exp()
-        return float((windows.held.flatten() / (ranks + 2).log2()).sum())
+        return float((windows.held.flatten() / (ranks + 5)).sum())
 
     def reader(self, stream: Stream) -> Reader:
         parts = torch.arange(len(stream.rows), device=self.table.device).split(16_384)
@@ -176,14 +176,15 @@ class _Learner:
 
 
 def _captured(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """A step is some 300 small kernels, so a GPU replays it as one graph. Requests may be running beside it."""
+    """A step is some 300 small kernels, so a GPU replays it as one graph."""
     graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream(device)
     side.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(side):
         step()
         step()
-    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
+        graph.capture_begin(capture_error_mode="thread_local")
         step()
+        graph.capture_end()
     torch.cuda.current_stream(device).wait_stream(side)
     return graph.replay
 

@@ -1,0 +1,79 @@
+import dataclasses
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from tests.towers.logs import SCHEMA, ads_table, log_of
+from towers.errors import InputError
+from towers.options import TrainingOptions
+from towers.schema import Field, User
+from towers.stack.cut import NO_CUT, Sample, find_cut, refuse_organic
+from towers.training import train
+
+QUICK = TrainingOptions(dim=8, epochs=2)
+
+
+def events_of(count, rates, start=0.0, seed=0):
+    random = np.random.default_rng(seed)
+    ids = {
+        "user_id": [f"person{n}" for n in random.integers(400, size=count)],
+        "ad_id": [f"a{n}" for n in random.integers(40, size=count)],
+    }
+    return pa.table({**ids, "click": 1.0 * (random.random(count) < rates), "time": start + np.arange(count)})
+
+
+def rates_of(trained, **fields):
+    users = [User(fields, [f"a{(n + step) % 40}" for step in range(n)]) for n in range(20)]
+    return trained.ranker.chances(users, trained.ranker.encode_ads(ads_table(40)), np.tile(np.arange(40), (20, 1)))
+
+
+def sample_of(clicked, times=None):
+    times = np.arange(len(clicked), dtype=float) if times is None else times
+    return Sample(times, np.arange(len(clicked), dtype=np.uint64), np.asarray(clicked, bool), 1)
+
+
+def test_purchases_among_the_events_are_refused_and_as_interactions_leave_the_rates_true():
+    purchases, impressions = events_of(4000, 1.0), events_of(5000, 0.03, start=4000.0, seed=1)
+    with pytest.raises(InputError, match=r"4,00\d of the events' 4,1\d\d clicks.*--interactions"):
+        train(log_of(pa.concat_tables([purchases, impressions]), ads=40), options=QUICK)
+    log = dataclasses.replace(log_of(impressions, ads=40), interactions=lambda: iter([purchases.drop_columns("click")]))
+    trained = train(log, options=QUICK)
+    assert trained.ranker.calibrated
+    assert trained.report["interactions"] == 4000
+    assert rates_of(trained).mean() == pytest.approx(0.03, rel=0.3)
+    assert rates_of(trained).max() < 0.07
+
+
+def test_rates_that_fail_on_the_latest_impressions_are_not_called_calibrated():
+    trained = train(log_of(events_of(6000, np.r_[[0.3] * 5500, [0.02] * 500]), ads=40), options=QUICK)
+    assert not trained.ranker.calibrated
+    assert any("not known to be click rates: on the" in warning for warning in trained.report["warnings"])
+
+
+def test_position_is_no_input():
+    positions = np.random.default_rng(5).integers(1, 4, 4000)
+    events = events_of(4000, 0.3 / positions**2).append_column("position", [positions.astype(float)])
+    schema = dataclasses.replace(SCHEMA, fields=(*SCHEMA.fields, Field("position", "numeric", "context")))
+    trained = train(log_of(events, ads=40, schema=schema), options=QUICK)
+    assert "position" not in trained.ranker.input_names
+    assert trained.ranker.calibrated
+    np.testing.assert_array_equal(rates_of(trained, position=3), rates_of(trained))
+    assert rates_of(trained).mean() == pytest.approx(events["click"].to_numpy().mean(), rel=0.2)
+
+
+@pytest.mark.parametrize("rate", [0.001, 0.05, 0.5, 0.9])
+def test_honest_logs_are_not_taken_for_organic_ones(rate):
+    clicked = np.random.default_rng(0).random(50_000) < rate
+    refuse_organic(sample_of(clicked))
+    days = np.arange(50_000) // 5000  # each day's clicks first, as two exports joined would have them
+    refuse_organic(sample_of(clicked[np.lexsort((~clicked, days))], days.astype(float)))
+    if rate < 0.9:
+        with pytest.raises(InputError, match="--interactions"):
+            refuse_organic(sample_of(np.insert(clicked, 20_000, np.ones(9000, bool))))
+
+
+def test_a_log_of_one_date_is_still_cut_and_a_tiny_one_is_not():
+    sample = sample_of(np.arange(100_000) % 20 == 0, np.zeros(100_000))
+    assert find_cut(sample, 5000).holds(sample.times, sample.users).mean() == pytest.approx(0.2, abs=0.001)
+    assert find_cut(sample_of([1, 1, 0, 0]), 2) == NO_CUT
