@@ -19,6 +19,7 @@ from towers.stack.sequence_batches import Stream, Windows
 
 LONGEST = 128  # clicks that the model reads; fewer where nine in ten clicks have fewer before them
 RATE = 4e-3
+MOST_DROPOUT = 0.5
 STEP_CLICKS = 2048
 MOST_CLICKS = 12_000_000  # learned from, counting repeats, unless that is under two passes
 ROUND = 40  # the fewest steps between two validations; later rounds add a quarter to the steps so far
@@ -45,7 +46,7 @@ class SequenceFit:
         self._random, self._progress = np.random.default_rng([options.seed, 1]), progress
         stream = Stream(clicks, ends, inputs, widths, _length(clicks, options.history_length), device)
         # Dropout of 0.4 was best at 15 and 60 clicks an ad, and next to none at 270.
-        dropout = 0.5 / (1 + (stream.targets / len(stream.rows) / 120) ** 2)
+        dropout = MOST_DROPOUT / (1 + (stream.targets / len(stream.rows) / 120) ** 2)
         with self._seeded():
             learner = _Learner(_Network(stream, dropout if dropout > 0.1 else 0.0).to(device), stream, RATE)
             most = min(options.epochs * stream.clicks, max(MOST_CLICKS, 2 * stream.clicks)) // learner.step_clicks
