@@ -23,7 +23,10 @@ from benchmarks.service.workload import ELIGIBLE, ad_bids, ad_table
 from benchmarks.targeting_rules import LISTED, RANGED, make_rules
 from towers.ranker import HISTORY, Ranker
 from towers.retrieval import RetrievalModel
+from towers.retrieval.bags import Bags
 from towers.retrieval.crosses import Histories, tally
+from towers.retrieval.network import POOLS
+from towers.retrieval.operands import gate_blocks, pool_bags
 from towers.schema import User
 
 _MODELS = "generations/g000001"
@@ -64,6 +67,7 @@ class Peer:
         self._ads = {name: self._send(array) for name, array in np.load(root / "peer.npz").items()}
         self._ads |= {field: self._ads[field].T.contiguous() for field in LISTED | RANGED}
         matrix = scipy.sparse.load_npz(root / "peer-matrix.npz")
+        self._places = np.arange(1, matrix.shape[1] + 1, dtype=np.int32)
         self._columns = matrix.tocsc() if device.type == "cpu" else None  # SciPy's best form there
         with warnings.catch_warnings(action="ignore"):
             starts, columns = (self._send(part).int() for part in (matrix.indptr, matrix.indices))
@@ -91,14 +95,18 @@ class Peer:
         ads = inputs.features.names.find([f"{self._model.ad_id}={ad}" for ad in user.history])
         spans = (np.array([value]) for value in (0, clicks, np.nan, inputs.longest_pause))
         tallies = tally(Histories(ads, np.array(user.times), *spans), inputs.links)
-        rows, kinds = inputs.rows[tallies.features], inputs.features.kinds[tallies.features]
-        vector = self._network.embed_users(inputs.encoder.encode_records([user.fields]).ids, tallies, rows, kinds)[0]
-        order, weights = self._network.weigh(tallies, rows, kinds, np.arange(len(rows)))
+        ids = self._send(inputs.encoder.encode_records([user.fields]).ids)
+        pool_rows, bags, shares = map(self._send, pool_bags(tallies, inputs))
+        vector = self._network.embed_users(ids, Bags(pool_rows, bags, shares, POOLS))[0]
+        kinds, rows, cells, counts = gate_blocks(tallies, inputs, self._places)
+        weights = self._network.weigh(self._send(kinds), self._send(rows), self._send(counts)).flatten()
+        cells = cells.ravel()
         products = self._vectors @ vector.to(self._vectors.dtype)
         if self._columns is not None:
-            return products + torch.from_numpy(self._columns[:, tallies.features[order]] @ weights.numpy())
-        dense = weights.new_zeros(self._matrix.shape[1]).index_put_((self._send(tallies.features[order]),), weights)
-        return products + self._matrix @ dense
+            kept = cells > 0
+            return products + torch.from_numpy(self._columns[:, cells[kept] - 1] @ weights.numpy()[kept])
+        dense = weights.new_zeros(len(self._places) + 1).index_put_((self._send(cells - 1),), weights)
+        return products + self._matrix @ dense[:-1]
 
     def _eligible(self, user: dict[str, Any]) -> torch.Tensor:
         ads = self._ads

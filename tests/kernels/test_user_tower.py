@@ -10,9 +10,11 @@ import torch
 import kernels
 from kernels.user_tower import user_tower
 from towers.retrieval import crosses
+from towers.retrieval.bags import Bags
 from towers.retrieval.crosses import MAX_FEATURES, Histories, Links, newest_first, tally
 from towers.retrieval.host import UserSide
-from towers.retrieval.network import FAINT, GATE_WIDTH, Network, Shape
+from towers.retrieval.network import FAINT, GATE_WIDTH, POOLS, Network, Shape
+from towers.retrieval.operands import gate_blocks, pool_bags
 
 ADS, VALUES, KINDS, EMBEDDED = 3000, 5000, 7, 900
 LENGTHS = [0, 1, 2, 50, 63, 64, 65, 130, 1100]
@@ -35,7 +37,7 @@ def draw_inputs(random, most_values):
     kinds = np.r_[np.zeros(ADS), random.integers(1, KINDS, VALUES)].astype(np.int16)
     rows = (random.integers(EMBEDDED + 1, size=len(kinds)) * (random.random(len(kinds)) < 0.8)).astype(np.int32)
     links = Links(offsets, values, *near, weights, reach)
-    return SimpleNamespace(links=links, rows=rows, features=SimpleNamespace(kinds=kinds))
+    return SimpleNamespace(links=links, rows=rows, features=SimpleNamespace(kinds=kinds, sizes=np.bincount(kinds)))
 
 
 def draw_users(random, shape, lengths):
@@ -63,13 +65,18 @@ def test_the_tower_is_the_network_s_in_float64(device, name, most_values):
 
         tallies = tally(histories, inputs.links)
         tallies = tallies._replace(counts=tallies.counts.astype(float), totals=tallies.totals.astype(float))
-        rows, kinds = inputs.rows[tallies.features], inputs.features.kinds[tallies.features]
-        expected = precise.embed_users(ids, tallies, rows, kinds).numpy()
+        pools = Bags(*map(torch.from_numpy, pool_bags(tallies, inputs)), len(ids) * POOLS)
+        expected = precise.embed_users(torch.from_numpy(ids), pools).numpy()
         np.testing.assert_allclose(vectors, expected, atol=1e-5 * np.abs(expected).max())
-        entries, gated = precise.weigh(tallies, rows, kinds, np.arange(len(rows) * shape.hitmatch))
+        places = np.arange(1, len(inputs.rows) + 1, dtype=np.int32)
+        kinds, rows, cells, counts = map(torch.from_numpy, gate_blocks(tallies, inputs, places))
+        gated = np.full((len(places) + 1, len(ids)), np.nan)
+        gated.ravel()[cells] = precise.weigh(kinds, rows, counts)
         assert offsets.tolist() == (tallies.offsets * shape.hitmatch).tolist()
-        assert features.tolist() == tallies.features[: len(entries)].tolist()
-        np.testing.assert_allclose(weights[entries], gated, atol=2e-5)
+        assert features.tolist() == tallies.features[: offsets[-1]].tolist()
+        np.testing.assert_allclose(
+            weights, gated[places[features], np.arange(len(ids)).repeat(np.diff(offsets))], atol=2e-5
+        )
         assert (np.diff(offsets).max() == MAX_FEATURES) == (shape.hitmatch and any(lengths))
 
         for again, first in zip(tower(ids, newest_first(histories, inputs.links)), found, strict=True):

@@ -3,6 +3,7 @@
 Many targets share a query, so the user's side is computed once for all of them.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -37,10 +38,10 @@ class Batch(NamedTuple):
 
 
 class Sampler:
-    """Draws batches from the clicks before `ends`, which has a place for each user."""
+    """Draws batches from the clicks before `ends`, which has a place for each user. Threads may share it."""
 
-    def __init__(self, examples: Examples, ends: np.ndarray, random: np.random.Generator) -> None:
-        self._examples, self._ends, self._random = examples, ends, random
+    def __init__(self, examples: Examples, ends: np.ndarray) -> None:
+        self._examples, self._ends = examples, ends
         clicks, encoder = examples.clicks, examples.inputs.encoder
         owners, ads = clicks.owners(), examples.matrix.shape[0]
         visible = np.arange(len(owners)) < ends[owners]
@@ -64,8 +65,9 @@ class Sampler:
         counts, usual = self._counts + 1, self._shares * self._latest_counts.sum()
         return np.log(counts / counts.mean()), np.log((self._latest_counts + TREND_SHRINK) / (usual + TREND_SHRINK))
 
-    def draw(self, size: int) -> Batch:
-        random, offsets = self._random, self._examples.clicks.offsets
+    def draw(self, count: int, queries: int, random: np.random.Generator) -> Iterator[Batch]:
+        """Several batches, whose queries are read together: for a few, that costs little more than for one."""
+        offsets, size = self._examples.clicks.offsets, count * queries
         anchors = self._cumulative.searchsorted((1 - random.random(size)) * self._cumulative[-1])
         users = offsets.searchsorted(anchors, "right") - 1
         ids, histories, firsts = self._examples.queries(users, anchors)
@@ -82,19 +84,27 @@ class Sampler:
             nows=np.where(hidden(HIDE_NOW), np.nan, histories.nows),
             longest_pauses=np.where(hidden(HIDE_TIMES), -1.0, histories.longest_pauses),
         )
-        batch = self._batch(ids, histories, anchors, firsts, lasts)
-        return batch._replace(as_new=random.random(len(batch.as_new)) < HIDE_ID)
+        for first in range(0, size, queries):
+            own = slice(first, first + queries)
+            batch = self._batch(ids[own], _of_users(histories, own), anchors[own], firsts[own], lasts[own], random)
+            yield batch._replace(as_new=random.random(len(batch.as_new)) < HIDE_ID)
 
-    def held_out(self, users: np.ndarray) -> Batch:
+    def held_out(self, users: np.ndarray, random: np.random.Generator) -> Batch:
         """These users at the end of what may be drawn, with their later clicks as targets."""
         anchors = self._ends[users]
         ids, histories, firsts = self._examples.queries(users, anchors)
-        return self._batch(ids, histories, anchors, firsts, self._examples.clicks.offsets[users + 1])
+        return self._batch(ids, histories, anchors, firsts, self._examples.clicks.offsets[users + 1], random)
 
     def _batch(
-        self, ids: np.ndarray, histories: Histories, anchors: np.ndarray, firsts: np.ndarray, lasts: np.ndarray
+        self,
+        ids: np.ndarray,
+        histories: Histories,
+        anchors: np.ndarray,
+        firsts: np.ndarray,
+        lasts: np.ndarray,
+        random: np.random.Generator,
     ) -> Batch:
-        clicks, random = self._examples.clicks, self._random
+        clicks = self._examples.clicks
         counts = (lasts - firsts).clip(max=TARGETS)
         queries, slots = np.nonzero(np.arange(TARGETS) < counts[:, None])
         strides = ((lasts - firsts) / counts)[queries]
@@ -120,6 +130,11 @@ class Sampler:
             places[: len(targets)],
             (weights / weights.sum()).astype(np.float32),
         )
+
+
+def _of_users(histories: Histories, users: slice) -> Histories:
+    ads, times, *of_each = histories
+    return Histories._make([ads, times, *(None if array is None else array[users] for array in of_each)])
 
 
 def _negative_chances(shares: np.ndarray) -> np.ndarray:

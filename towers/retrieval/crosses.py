@@ -99,14 +99,6 @@ def newest_first(histories: Histories, links: Links) -> Latest:
     return Latest._make(_newest_first(*histories[:-1], len(links.feature_offsets) - 1))
 
 
-def gate_inputs(counts: np.ndarray) -> np.ndarray:
-    """Tallies on a scale that a small network can read."""
-    inputs = counts + FLOORS
-    np.log(inputs, out=inputs)
-    inputs -= CENTRES
-    return inputs
-
-
 @jit(nogil=True)
 def _tally(latest, tables, links, offsets, features, counts, totals):  # type: ignore[no-untyped-def]
     for user in range(len(totals)):

@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 
 import numpy as np
 import torch
@@ -12,14 +12,17 @@ from towers.clicks import Clicks, Joiner, spans
 from towers.errors import InputError
 from towers.options import TrainingOptions
 from towers.progress import Progress
-from towers.retrieval.batches import Batch, Sampler
+from towers.retrieval.batches import Sampler
 from towers.retrieval.crosses import newest_first
 from towers.retrieval.examples import Examples
 from towers.retrieval.learner import Learner
 from towers.retrieval.model import RetrievalModel
+from towers.retrieval.operands import Operands
 from towers.retrieval.quality import full_scores, incidence, judge, most_users
+from towers.retrieval.steps import Packed, ahead
 
 QUERIES = 128  # in a batch, or more where each has few targets
+DRAWN = 4  # batches at once
 VALIDATION_USERS = 2048
 VALIDATION_SHARE = 0.1  # of each of those users' clicks
 ROUND = 25  # the fewest steps between two validations; later rounds add a fifth to the steps so far
@@ -55,16 +58,20 @@ class RetrievalFit:
         self._options, self._device, self._progress = options, device, progress
         self._random = np.random.default_rng(options.seed)
         users = self._random.permutation(users[ends[users] < clicks.offsets[users + 1]])[:VALIDATION_USERS]
-        sampler = Sampler(examples, ends, self._random)
-        targets = len(sampler.draw(QUERIES).queries) / QUERIES
+        sampler = Sampler(examples, ends)
+        targets = len(next(sampler.draw(1, QUERIES, self._random)).queries) / QUERIES
         self._size = size = int(np.clip(min(len(clicks.ads) / 50, 1024) / targets, QUERIES, 4 * QUERIES))
-        validation = [sampler.held_out(users[first : first + size]) for first in range(0, len(users), size)]
         most = options.epochs * max(10, int(earlier / (size * targets)))
         shares, trend = sampler.popularity()
         with _seeded(self._random):
             self._learner = learner = Learner(examples.inputs, earlier, options, device)
             learner.set_popularity(shares, 0 * trend)
-            _learn(learner, sampler, size, validation, most, progress)
+            validation = [
+                learner.operands(sampler.held_out(users[first : first + size], self._random))
+                for first in range(0, len(users), size)
+            ]
+            with self._batches(learner, sampler) as batches:
+                _learn(learner, batches, validation, most, progress)
 
         def loss_with_trend(weight: float) -> float:
             learner.set_popularity(shares, weight * trend)
@@ -86,17 +93,27 @@ class RetrievalFit:
         """The model that has gone on to learn every click."""
         self._progress("retrieval: finding neighbours", 0, 0)
         examples = self._examples.recounted()
-        sampler = Sampler(examples, examples.clicks.offsets[1:], self._random)
+        sampler = Sampler(examples, examples.clicks.offsets[1:])
         shares, trend = sampler.popularity()
         with _seeded(self._random):
             learner = Learner(examples.inputs, len(examples.clicks.ads), self._options, self._device)
             learner.take_over(self._learner)
             learner.set_popularity(shares, 0 * trend)
-            for step in range(self._final_steps):
-                learner.learn(sampler.draw(self._size))
-                self._progress("retrieval: learning the latest clicks", step + 1, self._final_steps)
+            with self._batches(learner, sampler) as batches:
+                for step in range(self._final_steps):
+                    learner.learn(next(batches))
+                    self._progress("retrieval: learning the latest clicks", step + 1, self._final_steps)
         learner.set_popularity(shares, self.report["trend_weight"] * trend)
         return RetrievalModel(examples.inputs, learner.average)
+
+    def _batches(self, learner: Learner, sampler: Sampler) -> AbstractContextManager[Iterator[Operands | Packed]]:
+        """Each draw has a generator of its own, so that no batch depends on which thread makes it, or when."""
+        seed = int(self._random.integers(1 << 62))
+
+        def make(number: int) -> Iterator[Operands | Packed]:
+            return map(learner.prepare, sampler.draw(DRAWN, self._size, np.random.default_rng([seed, number])))
+
+        return closing(ahead(make, self._device))
 
 
 def hold_out(
@@ -123,13 +140,13 @@ def _seeded(random: np.random.Generator) -> Iterator[None]:
 
 
 def _learn(
-    learner: Learner, sampler: Sampler, size: int, validation: list[Batch], most: int, progress: Progress
+    learner: Learner, batches: Iterator[Operands | Packed], validation: list[Operands], most: int, progress: Progress
 ) -> None:
     """Leave the learner as it was after its best round. With nothing to validate on, that is the first."""
     least, stale, best = math.inf, 0, learner.snapshot()
     while stale < PATIENCE and learner.steps < most:
         for _ in range(min(max(ROUND, learner.steps // 5), most - learner.steps)):
-            learner.learn(sampler.draw(size))
+            learner.learn(next(batches))
             progress("retrieval: training steps", learner.steps, 0)
         if not validation:
             return

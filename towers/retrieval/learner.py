@@ -11,6 +11,8 @@ from towers.retrieval.batches import Batch
 from towers.retrieval.inputs import Inputs
 from towers.retrieval.loss import loss_of
 from towers.retrieval.network import BY_ROW, Network, Shape
+from towers.retrieval.operands import Operands, operands_of
+from towers.retrieval.steps import Packed, Packer, Replayer, on_device
 
 IPNN_RANK = 2
 RATE, GATE_RATE, TOWER_RATE = 0.01, 0.02, 0.002
@@ -47,8 +49,11 @@ class Learner:
         towers = [named.pop(name) for name in list(named) if "tower" in name]
         groups.append({"params": towers, "lr": TOWER_RATE, "weight_decay": TOWER_DECAY, "decoupled_weight_decay": True})
         groups.append({"params": list(named.values()), "lr": GATE_RATE})
-        self._optimizer = torch.optim.Adam(groups, lr=RATE, fused=True)
+        replayed = device.type == "cuda"
+        self._optimizer = torch.optim.Adam(groups, lr=RATE, fused=True, capturable=replayed)
         self._parts: list[Any] = [self._network, self.average, self._optimizer]
+        self._device, self._packer = device, Packer(pinned=True) if replayed else None
+        self._replayer: Replayer | None = None
 
     def take_over(self, other: "Learner") -> None:
         """Go on from a learner with other `Inputs.rows`. A feature starts from the row that it had there."""
@@ -69,19 +74,38 @@ class Learner:
                     state[moment] = state[moment][rows]
                     state[moment][promoted] = 0  # a shared row's large gradients would hold the new row still
 
-    def learn(self, batch: Batch) -> None:
-        self._optimizer.zero_grad()
-        loss_of(self._network, self._inputs, batch).backward()
-        self._optimizer.step()
-        self.steps += 1
-        for average, current in zip(self.average.parameters(), self._network.parameters(), strict=True):
-            average.lerp_(current.detach(), max(AVERAGING, 4 / (self.steps + 3)))
+    def operands(self, batch: Batch) -> Operands:
+        """What `loss` takes."""
+        return on_device(operands_of(batch, self._inputs, self.average.shape.hitmatch), self._device)
 
-    def loss(self, batches: list[Batch]) -> float:
+    def prepare(self, batch: Batch) -> Operands | Packed:
+        """What `learn` takes. Other threads may call it meanwhile."""
+        if self._packer is None:
+            return self.operands(batch)
+        return self._packer(operands_of(batch, self._inputs, self.average.shape.hitmatch))
+
+    def learn(self, batch: Operands | Packed) -> None:
+        if isinstance(batch, Packed):
+            self._replayer = self._replayer or Replayer(self._device)
+            self._replayer(self._step, batch)
+        else:
+            self._step(batch)
+        self.steps += 1
+
+    def _step(self, batch: Operands) -> None:
+        self._optimizer.zero_grad()
+        loss_of(self._network, batch).backward()
+        self._optimizer.step()
+        steps = self._optimizer.state[self._network.table]["step"]  # on the device, where a replay counts too
+        share = (4 / (steps + 3)).clamp(min=AVERAGING)
+        for average, current in zip(self.average.parameters(), self._network.parameters(), strict=True):
+            average.lerp_(current.detach(), share)
+
+    def loss(self, batches: list[Operands]) -> float:
         """The mean over the batches' queries, or NaN if there are none."""
         if not batches:
             return np.nan
-        losses = [loss_of(self.average, self._inputs, batch).item() for batch in batches]
+        losses = torch.stack([loss_of(self.average, batch) for batch in batches]).tolist()
         return float(np.average(losses, weights=[len(batch.ids) for batch in batches]))
 
     def set_popularity(self, shares: np.ndarray, trend: np.ndarray) -> None:
@@ -97,5 +121,6 @@ class Learner:
 
     def restore(self, snapshot: list[Any]) -> None:
         self.steps = snapshot[0]
+        self._replayer = None  # its graph updates tensors that the optimizer is about to replace
         for part, saved in zip(self._parts, snapshot[1:], strict=True):
             part.load_state_dict(saved)

@@ -1,44 +1,30 @@
-"""The whole score of a batch, and its sampled softmax."""
+"""The whole score of a batch, and its sampled softmax. No shape depends on a value, so nothing waits for a GPU."""
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from towers.retrieval.batches import Batch
-from towers.retrieval.inputs import Inputs
-from towers.retrieval.network import Network, bags_of
+from towers.retrieval.bags import Bags, sum_bags
+from towers.retrieval.network import POOLS, Network
+from towers.retrieval.operands import Operands
 
 
-def scores_of(network: Network, inputs: Inputs, batch: Batch) -> Tensor:
-    """[ads, queries]: towers + IPNN + HitMatch."""
-    ads, tallies, kinds = batch.ads, batch.tallies, inputs.features.kinds
-    rows = inputs.rows[ads.indices]
-    rows[ads.indptr[:-1][batch.as_new]] = 0  # an ad's first feature is its id
-    bags = bags_of(ads, rows, kinds[ads.indices], network.shape.kinds)
-    tallied_rows, tallied_kinds = inputs.rows[tallies.features], kinds[tallies.features]
-    scores = network.embed_ads(bags) @ network.embed_users(batch.ids, tallies, tallied_rows, tallied_kinds).T
+def scores_of(network: Network, batch: Operands) -> Tensor:
+    """[queries, ads]: towers + IPNN + HitMatch. The other way round, the softmax took 70% of a GPU's step."""
+    ads, queries = len(batch.stands_for), len(batch.ids)
+    vectors = network.embed_ads(Bags(batch.ad_rows, batch.ad_bags, batch.ad_weights, ads * network.shape.kinds))
+    users = network.embed_users(batch.ids, Bags(batch.pool_rows, batch.pool_bags, batch.pool_weights, queries * POOLS))
+    scores = users @ vectors.T
     if not network.shape.hitmatch:
         return scores
-    # Only features that some competing ad has can matter, and those are few enough for a dense matrix of weights.
-    present, columns = np.unique(ads.indices, return_inverse=True)
-    numbers = np.full(len(kinds), -1, np.int32)
-    numbers[present] = np.arange(len(present))
-    entries, weights = network.weigh(
-        tallies, tallied_rows, tallied_kinds, np.flatnonzero(numbers[tallies.features] >= 0)
-    )
-    queries = len(batch.ids)
-    cells = numbers[tallies.features[entries]].astype(np.int64) * queries
-    cells += np.arange(queries).repeat(np.diff(tallies.offsets))[entries]
-    weights = weights.new_zeros(len(present) * queries).scatter_(0, network.tensor(cells), weights).view(-1, queries)
-    offsets = network.tensor(ads.indptr[:-1].astype(np.int64))
-    return scores + functional.embedding_bag(network.tensor(columns), weights, offsets, mode="sum")
+    entries = network.weigh(batch.gate_kinds, batch.gate_rows, batch.gate_counts).flatten()
+    weights = entries.new_zeros(len(batch.features) * queries).index_add_(0, batch.gate_cells.flatten(), entries)
+    matches = Bags(batch.match_rows, batch.match_bags, batch.match_weights, ads)
+    return scores.add_(sum_bags(weights.view(-1, queries), matches).T)
 
 
-def loss_of(network: Network, inputs: Inputs, batch: Batch) -> Tensor:
+def loss_of(network: Network, batch: Operands) -> Tensor:
     """Each ad stands for as many as its chance of being drawn implies (log-Q). A query's own targets are certain."""
-    scores = scores_of(network, inputs, batch)
-    places, queries = network.tensor(batch.places), network.tensor(batch.queries)
-    corrections = network.tensor(batch.log_chances)[:, None].repeat(1, scores.shape[1])
-    corrections[places, queries] = 0
-    return -torch.dot((scores - corrections).log_softmax(0)[places, queries], network.tensor(batch.weights))
+    scores = scores_of(network, batch).add_(batch.stands_for.log())
+    targets = batch.target_queries * scores.shape[1] + batch.target_places
+    scores.detach().view(-1).index_add_(0, targets, batch.target_log_chances)  # a constant needs no gradient
+    return -torch.dot(scores.log_softmax(1).view(-1).index_select(0, targets), batch.target_weights)

@@ -4,9 +4,11 @@ Neighbours counted from a user's own clicks would foretell those clicks, and tra
 users fall into folds, and each user trains with a table that was made without their fold. Serving's is made from all.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from kernels.jit import jit
 from towers.clicks import Clicks
@@ -31,10 +33,15 @@ def find_neighbours(clicks: Clicks, ads: int) -> tuple[Neighbours, Neighbours]:
     """The table from all users, and those that leave out each fold. User `u` is in fold `u % FOLDS`."""
     owners, by_ad = clicks.owners(), np.argsort(clicks.ads, kind="stable")
     folds = owners[by_ad] % FOLDS
-    tables = [_table(clicks.ads, owners, by_ad[folds != fold], ads) for fold in range(FOLDS)]
+
+    def without(fold: int) -> Neighbours:
+        return _table(clicks.ads, owners, by_ad[folds != fold], ads)
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        whole, *tables = pool.map(without, range(-1, FOLDS))
     offsets = np.concatenate([[0], *(np.diff(table.offsets) for table in tables)]).cumsum()
     found, weights = (np.concatenate([table[part] for table in tables]) for part in (1, 2))
-    return _table(clicks.ads, owners, by_ad, ads), Neighbours(offsets, found, weights)
+    return whole, Neighbours(offsets, found, weights)
 
 
 def _table(clicked: np.ndarray, owners: np.ndarray, by_ad: np.ndarray, ads: int) -> Neighbours:

@@ -1,7 +1,6 @@
 """The retrieval model as PyTorch: two towers, IPNN and HitMatch's gate."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -9,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from towers.retrieval.crosses import COLUMNS, PACES, RECENT, Tallies, gate_inputs
+from towers.retrieval.bags import Bags, sum_bags
+from towers.retrieval.crosses import CENTRES, COLUMNS, FLOORS, PACES
 
 GATE_WIDTH = 16
 POOLS = 2 * PACES  # the history, at each pace, as its ads' ids and as their fields
@@ -37,15 +37,6 @@ class Shape:
         return self.tower_dim + self.ipnn_rank * self.width
 
 
-class Bags(NamedTuple):
-    """Weighted rows of a table, each with the number of the sum that it goes into."""
-
-    rows: np.ndarray
-    bags: np.ndarray
-    weights: np.ndarray
-    size: int
-
-
 class Network(nn.Module):
     """Row 0 of the table stands for every feature that has no embedding, and is never given a weight."""
 
@@ -53,6 +44,8 @@ class Network(nn.Module):
     trend: Tensor
     user_starts: Tensor
     user_members: Tensor
+    floors: Tensor
+    centres: Tensor
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -79,6 +72,8 @@ class Network(nn.Module):
         members = field == np.arange(len(shape.user_sizes))[:, None]
         self.register_buffer("user_starts", torch.from_numpy(starts), persistent=False)
         self.register_buffer("user_members", torch.from_numpy(members).float(), persistent=False)
+        self.register_buffer("floors", torch.tensor(FLOORS), persistent=False)
+        self.register_buffer("centres", torch.tensor(CENTRES), persistent=False)
 
     def appeals(self) -> Tensor:
         """[rows, 1]."""
@@ -87,52 +82,31 @@ class Network(nn.Module):
     def embed_ads(self, bags: Bags) -> Tensor:
         """[ads, dim]. The first component is the ad's appeal to everyone, and the user's is 1."""
         kinds = self.shape.kinds
-        fields = self.sum_bags(self.table, bags).view(-1, kinds, self.shape.width)
-        appeals = self.sum_bags(self.appeals(), bags)
+        fields = sum_bags(self.table, bags).view(-1, kinds, self.shape.width)
+        appeals = sum_bags(self.appeals(), bags)
         appeal = appeals.view(-1, kinds).sum(1, keepdim=True)
         return torch.cat([appeal, self.ad_tower(fields.flatten(1)), _mixed(self.ad_mix, fields)], 1)
 
-    def embed_users(self, ids: np.ndarray, tallies: Tallies, rows: np.ndarray, kinds: np.ndarray) -> Tensor:
-        """[users, dim], from the encoded fields and the history. `rows` and `kinds` are those of `tallies.features`."""
-        values = self.tensor(ids)
-        shares = self.user_members * (values > 0)[:, None, :]
+    def embed_users(self, ids: Tensor, pools: Bags) -> Tensor:
+        """[users, dim], from the encoded fields, and from `POOLS` bags of each history."""
+        shares = self.user_members * (ids > 0)[:, None, :]
         shares = shares / shares.sum(2, keepdim=True).clamp(min=1)
-        profile = shares @ functional.embedding(values + self.user_starts, self.user_table)
-
-        entries, paces = np.nonzero((tallies.counts[:, RECENT : RECENT + PACES] >= FAINT) & (rows > 0)[:, None])
-        users, of_field = np.arange(len(ids)).repeat(np.diff(tallies.offsets))[entries], kinds[entries] > 0
-        weights = tallies.counts[entries, RECENT + paces] / np.sqrt(tallies.totals[users, paces])
-        weights[of_field] /= np.sqrt(max(self.shape.kinds - 1, 1))
-        bags = Bags(rows[entries], users * POOLS + of_field * PACES + paces, weights, len(ids) * POOLS)
-        pools = self.sum_bags(self.table, bags)
-
-        fields = torch.cat([profile, pools.view(len(ids), POOLS, -1)], 1)
+        values = self.user_table.index_select(0, (ids + self.user_starts).flatten())
+        profile = shares @ values.view(*ids.shape, self.shape.width)
+        fields = torch.cat([profile, sum_bags(self.table, pools).view(len(ids), POOLS, -1)], 1)
         fields = functional.dropout(fields, DROPOUT, self.training)
         return torch.cat(
             [fields.new_ones(len(ids), 1), self.user_tower(fields.flatten(1)), _mixed(self.user_mix, fields)], 1
         )
 
-    def weigh(
-        self, tallies: Tallies, rows: np.ndarray, kinds: np.ndarray, entries: np.ndarray
-    ) -> tuple[np.ndarray, Tensor]:
-        """These entries of the tallies in order of kind, and HitMatch's weight for each. Each kind has its own gate."""
-        entries = entries[np.argsort(kinds[entries], kind="stable")]
-        inputs = gate_inputs(tallies.counts.take(entries, 0))
-        sizes = np.bincount(kinds[entries], minlength=self.shape.kinds).tolist()
-        habits = self.habit.index_select(0, self.tensor(rows[entries]))
-        weights = []
-        for kind, (part, habit) in enumerate(zip(self.tensor(inputs).split(sizes), habits.split(sizes), strict=True)):
-            hidden = torch.addmm(self.gate_bias[kind], part, self.gate_in[kind]).addr_(habit, self.gate_habit[kind])
-            weights.append(hidden.relu_() @ self.gate_out[kind])
-        return entries, torch.cat(weights)
-
-    def sum_bags(self, table: Tensor, bags: Bags) -> Tensor:
-        """Not `embedding_bag`, whose backward pass sorts, and takes twice as long on a CPU."""
-        terms = table.index_select(0, self.tensor(bags.rows)).mul_(self.tensor(bags.weights).view(-1, 1))
-        return table.new_zeros(bags.size, table.shape[1]).index_add_(0, self.tensor(bags.bags), terms)
-
-    def tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array.astype(np.int64) if array.dtype == np.int32 else array).to(self.table.device)
+    def weigh(self, kinds: Tensor, rows: Tensor, counts: Tensor) -> Tensor:
+        """HitMatch's weights, [blocks, entries]. The entries of a block are of one kind, and each kind has its gate."""
+        gates = self.gate_bias - self.centres @ self.gate_in, self.gate_in, self.gate_habit, self.gate_out
+        bias, first, habit, last = (part.index_select(0, kinds) for part in gates)
+        habits = self.habit.index_select(0, rows.flatten()).view(len(rows), 1, rows.shape[1])
+        hidden = first.mT @ (counts + self.floors[:, None]).log_()  # [blocks, GATE_WIDTH, entries]
+        hidden.baddbmm_(torch.stack([habit, bias], 2), torch.cat([habits, torch.ones_like(habits)], 1))
+        return (last[:, None] @ hidden.relu_()).squeeze(1)
 
 
 class Tower(nn.Module):
@@ -153,7 +127,9 @@ def bags_of(matrix: scipy.sparse.csr_array, rows: np.ndarray, kinds: np.ndarray,
     ads = matrix.shape[0]
     bag = np.arange(ads).repeat(np.diff(matrix.indptr)) * kind_count + kinds
     kept = rows > 0
-    return Bags(rows[kept], bag[kept], 1 / np.bincount(bag)[bag[kept]].astype(np.float32), ads * kind_count)
+    parts = rows[kept].astype(np.int64), bag[kept], 1 / np.bincount(bag)[bag[kept]].astype(np.float32)
+    found, bags, weights = map(torch.from_numpy, parts)
+    return Bags(found, bags, weights, ads * kind_count)
 
 
 def _mixed(mix: Tensor, fields: Tensor) -> Tensor:

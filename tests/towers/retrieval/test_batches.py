@@ -8,7 +8,9 @@ from towers.retrieval.examples import Examples
 from towers.retrieval.fitting import hold_out
 from towers.retrieval.loss import loss_of, scores_of
 from towers.retrieval.neighbours import FOLDS
+from towers.retrieval.operands import operands_of
 from towers.retrieval.quality import full_scores
+from towers.retrieval.steps import on_device
 from towers.schema import User
 
 
@@ -28,6 +30,10 @@ def examples(joiner, clicks, model):
     return Examples(joiner, clicks, model.inputs, model.embed_ads(joiner.ads)[1], links)
 
 
+def operands(batch, model):
+    return on_device(operands_of(batch, model.inputs, True), torch.device("cpu"))
+
+
 def test_serving_gives_the_score_that_training_optimised(examples, model):
     clicks, joiner, random = examples.clicks, examples.joiner, np.random.default_rng(0)
     numbers, ends = hold_out(clicks, random)
@@ -40,7 +46,7 @@ def test_serving_gives_the_score_that_training_optimised(examples, model):
         earlier = [n for n in range(*clicks.offsets[number : number + 2]) if clicks.times[n] < now]
         users.append(User(fields, [f"a{ad}" for ad in clicks.ads[earlier]], clicks.times[earlier].tolist(), now))
     assert max(len(user.history) for user in users) > model.history_length
-    trained = scores_of(model.network, model.inputs, Sampler(examples, ends, random).held_out(numbers)).T
+    trained = scores_of(model.network, operands(Sampler(examples, ends).held_out(numbers, random), model))
     queries, (vectors, matrix) = model.embed_users(users), model.embed_ads(joiner.ads)
     np.testing.assert_allclose(full_scores(queries, vectors, matrix), trained, atol=1e-4)
     assert np.abs(trained.numpy() - queries.vectors @ vectors.T).max() > 0.5  # HitMatch has a real part in it
@@ -49,11 +55,11 @@ def test_serving_gives_the_score_that_training_optimised(examples, model):
 def test_held_out_clicks_are_never_targets_and_no_history_reaches_a_target(examples, monkeypatch):
     clicks, random = examples.clicks, np.random.default_rng(0)
     _, ends = hold_out(clicks, random)
-    sampler = Sampler(examples, ends, random)
+    sampler = Sampler(examples, ends)
     monkeypatch.setattr(sampler, "_batch", lambda *parts: drawn.extend(parts) or Sampler._batch(sampler, *parts))
     drawn = []
-    sampler.draw(500)
-    _, histories, anchors, firsts, lasts = drawn
+    next(sampler.draw(1, 500, random))
+    _, histories, anchors, firsts, lasts, _ = drawn
     assert (ends < clicks.offsets[1:]).any()
     assert (firsts <= anchors).all() and (anchors < lasts).all() and (lasts <= ends[clicks.owners()[anchors]]).all()
     some = histories.ends > histories.starts
@@ -64,10 +70,10 @@ def test_the_sampled_softmax_estimates_the_full_one(examples, model, monkeypatch
     def mean_loss(repeats):
         random = np.random.default_rng(0)
         users, ends = hold_out(examples.clicks, random)
-        sampler = Sampler(examples, ends, random)
-        drawn = [sampler.held_out(users[:10]) for _ in range(repeats)]
+        sampler = Sampler(examples, ends)
+        drawn = [sampler.held_out(users[:10], random) for _ in range(repeats)]
         with torch.no_grad():
-            return np.mean([loss_of(model.network, model.inputs, batch) for batch in drawn]), drawn[0].ads.shape[0]
+            return np.mean([loss_of(model.network, operands(batch, model)) for batch in drawn]), drawn[0].ads.shape[0]
 
     full, everyone = mean_loss(1)
     monkeypatch.setattr(batches, "NEGATIVES", 100)

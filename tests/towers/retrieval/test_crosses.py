@@ -93,4 +93,4 @@ def test_neighbours_have_limited_room_and_users_do_not_spill_into_each_other():
 
 def test_absurd_times_give_finite_inputs():
     found = tallied([([(0, -1e300), (1, math.inf), (2, 1e300), (3, -math.inf)], math.inf)], 8)
-    assert np.isfinite(crosses.gate_inputs(found.counts)).all()
+    assert np.isfinite(np.log(found.counts + crosses.FLOORS)).all()

@@ -2,6 +2,7 @@ import dataclasses
 
 import numpy as np
 import pytest
+import torch
 
 from towers.errors import InputError
 from towers.options import CPU, TrainingOptions
@@ -39,3 +40,12 @@ def test_later_clicks_reach_only_the_finished_model(joiner, clicks):
 def test_holding_out_every_click_is_refused(joiner, clicks):
     with pytest.raises(InputError, match="no clicks to learn from"):
         RetrievalFit(joiner, clicks, NOBODY, clicks.offsets[:-1], OPTIONS, CPU, silent)
+
+
+def test_threads_that_prepare_batches_change_no_weight(joiner, clicks, monkeypatch):
+    found = []
+    for cores in (1, 8):
+        monkeypatch.setattr(torch, "get_num_threads", lambda cores=cores: cores)
+        fit = RetrievalFit(joiner, clicks, np.arange(50), cut_in_half(clicks), OPTIONS, CPU, silent)
+        found.append(scores(fit.finish(), joiner))
+    np.testing.assert_array_equal(*found)

@@ -9,8 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from towers.retrieval import RetrievalModel
+from towers.retrieval.bags import Bags
 from towers.retrieval.crosses import Histories, tally
-from towers.retrieval.network import Network
+from towers.retrieval.network import POOLS, Network
+from towers.retrieval.operands import gate_blocks, pool_bags
 from towers.schema import User
 
 COLUMNS = pa.schema({"country": pa.string(), "age": pa.float64(), "interests": pa.list_(pa.string())})
@@ -56,10 +58,12 @@ def reference(inputs, network, user):
     tallies = tally(Histories(ads, times, *spans), inputs.links)
     tallies = tallies._replace(counts=tallies.counts.astype(float), totals=tallies.totals.astype(float))
     ids = inputs.encoder.encode_table(pa.Table.from_pylist([user.fields], COLUMNS)).ids
-    rows, kinds = inputs.rows[tallies.features], inputs.features.kinds[tallies.features]
-    entries, weights = network.weigh(tallies, rows, kinds, np.arange(len(rows) * network.shape.hitmatch))
-    weighed = dict(zip(tallies.features[entries].tolist(), weights.tolist(), strict=True))
-    return network.embed_users(ids, tallies, rows, kinds)[0].numpy(), weighed
+    places = np.arange(1, len(inputs.rows) + 1, dtype=np.int32) * network.shape.hitmatch
+    kinds, rows, cells, counts = map(torch.from_numpy, gate_blocks(tallies, inputs, places))
+    weights = network.weigh(kinds, rows, counts)[cells > 0]
+    weighed = dict(zip((cells[cells > 0] - 1).tolist(), weights.tolist(), strict=True))
+    pools = Bags(*map(torch.from_numpy, pool_bags(tallies, inputs)), POOLS)
+    return network.embed_users(torch.from_numpy(ids), pools)[0].numpy(), weighed
 
 
 @given(st.lists(users(), min_size=1, max_size=3))
