@@ -221,7 +221,7 @@ class Client:
         return self._call(answers.Schedule, "GET", "/admin/schedule")
 
     def put_schedule(self, **changes: Unpack[ScheduleOptions]) -> answers.Schedule:
-        """An absent option keeps its value, but a new interval or cron runs, in UTC, unless told otherwise."""
+        """An absent option keeps its value, but a new interval or cron is in UTC if no `train_cron` has a zone."""
         return self._call(answers.Schedule, "PUT", "/admin/schedule", changes)
 
     def _call(

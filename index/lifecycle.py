@@ -1,7 +1,10 @@
-"""Which generation is active, which came before it, the pin and the canary. Every process follows this one record."""
+"""Which generation is active, which came before it, the pin, the canary, and the inputs that are withheld from
+scheduled runs. Every process follows this one record."""
 
 import contextlib
-from collections.abc import Callable, Container, Iterator
+import zlib
+from collections.abc import Container, Iterator
+from typing import Protocol
 
 import sqlalchemy as sa
 from pydantic import BaseModel
@@ -11,11 +14,19 @@ from index.errors import ConflictError
 
 _DOCUMENT = "lifecycle"
 _HISTORY = 100
+_WITHHELD = 500  # the latest marks; a generation has up to five
+
+
+class Store(Protocol):
+    def check_kept(self, connection: sa.Connection, generation: str) -> None: ...
+
+    def marks(self, connection: sa.Connection) -> dict[str, set[str]]: ...
 
 
 class Canary(BaseModel):
     generation: str
     share: float
+    seed: int = 0  # picks its users
 
 
 class State(BaseModel):
@@ -25,6 +36,8 @@ class State(BaseModel):
     canary: Canary | None = None
     swaps: int = 0  # both count operators' decisions, so that a build can tell that one was made while it ran
     rollbacks: int = 0
+    # The marks of what was staged, dropped or swapped away from. Until it is set, of all that is kept and not active.
+    withheld: list[str] | None = None
 
     @property
     def holds_inputs(self) -> bool:
@@ -50,13 +63,25 @@ def read_state(connection: sa.Connection) -> State:
 
 
 class Lifecycle:
-    def __init__(self, database: Database, check_kept: Callable[[sa.Connection, str], None]) -> None:
-        self._database, self._check_kept = database, check_kept
+    def __init__(self, database: Database, store: Store) -> None:
+        self._database, self._store = database, store
         self._stored = database.prepare(document_query(_DOCUMENT))
 
     def state(self) -> State:
         rows = self._stored()
         return State.model_validate_json(rows[0][0]) if rows else State()
+
+    def withheld(self) -> set[str]:
+        """The marks of the inputs that no scheduled run may take. They outlast the generations that held them."""
+        if (state := self.state()).withheld is None:
+            self.withhold(set())
+            state = self.state()
+        return set(state.withheld or ())
+
+    def withhold(self, marks: set[str]) -> None:
+        """Until a generation that holds them is made active."""
+        with self._change() as state:
+            _withhold(state, marks)
 
     def start_with(self, generation: str) -> bool:
         """Make a workspace's first generation active. Returns whether this was the first."""
@@ -65,15 +90,18 @@ class Lifecycle:
             return state.active == generation
 
     def swap(self, generation: str) -> None:
-        with self._change() as state:
+        with self._change(withholds=True) as state:
             _advance(state, generation)
             state.pinned = False
             state.swaps += 1
 
     def activate_build(self, generation: str, began: State, *, scheduled: bool) -> None:
         """Activate a rebuild's result, unless an operator decided otherwise since it `began`."""
+        with self._database.read() as connection:
+            marks = self._store.marks(connection).get(generation, set())
         with self._change() as state:
-            moved = state.swaps != began.swaps or state.holds_inputs != began.holds_inputs
+            moved = (state.active, state.swaps, state.holds_inputs) != (began.active, began.swaps, began.holds_inputs)
+            moved |= not marks.isdisjoint(state.withheld or ())
             if state.rollbacks != began.rollbacks or (scheduled and moved):
                 raise ConflictError(f"{generation} was built but not activated: an operator acted while it was built")
             if scheduled and state.holds_inputs:
@@ -84,7 +112,7 @@ class Lifecycle:
 
     def roll_back(self, generation: str, seen: State) -> None:
         """Go back to `generation`, which was chosen from the history of `seen`, and pin it."""
-        with self._change() as state:
+        with self._change(withholds=True) as state:
             if (state.active, state.history) != (seen.active, seen.history):
                 raise ConflictError(f"the active generation changed to {state.active} during the rollback; try again")
             _retreat(state, generation)
@@ -98,23 +126,40 @@ class Lifecycle:
             if state.active == damaged and generation in state.history:
                 _retreat(state, generation)
 
-    def set_canary(self, canary: Canary | None) -> None:
-        with self._change() as state:
+    def set_canary(self, canary: Canary | None) -> Canary | None:
+        """Returns it with its seed. Each generation has its own, which a new share keeps."""
+        with self._change(withholds=True) as state:
             if canary and canary.generation == state.active:
                 raise ConflictError(f"generation {canary.generation} is the active one; a canary needs another")
+            if canary:
+                running = state.canary if state.canary and state.canary.generation == canary.generation else None
+                seed = running.seed if running else zlib.crc32(canary.generation.encode())
+                canary = canary.model_copy(update={"seed": seed})
             state.canary = canary
+        return canary
 
     @contextlib.contextmanager
-    def _change(self) -> Iterator[State]:
+    def _change(self, *, withholds: bool = False) -> Iterator[State]:
+        """With `withholds`, the inputs of a generation that stops serving are withheld. The active one's never are."""
         with self._database.write() as connection:
-            state = read_state(connection)
+            state, marks = read_state(connection), self._store.marks(connection)
+            if state.withheld is None:
+                state.withheld = sorted(set().union(*marks.values()) - marks.get(state.active or "", set()))
             before = state.served
             yield state
             for generation in state.served - before:
-                self._check_kept(connection, generation)
+                self._store.check_kept(connection, generation)
             if state.canary and state.canary.generation == state.active:
                 state.canary = None
+            for generation in before - state.served if withholds else ():
+                _withhold(state, marks.get(generation, set()))
+            released = marks.get(state.active or "", set())
+            state.withheld = [mark for mark in state.withheld if mark not in released][-_WITHHELD:]
             put_document(connection, _DOCUMENT, state.model_dump())
+
+
+def _withhold(state: State, marks: set[str]) -> None:
+    state.withheld = [*(mark for mark in state.withheld or () if mark not in marks), *sorted(marks)]
 
 
 def _advance(state: State, generation: str) -> None:

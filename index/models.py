@@ -1,4 +1,4 @@
-"""The workspace's latest trained models, from which the next generation is built."""
+"""The workspace's latest trained models, which the next build that someone asks for takes."""
 
 import contextlib
 import re
@@ -57,7 +57,7 @@ class ModelStore:
         retrieval: Saveable | None = None,
         report: Mapping[str, Any] | None = None,
         trained_on: str | None = None,
-    ) -> None:
+    ) -> ModelList:
         """Replace these models together, and keep the others."""
         for name in rankers:
             check_ranker_name(name)
@@ -71,6 +71,7 @@ class ModelStore:
                 models.report = {}
             self._commit(models)
             self._keep_only(models.folders)
+        return models
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:

@@ -2,8 +2,10 @@
 
 import contextlib
 import hashlib
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,12 +13,14 @@ import torch
 from index.catalog.ads import ads_changed_since
 from index.errors import DamagedError, NotFoundError
 from index.files import checksums
-from index.generation.build import current_recipe, gather_inputs, write_generation
+from index.generation import inputs
+from index.generation.build import write_generation
 from index.generation.comparison import compare_models
 from index.generation.gates import Candidate, run_gates
-from index.generation.manifest import Manifest, write_manifest
+from index.generation.manifest import Manifest, Recipe, write_manifest
 from index.generation.probes import record_probes
 from index.generation.store import Lease
+from index.models import ModelList
 from index.sources.log import load_log
 from index.sources.sync import changed_sources, source_stamps, sync_sources
 from index.workspace import Workspace
@@ -40,16 +44,19 @@ class Job:
 
     def train(self, since: float | None = None, until: float | None = None) -> dict[str, Any]:
         """Train the retrieval model and the ranker `default`, for the next build to take."""
-        stamp = _training_stamp(self.workspace)
+        return self._train(since, until).report
+
+    def _train(self, since: float | None = None, until: float | None = None) -> ModelList:
+        stamp = _training_stamp(self.workspace) if since is None and until is None else None
         self.read_sources()
         log = load_log(self.workspace, since=since, until=until, warn=self.warn)
         trained = training.train(
             log, options=self.workspace.config.training, device=self.device, progress=self.progress
         )
-        self.workspace.models.save({"default": trained.ranker}, trained.retrieval, trained.report, stamp)
+        models = self.workspace.models.save({"default": trained.ranker}, trained.retrieval, trained.report, stamp)
         for warning in trained.report.get("warnings", ()):
             self.warn(warning)
-        return trained.report
+        return models
 
     def evaluate(self, **split: Any) -> dict[str, Any]:
         self.read_sources()
@@ -59,18 +66,42 @@ class Job:
             self.warn(warning)
         return figures
 
-    def build(self, *, keep_inputs: bool = False) -> Manifest:
-        """Publish a generation, marked with what the gates found. Activating it is the caller's decision.
+    def build(self) -> Manifest:
+        """Publish a generation of the latest models and files, marked with what the gates found.
 
-        With `keep_inputs`, it takes the active generation's models, vectors and matrix, and refreshes only the ads.
+        Activating it is the caller's decision. Until then, no scheduled run takes its inputs.
         """
+        return self._publish(lambda folder, _: inputs.gather_latest(self.workspace, folder), withhold=True)
+
+    def refresh(self, *, train: bool = False, keep_inputs: bool = False) -> Manifest:
+        """The build of a run that nobody asked for. Its models are the active generation's, unless it is to `train`.
+
+        With `keep_inputs` the vectors and the matrix are too, and only the ads are refreshed.
+        """
+        workspace = self.workspace
+        trained = (_latest_training(workspace) or self._train()) if train else None
+
+        def gather(folder: Path, active: Lease | None) -> Recipe:
+            if not (serving := _active_manifest(workspace)):
+                return inputs.gather_latest(workspace, folder)
+            recipe = serving.recipe if keep_inputs else inputs.scheduled_recipe(workspace, serving, trained, self.warn)
+            recipe = inputs.gather(workspace, folder, recipe, active)
+            if recipe.supplied != serving.recipe.supplied and inputs.holds_withheld_files(workspace, folder, recipe):
+                for part in folder.iterdir():
+                    shutil.rmtree(part)
+                return gather(folder, active)
+            return recipe
+
+        return self._publish(gather, withhold=False)
+
+    def _publish(self, gather: Callable[[Path, Lease | None], Recipe], *, withhold: bool) -> Manifest:
         workspace, store = self.workspace, self.workspace.generations
         with workspace.building():
             sync_sources(workspace, force=self.force, progress=self.progress, warn=self.warn)
-            active = self._lease_active(required=keep_inputs)
+            active = self._lease_active()
             generation = store.next_id()
             with store.publishing(generation) as folder:
-                recipe = gather_inputs(workspace, folder, active if keep_inputs else None)
+                recipe = gather(folder, active)
                 manifest = write_generation(workspace, folder, generation, recipe, self.device, self.progress)
                 overlap = record_probes(folder, manifest, active.folder if active else None, self.device)
                 comparison = active and compare_models(workspace, folder, recipe, active, self.progress, self.warn)
@@ -80,6 +111,8 @@ class Job:
                 manifest.accepted = self.force or all(gate.passed for gate in manifest.gates)
                 manifest.files = checksums(folder)
                 write_manifest(folder, manifest)
+                if withhold:
+                    workspace.lifecycle.withhold(manifest.marks)
             if manifest.embedded < manifest.ads:
                 self.warn(
                     f"{manifest.ads - manifest.embedded:,} of {manifest.ads:,} ads have no vector and no features"
@@ -87,46 +120,38 @@ class Job:
             store.prune(workspace.config.build.keep, workspace.lifecycle)
         return manifest
 
-    def _lease_active(self, *, required: bool) -> Lease | None:
+    def _lease_active(self) -> Lease | None:
         active = self.workspace.lifecycle.state().active
         try:
             return self.workspace.generations.lease(active) if active else None
         except (DamagedError, NotFoundError) as error:
-            if required:
-                raise
             self.warn(f"the new generation is not compared with the active one: {error}")
             return None
 
 
-def up_to_date(workspace: Workspace, *, keep_inputs: bool) -> bool:
-    """Whether a rebuild would only repeat the active generation. It reads no source's content."""
-    active = workspace.lifecycle.state().active
+def up_to_date(workspace: Workspace, warn: Callable[[str], None], *, train: bool, keep_inputs: bool) -> bool:
+    """Whether `Job.refresh` would only repeat the active generation. It reads no source's content."""
+    trained = _latest_training(workspace) if train else None
+    if (train and not trained) or changed_sources(workspace):
+        return False
     with contextlib.suppress(DamagedError, NotFoundError):
-        if active and not changed_sources(workspace):
-            manifest = workspace.generations.manifest(active)
-            same_inputs = keep_inputs or _has_current_inputs(workspace, manifest)
-            return same_inputs and not ads_changed_since(workspace.database, manifest.position)
+        if (active := _active_manifest(workspace)) and not ads_changed_since(workspace.database, active.position):
+            same_floor = active.recall_floor == workspace.config.build.recall_floor
+            return keep_inputs or (
+                same_floor and inputs.scheduled_recipe(workspace, active, trained, warn) == active.recipe
+            )
     return False
 
 
-def inputs_were_rejected(workspace: Workspace) -> bool:
-    """Whether the gates have already refused the models and files that a build would take now."""
-    for generation in reversed(workspace.generations.ids()):
-        with contextlib.suppress(DamagedError, NotFoundError):
-            if _has_current_inputs(workspace, manifest := workspace.generations.manifest(generation)):
-                return not manifest.accepted
-    return False
+def _active_manifest(workspace: Workspace) -> Manifest | None:
+    active = workspace.lifecycle.state().active
+    return workspace.generations.manifest(active) if active else None
 
 
-def trained_on_latest(workspace: Workspace) -> bool:
-    return workspace.models.current().trained_on == _training_stamp(workspace)
-
-
-def _has_current_inputs(workspace: Workspace, manifest: Manifest) -> bool:
-    recipe = current_recipe(workspace, workspace.models.current())
-    if not workspace.config.sources.model:
-        recipe.model = manifest.recipe.model  # it follows from the other inputs
-    return recipe == manifest.recipe and manifest.recall_floor == workspace.config.build.recall_floor
+def _latest_training(workspace: Workspace) -> ModelList | None:
+    """The latest models, if training again would only repeat them."""
+    models = workspace.models.current()
+    return models if models.trained_on == _training_stamp(workspace) else None
 
 
 def _training_stamp(workspace: Workspace) -> str:

@@ -49,7 +49,7 @@ class Workspace:
                 self.models, self.generations = ModelStore(models, models_lease), GenerationStore(generations)
                 self._check_not_behind()
             on_failure.pop_all()
-        self.lifecycle = Lifecycle(self.database, self.generations.check_kept)
+        self.lifecycle = Lifecycle(self.database, self.generations)
 
     def __enter__(self) -> Self:
         return self

@@ -32,6 +32,7 @@ class Order(BaseModel):
     train: bool
     force: bool
     keep_inputs: bool
+    automatic: bool = False  # nobody asked for it
     fence: Fence | None = None  # the tenure of the scheduler that gave the order
 
 
@@ -95,9 +96,12 @@ def carry_out(order: Order) -> Outcome:
     try:
         with Workspace(order.root, order.config) as workspace, fenced(order.fence):
             job = Job(workspace, select_device(order.device), silent, warnings.setdefault, order.force)
-            if order.train:
-                job.train()
-            manifest = job.build(keep_inputs=order.keep_inputs)
+            if order.automatic:
+                manifest = job.refresh(train=order.train, keep_inputs=order.keep_inputs)
+            else:
+                if order.train:
+                    job.train()
+                manifest = job.build()
     except (InputError, UnavailableError, DeviceError, OSError) as error:
         state: RunState = "rejected" if isinstance(error, RejectedError) else "failed"
         return Outcome(state=state, error=str(error), warnings=list(warnings))

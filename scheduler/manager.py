@@ -13,7 +13,7 @@ from index.catalog.database import Fence, fenced
 from index.config import Section
 from index.errors import ConflictError, DamagedError, UnavailableError
 from index.lifecycle import State
-from index.rebuild import inputs_were_rejected, trained_on_latest, up_to_date
+from index.rebuild import up_to_date
 from index.serving.generation import Generation
 from index.serving.replica import Replica
 from scheduler.builder import INTERRUPTED, Order, Outcome, build_apart
@@ -26,6 +26,7 @@ from towers.errors import InputError
 log = logging.getLogger("adframe")
 _POLL_SECONDS = 0.2
 _OVERLAY_RETRY_SECONDS = 300
+_NO_TRAINING = "nothing is trained on schedule while there is a pin or a canary"
 
 
 class Rebuilds(Section):
@@ -133,12 +134,11 @@ class Manager:
 
     def _perform(self, run: Run, began: State, fence: Fence | None) -> Outcome:
         workspace = self._workspace
-        held = run.automatic and (began.holds_inputs or run.trigger == "overlay")
-        train = run.train and not (run.automatic and (held or trained_on_latest(workspace)))
-        # Inputs that the gates refused must not stop the ads themselves from being refreshed.
-        keep_inputs = held or (run.automatic and not train and inputs_were_rejected(workspace))
-        if run.automatic and not train and up_to_date(workspace, keep_inputs=keep_inputs):
-            return Outcome(state="skipped")
+        keep_inputs = run.automatic and (began.holds_inputs or run.trigger == "overlay")
+        train = run.train and not keep_inputs
+        warnings = dict.fromkeys([_NO_TRAINING] if run.train and not train else [])
+        if run.automatic and up_to_date(workspace, warnings.setdefault, train=train, keep_inputs=keep_inputs):
+            return Outcome(state="skipped", warnings=list(warnings))
         order = Order(
             root=workspace.root,
             config=workspace.config,
@@ -146,9 +146,12 @@ class Manager:
             train=train,
             force=run.force,
             keep_inputs=keep_inputs,
+            automatic=run.automatic,
             fence=fence,
         )
         outcome = build_apart(order, self._settings.time_limit_seconds, self._interrupt)
+        if run.train and not train and outcome != INTERRUPTED:
+            outcome.warnings.append(_NO_TRAINING)
         if outcome.state == "succeeded" and outcome.generation and run.activate:
             try:
                 self._replica.activate_build(outcome.generation, began, scheduled=run.automatic)

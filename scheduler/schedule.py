@@ -111,27 +111,36 @@ class Kept(BaseModel):
 
 
 class ScheduleStore:
-    """A schedule set over HTTP outlasts restarts, until the one in the settings is itself changed."""
+    """A schedule set over HTTP outlasts restarts, until the one in the settings is itself changed. A pause outlasts
+    that too, unless it is their `paused` that changed."""
 
     def __init__(self, database: Database, configured: Schedule) -> None:
         self._database = database
         self._text = database.prepare(document_query(_DOCUMENT))
-        kept = database.document(_DOCUMENT)
-        if kept is None or Kept(**kept).configured != configured:
+        document = database.document(_DOCUMENT)
+        if document is None or Kept(**document).configured != configured:
             with database.write() as connection:
-                put_document(connection, _DOCUMENT, _fresh(configured, configured))
+                schedule = configured
+                if document := get_document(connection, _DOCUMENT):
+                    kept = Kept(**document)
+                    if kept.schedule.paused and kept.configured.paused == configured.paused:
+                        schedule = configured.model_copy(update={"paused": True})
+                put_document(connection, _DOCUMENT, _fresh(schedule, configured))
 
     def read(self) -> Kept:
         """Callers share the result, and must not change it."""
         return _parsed(self._text()[0][0])
 
     def update(self, changes: dict[str, Any]) -> Kept:
-        """Set the given keys and keep the others, except that a new interval or cron starts afresh: running, in UTC."""
+        """Set the given keys and keep the others. A new interval or cron is in UTC, unless a training has a zone."""
         with self._database.write() as connection:
             kept = Kept(**get_document(connection, _DOCUMENT))
-            afresh = changes.get("every_seconds") or changes.get("cron")
-            before = Schedule(train_cron=kept.schedule.train_cron) if afresh else kept.schedule
-            schedule = Schedule.model_validate(before.model_dump() | changes)
+            before = kept.schedule.model_dump()
+            if changes.get("every_seconds") or changes.get("cron"):
+                before |= {"every_seconds": None, "cron": None}
+                if not (before["train_cron"] and changes.get("train_cron", True)):
+                    before["timezone"] = "UTC"
+            schedule = Schedule.model_validate(before | changes)
             if schedule != kept.schedule:
                 kept = _fresh(schedule, kept.configured)
                 put_document(connection, _DOCUMENT, kept)

@@ -5,16 +5,19 @@ import json
 import shutil
 import sqlite3
 import tarfile
+import zlib
 from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from index.catalog.database import put_document
 from index.files import checksums
 from index.generation.manifest import read_manifest, write_manifest
+from index.lifecycle import Canary
 from index.serving.replica import Replica
 from tests.app.servers import ok, serving
-from tests.workspaces import CPU, build, opened
+from tests.workspaces import CPU, ask, build, create, job_for, opened, write_supplied
 from towers.errors import InputError
 
 ARCHIVES = sorted(Path(__file__).with_name("stored").glob("*.tar.xz"))
@@ -50,6 +53,24 @@ def test_a_stored_workspace_answers_as_it_did_and_builds_on(archive, tmp_path):
                 if not rebuilt or path.startswith("/v1"):
                     assert_holds(found, expected, path)
             client.service.replica.swap(build(client.service.workspace))
+
+
+def test_a_lifecycle_from_before_inputs_were_withheld_releases_nothing_and_keeps_its_canary(tmp_path):
+    files = write_supplied(tmp_path / "in")[0]
+    create(tmp_path, **files)
+    with opened(tmp_path) as workspace:
+        first, canary = build(workspace), build(workspace)
+        write_supplied(tmp_path / "in", seed=1)
+        build(workspace)
+        stored = {"active": first, "history": [], "pinned": False, "swaps": 0, "rollbacks": 0}
+        with workspace.database.write() as connection:
+            put_document(connection, "lifecycle", stored | {"canary": {"generation": canary, "share": 0.5}})
+        replica = Replica(workspace, CPU)
+        replica.set_canary(Canary(generation=canary, share=0.6))
+        picked = [key for key in "abcdefgh" if ask(replica, features={}, routing_key=key)["generation"] == canary]
+        assert picked == [key for key in "abcdefgh" if zlib.crc32(key.encode()) * 0x9E3779B1 % 2**32 < 0.6 * 2**32]
+        replica.set_canary(None)
+        assert job_for(workspace).refresh().recipe == workspace.generations.manifest(first).recipe
 
 
 def test_every_newer_format_in_a_generation_is_refused_by_name(trained):

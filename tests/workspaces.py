@@ -4,6 +4,7 @@ import json
 import time
 
 import numpy as np
+import pyarrow as pa
 import scipy.sparse
 import torch
 
@@ -16,7 +17,11 @@ from index.rebuild import Job
 from index.rules import passes
 from index.serving import requests
 from index.serving.batch import answer_batch, answer_json
+from towers.ctr import MODELS
+from towers.encoder import Encoder
 from towers.progress import silent
+from towers.ranker import Ranker, slots_of
+from towers.schema import Field
 from towers.tables import ReadOptions
 
 CPU = torch.device("cpu")
@@ -39,8 +44,8 @@ def job_for(workspace, device=CPU, force=False, warn=ignore):
     return Job(workspace, device, silent, warn, force)
 
 
-def build(workspace, device=CPU, force=True, **options):
-    manifest = job_for(workspace, device, force).build(**options)
+def build(workspace, device=CPU, force=True):
+    manifest = job_for(workspace, device, force).build()
     workspace.lifecycle.start_with(manifest.id)
     return manifest.id
 
@@ -60,6 +65,13 @@ def write_supplied(folder, ads=200, dim=8, features=12, seed=0):
     (folder / "ids.txt").write_text("".join(f"a{row}\n" for row in range(ads)))
     files = {"vectors": folder / "vectors.npy", "matrix": folder / "matrix.npz", "ad_ids": folder / "ids.txt"}
     return files, vectors, matrix
+
+
+def numbered_ranker(number):
+    encoder = Encoder.fit([Field("ad_id", "categorical", "ad")], [pa.table({"ad_id": ["a0"]})])
+    architecture = {"model": "widedeep", "settings": {"dim": 1, "hidden": [1]}}
+    module = MODELS["widedeep"](slots_of(encoder), **architecture["settings"])
+    return Ranker(encoder, module, architecture, report={"number": number})
 
 
 def write_ads(workspace, ads=(), delete=(), replace=False):

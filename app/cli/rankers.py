@@ -1,4 +1,4 @@
-"""`adframe ranker`: named rankers, which are part of every later generation."""
+"""`adframe ranker`: named rankers, which are part of every later build that is asked for."""
 
 import contextlib
 import sys
@@ -68,7 +68,7 @@ def import_ranker(
     with _adding(folder, name, device=device or "cpu") as job:
         ranker = import_checkpoint(checkpoint)
         job.workspace.models.save({name: ranker})
-    print(f"The ranker {name} has {len(ranker.fields)} fields, and is part of the next generation.")
+    print(f"The ranker {name} has {len(ranker.fields)} fields, and is part of the next `adframe build`.")
 
 
 @commands.command()

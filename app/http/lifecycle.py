@@ -40,7 +40,7 @@ class CanaryBody(SwapBody):
 
 
 class ScheduleBody(Body):
-    """An absent key keeps its value, but a new interval or cron runs, in UTC, unless the body says otherwise."""
+    """An absent key keeps its value, but a new interval or cron sets `timezone` to UTC if no `train_cron` uses it."""
 
     every_seconds: float | None = Field(default=None, ge=1)
     cron: str | None = None
@@ -102,7 +102,8 @@ def roll_back(service: Here, body: Bytes) -> Response:
 
 @router.get("/canary", **documented(answers.Canary))
 def read_canary(service: Here) -> Response:
-    return reply(service.workspace.lifecycle.state().canary or answers.Canary(generation=None, share=0))
+    canary = service.workspace.lifecycle.state().canary
+    return reply(answers.Canary(generation=canary.generation if canary else None, share=canary.share if canary else 0))
 
 
 @router.put("/canary", **documented(answers.Canary, CanaryBody))

@@ -1,6 +1,5 @@
 """Writing one generation from the catalogue and the build inputs."""
 
-import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,14 +13,10 @@ from index.ad_tables import STORED, field_table, stored_table
 from index.catalog.ads import all_ads, count_ads
 from index.catalog.users import all_users
 from index.errors import RejectedError
-from index.files import checksum
 from index.generation.embedder import Embedder, join_postings
 from index.generation.manifest import Manifest, Recipe
-from index.generation.store import Lease
-from index.models import ModelList
 from index.rules import AdValues, Targeting
 from index.search import Queries, build_index
-from index.sources.supplied import VECTORS, store_supplied, supplied_fingerprint
 from index.workspace import Workspace
 from towers.errors import InputError
 from towers.names import Names
@@ -30,45 +25,8 @@ from towers.schema import Schema, User
 from towers.stack import AnyRanker, load_any
 from towers.storage import write_arrow
 
-_INPUT_FOLDERS = ("retrieval", "rankers", "supplied")
 _ROWS = 50_000
 _SAMPLE_USERS = 256
-_UNNAMED = "supplied"
-
-
-def current_recipe(workspace: Workspace, models: ModelList) -> Recipe:
-    """The inputs that a build would take now. Ads that bring their vectors keep them, even beside a trained model."""
-    sources = workspace.config.sources
-    own_vectors = bool(sources.vectors or workspace.database.document("dim"))
-    retrieval = None if own_vectors else models.retrieval
-    return Recipe(
-        columns=workspace.schema,
-        model=retrieval or sources.model or _UNNAMED,
-        retrieval=retrieval,
-        rankers=models.rankers,
-        supplied=supplied_fingerprint(workspace),
-        report=models.report,
-    )
-
-
-def gather_inputs(workspace: Workspace, folder: Path, pinned: Lease | None) -> Recipe:
-    """Copy the models and the supplied files into `folder`. Copies, not links: damage to one must not reach another."""
-    if pinned:
-        for name in _INPUT_FOLDERS:
-            if (pinned.folder / name).exists():
-                shutil.copytree(pinned.folder / name, folder / name)
-        return pinned.manifest.recipe
-    with workspace.models.held():
-        recipe = current_recipe(workspace, workspace.models.current())
-        if recipe.retrieval:
-            shutil.copytree(workspace.models.folder / recipe.retrieval, folder / "retrieval")
-        for name, model in recipe.rankers.items():
-            shutil.copytree(workspace.models.folder / model, folder / "rankers" / name)
-    if recipe.supplied:
-        store_supplied(workspace, folder / "supplied")
-        if recipe.model == _UNNAMED and workspace.config.sources.vectors:
-            recipe.model = f"v-{checksum(folder / 'supplied' / VECTORS)[:12]}"
-    return recipe
 
 
 def load_ranker(folder: Path, name: str, schema: Schema) -> AnyRanker:

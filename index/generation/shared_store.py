@@ -106,6 +106,10 @@ class SharedGenerationStore(GenerationStore):
         if generation not in _listed(connection):
             raise NotFoundError(f"generation {generation} was removed by retention just now")
 
+    def marks(self, connection: sa.Connection) -> dict[str, set[str]]:
+        rows = connection.execute(sa.select(generations).where(generations.c.format <= FORMAT))
+        return {row.id: Manifest.model_validate_json(row.manifest).marks for row in rows}
+
     def check_reachable(self) -> None:
         self._bucket.claim()
 

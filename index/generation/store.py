@@ -69,6 +69,14 @@ class GenerationStore:
         """Called in the transaction that starts serving a generation, which retention may have removed just before."""
         self._path(generation)
 
+    def marks(self, connection: sa.Connection) -> dict[str, set[str]]:
+        """Those of each generation whose manifest can be read."""
+        found = {}
+        for generation in self.ids():
+            with contextlib.suppress(DamagedError, NotFoundError):
+                found[generation] = self.manifest(generation).marks
+        return found
+
     def check_reachable(self) -> None:
         """Raises if a build could not be stored now. A folder is always there."""
 

@@ -40,14 +40,36 @@ class Arms(NamedTuple):
     active: Generation
     canary: Generation | None = None
     share: float = 0.0
+    seed: int = 0
+
+    @classmethod
+    def of(cls, active: Generation, loaded: Generation | None, canary: Canary | None) -> "Arms":
+        return cls(active, loaded, canary.share, canary.seed) if loaded and canary else cls(active)
 
     def pick(self, request: Request) -> Generation:
+        """The active generation also takes what only it can answer, such as a ranker that the canary lacks."""
+        if self.canary is None or not self._is_for_canary(request):
+            return self.active
+        return self.active if _refuses(self.canary, request) and not _refuses(self.active, request) else self.canary
+
+    def _is_for_canary(self, request: Request) -> bool:
         """The same key stays on the same arm, and a larger share only adds keys to the canary."""
-        if self.canary is None or request.canary is not None:
-            return self.canary if self.canary and request.canary else self.active
+        if request.canary is not None:
+            return request.canary
         key = request.routing_key or (request.user.fields.get(self.active.schema.user_id) if request.user else None)
-        draw = random() if key is None else zlib.crc32(str(key).encode()) * 0x9E3779B1 % 2**32 / 2**32
-        return self.canary if draw < self.share else self.active
+        if not (key := "" if key is None else str(key).strip()):
+            return random() < self.share
+        return zlib.crc32(key.encode(), self.seed) * 0x9E3779B1 % 2**32 / 2**32 < self.share
+
+
+def _refuses(generation: Generation, request: Request) -> bool:
+    try:
+        generation.check(request)
+        if request.ranks:
+            generation.ranker(getattr(request, "ranker", None))
+    except InputError:
+        return True
+    return False
 
 
 class Replica:
@@ -113,7 +135,7 @@ class Replica:
                 self._stuck_since = self._stuck_since or started
                 raise
             self._stuck_since = None
-            arms = Arms(active, canary, state.canary.share if state.canary and canary else 0.0)
+            arms = Arms.of(active, canary, state.canary)
             if arms != self.arms:
                 self._publish(arms)
 
@@ -145,8 +167,7 @@ class Replica:
             if canary:
                 check_accepted(self.workspace, canary.generation, force=force)
             loaded = self._load(canary.generation) if canary else None
-            self.workspace.lifecycle.set_canary(canary)
-            self._publish(Arms(self.arms.active, loaded, canary.share if canary else 0.0))
+            self._publish(Arms.of(self.arms.active, loaded, self.workspace.lifecycle.set_canary(canary)))
 
     def _activate(self, generation: Generation) -> None:
         self._publish(Arms(generation) if generation is self.arms.canary else self.arms._replace(active=generation))

@@ -1,6 +1,8 @@
 """Rebuilds, swaps, rollbacks, the canary and the schedule over HTTP."""
 
 import gc
+import itertools
+import json
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +13,11 @@ import pytest
 import scipy.sparse
 
 from app import answers
+from index.errors import ConflictError
+from index.serving.requests import Retrieve
 from kernels.device import used_bytes
 from tests.app.servers import build_in_this_process, ok, problem, rebuild, serving, traffic
-from tests.workspaces import assert_top, build, ids_of, opened, wait_until
+from tests.workspaces import assert_top, build, ids_of, job_for, numbered_ranker, opened, wait_until
 
 ONLY_FIRST = {"features": {"0": 1.0}, "k": 10}
 
@@ -196,6 +200,78 @@ def test_the_canary_takes_a_stable_share(client, supplied):
     assert ok(client.post("/v1/retrieve", json=ONLY_FIRST | {"canary": True}))["generation"] != canary
 
 
+@pytest.mark.parametrize("how", ["staged", "dropped", "swapped away from", "rolled back"])
+def test_files_that_were_not_released_stay_out_of_scheduled_rebuilds(client, supplied, how):
+    root = supplied[0]
+    good = mark_ads(root, 0)
+    first = rebuild(client)["generation"]
+    mark_ads(root, 50)
+    second = rebuild(client, activate=how in ("swapped away from", "rolled back"))["generation"]
+    if how == "dropped":
+        ok(client.put("/admin/canary", json={"generation": second, "share": 0.5}))
+        ok(client.delete("/admin/canary"))
+    if how == "rolled back":
+        ok(client.post("/admin/rollback"))
+    if how != "staged":
+        ok(client.post("/admin/swap", json={"generation": first}))
+    assert "activating rebuild" in scheduled(client, "skipped").warnings[0]
+    mark_ads(root, 50)  # the same numbers, in a newer file
+    scheduled(client, "succeeded")
+    assert marked(client) == good
+    changed = mark_ads(root, 100)
+    scheduled(client, "succeeded")
+    assert marked(client) == changed
+
+
+def test_a_scheduled_rebuild_mends_a_damaged_generation_only_from_the_same_inputs(client, supplied):
+    root = supplied[0]
+    (root / "generations/g000001/supplied/columns.npy").write_bytes(b"")
+    ok(client.put("/admin/ads/new", json={}))
+    mended = scheduled(client, "succeeded").generation
+    mark_ads(root, 0)
+    rebuild(client, activate=False)
+    (root / "generations" / mended / "supplied/columns.npy").write_bytes(b"")
+    with pytest.raises(ConflictError, match="no sound copy"):
+        job_for(client.service.workspace).refresh()
+
+
+def test_each_canary_picks_its_own_users_and_no_id_is_no_key(client):
+    def picked(users):
+        bodies = (json.dumps(ONLY_FIRST | {"user": {"user_id": user}}).encode() for user in users)
+        arms = client.service.replica.arms
+        return np.array([arms.pick(Retrieve.parse(body)) is arms.canary for body in bodies])
+
+    chosen = []
+    for _ in range(3):
+        body = {"generation": rebuild(client, activate=False)["generation"], "share": 0.2}
+        assert ok(client.put("/admin/canary", json=body)) == body
+        chosen.append(picked(range(5000)))
+        for nobody in ("", " ", None):
+            assert 100 < picked([nobody] * 1000).sum() < 300
+    assert all(900 < each.sum() < 1100 for each in chosen)
+    assert all(140 < (one & other).sum() < 260 for one, other in itertools.combinations(chosen, 2))
+    client.service.replica.follow()  # as another process would read it
+    assert (picked(map(str, range(5000))) == chosen[-1]).all()
+
+
+def test_the_active_generation_answers_what_only_it_can(client, supplied):
+    root, vectors, _ = supplied
+    np.save(root / "in/vectors.npy", vectors[:, :7])
+    client.service.workspace.models.save({"named": numbered_ranker(0)})
+    active = rebuild(client, force=True)["generation"]
+    model = ok(client.get("/readyz"))["model"]
+    ok(client.put("/admin/canary", json={"generation": "g000001", "share": 1}))
+    for route, body, generation in (
+        ("retrieve", ONLY_FIRST, "g000001"),
+        ("retrieve", ONLY_FIRST | {"model": model}, active),
+        ("retrieve", {"vector": [1] * 7}, active),
+        ("recommend", ONLY_FIRST | {"ranker": "named"}, active),
+        ("explain", ONLY_FIRST | {"ranker": "named", "ad": "a1"}, active),
+        ("score", {"ads": ["a1"]}, active),
+    ):
+        assert ok(client.post(f"/v1/{route}", json=body))["generation"] == generation
+
+
 def test_a_generation_too_large_for_the_memory_is_refused(client, monkeypatch):
     second = rebuild(client, activate=False)["generation"]
     monkeypatch.setattr("index.serving.generation.free_bytes", lambda device: 100)
@@ -225,13 +301,24 @@ def test_the_schedule_is_checked_and_outlasts_a_restart(supplied):
         stored = ok(client.put("/admin/schedule", json={"cron": "0 3 1 1 *", "timezone": "Asia/Tokyo"}))
         assert [run[4:] for run in stored["next_runs"]] == ["-01-01T03:00:00+09:00"] * 5
         assert ok(client.put("/admin/schedule", json={"paused": True})) == stored | {"paused": True, "next_runs": []}
-        resumed = ok(client.put("/admin/schedule", json={"cron": "@yearly"}))
-        assert (resumed["paused"], resumed["timezone"], len(resumed["next_runs"])) == (False, "UTC", 5)
+        changed = ok(client.put("/admin/schedule", json={"cron": "@yearly"}))
+        assert (changed["paused"], changed["timezone"], changed["next_runs"]) == (True, "UTC", [])
         assert ok(client.put("/admin/schedule", json=stored)) == stored
     with serving(supplied[0]) as client:
         assert ok(client.get("/admin/schedule")) == stored
     with serving(supplied[0], schedule={"every_seconds": 77}) as client:
         assert ok(client.get("/admin/schedule"))["every_seconds"] == 77
+
+
+def test_a_new_interval_ends_no_pause_and_moves_no_training(supplied):
+    with serving(supplied[0]) as client:
+        body = {"paused": True, "train_cron": "@daily", "timezone": "Asia/Tokyo"}
+        ok(client.put("/admin/schedule", json=body))
+        for change in ({"every_seconds": 600}, {"cron": "@hourly"}):
+            assert ok(client.put("/admin/schedule", json=change)).items() >= (body | change).items()
+    for settings, paused in (({}, True), ({"paused": True}, True), ({"paused": False}, False)):
+        with serving(supplied[0], schedule={"every_seconds": 77, **settings}) as client:
+            assert ok(client.get("/admin/schedule")).items() >= {"every_seconds": 77, "paused": paused}.items()
 
 
 def test_retraining_changes_the_model_and_a_rebuild_does_not(trained):

@@ -59,3 +59,24 @@ def test_missed_runs_become_one_and_a_restart_adds_none(schedule):
     late = datetime(2027, 6, 1, 0, 3, tzinfo=UTC)
     assert first_run(late) == late
     assert first_run(datetime(2027, 1, 1, 0, 3, tzinfo=UTC)).strftime("%H:%M") == "00:10"
+
+
+@pytest.mark.parametrize(
+    ("zone", "day"),
+    [
+        ("Europe/Berlin", "03-27"),
+        ("Europe/Berlin", "10-30"),
+        ("America/Santiago", "04-03"),
+        ("America/Santiago", "09-04"),
+    ],
+)
+def test_a_restart_at_any_time_near_a_change_of_the_clocks_keeps_the_same_runs(zone, day):
+    start = datetime.fromisoformat(f"2027-{day}T12:00Z")
+    assert len({(start + timedelta(days)).astimezone(ZoneInfo(zone)).utcoffset() for days in (0, 1)}) == 2
+    for cron, count in (("*/30 * * * *", 48), ("30 2 * * *", 1), ("30 23 * * *", 1), ("@daily", 1)):
+        schedule, runs = Schedule(cron=cron, timezone=zone), set()
+        for step in range(24 * 4):
+            now = start + timedelta(minutes=15 * step)
+            kept = Kept(schedule=schedule, configured=schedule, fired={"rebuild": now.timestamp()})
+            runs.add(kept.first_run("rebuild", now))
+        assert sum(run <= start + timedelta(1) for run in runs) == count, cron

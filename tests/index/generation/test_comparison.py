@@ -71,8 +71,8 @@ def shop(shop_template, tmp_path):
         yield workspace
 
 
-def gates_of(workspace, **options):
-    manifest = job_for(workspace).build(**options)
+def gates_of(workspace):
+    manifest = job_for(workspace).build()
     assert manifest.accepted == all(gate.passed for gate in manifest.gates)
     return {gate.gate: gate for gate in manifest.gates}
 
@@ -146,4 +146,4 @@ def test_an_unreadable_log_stops_new_models_and_no_rebuild_of_the_ads(shop, monk
     gates = gates_of(shop)
     assert failed(gates) == {"events"}
     assert "the bucket is down" in gates["events"].detail
-    assert not failed(gates_of(shop, keep_inputs=True))
+    assert job_for(shop).refresh().accepted
