@@ -67,7 +67,7 @@ class ModelStore:
             if retrieval is not None:
                 models.retrieval = self._write(retrieval)
                 models.report, models.trained_on = dict(report or {}), trained_on
-            elif "default" in rankers:  # or the gates would pass it on the figures of the ranker that it replaces
+            elif "default" in rankers:  # or the gates would correct its figures by the optimism of another
                 models.report = {}
             self._commit(models)
             self._keep_only(models.folders)

@@ -24,6 +24,7 @@ from towers.funnel import RETRIEVED, SHOWN, ClickRanks, Funnel, Predictions, use
 from towers.moments import Moments
 from towers.progress import Progress
 from towers.retrieval import RetrievalModel
+from towers.schema import Schema
 from towers.samples import latest_clicks, latest_impressions, with_drawn_ads
 
 HIT_RATE, NDCG = f"retrieve_hit_rate_at_{RETRIEVED}", f"recommend_ndcg_at_{SHOWN}"
@@ -97,7 +98,7 @@ class _Trial:
         self._ads, self._retrieves, self._has_rates = joiner.ads, retrieves, bool(clicks.counts["non_clicks"])
         # The active model may be flattered by an unknown amount. Correcting only the new one would then reject it.
         self._corrects = bool(old.get("optimism"))
-        self._learned_until = max(_trained_until(new), _trained_until(old))
+        self._learned_until = max(_trained_until(report, joiner.schema) for report in (new, old))
         latest = latest_clicks(joiner, clicks)
         self._keep_repeats = users_repeat(latest)
         self._clicks = self._prefer_fresh(latest)
@@ -132,8 +133,10 @@ class _Trial:
         return moments[fresh] if moments.clicked[fresh].sum() >= _FRESH_CLICKS else moments
 
 
-def _trained_until(report: Mapping[str, Any]) -> float:
-    """A model that does not say may have learned anything."""
+def _trained_until(report: Mapping[str, Any], schema: Schema) -> float:
+    """In a log with no times, an event's time is its row. A model that does not say may have learned anything."""
+    if schema.time is None and "events" in report:
+        return report["events"] - report.get("interactions", 0) - 1
     until = report.get("trained_until")
     return math.inf if until is None else until
 
@@ -144,7 +147,7 @@ def _figures(outcomes: ClickRanks | Predictions, report: Mapping[str, Any]) -> d
     users, owners = np.unique(moments.keys, return_inverse=True)
     groups = (owners if len(users) >= _GROUPS else np.arange(len(moments))) % _GROUPS
     samples = [outcomes.figures(), *(outcomes.figures(groups != group) for group in range(_GROUPS))]
-    learned = np.count_nonzero(moments.times <= _trained_until(report)) / max(len(moments), 1)
+    learned = np.count_nonzero(moments.times <= _trained_until(report, moments.joiner.schema)) / max(len(moments), 1)
     return {name: _corrected(name, np.array([each[name] for each in samples]), learned, report) for name in samples[0]}
 
 
