@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from towers.clicks import Clicks, Joiner
+from towers.position import is_position
 from towers.schema import User
 from towers.tables.arrays import whole
 
@@ -41,7 +42,9 @@ class Moments:
     def users(self, history_length: int) -> list[User]:
         """Histories are spelled out, so take a few hundred moments at a time."""
         clicks, schema = self.clicks, self.joiner.schema
-        ids, records = whole(self.joiner.ads[schema.ad_id]), self.joiner.user_columns(self.columns).to_pylist()
+        ids, table = whole(self.joiner.ads[schema.ad_id]), self.joiner.user_columns(self.columns)
+        unsent = [field.name for field in schema.fields if is_position(field) and field.name in table.column_names]
+        records = table.drop_columns(unsent).to_pylist()
         records = records or [{}] * len(self)  # Arrow forgets the length of a table with no columns
         return [
             User(

@@ -24,8 +24,8 @@ from towers.funnel import RETRIEVED, SHOWN, ClickRanks, Funnel, Predictions, use
 from towers.moments import Moments
 from towers.progress import Progress
 from towers.retrieval import RetrievalModel
-from towers.schema import Schema
 from towers.samples import latest_clicks, latest_impressions, with_drawn_ads
+from towers.schema import Schema
 
 HIT_RATE, NDCG = f"retrieve_hit_rate_at_{RETRIEVED}", f"recommend_ndcg_at_{SHOWN}"
 
@@ -119,7 +119,7 @@ class _Trial:
 
     def score(self, folder: Path, recipe: Recipe) -> dict[str, np.ndarray]:
         """The figures that gates may judge, each as a `Change` holds it."""
-        retrieval = RetrievalModel.load(folder / "retrieval") if self._retrieves else None
+        retrieval = RetrievalModel.shared(folder / "retrieval") if self._retrieves else None
         funnel = Funnel(retrieval, load_ranker(folder, "default", recipe.columns), self._ads)
         report = recipe.report if self._corrects else {}
         ranks = _figures(funnel.rank_clicks(self._clicks, keep_repeats=self._keep_repeats, most=_CLICKS), report)

@@ -18,7 +18,7 @@ def test_both_models_beat_their_baselines():
     assert found["auc"] > found["ad_rate_auc"] + 0.05
     assert found["logloss"] < found["constant_logloss"]
     assert 0.85 < found["calibration"] < 1.15
-    assert found["retrieve_hit_rate_at_10"] > 3 * 10 / 300
+    assert min(found["retrieve_hit_rate_at_10"], found["recommend_hit_rate_at_10"]) > 3 * 10 / 300
     assert 0.6 < found["recommend_calibration"] < 1.4
 
 
@@ -30,6 +30,10 @@ def test_interactions_are_judged_as_clicks_and_never_as_impressions():
     assert found["judged_impressions"] == 600 < found["held_out_events"]
     assert found["judged_clicks"] > 1.3 * 0.2 * pc.sum(events["click"]).as_py()
     assert 0.8 < found["calibration"] < 1.2
+    alone = evaluate(dataclasses.replace(both, events=lambda: iter(())), options=QUICK)
+    assert (alone["judged_impressions"], alone["logloss"], alone["recommend_calibration"]) == (0, None, None)
+    assert alone["auc"] > alone["ad_rate_auc"] + 0.1
+    assert alone["retrieve_hit_rate_at_10"] > 3 * 10 / 300
 
 
 def test_what_happens_only_in_the_held_out_events_is_not_learned():

@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import numpy as np
@@ -6,13 +7,14 @@ import pytest
 import scipy.sparse
 from sklearn.metrics import log_loss, roc_auc_score
 
-from tests.towers.logs import BRANDS, log_of, taste_events
+from tests.towers.logs import BRANDS, FIELDS, SCHEMA, log_of, taste_events
 from towers import funnel
 from towers.clicks import Joiner, read_clicks
 from towers.funnel import Funnel, judge_funnel, users_repeat
 from towers.moments import Moments
 from towers.progress import silent
 from towers.retrieval.host import UserQueries
+from towers.schema import Field
 
 USERS, ADS = 100, 300
 
@@ -50,8 +52,8 @@ class TableRanker:
         return self.rates[numbers(users)[:, None], ads[places]]
 
 
-def moments_of(events):
-    joiner = Joiner(log_of(events, part=len(events)))
+def moments_of(events, schema=SCHEMA):
+    joiner = Joiner(log_of(events, schema=schema, part=len(events)))
     (part,) = joiner.events()
     columns = joiner.own_columns(part.table)
     return Moments(joiner, read_clicks(joiner, silent), part.users, part.times, columns, part.ads, part.clicked)
@@ -142,3 +144,10 @@ def test_repeats_are_offered_only_where_users_make_them(retrieval, moments):
     later = twice[3000:3200]
     later, judge = later[later.clicked], Funnel(retrieval, TableRanker(true_rates()), moments.joiner.ads)
     assert [len(judge.rank_clicks(later, keep_repeats=keep).moments) for keep in (False, True)] == [0, len(later)]
+
+
+def test_no_ranker_is_told_the_position_that_a_request_cannot_know():
+    schema = dataclasses.replace(SCHEMA, fields=(*FIELDS, Field("position", "numeric", "context")))
+    events = taste_events(users=2)
+    (user,) = moments_of(events.append_column("position", [np.ones(len(events))]), schema)[:1].users(10)
+    assert set(user.fields) == {"user_id", "placement", "country", "age", "interests"}

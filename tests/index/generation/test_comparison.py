@@ -10,7 +10,7 @@ import pytest
 from index.generation import comparison
 from index.generation.build import load_ranker
 from tests.towers.logs import BRANDS, ads_table
-from tests.workspaces import build, create, job_for, opened, write_ads
+from tests.workspaces import build, create, job_for, opened, write_ads, write_supplied
 from towers.ranker_training import RankerOptions, fit_ranker
 from towers.retrieval import RetrievalModel
 from towers.schema import Field
@@ -85,11 +85,17 @@ def ranker_of(table):
     return fit_ranker(FIELDS, lambda: [table], "click", options=RankerOptions(epochs=2, dim=4, hidden=(8,)))
 
 
+def ignorant_ranker():
+    return ranker_of(pa.concat_tables([labelled(draw(1000, click, liked=0)[0], click) for click in (0, 1)]))
+
+
 def test_purchases_learned_as_clicks_are_rejected_and_their_repair_passes(tmp_path):
     shown = impressions(5000, 0, start=20_000)
     mixed = pa.concat_tables([labelled(purchases(20_000, 1), 1), shown])
     with opened(template(tmp_path, shown), training=QUICK) as workspace:
-        workspace.models.save({"default": ranker_of(mixed)})
+        ranker = ranker_of(mixed)
+        assert ranker.predict(mixed).max() > 0.8
+        workspace.models.save({"default": ranker})
         assert {"logloss", "calibration"} <= failed(gates_of(workspace))
         workspace.lifecycle.swap(build(workspace))
         job_for(workspace).train()
@@ -100,8 +106,7 @@ def test_purchases_learned_as_clicks_are_rejected_and_their_repair_passes(tmp_pa
 
 
 def test_a_ranker_that_harms_retrieval_is_rejected(shop):
-    ignorant = pa.concat_tables([labelled(draw(1000, click, liked=0)[0], click) for click in (0, 1)])
-    shop.models.save({"default": ranker_of(ignorant)})
+    shop.models.save({"default": ignorant_ranker()})
     gates = gates_of(shop)
     assert failed(gates) == {"ndcg"}
     assert "retrieval" not in gates
@@ -113,6 +118,7 @@ def test_an_honest_retraining_on_a_longer_log_passes(shop):
     gates = gates_of(shop)
     assert not failed(gates)
     assert {"events", "retrieval", "ndcg"} <= set(gates)
+    assert "corrected" in gates["events"].detail
 
 
 def test_a_much_worse_retrieval_model_is_rejected_on_events_that_neither_has_learned(shop):
@@ -121,6 +127,7 @@ def test_a_much_worse_retrieval_model_is_rejected_on_events_that_neither_has_lea
     write_events(shop.root, purchases(3000, 0), purchases(400, 1, start=3000))
     gates = gates_of(shop)
     assert "retrieval" in failed(gates)
+    assert "400 clicks, which neither has learned" in gates["events"].detail
 
 
 @pytest.mark.parametrize(("active_recorded", "rejected"), [(True, {"retrieval", "ndcg"}), (False, set())])
@@ -133,6 +140,17 @@ def test_a_model_that_only_memorised_the_latest_events_is_corrected(shop, active
     shop.lifecycle.swap(build(shop))
     shop.models.save(*models, old | flattered | {"optimism": flattered})
     assert failed(gates_of(shop)) == rejected
+
+
+def test_where_ads_bring_vectors_the_ranker_is_judged_against_sampled_ads(shop):
+    files, _, _ = write_supplied(shop.root / "own", ads=ADS)
+    sources = shop.config.sources.model_dump() | {name: str(path) for name, path in files.items()}
+    with opened(shop.root, sources=sources) as workspace:
+        workspace.lifecycle.swap(build(workspace))
+        workspace.models.save({"default": ignorant_ranker()})
+        gates = gates_of(workspace)
+    assert failed(gates) == {"auc"}
+    assert not {"retrieval", "ndcg", "logloss", "calibration"} & set(gates)
 
 
 def test_an_unreadable_log_stops_new_models_and_no_rebuild_of_the_ads(shop, monkeypatch):
