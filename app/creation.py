@@ -52,10 +52,10 @@ def create_workspace(
     if sources.feature_names and not sources.matrix:
         raise InputError("--feature-names names the columns of a matrix, so it needs --matrix")
     inferred = infer_schema(
-        ads=_sample(sources.ads, read),
-        users=_sample(sources.users, read),
-        events=_sample(sources.events, read),
-        interactions=_sample(sources.interactions, read),
+        ads=_sample(sources.ads, read.of("ads", hints.ignore)),
+        users=_sample(sources.users, read.of("users", hints.ignore)),
+        events=_sample(sources.events, read.of("events", hints.ignore)),
+        interactions=_sample(sources.interactions, read.of("interactions", hints.ignore)),
         ad_columns=sources.ad_columns,
         **dataclasses.asdict(hints),
     )

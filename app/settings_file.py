@@ -15,7 +15,7 @@ _SECTIONS = {
     "sources": "Every rebuild reads those that have changed. A relative path starts at this folder.",
     "columns": "With no label, every event is a click. With no time, the events are in order.",
     "interaction_columns": "The user_id, ad_id and time of sources.interactions, where it names them otherwise.",
-    "read": "How tables are read. Whatever is not set is detected.",
+    "read": 'How tables are read. ads.encoding = "cp1252" holds for one source alone.',
     "training": "What `adframe train` fits. window_days = 30 would learn from the latest 30 days of the log.",
     "build": "The recall that the faiss plan is tuned to, and how many generations are kept.",
     "gates": "What a build or a source must pass to reach traffic.",
@@ -60,7 +60,9 @@ def _values(section: Any) -> dict[str, Any]:
 
 def _entries(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator[str]:
     for key, value in values.items():
-        if value not in (None, ()):
+        if isinstance(value, dict):
+            yield from (f"{key}.{entry}" for entry in _entries(value, {}))
+        elif value not in (None, ()):
             yield f"{'# ' if value == defaults.get(key) else ''}{key} = {_toml(value)}"
 
 

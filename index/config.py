@@ -92,6 +92,10 @@ class Config(Section):
     gates: Gates = Gates()
     overlay: Overlay = Overlay()
 
+    def read_options(self, source: str) -> ReadOptions:
+        """How the ads, users, events or interactions are read."""
+        return self.read.of(source, self.fields)
+
     def to_schema(self) -> Schema:
         fields = (Field(name, field.type, field.role, field.separator) for name, field in self.fields.items())
         return Schema(**self.columns.model_dump(), fields=tuple(fields))

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from towers.errors import InputError
+from towers.lists import LIST_START
 from towers.schema import Field, Schema
 from towers.tables.arrays import (
     NO_TEXT,
@@ -81,9 +82,8 @@ def number_column(column: Column) -> np.ndarray:
 def list_column(column: Column, separator: str | None = None) -> pa.ListArray:
     """`as_text` of each element of `as_list` of every cell, after `decode_list`. A missing cell is an empty list."""
     array = plain(column)
-    if types.is_string(array.type) and pc.any(pc.starts_with(array, "[")).as_py():
-        read = partial(_read_list, separator=separator)
-        array = map_distinct(array, read, pa.list_(pa.string()))
+    if types.is_string(array.type) and pc.any(pc.match_substring_regex(array, LIST_START)).as_py():
+        array = map_distinct(array, partial(_read_list, separator=separator, column=array), pa.list_(pa.string()))
         elements, lengths = array.flatten(), list_lengths(array)
     elif types.is_string(array.type) and separator:
         array = pc.split_pattern(array, separator)
@@ -197,8 +197,11 @@ def _respell(text: pa.Array) -> pa.Array:
     return pc.replace_with_mask(text, suspects, map_distinct(text.filter(suspects), as_text))
 
 
-def _read_list(text: str, separator: str | None) -> list[str | None]:
-    return [as_text(element) for element in as_list(decode_list(text), separator)]
+def _read_list(text: str, separator: str | None, column: pa.Array) -> list[str | None]:
+    try:
+        return [as_text(element) for element in as_list(decode_list(text), separator)]
+    except InputError as error:
+        raise CellError(str(error), pc.index(column, text).as_py()) from None
 
 
 def _read_label(value: Any) -> float:

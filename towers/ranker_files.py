@@ -29,6 +29,7 @@ class FlatTable:
     def __init__(
         self, source: str | Path, label: str, ignore: Collection[str], options: ReadOptions, warn: Callable[[str], None]
     ) -> None:
+        options = options.of(None, ignore)
         self._source, self._options, self._warn = source, options, cache(warn)  # each warning once
         first = next(read_batches(source, options, _BATCH_ROWS))
         if not first.num_rows:
@@ -57,6 +58,7 @@ def read_rows(
     exact = {coder.source for coder in coders if isinstance(coder, ImportedCoder) and coder.column_dtype == "str"}
     numbers = {coder.source for coder in coders if coder.field.type == "numeric"}
     checked = Schema(fields=tuple(Field(name, "numeric", "context") for name in sorted(numbers)))
+    read_options = read_options.of(None, ranker.input_names)
     written = read_batches(source, read_options, _BATCH_ROWS, keep_text=True)
     for batch in read_batches(source, read_options, _BATCH_ROWS):
         found = {name: find_column(batch.column_names, name) for name in ranker.input_names}

@@ -4,6 +4,7 @@ import math
 import re
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
+from functools import lru_cache
 from typing import Any
 
 from towers.errors import InputError
@@ -15,12 +16,14 @@ EPOCH_UNITS = ((1e11, 1.0), (1e14, 1e3), (1e17, 1e6), (1e20, 1e9))
 COMPACT_RANGES = ((1970e4, 2100e4), (1970e8, 2100e8), (1970e10, 2100e10))
 """Where a whole number may be a date written YYYYMMDD, YYYYMMDDhhmm or YYYYMMDDhhmmss."""
 
-_NUMERIC_DATE = re.compile(r"([0-9]{1,4})([-/.]) ?([0-9]{1,2})\2 ?([0-9]{1,4})(?:(?:T|,? +)(.+))?")
-_CLOCK = re.compile(
-    r"([0-9]{1,2})(?::([0-9]{2})(?::([0-9]{2})([.,][0-9]+)?)?|(?=\s*[ap]))\s*(?:([ap])\.?m\.?)?\s*"
-    r"(?:Z|UTC|GMT)?\s*(?:([-+])([0-9]{1,2}):?([0-9]{2})?)?(?:\s*UTC|\[[\w/+-]+\])?",
-    re.IGNORECASE,
+_NUMERIC_DATE = re.compile(
+    r"([0-9]{1,4})([-/.]) ?([0-9]{1,2})\2 ?([0-9]{1,4})(?:(?:T|,? +)([0-9]{1,2}(?::| ?[apAP]).*))?"
 )
+_CLOCK = re.compile(
+    r"(?:(?<=/[0-9]{4}):|(?<![-+:0-9]))([01]?[0-9]|2[0-4]):([0-5][0-9])(?::([0-5][0-9](?:[.,][0-9]+)?))?(?![0-9:])"
+)
+_HALF_DAY = re.compile(r"\s*[ap]\.?m\b", re.IGNORECASE)
+_DEFAULTS = (datetime(2000, 1, 1, 0), datetime(2004, 3, 2, 1))
 _MONTH_NAME = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
 
 
@@ -57,9 +60,8 @@ def as_time(value: Any, *, end_of_day: bool = False, day_first: bool | None = No
 
 def as_iso(text: str, day_first: bool | None = None) -> str | None:
     """A date such as `31/01/2024 9:30 PM` in ISO 8601, with a clock and zone only if it has them; else None."""
-    if match := _NUMERIC_DATE.fullmatch(text):
-        with suppress(ValueError):
-            return _read_numeric_date(match, day_first).isoformat()
+    with suppress(ValueError, OverflowError):
+        return _read_spelled(text, day_first).isoformat()
     return None
 
 
@@ -86,11 +88,9 @@ def _read_text(text: str, day_first: bool | None) -> float | date:
         return date.fromisoformat(text) if len(text) <= len("2024-01-31") else _read_iso(text)
     except ValueError:
         pass
-    if match := _NUMERIC_DATE.fullmatch(text):
-        return _read_numeric_date(match, day_first)
     if (number := as_number(text)) is not None:
         return _read_number(number)
-    return _read_words(text)
+    return _read_spelled(text, day_first)
 
 
 def _read_iso(text: str) -> datetime:
@@ -100,61 +100,53 @@ def _read_iso(text: str) -> datetime:
     return datetime.fromisoformat(text)
 
 
-def _read_numeric_date(match: re.Match[str], day_first: bool | None) -> date:
-    first, mark, second, third, clock = match.groups()
-    if len(first) == 4:
-        day = date(int(first), int(second), int(third))
-    elif len(first) <= 2 and len(third) in (2, 4):
-        a, b, year = int(first), int(second), int(third)
-        if len(third) == 2:
-            year += 2000 if year < 69 else 1900  # POSIX's pivot
-        if day_first is None:
-            if a != b and 0 < a <= 12 and 0 < b <= 12 and mark != ".":  # nobody writes the month first with points
-                raise AmbiguousDateError(
-                    f"{match[0]!r} could have the day or the month first: write it year first, such as 2026-01-31, "
-                    "or for a file set read.day_first to true or false"
-                )
-            day_first = b <= 12
-        day = date(year, b, a) if day_first else date(year, a, b)
-    else:
-        raise ValueError(match[0])
-    return _at_clock(day, clock) if clock else day
+def _read_spelled(text: str, day_first: bool | None) -> date:
+    """dateutil is slow, so it gets the text with a clock of 0:00, which all of one day's events have in common."""
+    if not (clock := _CLOCK.search(text)):
+        return _parse(text, day_first)
+    start = _parse(f"{text[: clock.start()]}{' ' * clock[0].startswith(':')}0:00{text[clock.end() :]}", day_first)
+    hours = int(clock[1]) % 12 if _HALF_DAY.match(text, clock.end()) else int(clock[1])
+    return start + timedelta(seconds=hours * 3600 + int(clock[2]) * 60 + float((clock[3] or "0").replace(",", ".")))
 
 
-def _at_clock(day: date, clock: str) -> datetime:
-    if not (match := _CLOCK.fullmatch(clock)):
-        raise ValueError(clock)
-    hours, minutes, seconds, fraction, half, sign, zone_hours, zone_minutes = match.groups()
-    hour = int(hours)
-    if half and hour <= 12:
-        hour = hour % 12 + 12 * (half in "pP")
-    zone = None
-    if sign:
-        zone = timezone(timedelta(hours=int(zone_hours), minutes=int(zone_minutes or 0)) * int(sign + "1"))
-    micro = int(fraction[1:7].ljust(6, "0")) if fraction else 0
-    if (hour, int(minutes or 0), int(seconds or 0), micro) == (24, 0, 0, 0):
-        day, hour = day + timedelta(days=1), 0
-    return datetime(day.year, day.month, day.day, hour, int(minutes or 0), int(seconds or 0), micro, zone)
-
-
-def _read_words(text: str) -> date:
-    """A date with its month by name. dateutil fills in what is absent, which two different defaults bring to light."""
-    if len(text) > 80 or not _MONTH_NAME.search(text):
-        raise ValueError(text)
+@lru_cache(maxsize=1 << 15)
+def _parse(text: str, day_first: bool | None) -> date:
+    """dateutil fills in what is absent, which two different defaults bring to light."""
     from dateutil import parser
 
-    text = re.sub(r"(?:GMT|UTC)(?=[-+][0-9])| \([A-Za-z ]+\)$", "", text)  # dateutil reads GMT+1 as an hour behind
-    text = re.sub(r"(?<=/[0-9]{4}):", " ", text)  # as web servers log it: 31/Jan/2024:09:30:00 +0000
-    one, other = (
-        parser.parse(text, default=default, tzinfos=_zone)
-        for default in (datetime(2000, 1, 1, 0), datetime(2004, 3, 2, 1))
-    )
+    if match := _NUMERIC_DATE.fullmatch(text):
+        day = _numeric_day(match, day_first)
+        if not match[5]:
+            return day
+        text = f"{day} {match[5]}"
+    elif len(text) > 80 or not _MONTH_NAME.search(text):
+        raise ValueError(text)
+    text = re.sub(r"(?:GMT|UTC)(?=[-+][0-9])| \([A-Za-z ]+\)$|\[[\w/+-]+\]$", "", text)  # GMT+1 would be an hour behind
+    one, other = (parser.parse(text, default=default, tzinfos=_zone) for default in _DEFAULTS)
     if one.date() != other.date():
         raise ValueError(text)
     return one if one.hour == other.hour else one.date()
 
 
-def _zone(name: str | None, offset: int | None) -> tzinfo:
+def _numeric_day(match: re.Match[str], day_first: bool | None) -> date:
+    """Not left to dateutil, which swaps the day and the month of any date that does not fit the order it is given."""
+    first, mark, second, third, _ = match.groups()
+    a, b, year = int(first), int(second), int(third)
+    if len(first) == 4:
+        return date(a, b, year)
+    if len(first) > 2 or len(third) not in (2, 4):
+        raise ValueError(match[0])
+    if len(third) == 2:
+        year += 2000 if year < 69 else 1900  # POSIX's pivot
+    if day_first is None and a != b and 0 < a <= 12 and 0 < b <= 12 and mark != ".":  # points put the day first
+        raise AmbiguousDateError(
+            f"{match.string[: match.end(4)]!r} could have the day or the month first: write it year first, such as "
+            "2026-01-31, or for a file set read.day_first to true or false"
+        )
+    return date(year, b, a) if (b <= 12 if day_first is None else day_first) else date(year, a, b)
+
+
+def _zone(name: str | None, offset: int | None) -> tzinfo | None:
     if offset is None and name is not None:  # CST and IST each name several zones
         raise ValueError(name)
-    return timezone(timedelta(seconds=offset or 0))
+    return None if offset is None else timezone(timedelta(seconds=offset))

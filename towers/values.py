@@ -1,9 +1,10 @@
 """What one raw value means. Training, serving and rules all go through here, so that they agree."""
 
-import json
 import math
 import re
 from typing import Any
+
+from towers.lists import decode_list as decode_list
 
 _WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
 NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
@@ -60,16 +61,6 @@ def as_list(value: Any, separator: str | None = None) -> list[Any]:
         value = [part.strip() for part in value.split(separator)]
     elements = value if isinstance(value, list | tuple) else [value]
     return [element for element in elements if as_text(element) is not None]
-
-
-def decode_list(value: Any) -> Any:
-    """The list that text such as `["a", "b"]` spells, as a flat table holds one. Any other value is left as it is."""
-    if isinstance(value, str) and value.startswith("[") and value.endswith("]"):
-        try:
-            return json.loads(value)
-        except (ValueError, RecursionError):
-            return value
-    return value
 
 
 def history_ads(value: Any) -> Any:

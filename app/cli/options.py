@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,7 +22,9 @@ Device = Annotated[str | None, typer.Option(metavar="auto|cpu|cuda[:N]", help="W
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
 Force = Annotated[bool, typer.Option("--force", help="Override the gates.")]
 Ignore = Annotated[list[str] | None, typer.Option(metavar="C,..", help="Columns to leave out.")]
-Read = Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A [read] setting, such as separator=';'.")]
+Read = Annotated[
+    list[str] | None, typer.Option(metavar="KEY=VALUE", help="A [read] setting, such as ads.encoding=cp1252.")
+]
 
 
 def names(lists: Sequence[str] | None) -> tuple[str, ...]:
@@ -30,8 +32,13 @@ def names(lists: Sequence[str] | None) -> tuple[str, ...]:
     return tuple(name.strip() for text in lists or () for name in text.split(",") if name.strip())
 
 
-def read_settings(pairs: Sequence[str] | None) -> dict[str, str] | None:
+def read_settings(pairs: Sequence[str] | None) -> dict[str, Any] | None:
+    """`ads.encoding=cp1250` is nested as the file nests it."""
+    settings: dict[str, Any] = {}
     for pair in pairs or ():
-        if "=" not in pair:
-            raise typer.BadParameter(f"{pair!r} is not KEY=VALUE", param_hint="--read")
-    return {key.removeprefix("read."): value for key, _, value in (pair.partition("=") for pair in pairs or ())} or None
+        key, equals, value = pair.partition("=")
+        source, _, key = key.strip().removeprefix("read.").rpartition(".")
+        if not equals or not isinstance(section := settings.setdefault(source, {}) if source else settings, dict):
+            raise typer.BadParameter(f"{pair!r} is not KEY=VALUE or SOURCE.KEY=VALUE", param_hint="--read")
+        section[key] = value
+    return settings or None

@@ -55,14 +55,16 @@ def init(
     from app.cli.terminal import Terminal
     from app.creation import Hints, create_workspace
     from app.faults import describe_faults
+    from app.settings import FILE, layered_settings
     from index.config import Config, Sources
     from kernels.device import select_device
 
     select_device(device or "cpu")
     try:
-        options = Config.model_validate({"read": read_settings(read) or {}}).read
+        Config.model_validate({"read": read_settings(read) or {}})
     except ValidationError as error:
         raise typer.BadParameter(describe_faults(error), param_hint="--read") from None
+    options = layered_settings(folder / FILE, {}, {"read": read_settings(read)}).read
     sources = Sources(
         ads=ads,
         users=users,

@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from pydantic_core import from_json
+from pydantic_core import to_json
 
 from index.ads import Change, check_ad, show
 from index.rules import tested_fields
 from towers.errors import InputError
+from towers.lists import decode_list, decode_literal
 from towers.schema import AD_ATTRIBUTES, Field, Schema
 from towers.tables import find_column
 from towers.values import as_list, as_number
@@ -71,11 +72,13 @@ class _Reader:
             value = row[column]
             value = value if type(value) is str else plain(value)
             if isinstance(meaning, Field):
+                value = value if type(value) is str else _without_objects(value)
                 fields[meaning.name] = value if meaning.type == "categorical" else self._field(meaning, value, place)
             else:
                 record[meaning] = None if value is None else _attribute(meaning, value, place)
+        if isinstance(nested := record.get("fields"), dict):
+            record["fields"] = nested = {name: self._nested(name, value, place) for name, value in nested.items()}
         if fields:
-            nested = record.get("fields")
             record["fields"] = {**nested, **fields} if isinstance(nested, dict) else nested or fields
         return record
 
@@ -93,11 +96,15 @@ class _Reader:
             layout.append((column, attribute or known or Field(column, "categorical", "rules_only")))
         return layout
 
+    def _nested(self, name: str, value: Any, place: str) -> Any:
+        is_list = isinstance(value, str) and name in self._fields and self._fields[name].type == "multi"
+        return _without_objects(_listed(value, name, place) if is_list else value)
+
     def _field(self, field: Field, value: Any, place: str) -> Any:
         if not isinstance(value, str):
             return value
         if field.type != "numeric":
-            return _json_list(value) or as_list(value, field.separator)
+            return as_list(_without_objects(_listed(value, field.name, place)), field.separator)
         if (number := as_number(value.strip())) is None:
             self.strays[field.name] += 1
             self.first_stray.setdefault(field.name, f"{place}: {show(value)}")
@@ -118,20 +125,27 @@ def _attribute(name: str, value: Any, place: str) -> Any:
             return value.strip().lower()
         case "targeting" | "fields":
             try:
-                return from_json(value)
+                return decode_literal(value)
             except ValueError as error:
                 raise InputError(f"{place}, column {name}: {show(value)} is not JSON: {error}") from None
         case "vector" | "features":
             separator = next((mark for mark in _LIST_SEPARATORS if mark in value), " " if name == "vector" else None)
-            if (parts := _json_list(value)) is not None:
+            if isinstance(parts := _listed(value, name, place), list) and (name == "features" or value[0] != "{"):
                 return parts
-            parts = as_list(value, separator)
+            parts = as_list(parts, separator)
             return parts if name == "features" else [part if (x := as_number(part)) is None else x for part in parts]
     return value
 
 
-def _json_list(text: str) -> list[Any] | None:
+def _listed(text: str, column: str, place: str) -> Any:
     try:
-        return from_json(text) if text.lstrip().startswith("[") else None
-    except ValueError:
-        return None
+        return decode_list(text.strip())
+    except InputError as error:
+        raise InputError(f"{place}, column {column}: {error}") from None
+
+
+def _without_objects(value: Any) -> Any:
+    """A field holds no objects, so each is kept as its JSON."""
+    if isinstance(value, list):
+        return [_without_objects(element) for element in value] if dict in map(type, value) else value
+    return to_json(value).decode() if isinstance(value, dict) else value

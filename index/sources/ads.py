@@ -38,7 +38,8 @@ def import_ads(
     seen: set[str] = set()
     changes: list[Change] = []
     for part in chunks(
-        read_ads(read_records(source, workspace.config.read, note=warn), workspace.schema, seen, warn), _ROWS
+        read_ads(read_records(source, workspace.config.read_options("ads"), note=warn), workspace.schema, seen, warn),
+        _ROWS,
     ):
         changes += part
         progress("reading ads", len(changes), 0)

@@ -23,9 +23,9 @@ Warn = Callable[[str], None]
 
 
 def read_users(workspace: Workspace, warn: Warn) -> Iterator[pa.Table]:
-    place, schema = workspace.locate(workspace.config.sources.users or ""), workspace.schema
-    batches = _batches(workspace, place, {schema.user_id: ""}, warn)
-    return _conformed(workspace, place, batches, schema, warn)
+    schema = workspace.schema
+    batches = _batches(workspace, "users", {schema.user_id: ""}, warn)
+    return _conformed(workspace, "users", batches, schema, warn)
 
 
 def read_events(workspace: Workspace, warn: Warn) -> Iterator[pa.Table]:
@@ -34,8 +34,8 @@ def read_events(workspace: Workspace, warn: Warn) -> Iterator[pa.Table]:
         return
     place, schema = workspace.locate(source), workspace.schema
     required = {schema.ad_id: "", schema.label: ". Events with no label belong in --interactions", schema.time: ""}
-    batches = _watched(workspace, place, _batches(workspace, place, required, warn), schema, warn)
-    yield from _conformed(workspace, place, batches, schema, warn)
+    batches = _watched(workspace, place, _batches(workspace, "events", required, warn), schema, warn)
+    yield from _conformed(workspace, "events", batches, schema, warn)
 
 
 def read_interactions(workspace: Workspace, warn: Warn) -> Iterator[pa.Table]:
@@ -52,13 +52,13 @@ def read_interactions(workspace: Workspace, warn: Warn) -> Iterator[pa.Table]:
 
     def unlabelled() -> Iterator[pa.Table]:
         fields = [field.name for field in schema.fields]
-        for batch in _batches(workspace, place, required, warn):
+        for batch in _batches(workspace, "interactions", required, warn):
             labels = [n for n in batch.column_names if names_a_label(n, schema.label) and not find_column(fields, n)]
             check_no_label(batch, labels, place)
             displaced = [n for n in batch.column_names if _displaced(n, renamed)]
             yield batch.select([name for name in batch.column_names if name not in {*labels, *displaced}])
 
-    for table in _conformed(workspace, place, _watched(workspace, place, unlabelled(), own, warn), own, warn):
+    for table in _conformed(workspace, "interactions", _watched(workspace, place, unlabelled(), own, warn), own, warn):
         yield table.rename_columns([renamed.get(name, name) for name in table.column_names])
 
 
@@ -81,9 +81,10 @@ def _displaced(name: str, renamed: Mapping[str, str]) -> bool:
     return bool(find_column(list(renamed.values()), name)) and not find_column(list(renamed), name)
 
 
-def _batches(workspace: Workspace, place: str, required: Mapping[str | None, str], warn: Warn) -> Iterator[pa.Table]:
+def _batches(workspace: Workspace, source: str, required: Mapping[str | None, str], warn: Warn) -> Iterator[pa.Table]:
     """`required` gives advice for each column that must be there."""
-    for batch in read_batches(place, workspace.config.read):
+    place = workspace.locate(getattr(workspace.config.sources, source))
+    for batch in read_batches(place, workspace.config.read_options(source)):
         for note in notes_of(batch):
             warn(note)
         for name, advice in required.items():
@@ -93,12 +94,13 @@ def _batches(workspace: Workspace, place: str, required: Mapping[str | None, str
 
 
 def _conformed(
-    workspace: Workspace, place: str, batches: Iterable[pa.Table], schema: Schema, warn: Warn
+    workspace: Workspace, source: str, batches: Iterable[pa.Table], schema: Schema, warn: Warn
 ) -> Iterator[pa.Table]:
     """Without the erased users."""
+    place = workspace.locate(getattr(workspace.config.sources, source))
     erasures = Erasures(workspace.database)
     for batch in batches:
-        table = conform(batch, schema, source=place, options=workspace.config.read, warn=warn)
+        table = conform(batch, schema, source=place, options=workspace.config.read_options(source), warn=warn)
         if erasures and schema.user_id in table.column_names:
             erased = pa.array(erasures.among(pc.unique(table[schema.user_id]).drop_null().to_pylist()), pa.string())
             table = table.filter(pc.invert(pc.is_in(table[schema.user_id], erased)))

@@ -55,7 +55,9 @@ def _sync_ads(workspace: Workspace, force: bool, progress: Progress, warn: Warn)
     source = workspace.locate(sources.ads or sources.ad_ids or "")
     seen: set[str] = set()
     if sources.ads:
-        rows = read_ads(read_records(source, workspace.config.read, note=warn), workspace.schema, seen, warn)
+        rows = read_ads(
+            read_records(source, workspace.config.read_options("ads"), note=warn), workspace.schema, seen, warn
+        )
     else:
         ids = read_lines(source, "id").to_pylist()
         seen.update(ids)

@@ -10,6 +10,8 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from towers.columns import history_column, list_column, number_column, text_column
+from towers.errors import InputError
+from towers.lists import LIST_START
 from towers.schema import FieldType
 from towers.tables.arrays import Column, count, is_list, matching, plain, whole
 from towers.tables.names import name_words, names_a_code, names_a_history, names_a_list, names_an_id, vocabulary
@@ -26,6 +28,9 @@ _QUANTITIES = vocabulary(
 )
 _TIME_WORDS = vocabulary("time timestamp ts date datetime at created updated")
 _OTHER_THAN_ADS = vocabulary("cate cat category categories brand brands genre genres tag tags query queries search")
+_OBJECT = r"""(?s)\{\s*("[^"]*"|'[^']*')\s*:.*\}"""
+_LIST = r"""(?s)\[.*\]|\{.*\}|\((['"].*|[-0-9.]+,( .*)?)?\)|(array|set)\(.*\)"""
+_SURE_LIST = r"""(?s)[\[{]['"].*[\]}]|\[([^\[\]]+, [^\[\]]+|[-.0-9\s]+)\]|\(['"].*,.*\)|\{[^\s{}:]+,[^{}:]+\}"""
 _DATE = r"\d{4}[-/.]\d\d?[-/.]\d\d?([T ].*)?|\d\d?[-/.]\d\d?[-/.]\d{4}([T ,].*)?|\d\d? [A-Z][a-z]{2,8} \d{4}([ ,].*)?"
 
 
@@ -50,12 +55,14 @@ def infer_kind(column: Column, name: str, ad_ids: pa.Array | None, in_log: bool)
     if not len(text):
         kind: FieldType = "numeric" if _names_a_quantity(name) else "categorical"
         return Kind(kind, doubt=f"has no values in the rows that were sampled, so it is taken to be {kind}")
-    if _share(text, r"(?s)\{.*\}") > 0.5:
+    if _share(text, _OBJECT) > 0.5:
         return Kind("categorical", unfit="holds objects")
-    if _share(text, r"(?s)\[.*\]") > 0.5:
-        return _list_kind(text, name, None, ad_ids)
-    if separator := _find_separator(text, name, ad_ids):
-        return _list_kind(text, name, separator, ad_ids)
+    separator = _find_separator(text.filter(pc.invert(pc.match_substring_regex(text, LIST_START))), name, ad_ids)
+    if separator or _share(text, _LIST) > 0.5 or _share(text, _SURE_LIST):
+        try:
+            return _list_kind(text, name, separator, ad_ids)
+        except InputError:  # a broken list, which is refused with its line when the table is read
+            return Kind("multi", separator)
     values = text.filter(pc.invert(matching(text, MISSING_WORDS)))
     numbers = number_column(values)
     numbers = numbers[~np.isnan(numbers)]

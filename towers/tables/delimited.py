@@ -1,85 +1,77 @@
-"""CSV and its kin. Arrow parses each block; `csv` takes those with broken lines, since it can say where they are."""
+"""CSV and its kin. The first lines show the separator and the header, and Arrow cuts the rest into cells."""
 
 import csv
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain, islice
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from towers.errors import InputError
-from towers.tables.layout import HEAD_ROWS, Row, body_batch, find_layout, is_wordy, text_table
+from towers.tables.layout import HEAD_ROWS, body_batch, find_layout, is_wordy
 from towers.tables.options import ReadOptions
 from towers.tables.places import Batch
 
-_SEPARATORS = ("\t", "\x01", ";", ",", "|")  # in a tie, the one that is rarest inside cells wins
-_FOOTER = re.compile(r"(```|\([0-9]+ rows?( affected)?\))\s*")  # as Markdown and SQL shells end a table
+_SEPARATORS = ("\t", "\x01", "::", ";", ",", "|")  # in a tie, the one that is rarest inside cells wins
+_UNIT = "\x1f"  # stands in for a separator of more than one byte
+_NO_ROW = re.compile(r"\s*(```|\([0-9]+ rows?( affected)?\))?\s*")  # as Markdown and SQL shells end a table
 _ESCAPED_QUOTE = re.compile(r'(?m)(?:^|[,;|\t])"[^"\n]*\\"[^",;|\t\n]')
 _DOUBLED_QUOTE = re.compile(r'[^\\",;|\t\n]""[^",;|\t\n]')
+_QUOTED = r'"[^"]*+(?:""[^"]*+)*+"'
 _LONGEST_CELL = 1 << 26
 _HEAD_CHARACTERS = 1 << 18
-
-
-@dataclass(frozen=True)
-class _Dialect:
-    separator: str
-    quotes: bool
-    trim: bool = True
-
-    def reader(self, lines: list[str], strict: bool = False) -> Any:
-        quoting: Any = csv.QUOTE_MINIMAL if self.quotes else csv.QUOTE_NONE
-        return csv.reader(lines, delimiter=self.separator, quoting=quoting, skipinitialspace=self.trim, strict=strict)
 
 
 def delimited_batches(
     blocks: Iterator[str], name: str, options: ReadOptions, keep_text: bool, note: Callable[[str], None]
 ) -> Iterator[Batch]:
-    csv.field_size_limit(max(csv.field_size_limit(), 2 * _LONGEST_CELL))
+    csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     text, line = next(blocks, ""), 1 + (options.skip_rows or 0)
     text = "".join(text.split("\n", line - 1)[line - 1 :])
-    separator = options.separator
+    separator, quotes = options.separator, options.quotes is not False
     if hint := re.match(r'"?sep=(.)"?\1*\n', text, re.IGNORECASE):
         separator, text, line = separator or hint[1], text[hint.end() :], line + 1
-    quotes = options.quotes is not False
-    if quotes:
-        blocks = _with_doubled_quotes(chain([text], blocks))
-        text = next(blocks)
-    head = _lines(text[: text.find("\n", _HEAD_CHARACTERS) + 1 or None])
-    dialect = _Dialect(separator or _find_separator(head, quotes, name), quotes, trim=not keep_text)
-    reader = dialect.reader(head)
-    rows, ends = [], [0]
-    for row in islice(reader, HEAD_ROWS):
-        rows.append(row)
-        ends.append(reader.line_num)
+    blocks = _with_doubled_quotes(chain([text], blocks)) if quotes else chain([text], blocks)
+    text = next(blocks)
+    head = [line + "\n" for line in text[: text.find("\n", _HEAD_CHARACTERS) + 1 or None].split("\n")[:-1]]
+    separator = separator or _find_separator(head, quotes, name)
+    reader = _head_rows(head, separator, quotes)
+    ends = [(0, []), *((reader.line_num, row) for row in islice(reader, HEAD_ROWS))]
+    rows = [row for _, row in ends[1:]]
     if not any(cell.strip() for row in rows for cell in row):
         return
-    layout = find_layout(rows, name, options, note)
-    above = ends[layout.body]
+    layout = find_layout(rows, name, options, note, separator)
+    above, mark = ends[layout.body][0], re.escape(_mark(separator))
     if layout.body and "\n" in "".join(rows[layout.body - 1]):
-        _check_quotes(head[ends[layout.body - 1] : above], dialect, name, line + ends[layout.body - 1])
+        start = ends[layout.body - 1][0]
+        _check_quotes(
+            "".join(head[start:above]).replace(separator, _mark(separator)), mark, f"{name}, line {line + start}"
+        )
     text, line, rest = text[sum(map(len, head[:above])) :], line + above, ""
+    is_aligned = separator == " " and _is_aligned(head[above:])
     for block in chain([text], blocks):
-        block = rest + block
-        size = block.count("\n")
-        if columns := _parse_quickly(block, size, dialect, len(layout.names)):
-            lines, rest = np.arange(line, line + size), ""
-        else:
-            rows, lines, rest = _parse_carefully(block, dialect, len(layout.names), name, line)
-            columns = text_table(rows, len(layout.names))
-        line += size - rest.count("\n")
-        batch = body_batch(columns, layout, f"{name}, line", lines, keep_text, note)
-        yield replace(batch, separator=dialect.separator)
+        block = rest + block.replace(separator, _mark(separator))
+        if is_aligned:
+            block = re.sub(rf"(?m)({_QUOTED})|^ +| +(?= |$)", r"\1", block)
+        elif quotes and not keep_text and ' "' in block and re.search(f'{mark} +"(?!"[^"{mark}\n])', block):
+            block = re.sub(f"(?m)(^|{mark}) *({_QUOTED})", r"\1\2", block)  # Arrow sees no quote behind a space
+        columns, lines, rest = _read_block(block, len(layout.names), separator, quotes, name, line)
+        line += block.count("\n") - rest.count("\n")
+        if len(rest) > _LONGEST_CELL:
+            break
+        yield replace(body_batch(columns, layout, f"{name}, line", lines, keep_text, note), separator=separator)
     if rest:
-        raise _open_quote(name, line)
+        _check_quotes(rest, mark, f"{name}, line {line}")
 
 
 def _with_doubled_quotes(blocks: Iterator[str]) -> Iterator[str]:
-    """Spark and MySQL put a backslash before a quote inside a cell, which no file with doubled quotes can look like."""
+    """Spark and MySQL put a backslash before a quote inside a cell. Arrow's `escape_char` would also make N of \\N."""
     escapes = False
     for block in blocks:
         escapes = escapes or (
@@ -88,96 +80,104 @@ def _with_doubled_quotes(blocks: Iterator[str]) -> Iterator[str]:
         yield re.sub(r'(\\[\\"])', lambda escape: '""' if escape[0] == '\\"' else "\\", block) if escapes else block
 
 
-def _lines(text: str) -> list[str]:
-    return [line + "\n" for line in text.split("\n")[:-1]]
+def _mark(separator: str) -> str:
+    return separator if len(separator.encode()) == 1 else _UNIT
+
+
+def _head_rows(head: list[str], separator: str, quotes: bool) -> Any:
+    """Rows of any length, as titles are, which Arrow does not give."""
+    lines = (line.replace(separator, _mark(separator)) for line in head)
+    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
+    return csv.reader(lines, delimiter=_mark(separator), quoting=quoting, skipinitialspace=True)
 
 
 def _find_separator(head: list[str], quotes: bool, name: str) -> str:
     """The one that cuts a header into clean names, and then most rows into as many cells."""
 
     def score(separator: str) -> tuple[bool, int]:
-        rows = [row for row in islice(_Dialect(separator, quotes).reader(head), HEAD_ROWS) if len(row) > 1]
+        rows = [row for row in islice(_head_rows(head, separator, quotes), HEAD_ROWS) if len(row) > 1]
         if not rows:
             return False, 0
         widths = Counter(map(len, rows))
         width = max(widths, key=lambda width: (widths[width], width))
         top = next(row for row in rows if len(row) == width)
-        clean = any(is_wordy(row) and not set("".join(row)) & set(_SEPARATORS) for row in (rows[0], top))
+        clean = any(is_wordy(row) and not any(map(" ".join(row).count, _SEPARATORS)) for row in (rows[0], top))
         return clean and 2 * len(rows) >= min(len(head), HEAD_ROWS) / 5, widths[width]
 
     best = max(_SEPARATORS, key=score)
     if score(best)[1]:
         return best
+    return " " if len(head) > 1 and _is_aligned(head) and not re.search(r"(?i)\.[ct]sv\b", name) else ","
+
+
+def _is_aligned(head: list[str]) -> bool:
+    """Whether runs of spaces cut every line into as many cells."""
     widths = {len(line.split()) for line in head[:HEAD_ROWS] if line.strip()}
-    spaced = len(widths) == 1 and widths != {1} and len(head) > 1 and not re.search(r"\.[ct]sv\b", name, re.IGNORECASE)
-    return " " if spaced else ","
+    return len(widths) == 1 and widths != {1}
 
 
-def _parse_quickly(block: str, size: int, dialect: _Dialect, width: int) -> list[pa.Array] | None:
-    """The columns, if each of the block's `size` lines is one whole row."""
-    if not size or (dialect.trim and ' "' in block and re.search(f'{re.escape(dialect.separator)} +"', block)):
-        return None
-    data = block.encode()
-    names = [str(i) for i in range(width)]
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(data),
-            pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
-            pyarrow.csv.ParseOptions(
-                delimiter=dialect.separator,
-                quote_char=dialect.quotes and '"',
-                newlines_in_values=True,
-                ignore_empty_lines=False,
-            ),
-            pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
-        )
-    except pa.ArrowInvalid:
-        return None
-    if table.num_rows != size or table.column(width - 1)[-1].as_py().endswith("\n"):
-        return None
-    return [column.combine_chunks() for column in table.columns]
-
-
-def _parse_carefully(
-    block: str, dialect: _Dialect, width: int, name: str, first_line: int
-) -> tuple[list[Row], np.ndarray, str]:
-    """The rows, the line on which each starts, and the text of a last row whose quoted cell runs past the block."""
-    lines = _lines(block)
-    reader = dialect.reader([*lines, "\n"])  # only a cell that is still open takes in the extra line
-    rows: list[Row] = []
-    starts, start, rest = [], 0, ""
-    for row in reader:
-        if reader.line_num > len(lines):
-            rest = "".join(lines[start:])
-            break
-        if reader.line_num > start + 1:
-            _check_quotes(lines[start : reader.line_num], dialect, name, first_line + start)
-        if len(row) >= width and not "".join(row[width:]).strip():
-            rows.append(row[:width])
-            starts.append(first_line + start)
-        elif "".join(row).strip() and not _FOOTER.fullmatch(lines[start]):
-            advice = "put quotes around a cell that holds it" if len(row) > width else "complete or remove the line"
+def _read_block(
+    block: str, width: int, separator: str, quotes: bool, name: str, first_line: int
+) -> tuple[list[pa.Array], np.ndarray, str]:
+    """The columns, the line on which each row starts, and the text of a last row whose quoted cell runs on."""
+    mark, size = _mark(separator), block.count("\n")
+    table, odd = _cells(block + "\n", width, mark, quotes)  # only a cell that is still open takes in the extra line
+    heights = np.ones(len(table) + len(odd), np.int64)
+    rows = np.delete(np.arange(len(heights)), [row.number - 1 for row in odd])
+    if len(heights) <= size:
+        heights[rows] += sum(pc.count_substring(column, "\n").to_numpy() for column in table.columns)
+        heights[[row.number - 1 for row in odd]] += np.array([row.text.count("\n") for row in odd], np.int64)
+    starts = np.cumsum(heights) - heights
+    lines = block.split("\n") if len(heights) <= size or odd else []
+    for row in np.flatnonzero(heights[:-1] > 1):
+        text = "\n".join(lines[starts[row] : starts[row + 1]])
+        _check_quotes(text, re.escape(mark), f"{name}, line {first_line + starts[row]}")
+    padded, padding = {}, re.compile(f'(?:{re.escape(mark)} *(?:"")?)*')
+    for row in odd:
+        if row.number == len(heights) or _NO_ROW.fullmatch(row.text) or padding.fullmatch(row.text):
+            continue
+        cells = row.text.rsplit(mark, max(row.actual_columns - width, 0))
+        if len(cells) == 1 or not padding.fullmatch(row.text, len(cells[0])):
+            advice = "put quotes around a cell that holds it" if len(cells) > 1 else "complete or remove the line"
             raise InputError(
-                f"{name}, line {first_line + start}: the table has {width} columns and this line {len(row)}, "
-                f"in {lines[start].rstrip()!r:.60}. The separator is {dialect.separator!r}: {advice}, "
-                "or set read.separator or read.skip_rows"
+                f"{name}, line {first_line + starts[row.number - 1]}: the table has {width} columns and this line "
+                f"{row.actual_columns}, in {row.text.replace(mark, separator)!r:.60}. The separator is {separator!r}: "
+                f"{advice}, or set read.separator or read.skip_rows"
             )
-        start = reader.line_num
-    if len(rest) > _LONGEST_CELL:
-        raise _open_quote(name, first_line + start)
-    return rows, np.array(starts, np.int64), rest
+        padded[row.number - 1] = cells[0] + "\n"
+    if padded:  # rows with empty cells beyond the header's
+        rows = np.append(rows, list(padded))
+        table = pa.concat_tables([table, _cells("".join(padded.values()), width, mark, quotes)[0]]).take(rows.argsort())
+    rows = np.sort(rows[rows < len(heights) - 1])
+    columns = [column[: len(rows)].combine_chunks() for column in table.columns]
+    if mark != separator:
+        columns = [pc.replace_substring(column, mark, separator) for column in columns]
+    return columns, first_line + starts[rows], "\n".join(lines[starts[-1] :])
 
 
-def _check_quotes(lines: list[str], dialect: _Dialect, name: str, line: int) -> None:
-    """A stray quote swallows every line up to the next one, so a row of several lines must be quoted properly."""
-    try:
-        list(dialect.reader(lines, strict=True))
-    except csv.Error:
-        raise _open_quote(name, line) from None
-
-
-def _open_quote(name: str, line: int) -> InputError:
-    return InputError(
-        f"{name}, line {line}: a quote opens and is not closed: close it, "
-        "or set read.quotes to false if quotes are ordinary characters in this file"
+def _cells(text: str, width: int, mark: str, quotes: bool) -> tuple[pa.Table, list[pyarrow.csv.InvalidRow]]:
+    """The rows that have `width` cells, as text, and the others."""
+    data, names, odd = text.encode(), [str(i) for i in range(width)], list[Any]()
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(data),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
+        pyarrow.csv.ParseOptions(
+            delimiter=mark,
+            quote_char=quotes and '"',
+            newlines_in_values=True,
+            ignore_empty_lines=False,
+            invalid_row_handler=lambda row: odd.append(row) or "skip",
+        ),
+        pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
     )
+    return table, odd
+
+
+def _check_quotes(row: str, mark: str, place: str) -> None:
+    """A stray quote swallows every line up to the next one, so a row of several lines must be quoted properly."""
+    cell = f'(?: *{_QUOTED}|(?!")[^{mark}\n]*+)'
+    if not re.fullmatch(f"{cell}(?:{mark}{cell})*+\n?", row):
+        raise InputError(
+            f"{place}: a quote opens and is not closed: close it, "
+            "or set read.quotes to false if quotes are ordinary characters in this file"
+        )

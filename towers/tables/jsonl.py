@@ -2,57 +2,52 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from typing import Any
 
-import orjson
 import pyarrow as pa
+from pydantic_core import from_json
 
 from towers.errors import InputError
+from towers.tables.nesting import flat_record
 from towers.values import as_text
 
-Records = tuple[list[int], list[dict[str, Any]]]
-"""Line numbers, and the object that starts on each."""
+Records = tuple[str, Sequence[int], list[dict[str, Any]]]
+"""A place such as `ads.jsonl, line`, its number for each object, and the objects."""
 
-_DIGITS_AS_ZERO = bytes.maketrans(b"123456789.", b"0000000001")
-_BETWEEN = re.compile(r"[\s,]*")
-_WRAPPER = re.compile(r'\s*\{\s*"(?:ads|users|events|rows|records|items|data)"\s*:\s*(?=\[\s*[{\]])')
+_REMARK = r"\s*+(?://|#|```).*\n"
+_WRAPPER = re.compile(r'\s*\{\s*"(ads|users|events|rows|records|items|data)"\s*:\s*\[\s*[{\]]')
 _FLAT_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
+_MOST_KEYS = 1_000
 
 
 def looks_like_json(text: str) -> bool:
-    return bool(re.match(r'(?:\s*+(?://|#|```).*\n)*+\s*(?:\{\s*["\'}]|\[\s*[{\]])', text))
+    return bool(re.match(rf"""(?:{_REMARK})*+\s*(?:\{{\s*["'}}]|\[\s*[{{\]])""", text))
 
 
-def json_records(blocks: Iterator[str], name: str) -> Iterator[Records]:
+def json_records(blocks: Iterator[str], name: str, whole: Collection[str]) -> Iterator[Records]:
+    """With dotted names for the keys of nested objects, but for those that stay `whole`."""
     first, line = next(blocks, ""), 1
     if re.match(r"\s*(\[|\{\s*\n)", first) or _WRAPPER.match(first):
-        yield _read_document("".join([first, *blocks]), name)
+        rows = _read_document(text := "".join([first, *blocks]), name)
+        yield _checked((f"{name}, row", range(1, len(rows) + 1), rows), text, whole)
         return
     for block in chain([first], blocks):
-        # orjson rounds a whole number beyond 64 bits to a float, so a block that may hold one goes to `json`.
-        shapes = block.encode().translate(_DIGITS_AS_ZERO, b" \t-")
-        loads: Any = json.loads if any(mark + b"0" * 19 in shapes for mark in (b":", b",", b"[")) else orjson.loads
-        lines, records = [], []
-        for number, text in enumerate(block.split("\n")[:-1], line):
-            try:
-                record = loads(text)
-            except (ValueError, RecursionError):
-                if not text.strip() or text.lstrip().startswith(("//", "#", "```")):
-                    continue
-                record, end = _decode(text, len(text) - len(text.lstrip()), name, number)
-                if text[end:].strip(" \t,"):
-                    raise InputError(f"{name}, line {number}, column {end + 1}: more follows the object") from None
-            lines.append(number)
-            records.append(record)
-        _check(records, lines, name, block)
-        line += block.count("\n")
-        yield lines, records
+        lines, rows = [], []
+        for text in block.split("\n")[:-1]:
+            if text.startswith("{") or (text.strip() and not re.match(_REMARK, text + "\n")):
+                lines.append(line)
+                rows.append(_parse(text.rstrip(", \t"), name, line))
+            line += 1
+        yield _checked((f"{name}, line", lines, rows), block, whole)
 
 
 def records_table(records: Sequence[dict[str, Any]]) -> pa.Table:
     names = dict.fromkeys(chain.from_iterable(records))
+    if len(dotted := [name for name in names if "." in name]) > _MOST_KEYS:
+        name = dotted[-1].rpartition(".")[0]
+        raise InputError(f"the objects in {name} have too many keys to be columns: leave them out with --ignore {name}")
     return pa.table({name: json_array([record.get(name) for record in records]) for name in names})
 
 
@@ -84,45 +79,30 @@ def _flat_type(values: list[Any]) -> pa.DataType | None:
     return _FLAT_TYPES.get(next(iter(kinds), str)) if len(kinds) <= 1 else None
 
 
-def _read_document(text: str, name: str) -> Records:
+def _read_document(text: str, name: str) -> list[Any]:
     """An array of objects, perhaps under one key such as `ads`; or objects that each span several lines."""
-    wrapper = _WRAPPER.match(text)
-    position = wrapper.end() if wrapper else len(text) - len(text.lstrip())
-    in_array = text[position] == "["
-    position += in_array
-    lines, records, line, counted = [], [], 1, 0
-    while (position := _skip(text, position)) < len(text) and text[position] != "]":
-        line, counted = line + text.count("\n", counted, position), position
-        record, position = _decode(text, position, name, 1)
-        lines.append(line)
-        records.append(record)
-    if "".join(text[position:].split()) != "]" * in_array + "}" * bool(wrapper):
-        line += text.count("\n", counted, position)
-        raise InputError(f"{name}, line {line}: the array of rows is cut short, or more follows it")
-    _check(records, lines, name, text)
-    return lines, records
+    if wrapper := _WRAPPER.match(text):
+        document = _parse(text, name, 1)
+        if len(document) > 1:  # such as the link to a next page
+            raise InputError(f"{name}: has more than its array of rows, {wrapper[1]!r}: give that array alone")
+        return document[wrapper[1]]
+    if text.lstrip().startswith("{"):
+        text = "[" + re.sub(r"(?m)^\}(?=\s*\{)", "},", text) + "]"
+    return _parse(text, name, 1)
 
 
-def _skip(text: str, position: int) -> int:
-    between = _BETWEEN.match(text, position)
-    return between.end() if between else position
-
-
-def _decode(text: str, position: int, name: str, first_line: int) -> tuple[Any, int]:
+def _parse(text: str, name: str, first_line: int) -> Any:
     try:
-        return json.JSONDecoder().raw_decode(text, position)
-    except json.JSONDecodeError as error:
-        place = f"line {first_line + error.lineno - 1}, column {error.colno}"
-        raise InputError(f"{name}, {place}: is not JSON: {error.msg.removesuffix(' at')}") from None
-    except (ValueError, RecursionError):
-        line = first_line + text.count("\n", 0, position)
-        raise InputError(f"{name}, line {line}: is nested too deeply, or has a number that is too long") from None
+        return from_json(text, cache_strings="keys")
+    except ValueError as error:
+        cause, line, column = re.findall(r"(.*) at line (\d+) column (\d+)", str(error))[0]
+        raise InputError(f"{name}, line {first_line + int(line) - 1}, column {column}: is not JSON: {cause}") from None
 
 
-def _check(records: list[Any], lines: list[int], name: str, text: str) -> None:
-    has_surrogates = "\\ud" in text or "\\uD" in text
-    for line, record in zip(lines, records, strict=True):
-        if type(record) is not dict:
-            raise InputError(f'{name}, line {line}: {record!r:.40} is not an object such as {{"id": "a1"}}')
-        if has_surrogates and re.search("[\ud800-\udfff]", json.dumps(record, ensure_ascii=False)):
-            raise InputError(f"{name}, line {line}: holds half of a character (a lone \\ud800 to \\udfff escape)")
+def _checked(records: Records, text: str, whole: Collection[str]) -> Records:
+    where, lines, rows = records
+    for line, row in zip(lines, rows, strict=True):
+        if type(row) is not dict:
+            raise InputError(f'{where} {line}: {row!r:.40} is not an object such as {{"id": "a1"}}')
+    is_flat = text.count("{") == len(rows) and not re.search(r"\[\s*\[", text)
+    return records if is_flat else (where, lines, [flat_record(row, whole) for row in rows])

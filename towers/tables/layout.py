@@ -30,7 +30,9 @@ class Layout:
     body: int  # the index of the first row of data
 
 
-def find_layout(rows: Sequence[Row], name: str, options: ReadOptions, note: Callable[[str], None]) -> Layout:
+def find_layout(
+    rows: Sequence[Row], name: str, options: ReadOptions, note: Callable[[str], None], separator: str = ", "
+) -> Layout:
     """The layout of a table whose first rows are `rows`, of which some have a value."""
     rows = [[cell.strip() for cell in row] for row in rows]
     first = top = next(i for i, row in enumerate(rows) if any(row))
@@ -47,10 +49,18 @@ def find_layout(rows: Sequence[Row], name: str, options: ReadOptions, note: Call
         has_header = is_wordy(header) or _heads_numbers(header, rows[top + 1 :])
     if options.column_names:
         if len(options.column_names) != len(header):
-            raise InputError(f"{name}: has {len(header)} columns, and read.column_names {len(options.column_names)}")
+            raise InputError(
+                f"{name}: has {len(header)} columns, and read.column_names {len(options.column_names)}. "
+                "To name those of one source, set read.events.column_names, read.ads.column_names and so on"
+            )
         header = list(options.column_names)
+    elif options.header is False:
+        header = [f"column_{i + 1}" for i in range(len(header))]
     elif not has_header:
-        header, top = _default_names(rows[first], name, options), first
+        raise InputError(
+            f"{name}: seems to have no header, since it starts with {separator.join(rows[first])!r:.80}: name its "
+            f"{len(rows[first])} columns with read.column_names, or set read.header to true if these are the names"
+        )
     if top > first:
         note(f"{name}: skipped what is above the header, from {' '.join(rows[first]).strip()!r:.60}")
     names = tuple(" ".join(cell.split()) for cell in header)
@@ -68,11 +78,6 @@ def find_layout(rows: Sequence[Row], name: str, options: ReadOptions, note: Call
 
 def is_wordy(row: Row) -> bool:
     return not any(_VALUE.fullmatch(cell.strip()) for cell in row)
-
-
-def text_table(rows: Sequence[Row], width: int) -> list[pa.Array]:
-    """The columns of rows that each have `width` cells."""
-    return [pa.array(cells, pa.string()) for cells in (zip(*rows, strict=True) if rows else [()] * width)]
 
 
 def body_batch(
@@ -157,15 +162,6 @@ def _criteo_names(rows: Sequence[Row]) -> tuple[str, ...]:
     counts = all(re.fullmatch(r"(-?[0-9]+(\.0)?)?", cell) for row in full for cell in row[:-26])
     hashes = all(re.fullmatch(r"([0-9a-f]{8})?", cell) for row in full for cell in row[-26:])
     return CRITEO[-width:] if counts and hashes else ()
-
-
-def _default_names(row: Row, name: str, options: ReadOptions) -> list[str]:
-    if options.header is None:
-        raise InputError(
-            f"{name}: seems to have no header, since it starts with {', '.join(row[:4])!r:.80}: "
-            "set read.column_names, or set read.header to true if these are the names"
-        )
-    return [f"column_{i + 1}" for i in range(len(row))]
 
 
 def _is_units(rows: Sequence[Row]) -> bool:

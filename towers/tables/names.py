@@ -3,12 +3,16 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 
 
 def vocabulary(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
+TYPE_SUFFIX = re.compile(
+    r"(?i)(?<=.):((token|float)(_seq)?|str(ing)?|int(eger)?|long|double|bool(ean)?|date|timestamp)$"
+)
 _ID_WORDS = vocabulary("id ids uid uuid guid sku asin ean upc gtin isbn")
 _JOINED_ID = re.compile(r"(user|ad|item|product|movie|seg|segment|group|campaign|creative|site|app|cat|cate|p|c)ids?")
 _CODE_WORDS = vocabulary(
@@ -23,13 +27,14 @@ _LIST_WORDS = vocabulary(
 )
 
 
+@lru_cache(maxsize=4096)
 def name_key(name: str) -> str:
-    """What is left of a name without case, spaces, `_` and `-`."""
-    return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFC", name)).casefold()
+    """What is left of a name without case, spaces, `_`, `-`, a `.` before a letter, and a header's `:type`."""
+    return re.sub(r"[\s_-]+|\.(?=[^\W\d])", "", TYPE_SUFFIX.sub("", unicodedata.normalize("NFC", name))).casefold()
 
 
 def find_column(names: Sequence[str], wanted: str) -> str | None:
-    """`wanted` itself if it is among `names`, or else the first that differs only by case, spaces, `_` and `-`."""
+    """`wanted` itself if it is among `names`, or else the first that has the same `name_key`."""
     if wanted in names:
         return wanted
     key = name_key(wanted)

@@ -1,15 +1,11 @@
 """The files behind a source: one file, a folder, a glob or a URL."""
 
-import bz2
-import gzip
 import hashlib
 import io
-import lzma
 import re
 import shutil
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -19,18 +15,13 @@ from urllib.parse import unquote
 
 import fsspec
 import pyarrow as pa
+from fsspec.compression import compr
 from fsspec.implementations.local import LocalFileSystem
 
 from towers.errors import InputError
 
 HEAD_BYTES = 1 << 16
-_UNPACKERS: dict[bytes, Any] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-    rb"\x28\xb5\x2f\xfd": lambda stream: pa.CompressedInputStream(stream, "zstd"),
-}
-_DAMAGE = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, pa.ArrowException)
+_SILENT_SECONDS = 120  # a server may take any time for a file, but not for its next bytes
 _NOT_DATA = re.compile(r"[_.].*|~\$.*|readme.*|licen[cs]e.*|thumbs\.db|desktop\.ini|.*(\.md|\.crc|_\$folder\$)", re.I)
 _SHEET = re.compile(r"(.*\.(?:xls[xmb]?|ods))#(.+)", re.I)
 _STAMPS = ("mtime", "created", "ETag", "etag", "LastModified", "Last-Modified", "last_modified", "updated")
@@ -55,7 +46,7 @@ def list_parts(source: str | Path) -> list[Part]:
     if not url:
         raise InputError("the name of a file is empty")
     try:
-        filesystem, path = fsspec.core.url_to_fs(url)
+        filesystem, path = fsspec.core.url_to_fs(url, **_web_options() if _is_web(url) else {})
         filesystem.invalidate_cache()
         info = filesystem.info(path) if filesystem.exists(path) else None
         if info and info["type"] != "directory":
@@ -85,99 +76,59 @@ def fingerprint(source: str | Path) -> str:
         stamps = [part.info[key] for key in _STAMPS if part.info.get(key)]
         digest.update(ascii((part.path.rpartition("/")[2], part.partition, part.info.get("size"), stamps)).encode())
         if not stamps:
-            with open_part(part) as stream:
+            with open_part(part, "none") as stream:
                 while block := stream.read(1 << 20):
                     digest.update(block)
     return digest.hexdigest()[:32]
 
 
-class _Source(io.RawIOBase):
-    """Fills each read, so that `peek` sees a whole head even of a pipe, and reports any failure as the part's."""
-
-    def __init__(self, stream: Any, name: str) -> None:
-        self._stream, self._name = stream, name
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        size = 0
-        try:
-            while size < len(buffer) and (data := self._stream.read(len(buffer) - size)):
-                buffer[size : size + len(data)] = data
-                size += len(data)
-        except InputError:
-            raise
-        except Exception as error:
-            raise InputError(f"{self._name}: is damaged or cut short: {_cause(error)}") from None
-        return size
+@contextmanager
+def open_part(part: Part, compression: str | None) -> Iterator[io.BufferedReader]:
+    """The part's bytes, unpacked as `compression` or else its name says. Any failure is reported as the part's."""
+    compression = compression or ("zstd" if part.name.endswith(".zst") else fsspec.utils.infer_compression(part.name))
+    fault = "cannot be read"
+    try:
+        with ExitStack() as stack:
+            is_local = isinstance(part.filesystem, LocalFileSystem)  # whose own files cannot be pipes
+            file = stack.enter_context((io.FileIO if is_local else part.filesystem.open)(part.path))
+            fault = "is damaged or cut short"
+            if compression == "zstd":  # for which fsspec needs one more package
+                file = stack.enter_context(pa.CompressedInputStream(file, "zstd"))
+            elif compression == "zip":
+                file = _only_member(zipfile.ZipFile(stack.enter_context(random_access(part, file))), part.name)
+            elif compression not in (None, "none"):
+                fault += f", or is not {compression} (see read.compression)"
+                file = stack.enter_context(compr[compression](file, mode="rb"))
+            yield stack.enter_context(io.BufferedReader(file, HEAD_BYTES))
+    except InputError:
+        raise
+    except Exception as error:  # each file system and each format has errors of its own
+        raise InputError(f"{part.name}: {fault}: {_cause(error)}") from None
 
 
 @contextmanager
-def open_part(part: Part) -> Iterator[io.BufferedReader]:
-    """The part's bytes from start to end, unpacked. Contents decide, since names often lie."""
-    with ExitStack() as stack:
-
-        def buffered(stream: Any) -> io.BufferedReader:
-            return io.BufferedReader(_Source(stack.enter_context(stream), part.name), HEAD_BYTES)
-
-        try:
-            if isinstance(part.filesystem, LocalFileSystem):  # whose own files cannot be pipes
-                stream = buffered(Path(part.path).open("rb"))  # noqa: SIM115
-            else:
-                stream = buffered(part.filesystem.open(part.path, "rb", **({"block_size": 0} if _is_web(part) else {})))
-        except Exception as error:
-            raise InputError(f"{part.name}: cannot be read: {_cause(error)}") from None
-        try:
-            if stream.peek().startswith(b"PK\x03\x04"):
-                file = stack.enter_context(_spooled(stream))
-                stream = buffered(_zip_member(file, part.name))
-            for magic, unpack in _UNPACKERS.items():
-                if re.match(magic, stream.peek()):
-                    stream = buffered(unpack(stream))
-            yield stream
-        except _DAMAGE as error:
-            raise InputError(f"{part.name}: is damaged or cut short: {_cause(error)}") from None
-
-
-@contextmanager
-def random_access(part: Part, stream: io.BufferedReader) -> Iterator[IO[bytes]]:
-    """The bytes of an unread `stream` in a file that can seek: the part itself if it can, or else a copy."""
-    if part.info["type"] == "file" and not _is_web(part):
-        with part.filesystem.open(part.path, "rb") as file:
-            if file.read(64) == stream.peek()[:64]:
-                file.seek(0)
-                yield file
-                return
-    with _spooled(stream) as file:
-        yield file
-
-
-@contextmanager
-def _spooled(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+def random_access(part: Part, stream: IO[bytes]) -> Iterator[IO[bytes]]:
+    """An unread `stream` if it is the stored file itself, or else a copy that can seek."""
+    is_stored = isinstance(getattr(stream, "raw", stream), io.FileIO | fsspec.spec.AbstractBufferedFile)
+    if is_stored and stream.seekable() and not _is_web(part.path):
+        yield stream
+        return
     with tempfile.TemporaryFile() as file:
         shutil.copyfileobj(stream, file)
         file.seek(0)
         yield file
 
 
-def _zip_member(file: IO[bytes], name: str) -> IO[bytes]:
-    """The one file in an archive; or the archive itself if it is a workbook."""
-    archive = zipfile.ZipFile(file)
+def _only_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
+    """fsspec would read the first file, and leave out the others without a word."""
     members = [m for m in archive.namelist() if not any(not s or _NOT_DATA.fullmatch(s) for s in m.split("/"))]
-    if "[Content_Types].xml" in members or "mimetype" in members:
-        file.seek(0)
-        return file
     if len(members) != 1:
         raise InputError(f"{name}: holds {len(members)} files, not one: unpack it, and name the file or its folder")
-    try:
-        return archive.open(members[0])
-    except RuntimeError as error:  # a password, or a method that zipfile lacks
-        raise InputError(f"{name}: cannot be unpacked: {error}") from None
+    return archive.open(members[0])
 
 
 def _expand(filesystem: Any, pattern: str, name: str) -> tuple[str, dict[str, Any]]:
-    if name.startswith(("http://", "https://")):
+    if _is_web(name):
         raise InputError(f"{name}: the server cannot be reached, or does not give this file")
     if not re.search(r"[*?[]", pattern):
         raise InputError(f"{name}: no such file or folder")
@@ -202,8 +153,15 @@ def _natural_order(path: str) -> tuple[list[Any], str]:
     return [int(piece) if i % 2 else piece for i, piece in enumerate(re.split(r"([0-9]+)", path))], path
 
 
-def _is_web(part: Part) -> bool:
-    return part.path.startswith(("http://", "https://"))
+def _is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
+
+
+def _web_options() -> dict[str, Any]:
+    from aiohttp import ClientTimeout  # whose default ends a healthy download after 300 s
+
+    timeout = ClientTimeout(total=None, sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
+    return {"block_size": 0, "client_kwargs": {"timeout": timeout}}
 
 
 def _cause(error: Exception) -> str:

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -19,6 +19,7 @@ from towers.tables.delimited import delimited_batches
 from towers.tables.jsonl import Records, json_array, json_records, looks_like_json, records_table
 from towers.tables.line_ends import LineEnds
 from towers.tables.names import find_column
+from towers.tables.nesting import flat_table, whole_objects, without_types
 from towers.tables.options import DETECT, ReadOptions
 from towers.tables.parts import Part, list_parts, open_part, random_access
 from towers.tables.places import Batch, with_origin
@@ -26,7 +27,6 @@ from towers.tables.spelling import Speller, with_iso_dates
 from towers.tables.workbook import workbook_batch
 
 _MAGIC = {b"PAR1\x15": "parquet", b"PK\x03\x04": "excel", b"\xd0\xcf\x11\xe0": "excel"}
-_OTHER_FORMATS = (b"ARROW1", b"Obj\x01", b"ORC\x0a", b"\x93NUMPY", b"SQLite format", b"%PDF", b"\x80\x04", b"\x80\x05")
 _PARQUET_ROWS, _PARQUET_BUFFER = 65_536, 1 << 20
 _MOST_NOTES = 20
 
@@ -68,7 +68,7 @@ def read_records(
     note: Callable[[str], None] | None = None,
     ends: LineEnds | None = None,
 ) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Each row with its place, such as `ads.csv, line 12`. JSON rows are as parsed; other empty cells are None.
+    """Each row with its place, such as `ads.csv, line 12`. Empty cells are None, and absent keys of JSON absent.
 
     `note` is told what the reader guessed or left out, which a table carries for `notes_of`.
     """
@@ -79,7 +79,7 @@ def read_records(
             columns = [_record_values(piece.table[name], name) for name in names]
             records: Any = (dict(zip(names, row, strict=False)) for row in zip(*columns, strict=True))
         else:
-            where, (lines, records) = f"{part.name}, line", piece
+            where, lines, records = piece
         for line, record in zip(lines, records, strict=True):
             if options.day_first is not None:
                 record = with_iso_dates(record, options.day_first)
@@ -98,16 +98,17 @@ class _Reading:
         self._source, self._options, self._keep_text = source, options, keep_text
         self._parts = list_parts(source)
         self._names: list[str] = []
+        self._whole = whole_objects(options.as_written or ())
         self._speller = Speller(options, self._note, self._again)
 
     def batches(self) -> Iterator[Batch]:
         for part, piece in self.pieces():
             if not isinstance(piece, Batch):
-                lines, records = piece
+                where, lines, records = piece
                 table = records_table(records)
                 if records and not table.num_columns:
-                    raise InputError(f"{part.name}, line {lines[0]}: the objects from here on have no keys")
-                piece = self._aligned(Batch(table, f"{part.name}, line", np.array(lines, np.int64)))
+                    raise InputError(f"{where} {lines[0]}: the objects from here on have no keys")
+                piece = self._aligned(Batch(table, where, np.array(lines, np.int64)))
             table = piece.table
             for name, value in part.partition.items():
                 if find_column(table.column_names, name) is None and table.num_columns:
@@ -117,7 +118,7 @@ class _Reading:
     def pieces(self) -> Iterator[tuple[Part, Batch | Records]]:
         is_empty = True
         for part in self._parts:
-            with open_part(part) as stream:
+            with open_part(part, self._options.compression) as stream:
                 for piece in self._read(part, stream):
                     is_empty = False
                     yield part, self._aligned(piece, must_share=True) if isinstance(piece, Batch) else piece
@@ -129,29 +130,30 @@ class _Reading:
         form = options.format or next((form for magic, form in _MAGIC.items() if head.startswith(magic)), None)
         if not head:
             return
-        if head.startswith(_OTHER_FORMATS):
-            raise InputError(f"{part.name}: is in a format that is not read: give CSV, JSON Lines, Parquet or Excel")
         if form == "parquet" or (head.startswith(b"PAR1") and b"\0" in head):
             with random_access(part, stream) as file:
-                yield from _parquet_batches(file, part.name)
+                yield from _parquet_batches(file, part.name, self._whole)
         elif form == "excel":
             with random_access(part, stream) as file:
                 options = replace(options, sheet=part.sheet or options.sheet)
                 sheet = workbook_batch(file, part.name, options, self._keep_text, self._note)
             if sheet:
-                yield sheet[0] if self._keep_text else self._speller.rewrite(*sheet)
+                yield self._spelled(*sheet)
         else:
-            stream = self._ends.whole_lines(part.name, stream) if self._ends else stream
-            blocks = text_blocks(stream, part.name, options.encoding, self._note)
+            blocks = text_blocks(stream, part.name, options.encoding, self._ends)
             first = next(blocks, "")
             if not first.strip():
                 return
             named_json = re.search(r"\.(nd)?jsonl?(\.\w+)?$", part.name, re.IGNORECASE)
             if form == "jsonl" or (form is None and (named_json or looks_like_json(first))):
-                yield from json_records(chain([first], blocks), part.name)
+                yield from json_records(chain([first], blocks), part.name, self._whole)
                 return
             for batch in delimited_batches(chain([first], blocks), part.name, options, self._keep_text, self._note):
-                yield batch if self._keep_text else self._speller.rewrite(batch)
+                yield self._spelled(batch)
+
+    def _spelled(self, batch: Batch, fractions: Collection[str] = ()) -> Batch:
+        batch = replace(batch, table=without_types(batch.table, self._options.as_written or (), not self._keep_text))
+        return batch if self._keep_text else self._speller.rewrite(batch, fractions)
 
     def _aligned(self, batch: Batch, must_share: bool = False) -> Batch:
         """With each column named as the first part that had it names it."""
@@ -181,16 +183,17 @@ class _Reading:
             self.notes.append(message)
 
 
-def _parquet_batches(file: Any, name: str) -> Iterator[Batch]:
+def _parquet_batches(file: Any, name: str, whole: Collection[str]) -> Iterator[Batch]:
     # Spark's INT96 times overflow nanoseconds past the year 2262, and "9999-12-31" is a usual end.
     # With no `buffer_size`, each row group is read whole, and a file may be one row group.
     parquet = pyarrow.parquet.ParquetFile(
         file, coerce_int96_timestamp_unit="us", pre_buffer=False, buffer_size=_PARQUET_BUFFER
     )
-    yield Batch(parquet.schema_arrow.empty_table(), f"{name}, row", np.arange(0))
+    yield Batch(flat_table(parquet.schema_arrow.empty_table(), whole), f"{name}, row", np.arange(0))
     row = 1
     for records in parquet.iter_batches(_PARQUET_ROWS, use_threads=False):
-        yield Batch(pa.Table.from_batches([records]), f"{name}, row", np.arange(row, row + len(records)))
+        table = flat_table(pa.Table.from_batches([records]), whole)
+        yield Batch(table, f"{name}, row", np.arange(row, row + len(records)))
         row += len(records)
 
 
@@ -219,4 +222,6 @@ def _join(batches: list[Batch], notes: list[str]) -> pa.Table:
             kind = kinds.pop()
             chunks = (p.chunks if p.type == kind != pa.null() else [pa.nulls(len(p), kind)] for p in pieces)
             columns[name] = pa.chunked_array(list(chain.from_iterable(chunks)), kind)
-    return with_origin(pa.table(columns), batches, notes)
+    parents = {name[:i] for name in columns for i, character in enumerate(name) if character == "."}
+    absent = [name for name in parents & set(columns) if columns[name].null_count == len(columns[name])]  # "user": null
+    return with_origin(pa.table(columns).drop_columns(absent), batches, notes)

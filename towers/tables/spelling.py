@@ -1,6 +1,7 @@
 """Numbers and dates as a locale spells them, rewritten to the one spelling that the rest of the project reads.
 
-A cell such as `1,234` or `01/02/2024` cannot be read alone. Its column decides, or else the file's other columns.
+A cell such as `1,234` or `01/02/2024` cannot be read alone. Its own column decides. The file's other columns may settle
+the order of a date, but a decimal mark only where the file's separator goes with it.
 """
 
 import re
@@ -38,6 +39,7 @@ _DIGITS = {
     )
     for point, group in ((".", ","), (",", r"\."))
 }
+_USUAL_MARKS: dict[str | None, str] = {",": ".", ";": ","}  # the decimal mark that goes with a separator
 _EITHER_WAY = r"-?[1-9][0-9]{0,2}[.,][0-9]{3}"
 _YEAR_LAST = r"\d\d?[-/.] ?\d\d?[-/.] ?\d{4}([T ,].*)?|\d\d?/\d\d?/\d\d( .*)?|\d\d[-.]\d\d[-.]\d\d \d.*"
 _LIST = re.compile(r"[0-9]+(, ?[0-9]+){2,}|[0-9]+( [0-9]+)+")
@@ -60,7 +62,8 @@ class Speller:
 
     def rewrite(self, batch: Batch, fractions: Collection[str] = ()) -> Batch:
         """`fractions` names the columns that are known to use a decimal point."""
-        columns = {name: _composed(whole(batch.table[name]), name) for name in batch.table.column_names}
+        texts = [column.name for column in batch.table.schema if column.type == pa.string()]
+        columns = {name: _composed(whole(batch.table[name]), name) for name in texts}
         numbers = {name: column for name, column in columns.items() if self._holds_numbers(column, name)}
         for name, column in numbers.items():
             if (batch.file, name) not in self._voted and name not in fractions and (mark := _decimal_mark(column)):
@@ -79,20 +82,24 @@ class Speller:
         for name in dates:
             day_first = self._settle_order(name, dates, batch)
             columns[name] = map_distinct(dates[name], partial(_iso_date, day_first=day_first))
-        return replace(batch, table=pa.table(columns))
+        return replace(batch, table=pa.table({name: batch.table[name] for name in batch.table.column_names} | columns))
 
     def _settle_mark(self, column: pa.Array, name: str, batch: Batch) -> str:
-        marks = set(self._marks.values())
-        if mark := self._options.decimal or self._marks.get(name) or (len(marks) == 1 and marks.pop()):
+        if mark := self._options.decimal or self._marks.get(name):
             return mark
+        marks = set(self._marks.values())
+        others = marks.pop() if len(marks) == 1 else None
+        if others and others == _USUAL_MARKS.get(batch.separator):
+            return others
         if not count(pc.match_substring_regex(column, "[.,]")):
             return "."
         # Beside 951, the likelier reading of 14,728 is a whole number too.
         has_hundreds = count(matching(column, r"-?[1-9][0-9]{2}")) > 0
         commas, points = (matching(column, rf"\D*[1-9]\d?\d?[{mark}]\d{{3}}\D*") for mark in ",.")
-        if count(commas) and not (batch.separator == "," and has_hundreds):
+        may_group = batch.separator in (";", None) or (has_hundreds and count(points) > 30)
+        if count(commas) and not (has_hundreds and (others or _USUAL_MARKS.get(batch.separator)) == "."):
             doubtful = commas
-        elif count(points) and (batch.separator in (";", None) or (has_hundreds and count(points) > 30)):
+        elif count(points) and (others == "," or (may_group and not others)):
             doubtful = points
         else:
             return "."

@@ -6,12 +6,14 @@ import zipfile
 from collections.abc import Callable
 from contextlib import closing
 from datetime import date, datetime, time
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
+import pyarrow as pa
 
 from towers.errors import InputError
-from towers.tables.layout import HEAD_ROWS, body_batch, find_layout, text_table
+from towers.tables.layout import HEAD_ROWS, body_batch, find_layout
 from towers.tables.names import find_column
 from towers.tables.options import ReadOptions
 from towers.tables.places import Batch
@@ -25,16 +27,12 @@ def workbook_batch(
     file: IO[bytes], name: str, options: ReadOptions, keep_text: bool, note: Callable[[str], None]
 ) -> tuple[Batch, set[str]] | None:
     """The table, and the columns that hold true fractions, whose decimal mark is beyond doubt. None if it is empty."""
-    try:
-        is_xlsx = zipfile.is_zipfile(file) and "xl/workbook.xml" in zipfile.ZipFile(file).namelist()
-        file.seek(0)
-        sheets = (_read_xlsx if is_xlsx else _read_other)(file, options.sheet)
-    except ImportError as error:
-        raise InputError(f"{name}: reading a workbook needs the package {error.name}") from None
-    except InputError as error:
-        raise InputError(f"{name}: {error}") from None
-    except Exception as error:  # a damaged workbook fails anywhere in its parsers
-        raise InputError(f"{name}: is damaged, has a password, or is not a workbook: {error}") from None
+    members = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
+    if members and {"[Content_Types].xml", "mimetype"}.isdisjoint(members):
+        raise InputError(f"{name}: is an archive, and not a workbook: set read.compression to zip")
+    file.seek(0)
+    read = _read_xlsx if "xl/workbook.xml" in members else _read_other
+    sheets = read(file, partial(_chosen, wanted=options.sheet, name=name))
     sheets = {title: rows for title, rows in sheets.items() if any(_filled(row) for row in rows)}
     if not sheets:
         return None
@@ -52,24 +50,21 @@ def workbook_batch(
     rows = [[_text(cell) for cell in row] for row in cells]
     layout = find_layout(rows[:HEAD_ROWS], name, options, note)
     lines = np.arange(layout.body, len(rows)) + skipped + top + 1
-    columns = text_table(rows[layout.body :], right - left)
+    columns = [pa.array(column[layout.body :], pa.string()) for column in zip(*rows, strict=True)]
     fractions = {layout.names[i] for row in cells for i, cell in enumerate(row) if type(cell) is float and cell % 1}
     return body_batch(columns, layout, f"{name}, sheet {title}, row", lines, keep_text, note), fractions
 
 
-def _chosen(titles: list[str], visible: list[str], wanted: str | None) -> list[str]:
+def _chosen(is_visible: dict[str, bool], wanted: str | None, name: str) -> list[str]:
+    titles = list(is_visible)
     if wanted is None:
-        return visible
-    if title := find_column(titles, str(wanted)) or dict(enumerate(titles, 1)).get(_number(str(wanted))):
+        return [title for title in titles if is_visible[title]]
+    if title := find_column(titles, wanted) or {str(i): title for i, title in enumerate(titles, 1)}.get(wanted):
         return [title]
-    raise InputError(f"has no sheet {wanted!r}: set read.sheet to one of {', '.join(titles)}")
+    raise InputError(f"{name}: has no sheet {wanted!r} of cells: set read.sheet to one of {', '.join(titles)}")
 
 
-def _number(text: str) -> int:
-    return int(text) if text.isdecimal() else 0
-
-
-def _read_xlsx(file: IO[bytes], wanted: str | None) -> dict[str, Sheet]:
+def _read_xlsx(file: IO[bytes], choose: Callable[[dict[str, bool]], list[str]]) -> dict[str, Sheet]:
     """Through openpyxl, which unlike calamine shows error cells, and the formats that give ids their zeros."""
     import openpyxl
 
@@ -77,15 +72,10 @@ def _read_xlsx(file: IO[bytes], wanted: str | None) -> dict[str, Sheet]:
         warnings.catch_warnings(action="ignore"),  # about styles and extensions that it would not write back
         closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book,
     ):
-        visible = [sheet.title for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        sheets = {}
-        for title in _chosen(book.sheetnames, visible, wanted):
-            sheet: Any = book[title]
-            if sheet not in book.worksheets:
-                raise InputError(f"the sheet {title!r} is a chart: set read.sheet to one of {', '.join(visible)}")
+        sheets: list[Any] = [book[t] for t in choose({s.title: s.sheet_state == "visible" for s in book.worksheets})]
+        for sheet in sheets:
             sheet.reset_dimensions()  # some writers state a size of one cell
-            sheets[title] = [[_as_shown(cell) for cell in row] for row in sheet.iter_rows()]
-    return sheets
+        return {sheet.title: [[_as_shown(cell) for cell in row] for row in sheet.iter_rows()] for sheet in sheets}
 
 
 def _as_shown(cell: Any) -> Any:
@@ -97,12 +87,11 @@ def _as_shown(cell: Any) -> Any:
     return value
 
 
-def _read_other(file: IO[bytes], wanted: str | None) -> dict[str, Sheet]:
+def _read_other(file: IO[bytes], choose: Callable[[dict[str, bool]], list[str]]) -> dict[str, Sheet]:
     from python_calamine import CalamineWorkbook, SheetVisibleEnum
 
     book = CalamineWorkbook.from_filelike(file)
-    visible = [sheet.name for sheet in book.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible]
-    titles = _chosen(book.sheet_names, visible, wanted)
+    titles = choose({sheet.name: sheet.visible == SheetVisibleEnum.Visible for sheet in book.sheets_metadata})
     return {title: book.get_sheet_by_name(title).to_python(skip_empty_area=False) for title in titles}
 
 

@@ -22,4 +22,4 @@ def read(save):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr("towers.tables.decoding.BLOCK_CHARACTERS", 64)
+    monkeypatch.setattr("towers.tables.decoding.BLOCK_BYTES", 64)

@@ -9,16 +9,17 @@ from towers.columns import conform
 from towers.errors import InputError
 from towers.schema import Schema
 from towers.tables import ReadOptions, read_batches, read_records, read_table
-from towers.tables.places import notes_of
 
 PLAIN = "id,city,price\n007,Köln,1.5\n7,NA,\n9007199254740993,São Paulo,20\n"
 COLUMNS = {"id": ["007", "7", "9007199254740993"], "city": ["Köln", "NA", "São Paulo"], "price": ["1.5", None, "20"]}
 HEADER, BODY = PLAIN.split("\n", 1)
 SAVED = {
     "plain": PLAIN,
-    **{f"separator {mark!r}": PLAIN.replace(",", mark) for mark in (";", "\t", "|", "\x01", ", ")},
+    **{f"separator {mark!r}": PLAIN.replace(",", mark) for mark in (";", "\t", "|", "\x01", ", ", "::")},
     **{f"line end {end!r}": PLAIN.replace("\n", end) for end in ("\r\n", "\r", "\r\r\n", "\n\n", "\n  \n", ",\n")},
-    **{name: PLAIN.encode(name) for name in ("utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")},
+    **{name: PLAIN.encode(name) for name in ("utf-8-sig", "utf-16")},
+    "utf-16-be": ("\ufeff" + PLAIN).encode("utf-16-be"),
+    "empty cells beyond the header": HEADER + "\n" + BODY.replace("1.5\n", '1.5,,""\n').replace("20\n", "20,\n"),
     "no last line end": PLAIN.rstrip(),
     "sep line": "sep=;\n" + PLAIN.replace(",", ";"),
     "title": "Ads of March, by city\n\n" + PLAIN,
@@ -41,40 +42,31 @@ def test_one_table_however_it_was_saved(read, content):
     assert read(content) == COLUMNS
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize(
-    ("encoding", "cities"),
-    [
-        ("cp1251", "Москва, Санкт-Петербург, Новосибирск, Екатеринбург, Нижний Новгород, Казань, Челябинск, Самара"),
-        ("cp932", "東京都の新しいお店, 大阪のおすすめレストラン, 名古屋のホテルを予約する, 北海道でスキーをしませんか"),
-        (
-            "gb18030",
-            "北京的新商店, 上海最好的中国餐厅, 我们在广州有一个大市场, 深圳的电子产品不是很贵, 西安的历史博物馆",
-        ),
-        ("cp1250", "Łódź, Kraków, Wrocław, Poznań, Gdańsk, Białystok, Częstochowa, Toruń, Rzeszów, Elbląg, Płock"),
-        ("mac_roman", "Köln, Düsseldorf, São Paulo, Orléans, Málaga, Zürich"),
-    ],
-    ids=lambda value: value if value.isascii() else "",
+    ("encoding", "city"),
+    [("cp1252", "Köln"), ("cp1250", "Plzeň"), ("cp1251", "Москва"), ("cp932", "東京"), ("mac_roman", "Málaga")],
 )
-def test_other_scripts_are_detected_and_other_latin_code_pages_asked_for(read, encoding, cities):
-    cities = cities.split(", ")
-    content = ("id,city\n" + "".join(f"{i},{city}\n" for i, city in enumerate(cities))).encode(encoding)
-    assert read(content, encoding=encoding)["city"] == cities
-    if encoding in ("cp1250", "mac_roman"):
-        with pytest.raises(InputError, match=r"line 2: .* set read\.encoding"):
-            read(content)
-    else:
-        assert read(content)["city"] == cities
+def test_a_code_page_is_never_guessed(read, small_blocks, encoding, city, end):
+    content = ("id,city\n" + "1,Bonn\n" * 50 + f"2,{city}\n").replace("\n", end).encode(encoding)
+    with pytest.raises(InputError, match=r"t\.csv, line 52: .* set read\.encoding"):
+        read(content)
+    assert read(content, encoding=encoding)["city"] == ["Bonn"] * 50 + [city]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be"])
+def test_utf16_with_no_mark_needs_the_setting(read, encoding):
+    content = PLAIN.encode("utf-16-le" if encoding == "utf-16" else encoding)
+    with pytest.raises(InputError, match=r"set read\.encoding"):
+        read(content)
+    assert read(content, encoding=encoding) == COLUMNS
 
 
 @pytest.mark.parametrize("encoding", ["cp1250", "utf-16"])
-def test_the_encoding_setting_leaves_a_utf8_file_alone(read, encoding):
-    assert read(PLAIN, encoding=encoding) == COLUMNS
-
-
-def test_a_code_page_that_shows_late_is_still_found(save, small_blocks):
-    table = read_table(save(("id,city\n" + "1,Bonn\n" * 50 + "2,Köln\n").encode("cp1252")))
-    assert table["city"][-1].as_py() == "Köln"
-    assert "read as cp1252" in notes_of(table)[0]
+def test_the_encoding_setting_garbles_no_utf8_file(read, encoding):
+    assert read(PLAIN.encode("utf-8-sig"), encoding=encoding) == COLUMNS
+    with pytest.raises(InputError, match=r"set read\.encoding, or for one source read\.ads\.encoding"):
+        read(PLAIN, encoding=encoding)
 
 
 @pytest.mark.parametrize(
@@ -90,11 +82,13 @@ def test_a_code_page_that_shows_late_is_still_found(save, small_blocks):
         ('id,"size\n1,small\n2,big\n', "t.csv, line 1: a quote opens"),
         ("id,city,id\n1,a,2\n", "columns 1 and 3 are both named 'id'"),
         ("1,Bonn,2\n2,Ulm,3\n", "no header.*read.column_names"),
+        ("1::Lamp::Home|Light\n2::Desk::Home|Wood\n", "no header.*'1::Lamp::Home.Light'.* 3 columns"),
+        ('id,note\n1,"two\nlines"\n2\n', "t.csv, line 4: the table has 2 columns and this line 1"),
         (PLAIN.encode() + b"8,K\xf6ln,1\n", "t.csv, line 5: byte 0xf6 is not UTF-8"),
-        (PLAIN.encode("utf-16")[:-1], "t.csv, line 4: byte 0x0a is not utf-16"),
+        (PLAIN.encode("utf-16")[:-1], "t.csv, line 4: byte 0x0a is not UTF-16"),
         ("<!DOCTYPE html>\n<p>Sign in</p>\n", "is not a table"),
         (bytes(range(256)) * 4, "is not a table"),
-        (b"ARROW1\0\0", "a format that is not read"),
+        (b"ARROW1\0\0", "is not a table"),
     ],
     ids=lambda value: str(value)[-30:],
 )
@@ -121,6 +115,15 @@ def test_a_broken_file_is_refused_with_its_place(read, content, message):
         ('id,rule\n1,"{\\"a\\":1,\\"b\\":\\"\\"}"\n', {}, {"id": ["1"], "rule": ['{"a":1,"b":""}']}),
         ('id,path\n1,"C:\\"\n2,"D:\\"\n', {}, {"id": ["1", "2"], "path": ["C:\\", "D:\\"]}),
         ("a,b\n", {}, {"a": [], "b": []}),
+        ("  a    b\n  1   22\n333    4 \n", {"name": "t.txt"}, {"a": ["1", "333"], "b": ["22", "4"]}),
+        ('1::"a::b"::c, d\n', {"column_names": '["n","s","t"]'}, {"n": ["1"], "s": ["a::b"], "t": ["c, d"]}),
+        ("id,ip\n1,::1\n2,fe80::2\n", {}, {"id": ["1", "2"], "ip": ["::1", "fe80::2"]}),
+        ("a¦b\n1¦2\n", {"separator": "¦"}, {"a": ["1"], "b": ["2"]}),
+        ('a, b\n1, "x, ""y"""\n2, ""\n', {}, {"a": ["1", "2"], "b": ['x, "y"', None]}),
+        ("id:token\tseen:token_seq\n07\t101 202\n8\t\n", {}, {"id": ["07", "8"], "seen": [["101", "202"], None]}),
+        ("id:token\tat:float_seq\n7\t0.5 2\n", {}, {"id": ["7"], "at": [["0.5", "2"]]}),
+        ("id:int,k:token_seq\n7,a b\n", {"as_written": "k:token_seq"}, {"id": ["7"], "k:token_seq": ["a b"]}),
+        ("id,created:date\n7,x\n", {}, {"id": ["7"], "created:date": ["x"]}),
     ],
 )
 def test_layouts(read, content, options, columns):
@@ -128,7 +131,7 @@ def test_layouts(read, content, options, columns):
 
 
 @pytest.mark.parametrize(
-    "options", [{"separator": "::"}, {"encoding": "klingon"}, {"decimal": ";"}, {"skip_rows": -1}, {"format": "xml"}]
+    "options", [{"separator": "\n"}, {"encoding": "klingon"}, {"decimal": ";"}, {"skip_rows": -1}, {"format": "xml"}]
 )
 def test_a_wrong_setting_is_named(options):
     with pytest.raises(InputError, match=f"read.{next(iter(options))} is"):

@@ -65,17 +65,44 @@ def test_json_ids_survive_whatever_their_neighbours(save, small_blocks, ids):
     ("content", "message"),
     [
         (LINES + '{"id": 1,}\n', "line 4, column 10: is not JSON"),
-        (LINES + '{"id": 1} {"id": 2}\n', "line 4, column 10: more follows"),
+        (LINES + '{"id": 1} {"id": 2}\n', "line 4, column 11: is not JSON: trailing"),
         (LINES + "[1]\n", r"line 4: \[1\] is not an object"),
-        (LINES + '{"id": "\\ud800"}\n', "line 4: holds half of a character"),
-        (LINES + "[" * 100_000, "line 4: is nested too deeply"),
-        ('[{"id": 1},\n{"id": 2}', "cut short"),
+        (LINES + '{"id": "\\ud800"}\n', "line 4, column 15: is not JSON"),
+        (LINES + "[" * 100_000, "line 4, .*recursion limit"),
+        ('[{"id": 1},\n{"id": 2}', "is not JSON: EOF"),
+        ('{"ads": [{"id": 1}], "next": "page2"}', "has more than its array of rows"),
+        ('[{"id": 1}, 2]', "row 2: 2 is not an object"),
     ],
     ids=lambda value: value[-20:],
 )
 def test_broken_json_names_its_line(read, content, message):
     with pytest.raises(InputError, match=message):
         read(content, "t.jsonl")
+
+
+NESTED = [
+    {"user": {"id": "u1", "geo": {"country": "NA"}}, "paths": [["a", "b"], ["c"]], "Targeting": {"field": "x"}},
+    {"user": None, "paths": None, "Targeting": None},
+]
+
+
+@pytest.mark.parametrize("form", ["jsonl", "json", "parquet"])
+def test_nested_objects_give_dotted_names(save, form):
+    path = save(json.dumps(NESTED) if form == "json" else "\n".join(map(json.dumps, NESTED)), f"t.{form}")
+    if form == "parquet":
+        pq.write_table(pa.Table.from_pylist(NESTED), path)
+    flat = {"user.id": "u1", "user.geo.country": "NA", "paths": ["a", "b", "c"], "Targeting": {"field": "x"}}
+    assert records(path)[0] == flat
+    assert read_table(path).column_names == list(flat)
+    assert read_table(path)["user.id"].to_pylist() == ["u1", None]
+    assert records(path, as_written=["user.geo"])[0]["user.geo"] == {"country": "NA"}
+
+
+def test_an_object_that_is_a_map_names_the_flag_that_leaves_it_out(read):
+    content = "".join(json.dumps({"id": i, "scores": {f"a{i}": 1}}) + "\n" for i in range(1_100))
+    with pytest.raises(InputError, match="--ignore scores"):
+        read(content)
+    assert list(read(content, as_written=["scores"])) == ["id", "scores"]
 
 
 def test_the_setting_settles_a_date_in_json(save):
@@ -183,7 +210,7 @@ def test_a_chart_and_a_missing_part_are_named_for_what_they_are(workbook, tmp_pa
     book = openpyxl.load_workbook(path)
     book.create_chartsheet("Plot").add_chart(openpyxl.chart.BarChart())
     book.save(path)
-    with pytest.raises(InputError, match=r"'Plot' is a chart: set read\.sheet to one of .*Ads"):
+    with pytest.raises(InputError, match=r"no sheet 'Plot' of cells: set read\.sheet to one of .*Ads"):
         records(path, sheet="Plot")
     with zipfile.ZipFile(path) as whole, zipfile.ZipFile(tmp_path / "cut.xlsx", "w") as cut:
         for name in set(whole.namelist()) - {"xl/_rels/workbook.xml.rels"}:

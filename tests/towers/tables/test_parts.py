@@ -14,6 +14,7 @@ import pytest
 
 from towers.errors import InputError
 from towers.tables import find_column, fingerprint, read_batches, read_records, read_table
+from towers.tables.parts import list_parts
 
 
 def parquet(**columns):
@@ -32,20 +33,31 @@ def zipped(content):
 
 CONTENTS = {"csv": b"id\n007\n", "jsonl": b'{"id": "007"}\n', "parquet": parquet(id=["007"])}
 PACKERS = {
-    "gzip": gzip.compress,
-    "bzip2": bz2.compress,
-    "xz": lzma.compress,
-    "zip": zipped,
-    "zstd": partial(pa.compress, codec="zstd", asbytes=True),
+    ("gz", "gzip"): gzip.compress,
+    ("bz2", "bz2"): bz2.compress,
+    ("xz", "xz"): lzma.compress,
+    ("ZIP", "zip"): zipped,
+    ("zst", "zstd"): partial(pa.compress, codec="zstd", asbytes=True),
 }
 
 
-@pytest.mark.parametrize("pack", PACKERS.values(), ids=PACKERS)
+@pytest.mark.parametrize(("ending", "compression"), PACKERS)
 @pytest.mark.parametrize("content", CONTENTS.values(), ids=CONTENTS)
-def test_contents_decide_the_format_and_a_cut_archive_is_refused(read, pack, content):
-    assert read(pack(content), "download") == {"id": ["007"]}
-    with pytest.raises(InputError, match="download: is damaged or cut short"):
-        read(pack(content)[:-6], "download")
+def test_the_name_or_the_setting_says_how_a_file_is_packed(read, ending, compression, content):
+    packed, name = PACKERS[ending, compression](content), f"download.{ending}"
+    assert read(packed, name) == read(packed, "download", compression=compression) == {"id": ["007"]}
+    assert read(content, name, compression="none") == {"id": ["007"]}
+    with pytest.raises(InputError, match=f"{name}: is damaged or cut short"):
+        read(packed[:-6], name)
+    with pytest.raises(InputError, match=r"read\.compression"):
+        read(packed, "download")
+
+
+def test_no_file_of_an_archive_is_left_out(read):
+    with zipfile.ZipFile(file := io.BytesIO(zipped(b"id\n1\n")), "a") as archive:
+        archive.writestr("second", b"id\n2\n")
+    with pytest.raises(InputError, match="holds 2 files"):
+        read(file.getvalue(), "t.zip")
 
 
 @pytest.fixture
@@ -129,8 +141,9 @@ def site(tmp_path):
 
 def test_a_url(save, site):
     for name, content in CONTENTS.items():
-        save(gzip.compress(content) if name == "csv" else content, name)
-        assert read_table(f"{site}/{name}?token=secret").to_pydict() == {"id": ["007"]}
+        for ending, pack in (("", bytes), (".gz", gzip.compress), (".zip", zipped)):
+            save(pack(content), name + ending)
+            assert read_table(f"{site}/{name}{ending}?token=secret").to_pydict() == {"id": ["007"]}
     before = fingerprint(f"{site}/jsonl")
     assert fingerprint(f"{site}/jsonl") == before
     os.utime(save(b'{"id": "008"}\n', "jsonl"), (0, 0))
@@ -138,6 +151,33 @@ def test_a_url(save, site):
     with pytest.raises(InputError, match="absent: the server") as caught:
         read_table(f"{site}/absent?token=secret")
     assert "secret" not in str(caught.value)
+
+
+def test_a_download_has_no_time_limit_but_silence_has(monkeypatch):
+    monkeypatch.setattr("towers.tables.parts._SILENT_SECONDS", 0.5)
+    released = threading.Event()
+
+    class Stalling(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Length", "100")
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(b"id\n1\n")
+                released.wait(30)
+
+        do_HEAD = do_GET
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Stalling) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        url = f"http://127.0.0.1:{server.server_port}/t.csv"
+        try:
+            assert list_parts(url)[0].filesystem.client_kwargs["timeout"].total is None
+            with pytest.raises(InputError, match=r"t\.csv: .*[Tt]imeout"):
+                read_table(url)
+        finally:
+            released.set()
+            server.shutdown()
 
 
 def test_find_column_prefers_the_exact_name():

@@ -52,11 +52,30 @@ def test_what_only_resembles_a_number_or_a_date_is_left_alone(column, name, cell
 
 
 @pytest.mark.parametrize(("cell", "point", "comma"), [("1,234", "1234", "1.234"), ("1.234", "1.234", "1234")])
-def test_an_ambiguous_number_needs_the_setting_or_another_column(read, column, cell, point, comma):
+def test_an_ambiguous_number_needs_the_setting(column, cell, point, comma):
     with pytest.raises(InputError, match=rf"line 3, column price: '{cell}' .* read\.decimal"):
         column(["7", cell])
     assert (column([cell], decimal="."), column([cell], decimal=",")) == ([point], [comma])
-    assert (read(f"a;b\n{cell};0.5\n")["a"], read(f"a;b\n{cell};0,5\n")["a"]) == ([point], [comma])
+
+
+@pytest.mark.parametrize(
+    ("separator", "cell", "other", "number"),
+    [
+        (";", "1.250", "0,5", "1250"),
+        (";", "1,250", "0,5", "1.250"),
+        (",", "1,250", "0.5", "1250"),
+        *((separator, "1.250", "0.5", "1.250") for separator in ",;\t"),
+        *((separator, cell, "1,2", None) for separator in ",\t|" for cell in ("1.250", "1,250")),
+        *((separator, "1,250", "0.5", None) for separator in ";\t|"),
+    ],
+)
+def test_another_column_settles_a_decimal_mark_only_with_the_separator(read, separator, cell, other, number):
+    content = f'bid{separator}slots\n"{cell}"{separator}"{other}"\n'
+    if number:
+        assert read(content)["bid"] == [number]
+    else:
+        with pytest.raises(InputError, match=rf"line 2, column bid: '{cell}' .* read\.decimal"):
+            read(content)
 
 
 def test_a_comma_separated_file_has_points_for_decimals(read):
