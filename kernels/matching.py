@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import numba
 import numpy as np
 import torch
 from numba import uint64
 from torch import Tensor
 
 from kernels.cuda import kernel
+from kernels.jit import jit
 from kernels.ranking import Encoded
 from kernels.transfer import to_device
 
@@ -48,7 +48,7 @@ def match_rows(terms: Terms, ads: Encoded, columns: range) -> Tensor:
     return matched
 
 
-@numba.njit(cache=True)
+@jit()
 def _pack(offsets, features, weights, click_offsets, clicks):  # type: ignore[no-untyped-def]
     """As `matching.cu` describes."""
     count = len(offsets)
@@ -65,7 +65,7 @@ def _pack(offsets, features, weights, click_offsets, clicks):  # type: ignore[no
     return words
 
 
-@numba.njit(cache=True, inline="always")
+@jit(inline="always")
 def _find(keys: np.ndarray, key: int) -> np.uint64:
     """The key's slot, or the empty one where it belongs."""
     last = uint64(len(keys) - 1)
@@ -75,7 +75,7 @@ def _find(keys: np.ndarray, key: int) -> np.uint64:
     return slot
 
 
-@numba.njit(nogil=True, cache=True)
+@jit(nogil=True)
 def _match(words, users, ids, first_column, numbers, matched):  # type: ignore[no-untyped-def]
     """A click is a feature too, whose key is negative."""
     share, number_width, floats = len(ids) // users, numbers.shape[1], words.view(np.float32)
