@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import random
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,7 @@ from typing import Any
 import fsspec
 
 from index.catalog.database import Database, get_document, put_document
-from index.errors import ConflictError, DamagedError, UnavailableError, check_format
+from index.errors import ConflictError, DamagedError, LeftBehindError, UnavailableError, check_format
 from index.files import checksum
 from towers.errors import InputError
 
@@ -22,6 +23,7 @@ _MARKER = "store.json"
 _NO_METADATA = "AWS_EC2_METADATA_DISABLED"
 _S3 = ("s3://", "s3a://")
 _TRANSFERS = 8
+_BUSY_STATUSES, _BUSY_ATTEMPTS = (429, 500, 502, 503, 504), 6
 
 
 def check_credentials(url: str) -> None:
@@ -62,6 +64,8 @@ class Bucket:
         self._root = self._root.rstrip("/")
         if url.startswith(_S3):
             self._files.retries = 2  # with botocore's own turned off above, a request waits twice at most
+            with self._reaching():
+                self._files.s3.meta.events.register("needs-retry.s3", _wait_if_busy, unique_id="adframe")
 
     def claim(self) -> None:
         """Check that the store answers and is this catalogue's, or make it so. Two would remove each other's files."""
@@ -103,9 +107,23 @@ class Bucket:
         with self._reaching():
             _each(fetch, files)
 
-    def remove(self, name: str) -> None:
+    def remove(self, parent: str, names: Iterable[str]) -> None:
+        """Remove what can be of these folders, and then raise if any is left. The caller's next turn finds it again."""
+        left = {}
+        for name in names:
+            try:
+                self._remove(f"{self._root}/{parent}/{name}")
+            except UnavailableError as error:
+                left[f"{parent}/{name}"] = error.__cause__
+        if left:
+            name, cause = min(left.items())
+            more = f" and {len(left) - 1} more" if len(left) > 1 else ""
+            raise LeftBehindError(f"{name}{more} could not be removed from the store {self.url}: {cause}")
+
+    def _remove(self, path: str) -> None:
         with self._reaching(), contextlib.suppress(FileNotFoundError):
-            self._files.rm(f"{self._root}/{name}", recursive=True)
+            self._files.rm(path, recursive=True)
+            _each(self._files.rm_file, self._files.find(path))  # s3fs drops the errors of single files above
 
     def _is_ours(self) -> bool:
         """False for a store that nobody has claimed."""
@@ -133,6 +151,13 @@ class Bucket:
         except Exception as error:  # each file system and HTTP library has classes of its own
             cause = str(error) or type(error).__name__
             raise UnavailableError(f"the store {self.url} cannot be used now: {cause}") from error
+
+
+def _wait_if_busy(response: Any, attempts: int, **_: Any) -> float | None:
+    """Seconds until botocore sends a request again. Its own retries would also wait again for a silent store."""
+    if response and response[0].status_code in _BUSY_STATUSES and attempts < _BUSY_ATTEMPTS:
+        return random.uniform(0.025, 0.05) * 2**attempts
+    return None
 
 
 def _each(transfer: Callable[[str], None], files: Iterable[str]) -> None:

@@ -39,6 +39,10 @@ class LeaseLostError(UnavailableError):
     """This process was silent for too long, and another has taken over its work."""
 
 
+class LeftBehindError(UnavailableError):
+    """Files that nothing needs any more could not be removed. The work itself was done."""
+
+
 def check_format(what: object, found: int, known: int) -> None:
     if found > known:
         raise DamagedError(f"{what} has format {found}, and this release reads up to {known}: upgrade adframe")

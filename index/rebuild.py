@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from index.catalog.ads import ads_changed_since
-from index.errors import DamagedError, NotFoundError
+from index.errors import DamagedError, LeftBehindError, NotFoundError
 from index.files import checksums
 from index.generation import inputs
 from index.generation.build import write_generation
@@ -117,7 +117,10 @@ class Job:
                 self.warn(
                     f"{manifest.ads - manifest.embedded:,} of {manifest.ads:,} ads have no vector and no features"
                 )
-            store.prune(workspace.config.build.keep, workspace.lifecycle)
+            try:
+                store.prune(workspace.config.build.keep, workspace.lifecycle)
+            except LeftBehindError as error:
+                self.warn(str(error))
         return manifest
 
     def _lease_active(self) -> Lease | None:

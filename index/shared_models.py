@@ -1,6 +1,7 @@
 """A fleet's latest models: their files in the bucket and their list in the catalogue, so that any process can build."""
 
 import contextlib
+import logging
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from index.bucket import Bucket
 from index.catalog.database import Database, put_document
 from index.catalog.leases import WorkLease
-from index.errors import check_format
+from index.errors import LeftBehindError, check_format
 from index.files import checksums, staged_folder
 from index.models import FORMAT, ModelList, ModelStore
 
@@ -53,8 +54,10 @@ class SharedModelStore(ModelStore):
         uploaded = self._bucket.folders(_PARENT)  # before the fenced write, so none is a later holder's upload
         with self._database.write() as connection:
             put_document(connection, DOCUMENT, document)
-        for name in uploaded - models.folders:
-            self._bucket.remove(f"{_PARENT}/{name}")
+        try:
+            self._bucket.remove(_PARENT, uploaded - models.folders)
+        except LeftBehindError as error:
+            logging.getLogger("adframe").warning("%s", error)
 
     def _document(self) -> dict[str, Any]:
         document = self._database.document(DOCUMENT) or {"list": {}, "files": {}}

@@ -111,8 +111,13 @@ class PostgresDatabase(Database):
             yield connection
             connection.commit()
 
-    def flush_log(self) -> None:
+    def flush_log(self) -> bool:
         """The server's vacuum removes what was erased."""
+        return True
+
+    @contextlib.contextmanager
+    def _alone(self, wait_seconds: float) -> Iterator[None]:
+        yield
 
     def _refuse_if_down(self) -> None:
         if self._fault:
@@ -143,7 +148,8 @@ class PostgresDatabase(Database):
         connection.exec_driver_sql(_TAKE_TURN)
 
     def _connect(self, give_up: Callable[[float], str | None], **parameters: Any) -> _Connection:
-        connection = _Connection.connect(**self._options, **parameters)
+        # Nothing is prepared: behind a pooler, the next statement may run on another of the server's connections.
+        connection = _Connection.connect(**self._options, **parameters, prepare_threshold=None)
         connection.give_up = give_up
         return connection
 

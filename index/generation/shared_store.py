@@ -97,10 +97,9 @@ class SharedGenerationStore(GenerationStore):
             listed = _listed(connection)
             kept = {*listed[-keep:], *read_state(connection).in_use, *generations_served(self._database, connection)}
             connection.execute(generations.delete().where(generations.c.id.in_(set(listed) - kept)))
-        for generation in uploaded - kept:
-            self._bucket.remove(f"{_PARENT}/{generation}")
         with self._cache_lock():
             self._trim_cache()
+        self._bucket.remove(_PARENT, uploaded - kept)
 
     def check_kept(self, connection: sa.Connection, generation: str) -> None:
         if generation not in _listed(connection):
