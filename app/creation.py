@@ -20,6 +20,7 @@ from index.config import Columns, Config, FieldSettings, InteractionColumns, Sou
 from index.files import write_atomically
 from index.sources.supplied import store_supplied, supplied_fingerprint
 from index.sources.sync import sync_sources
+from index.urls import redact
 from index.workspace import CATALOG, Workspace
 from towers.errors import InputError
 from towers.inference import infer_schema
@@ -88,7 +89,7 @@ def create_workspace(
             if workspace.database.remote:
                 with workspace.database.write() as connection:
                     put_document(connection, SHARED_SETTINGS, text)
-            write_atomically(root / FILE, text)
+            write_atomically(root / FILE, text, mode=0o644 if redact(text) == text else 0o600)
     except BaseException:
         for path in set(root.glob(f"{CATALOG}*")) - (before or set()):
             path.unlink()

@@ -15,7 +15,7 @@ from index.catalog.database import is_open_elsewhere, pages, put_document, upser
 from index.errors import ConflictError, DamagedError
 from index.generation.shared_store import LAST_NUMBER, SharedGenerationStore
 from index.generation.store import number_of
-from index.workspace import CATALOG, MOVED_CATALOG, Workspace
+from index.workspace import CATALOG, MOVED_CATALOG, Workspace, forget_moved_users
 from towers.errors import InputError
 from towers.progress import Progress
 
@@ -39,6 +39,7 @@ def move_to_fleet(root: Path, progress: Progress, warn: Callable[[str], None]) -
             frozen.close()
             _check_unused(root)
             (root / CATALOG).replace(root / MOVED_CATALOG)
+    forget_moved_users(root)
     _warn_of_local_sources(fleet, warn)
     return summary
 

@@ -3,10 +3,12 @@
 import logging
 import sys
 from pathlib import Path
+from typing import Any
 
 from pydantic_core import to_json
 
 from index.ads import iso_time
+from index.urls import redact
 
 _STANDARD = {*logging.makeLogRecord({}).__dict__, "message", "color_message"}
 
@@ -17,7 +19,15 @@ class JsonFormatter(logging.Formatter):
         entry |= {key: value for key, value in record.__dict__.items() if key not in _STANDARD}
         if record.exc_info:
             entry["traceback"] = self.formatException(record.exc_info)
-        return to_json(entry, fallback=str).decode()
+        return to_json(_redacted(entry), fallback=lambda value: redact(str(value))).decode()
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_redacted(part) for part in value]
+    return redact(value) if isinstance(value, str) else value
 
 
 def configure_logging(root: Path) -> None:

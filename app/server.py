@@ -24,6 +24,7 @@ from app.settings import Settings, load_settings, open_workspace, url_of
 from index.errors import UnavailableError
 from index.serving.replica import Replica
 from kernels.device import DeviceError, select_device
+from scheduler.builder import THREADS, THREADS_ARE_A_SHARE
 from towers.errors import InputError
 
 _WORKER_ORDERS = "_ADFRAME_WORKER"
@@ -48,6 +49,7 @@ def serve(
 ) -> None:
     """Serve until SIGTERM or SIGINT, and then answer the requests that have begun."""
     settings = load_settings(root, flags)
+    settings.check_guarded()
     select_device(settings.device)
     configure_logging(root)
     with _bind(settings) as listener:
@@ -96,7 +98,8 @@ def _supervise(root: Path, flags: Mapping[str, Any], settings: Settings, listene
         timeout_worker_healthcheck=120,
         **SERVER_OPTIONS,
     )
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // settings.workers)))
+    if THREADS not in os.environ:
+        os.environ |= {THREADS: str(max(1, (os.cpu_count() or 1) // settings.workers)), THREADS_ARE_A_SHARE: "1"}
     with tempfile.TemporaryDirectory(prefix="adframe-metrics-") as shared:
         os.environ |= {SHARED_FOLDER: shared, _WORKER_ORDERS: json.dumps([str(root), flags])}
         supervisor = Multiprocess(config, sockets=[listener])

@@ -14,6 +14,8 @@ from app.engine import Engine
 from app.metrics import Metrics
 from app.settings import Settings, open_workspace
 from app.tokens import stored_token
+from index.catalog.sweeper import Sweeper
+from index.errors import UnavailableError
 from index.presence import Presence, Report
 from index.serving.replica import Replica
 from index.workspace import Workspace
@@ -44,11 +46,10 @@ class Service:
             on_failure.pop_all()
         self.presence, self._device_name = Presence(self.workspace.database), describe_device(device)
         self._stopping = threading.Event()
+        self._sweeper = Sweeper(self.workspace.database, self.workspace.lease("sweep"), self._stopping)
+        steps = (self.replica.catch_up, self.replica.follow, self.replica.compact, self._sweeper.sweep, self.report)
         # Each has a thread, so that a pause never waits behind a swap or a merge.
-        self._followers = [
-            repeating(step, _POLL_SECONDS, self._stopping)
-            for step in (self.replica.catch_up, self.replica.follow, self.replica.compact, self.report)
-        ]
+        self._followers = [repeating(step, _POLL_SECONDS, self._stopping) for step in steps]
 
     def __enter__(self) -> Self:
         self.engine.start()
@@ -64,6 +65,8 @@ class Service:
         self.manager.stop()
         for thread in self._followers:
             thread.join()
+        with contextlib.suppress(UnavailableError):
+            self._sweeper.sweep()
         self.presence.leave()
         self.workspace.database.close()
 

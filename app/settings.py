@@ -1,6 +1,7 @@
 """A workspace's settings: `adframe.toml`, then `ADFRAME_*` variables, then flags. The later wins."""
 
 import contextlib
+import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,9 +12,10 @@ from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, Settings
 from pydantic_settings.sources import InitSettingsSource
 
 from app.faults import describe_faults
+from app.variables import PREFIX, check_variables
 from index.config import Config, Section
 from index.errors import check_format
-from index.workspace import CATALOG, Workspace, connect
+from index.workspace import CATALOG, MOVED_CATALOG, Workspace, connect, forget_moved_users
 from scheduler.manager import Rebuilds
 from scheduler.schedule import Schedule
 from towers.errors import InputError
@@ -33,7 +35,7 @@ class Limits(Section):
 
 
 class Settings(BaseSettings, Config):
-    model_config = SettingsConfigDict(env_prefix="ADFRAME_", env_nested_delimiter="__", env_ignore_empty=True)
+    model_config = SettingsConfigDict(env_prefix=PREFIX, env_nested_delimiter="__", env_ignore_empty=True)
 
     format: int = FORMAT
     device: str = "auto"
@@ -44,6 +46,7 @@ class Settings(BaseSettings, Config):
     access_log: bool = False
     admin_token: SecretStr | None = None
     api_token: SecretStr | None = None
+    require_api_token: bool = False  # the images set it, since they listen on every address
     limits: Limits = Limits()
     schedule: Schedule = Schedule()
     rebuilds: Rebuilds = Rebuilds()
@@ -53,6 +56,13 @@ class Settings(BaseSettings, Config):
     def _trim(cls, token: Any) -> Any:
         """A secret that was made from a file ends in a line break, which no header can carry."""
         return (token.strip() or token) if isinstance(token, str) else token
+
+    def check_guarded(self) -> None:
+        if self.require_api_token and not (self.api_token and self.api_token.get_secret_value().strip()):
+            raise InputError(
+                "set ADFRAME_API_TOKEN to a long random text, or anyone who reaches this port can call /v1. "
+                "If something in front checks callers, set ADFRAME_REQUIRE_API_TOKEN=false"
+            )
 
     def config(self) -> Config:
         return Config(**{name: getattr(self, name) for name in Config.model_fields})
@@ -77,6 +87,7 @@ def load_settings(root: Path, flags: Mapping[str, Any] | None = None) -> Setting
 
 def layered_settings(path: Path, written: dict[str, Any], flags: Mapping[str, Any] | None = None) -> Settings:
     """The variables and the flags over what is `written` in `path`."""
+    check_variables(os.environ, Settings)
 
     class Layered(Settings):
         @classmethod
@@ -108,6 +119,8 @@ def open_workspace(root: Path, settings: Settings) -> Workspace:
     if workspace.database.remote and (root / CATALOG).exists() and not workspace.database.document(SHARED_SETTINGS):
         workspace.database.close()
         raise InputError(f"{root} has its own catalogue and database_url has none: run `adframe fleet move {root}`")
+    if workspace.database.remote and (root / MOVED_CATALOG).exists() and workspace.database.document(SHARED_SETTINGS):
+        forget_moved_users(root)
     return workspace
 
 

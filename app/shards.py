@@ -1,5 +1,6 @@
 """`adframe serve` under `torchrun`: rank 0 speaks HTTP, and every rank holds a slice of the ads."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -7,6 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -19,16 +21,19 @@ from index.shards.leader import Leader
 from index.shards.member import Member, follow
 from index.shards.slicing import Shard
 from kernels.device import select_device
+from scheduler.builder import THREADS, THREADS_ARE_A_SHARE
 from towers.errors import InputError
 
 
 def serve(root: Path, flags: Mapping[str, Any]) -> None:
     settings = load_settings(root, flags)
+    settings.check_guarded()
     if settings.workers > 1:
         raise InputError(f"workers is {settings.workers}, and under torchrun each rank is one process: use --workers 1")
     device = _own_device(settings.device)
     group = _join()
     if group.shard.rank == 0:
+        _mark_torchruns_threads()
         with Leader(group) as leader:
             server.serve(root, {**flags, "device": str(device)}, make_replica=leader.replica)
         return
@@ -39,6 +44,14 @@ def serve(root: Path, flags: Mapping[str, Any]) -> None:
         tune_allocators()
         tune_interpreter()
         follow(group, Member(workspace, device, settings.precision, group.shard))
+
+
+def _mark_torchruns_threads() -> None:
+    """torchrun gives each rank one thread, unless it was itself started with a number."""
+    with contextlib.suppress(psutil.Error):
+        launcher = next((one for one in psutil.Process().parents() if "LOCAL_RANK" not in one.environ()), None)
+        if launcher and THREADS not in launcher.environ():
+            os.environ[THREADS_ARE_A_SHARE] = "1"
 
 
 def _own_device(name: str) -> torch.device:

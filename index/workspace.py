@@ -6,6 +6,7 @@ In a fleet the catalogue is PostgreSQL, the models and generations are in a shar
 import contextlib
 import functools
 import os
+import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Self
@@ -13,7 +14,7 @@ from typing import Self
 import sqlalchemy as sa
 
 from index.bucket import Bucket, check_credentials
-from index.catalog.database import Database
+from index.catalog.database import Database, keep_private
 from index.catalog.leases import DatabaseLease, FileLease, WorkLease
 from index.config import Config, Fleet
 from index.errors import ConflictError, DamagedError, NotFoundError, UnavailableError
@@ -115,6 +116,16 @@ def _open_with_reserve(url: sa.URL, reserve: Path) -> Database:
     with contextlib.suppress(OSError), reserve.open("ab", buffering=0) as file:
         file.write(os.urandom(max(0, _RESERVE_BYTES - file.tell())))  # zeros take no room on a disk that compresses
     return database
+
+
+def forget_moved_users(root: Path) -> None:
+    """Take the users out of the catalogue that a move left behind, where no erasure could reach them."""
+    keep_private(path := root / MOVED_CATALOG)
+    # Another process may be doing it, and the next to start tries again.
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(path, isolation_level=None)) as moved:
+        if not moved.execute("PRAGMA user_version").fetchone()[0]:
+            moved.executescript("DROP TABLE IF EXISTS users; DROP TABLE IF EXISTS staged")
+            moved.executescript("VACUUM; PRAGMA user_version = 1")
 
 
 def connect(url: str, settings: Fleet) -> Database:

@@ -16,12 +16,15 @@ from index.config import Config
 from index.errors import RejectedError, UnavailableError
 from index.generation.manifest import GateResult
 from index.rebuild import Job, failed_gates
+from index.urls import redact
 from index.workspace import Workspace
 from kernels.device import DeviceError, select_device
 from scheduler.runs import RunState
 from towers.errors import InputError
 from towers.progress import silent
 
+THREADS = "OMP_NUM_THREADS"
+THREADS_ARE_A_SHARE = "_ADFRAME_THREADS_ARE_A_SHARE"  # that number is one worker's or rank's, and does not bind a build
 _NICENESS = 5  # requests come first, yet a build still gets a quarter of a busy core
 
 
@@ -47,10 +50,17 @@ class Outcome(BaseModel):
 INTERRUPTED = Outcome(state="failed", error="the process that ran this rebuild stopped, or lost its lease")
 
 
+def child_environment() -> dict[str, str]:
+    """The child runs with -P and this path, since the working folder may hold an `app` or an `index` of its own."""
+    path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
+    environment = {**os.environ, "PYTHONPATH": path}
+    if environment.pop(THREADS_ARE_A_SHARE, None):
+        environment.pop(THREADS, None)
+    return environment
+
+
 def build_apart(order: Order, time_limit: float, stopping: threading.Event) -> Outcome:
     """Run the order in a child process, and end it at the time limit or once `stopping` is set."""
-    # -P and this path, since the working folder may hold an `app` or an `index` of its own.
-    path = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])])
     deadline = time.monotonic() + time_limit
     with (
         tempfile.TemporaryFile() as errors,
@@ -61,7 +71,7 @@ def build_apart(order: Order, time_limit: float, stopping: threading.Event) -> O
             stdin=subprocess.PIPE,
             stdout=output,
             stderr=errors,
-            env={**os.environ, "PYTHONPATH": path},
+            env=child_environment(),
             start_new_session=True,  # Ctrl-C is for the server, which then ends the child itself
         ) as child,
     ):
@@ -87,7 +97,7 @@ def build_apart(order: Order, time_limit: float, stopping: threading.Event) -> O
             return Outcome.model_validate_json(lines[-1])
         how = f"was killed by signal {-child.returncode}" if child.returncode < 0 else "crashed"
         return Outcome(
-            state="failed", error=f"the build {how}. {errors.read().decode(errors='replace')[-1000:]}".strip()
+            state="failed", error=f"the build {how}. {redact(errors.read().decode(errors='replace'))[-1000:]}".strip()
         )
 
 

@@ -11,6 +11,7 @@ from index.catalog.database import Database
 from index.catalog.tables import runs
 from index.errors import ConflictError, NotFoundError
 from index.generation.manifest import GateResult
+from index.urls import Redacted
 
 RunState = Literal["queued", "running", "succeeded", "skipped", "rejected", "failed"]
 _MOST_QUEUED = 32
@@ -24,7 +25,7 @@ class Run(BaseModel):
     id: str = ""
     state: RunState = "queued"
     generation: str | None = None
-    error: str | None = None
+    error: Redacted | None = None
     trigger: Literal["request", "schedule", "overlay"] = "request"
     activate: bool = True
     train: bool = False
@@ -34,7 +35,7 @@ class Run(BaseModel):
     started_at: float | None = None
     finished_at: float | None = None
     gates: list[GateResult] = []
-    warnings: list[str] = []
+    warnings: list[Redacted] = []
     rollbacks: int | None = None  # the workspace's count when the first attempt began, so that no later one undoes one
 
     @property

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import traceback
 
 import typer
 
@@ -35,10 +36,12 @@ def main(arguments: list[str] | None = None) -> None:
         build_cli()(arguments, prog_name="adframe")
     except Exception as error:
         from index.errors import UnavailableError
+        from index.urls import redact
         from kernels.device import DeviceError
         from towers.errors import InputError
 
         expected = isinstance(error, InputError | DeviceError | UnavailableError | OSError)
         if not expected or os.environ.get("ADFRAME_DEBUG"):
+            sys.excepthook = lambda *fault: sys.stderr.write(redact("".join(traceback.format_exception(*fault))))
             raise
-        sys.exit(f"error: {error}")
+        sys.exit(f"error: {redact(str(error))}")

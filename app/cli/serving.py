@@ -39,16 +39,20 @@ def demo(
 ) -> None:
     """Simulate a small ad marketplace, train on it, build, and serve."""
     from app import server
+    from app.settings import FILE, layered_settings
     from app.tokens import TOKEN_FILE
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the temporary workspace is removed
     with tempfile.TemporaryDirectory(prefix="adframe-demo-") as scratch:
         root = folder or Path(scratch)
+        settings = layered_settings(root / FILE, {})
+        settings.check_guarded()  # before the training, which takes a while
+        header = ' -H "Authorization: Bearer $ADFRAME_API_TOKEN"' if settings.api_token else ""
         print(f"The demo's advertisers, ads and people are simulated. Its workspace is {root}.", flush=True)
         _prepare(root, device)
 
         def invite(url: str) -> None:
-            print(f"\nServing at {url}. Try:\n\n  curl {url}/v1/recommend -d '{json.dumps(_REQUEST)}'\n")
+            print(f"\nServing at {url}. Try:\n\n  curl {url}/v1/recommend{header} -d '{json.dumps(_REQUEST)}'\n")
             token = root / TOKEN_FILE
             print(
                 f"The console is at {url}/console." + (f" Its token is in {token}." if token.exists() else ""),

@@ -13,6 +13,7 @@ from pydantic_core import to_json
 
 from app.settings import load_settings, open_workspace
 from index.rebuild import Job
+from index.urls import redact
 from kernels.device import select_device
 
 _SECONDS_A_LINE = 5
@@ -52,7 +53,7 @@ class Terminal:
     def warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            self._console.print(f"warning: {message}")
+            self._console.print(f"warning: {redact(message)}")
 
     def clear(self) -> None:
         for task in self._bar.task_ids:

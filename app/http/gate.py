@@ -40,6 +40,9 @@ class Gate:
         _check_size(int(headers.get(b"content-length", 0)), limit)
         return limit
 
+    def is_admin(self, headers: Mapping[bytes, bytes]) -> bool:
+        return _bears(headers.get(b"authorization", b""), self._admin_token)
+
     def problem(self, error: Exception, scope: Scope) -> Response:
         response = problem_response(error, scope["request_id"])
         if response.status_code == 500:
@@ -63,9 +66,8 @@ class Gate:
 
     def _check_token(self, header: bytes, *, admin: bool) -> None:
         """The admin token opens `/v1` too, for the console."""
-        scheme, _, token = header.partition(b" ")
         accepted = (self._admin_token,) if admin or not self._api_token else (self._admin_token, self._api_token)
-        if scheme.lower() != b"bearer" or not any([hmac.compare_digest(token.strip(), own) for own in accepted]):  # noqa: C419
+        if not _bears(header, *accepted):
             raise UnauthorizedError(f"send the {'admin' if admin else 'API'} token as `Authorization: Bearer TOKEN`")
 
 
@@ -97,6 +99,7 @@ class GateMiddleware:
 
         try:
             limit = gate.admit(scope["path"], headers)
+            scope["by_admin"] = gate.is_admin(headers)
             await self._app(scope, counted, marked)
         except ClientDisconnect:
             return None
@@ -106,6 +109,11 @@ class GateMiddleware:
                 await response(scope, receive, marked)
         route = getattr(scope.get("route"), "path_format", "other")
         return gate.record(scope, route, status, time.perf_counter() - started)
+
+
+def _bears(header: bytes, *accepted: bytes) -> bool:
+    scheme, _, token = header.partition(b" ")
+    return scheme.lower() == b"bearer" and any([hmac.compare_digest(token.strip(), own) for own in accepted])  # noqa: C419
 
 
 def _check_size(size: int, limit: int) -> None:

@@ -11,6 +11,7 @@ from starlette.responses import Response
 from app.answers import Problem
 from app.faults import describe_faults
 from index.errors import ConflictError, NotFoundError, UnavailableError
+from index.urls import redact
 from towers.errors import InputError
 
 MEDIA_TYPE = "application/problem+json"
@@ -51,5 +52,5 @@ def problem_response(error: Exception, request_id: str) -> Response:
     elif known := next((entry for entry in _STATUSES if isinstance(error, entry[0])), None):
         status, code, detail, headers = known[1], getattr(error, "code", "invalid"), str(error), known[2]
     title = http.HTTPStatus(status).phrase
-    problem = Problem(title=title, status=status, code=code, detail=detail, request_id=request_id)
+    problem = Problem(title=title, status=status, code=code, detail=redact(detail), request_id=request_id)
     return Response(to_json(problem), status, headers, MEDIA_TYPE)

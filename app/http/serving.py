@@ -44,7 +44,7 @@ async def score(request: Request) -> Response:
 
 @router.post("/explain", **documented(answers.Explained, requests.Explain))
 async def explain(request: Request) -> Response:
-    """Why an ad was, or was not, returned for a request."""
+    """Why an ad was, or was not, returned for a request. Only the admin token shows a stored user's values."""
     return await _answer(request, requests.Explain)
 
 
@@ -72,5 +72,8 @@ def rendered(service: Service, given: Reply, scope: Scope) -> bytes:
 async def _answer(request: Request, kind: type[requests.Request]) -> Response:
     service, body = service_of(request), await request.body()
     replies: asyncio.Queue[Reply] = asyncio.Queue()
-    service.engine.submit(kind.parse(body), len(body), replies.put_nowait)
+    asked = kind.parse(body)
+    if isinstance(asked, requests.Explain):
+        asked.by_admin = request.scope["by_admin"]
+    service.engine.submit(asked, len(body), replies.put_nowait)
     return Response(rendered(service, await replies.get(), request.scope), media_type="application/json")

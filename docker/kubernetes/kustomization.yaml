@@ -17,4 +17,5 @@ configMapGenerator:
     literals:
       - ADFRAME_STORE_URL=s3://your-bucket/adframe
       - ADFRAME_REBUILDS__HERE=false
+      - ADFRAME_REQUIRE_API_TOKEN=true
       - AWS_DEFAULT_REGION=us-east-1

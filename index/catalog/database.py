@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import sqlalchemy as sa
+from filelock import FileLock, Timeout
 from pydantic_core import from_json, to_json
 
 from index.catalog import tables
@@ -18,6 +19,7 @@ from index.errors import DamagedError, LeaseLostError, UnavailableError, check_f
 
 FORMAT = 2
 WRITE_WAIT_SECONDS = 60  # an import holds the write lock until all of it is stored
+_BRIEF_WAIT_SECONDS = 0.2
 _IDS_A_QUERY = 10_000
 T = TypeVar("T")
 
@@ -82,7 +84,7 @@ class Database:
     @contextlib.contextmanager
     def write(self) -> Iterator[sa.Connection]:
         """A transaction that is the only writer, and is on the disk when the block ends."""
-        with self.read() as connection:
+        with self._alone(WRITE_WAIT_SECONDS), self.read() as connection:
             self._take_turn(connection)
             for fence in _fences.get():
                 if not connection.scalar(sa.select(sa.exists().where(fence.holds()))):
@@ -118,10 +120,11 @@ class Database:
         with self.read() as connection:
             return get_document(connection, name)
 
-    def flush_log(self) -> None:
-        """Empty SQLite's write-ahead log, which still holds the pages of what was just erased."""
-        with self._impatient() as connection:
-            connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)")
+    def flush_log(self) -> bool:
+        """Empty SQLite's write-ahead log, which holds the pages of what was erased. False if others are using it."""
+        with contextlib.suppress(UnavailableError), self._impatient() as connection:
+            return not connection.exec_driver_sql("PRAGMA wal_checkpoint(TRUNCATE)").scalar()
+        return False
 
     def _fetch(self, query: str, *values: Any) -> Sequence[Any]:
         """If the direct connection is busy or fails, `read` does the work, and says what a failure means."""
@@ -148,6 +151,7 @@ class Database:
 
     def _create_engine(self, url: str | sa.URL) -> sa.Engine:
         engine = sa.create_engine(url, pool_size=8, max_overflow=-1)
+        keep_private(Path(engine.url.database or ""))
         sa.event.listen(engine, "connect", _configure_sqlite)
         return engine
 
@@ -155,9 +159,26 @@ class Database:
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
     @contextlib.contextmanager
+    def _alone(self, wait_seconds: float) -> Iterator[None]:
+        """Held by each write, with the checkpoint that its commit may run, and by each forced checkpoint.
+
+        SQLite before 3.51.3 can lose a commit that coincides with another connection's checkpoint (the WAL-reset bug).
+        """
+        lock = FileLock(f"{self._engine.url.database}-lock")
+        try:
+            lock.acquire(wait_seconds, poll_interval=0.005)
+        except OSError as error:
+            cause = "the database is locked by another writer" if isinstance(error, Timeout) else error
+            raise UnavailableError(f"the catalogue cannot be used now: {cause}") from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    @contextlib.contextmanager
     def _impatient(self) -> Iterator[sa.Connection]:
-        with self.read() as connection:
-            connection.exec_driver_sql("PRAGMA busy_timeout = 200")
+        with self._alone(_BRIEF_WAIT_SECONDS), self.read() as connection:
+            connection.exec_driver_sql(f"PRAGMA busy_timeout = {_BRIEF_WAIT_SECONDS * 1000:.0f}")
             try:
                 yield connection
             finally:
@@ -192,6 +213,19 @@ def _configure_sqlite(connection: Any, _: Any) -> None:
         "journal_size_limit = 67108864",
     ):
         connection.execute(f"PRAGMA {pragma}")
+
+
+def keep_private(path: Path) -> None:
+    """Make a SQLite file that only its owner can read, or make it so if everyone can. Its log takes the same mode.
+
+    A file that exists is not opened: closing it again would end this process's locks on it.
+    """
+    with contextlib.suppress(OSError):  # SQLite names the cause, if it matters
+        path.touch(0o600, exist_ok=False)
+    for file in (path, Path(f"{path}-wal"), Path(f"{path}-shm")):
+        with contextlib.suppress(OSError):
+            if (mode := file.stat().st_mode) & 0o007:
+                file.chmod(mode & 0o700)
 
 
 def next_position(connection: sa.Connection) -> int:

@@ -11,6 +11,7 @@ from index.catalog import tables
 from index.catalog.database import Database, get_document, put_document, select_by_id, upsert
 
 KEY = "erasure_key"  # the document of the key, in hex. The first erasure makes it
+UNSWEPT = "unswept_erasure"  # a document that each erasure changes, and that `Sweeper` removes
 
 
 class Erasures:
@@ -36,6 +37,7 @@ def mark_erased(connection: sa.Connection, user_id: str) -> None:
     if (key := get_document(connection, KEY)) is None:
         put_document(connection, KEY, key := secrets.token_hex(32))
     upsert(connection, tables.erasures, [(mark_of(user_id, bytes.fromhex(key)), time.time())])
+    put_document(connection, UNSWEPT, secrets.token_hex(8))
 
 
 def erased_among(connection: sa.Connection, ids: Iterable[str]) -> set[str]:

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from index.errors import DamagedError
 from index.files import checksums
+from index.urls import Redacted
 from towers.errors import InputError
 from towers.schema import Schema
 from towers.storage import read_document, write_document
@@ -22,7 +23,7 @@ _KIND = "generation"
 class GateResult(BaseModel):
     gate: str
     passed: bool
-    detail: str
+    detail: Redacted
 
 
 class Recipe(BaseModel):

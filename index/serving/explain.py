@@ -1,7 +1,7 @@
 """Why an ad was, or was not, returned for a request."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,15 @@ from pydantic_core import from_json
 
 from index.ads import Ad, iso_time
 from index.bits import read_bits
-from index.rules import failing_clause, passes
+from index.rules import failing_clause, passes, tested_fields
+from index.rules.language import Rule, texts_of
 from index.serving.auction import Columns, Ranked, choose
 from index.serving.candidates import View
 from index.serving.generation import Generation
 from index.serving.requests import Explain
 from index.serving.roster import NEGATION, Audience
 from index.serving.segment import Query, Segment, join_queries
+from index.serving.users import user_id
 
 Reason = tuple[str, str]
 
@@ -37,7 +39,8 @@ def explain(
             return _answer(False, [("awaiting_rebuild", "the overlay cannot take this ad; the next rebuild brings it")])
         return _answer(False, [("not_found", f"the catalogue has no ad {request.ad!r}")])
     ad = current[0].stored(current[1])
-    obstacles = list(_obstacles(ad, generation.schema.ad_id, view, audience))
+    shown = _shown_fields(request, generation)
+    obstacles = list(_obstacles(ad, generation.schema.ad_id, view, audience, shown))
     if current[0].lacks_fields(audience) and re.search(NEGATION, ad.targeting or ""):
         obstacles.append(
             ("profile_unavailable", "its targeting has a negation, and the stored user cannot be read now")
@@ -46,6 +49,8 @@ def explain(
     place = view.starts[view.segments.index(segment)] + row
     scores, eligible = all_scores(view, query, audience)
     body: dict[str, Any] = {"score": float(scores[place]), "parts": _parts(generation, segment, row, query)}
+    if shown is not None and request.vector is None and request.features is None:
+        body["parts"]["features"] = {}  # the model chose them from the stored profile and history
     if obstacles:
         return _answer(False, obstacles, **body)
     ahead = (scores > scores[place]) | ((scores == scores[place]) & (torch.arange(len(scores)) < place))
@@ -75,7 +80,30 @@ def _verdict(reasons: list[Reason], **details: Any) -> dict[str, Any]:
     return {"returned": not reasons, "reasons": listed, **details}
 
 
-def _obstacles(ad: Ad, id_name: str, view: View, audience: Audience) -> Iterator[Reason]:
+def _shown_fields(request: Explain, generation: Generation) -> set[str] | None:
+    """The user's fields whose values this caller may learn, or None for all. It never tells who is stored."""
+    if request.by_admin or not request.user or user_id(request, generation.schema) is None:
+        return None
+    return {name for name, value in request.user.fields.items() if texts_of(value) and value != ""}
+
+
+def _failed_targeting(rule: Rule, audience: Audience, shown: Container[str] | None) -> str:
+    """Which clause failed would tell a stored value, so only the clauses that test nothing else may be named."""
+    if shown is None:
+        return failing_clause(rule, audience.user)
+    hidden = ", ".join(sorted({name for name in tested_fields(rule) if name not in shown}))
+    return failing_clause(_without_hidden(rule, shown), audience.user) or (
+        f"the user fails its rule, which tests {hidden:.200}; the clause and the stored value need the admin token"
+    )
+
+
+def _without_hidden(rule: Rule, shown: Container[str]) -> Rule:
+    if "all" in rule:
+        return {"all": [_without_hidden(member, shown) for member in rule["all"]]}
+    return rule if all(name in shown for name in tested_fields(rule)) else {"all": []}
+
+
+def _obstacles(ad: Ad, id_name: str, view: View, audience: Audience, shown: Container[str] | None) -> Iterator[Reason]:
     if ad.status != "active":
         yield "paused", "the ad's status is paused"
     campaign = view.overlay.campaigns.get(ad.campaign or "")
@@ -86,7 +114,7 @@ def _obstacles(ad: Ad, id_name: str, view: View, audience: Audience) -> Iterator
     if ad.ends_at is not None and view.now >= ad.ends_at:
         yield "ended", f"its flight ended at {iso_time(ad.ends_at)} (ends_at)"
     if ad.targeting and not passes(rule := from_json(ad.targeting), audience.user):
-        yield "targeting", failing_clause(rule, audience.user)
+        yield "targeting", _failed_targeting(rule, audience, shown)
     attributes = {"id": ad.id, id_name: ad.id, "advertiser": ad.advertiser, "campaign": ad.campaign, "bid": ad.bid}
     record = from_json(ad.fields or "{}") | {name: value for name, value in attributes.items() if value is not None}
     if audience.filter and not passes(audience.filter, record):

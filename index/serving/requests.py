@@ -15,6 +15,7 @@ from pydantic import (
     WithJsonSchema,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 
 from index.ads import MAX_DIM, MAX_FEATURES, MAX_MAGNITUDE, check_id, check_time, check_values, show
 from index.rules import check_rule
@@ -201,9 +202,12 @@ class Explain(Recommend):
     route: Literal["retrieve", "recommend"] | None = Field(
         default=None, description="`recommend` by default if the body has a key that only that route takes."
     )
+    by_admin: SkipJsonSchema[bool] = False  # the route sets it from the token, and no body can
 
     @model_validator(mode="after")
     def _settle_route(self) -> Self:
+        if "by_admin" in self.model_fields_set:
+            raise InputError("by_admin: unknown key")
         ranking = self.model_fields_set & {"candidates", "ranker", "per_advertiser", "min_value"}
         self.route = self.route or ("recommend" if ranking else "retrieve")
         if self.route == "recommend" and "k" not in self.model_fields_set:

@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import aiohttp
 import fsspec
 import numpy as np
 import pyarrow as pa
@@ -151,3 +152,5 @@ def _opened(source: str, what: str) -> Iterator[None]:
         raise InputError(f"{source}: no such file") from None
     except (ValueError, TypeError, KeyError, EOFError, IsADirectoryError, zipfile.BadZipFile) as error:
         raise InputError(f"{source} cannot be read as {what}: {error}") from error
+    except aiohttp.ClientError as error:
+        raise InputError(f"{source}: cannot be read: {error}") from None

@@ -143,3 +143,16 @@ def test_a_database_alone_keeps_its_store_in_the_folder(variables, tmp_path, mon
         first = build(workspace)
     with opened(tmp_path / "other", store_url=str(tmp_path / "store")) as other:
         assert other.generations.lease(first).manifest.ads == 20
+
+
+def test_the_catalogue_that_a_move_leaves_behind_holds_no_user(variables, tmp_path, monkeypatch):
+    root = tmp_path / "alone"
+    create(root, users=write_lines(tmp_path / "users.jsonl", [{"user_id": "secret-id", "town": "secret-town"}]))
+    whole = (root / "catalog.db").read_bytes()
+    assert b"secret-town" in whole
+    join(monkeypatch, variables)
+    move_to_fleet(root, silent, ignore)
+    assert b"secret-" not in b"".join(path.read_bytes() for path in root.glob("*catalog.db*"))
+    (root / "moved-catalog.db").write_bytes(whole)  # as an earlier release left it
+    with opened(root):
+        assert b"secret-" not in b"".join(path.read_bytes() for path in root.glob("*catalog.db*"))

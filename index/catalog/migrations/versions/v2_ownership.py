@@ -37,6 +37,7 @@ def _hash_erased_ids(connection: sa.Connection, erasures: sa.Table) -> None:
         return
     key = secrets.token_bytes(32)
     connection.execute(sa.text("INSERT INTO documents VALUES ('erasure_key', :key)"), {"key": json.dumps(key.hex())})
+    connection.execute(sa.text("INSERT INTO documents VALUES ('unswept_erasure', '1')"))
     marks = (hashlib.blake2b(user_id.encode(), key=key, digest_size=16).hexdigest() for user_id in erased)
     op.bulk_insert(erasures, [{"id": mark, "erased_at": 0} for mark in marks])
     connection.execute(sa.text("DELETE FROM users WHERE erased AND profile IS NULL AND history IS NULL"))

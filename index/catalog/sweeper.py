@@ -1,0 +1,71 @@
+"""Removing from SQLite's files what an erasure leaves of a user.
+
+`secure_delete` zeroes the row. But when SQLite moves rows between pages it leaves copies in their unused space, of
+about one row in a hundred, and only freeing a page zeroes those. So the tables of users are written afresh. The log
+holds old pages too, and cannot be emptied while something reads, as a backup does.
+"""
+
+import threading
+import time
+
+from index.catalog import tables
+from index.catalog.database import Database, document_query
+from index.catalog.erasures import UNSWEPT
+from index.catalog.leases import WorkLease
+
+_ROWS = 20_000
+_TABLES = (tables.users.name, tables.staged.name)
+_BETWEEN_WRITES_SECONDS = 0.02  # in which a waiting writer takes its turn
+_READER_SECONDS = 0.5
+
+
+class Sweeper:
+    """The catalogue notes that a sweep is due, so one that a crash or a stop cuts short is made by the next server."""
+
+    def __init__(self, database: Database, lease: WorkLease, stopping: threading.Event) -> None:
+        self._database, self._lease, self._stopping = database, lease, stopping
+        self._due = database.prepare(document_query(UNSWEPT))
+        self._rewritten_for: str | None = None
+        self._rests_until = 0.0
+
+    def sweep(self) -> None:
+        """Called often. It rests after each sweep, so that a stream of erasures does not keep the disk busy."""
+        resting = time.monotonic() < self._rests_until and not self._stopping.is_set()
+        if self._database.remote or resting or not (due := self._due()) or not self._lease.acquire():
+            return
+        try:
+            self._sweep(due[0][0])
+        finally:
+            self._lease.release()
+
+    def _sweep(self, note: str) -> None:
+        started = time.monotonic()
+        self._rests_until = started + _READER_SECONDS
+        if note != self._rewritten_for:
+            if not (self._database.flush_log() and all(map(self._rewrite, _TABLES))):
+                return
+            self._rewritten_for = note
+        if self._database.flush_log():
+            documents = tables.documents
+            with self._database.write() as connection:
+                connection.execute(documents.delete().where(documents.c.name == UNSWEPT, documents.c.value == note))
+            seconds = time.monotonic() - started
+            self._rests_until = time.monotonic() + seconds * min(100, max(4, 10 * seconds))
+
+    def _rewrite(self, table: str) -> bool:
+        """Move the rows to new pages, a part in each transaction. False if the server stops first."""
+        with self._database.read() as connection:
+            end = connection.exec_driver_sql(f"SELECT max(rowid) FROM {table}").scalar() or 0
+        oldest = f"SELECT rowid, * FROM {table} WHERE rowid <= {end} ORDER BY rowid LIMIT {_ROWS}"
+        while True:
+            with self._database.write() as connection:
+                rows = connection.exec_driver_sql(oldest).all()
+                if rows:
+                    connection.exec_driver_sql(f"DELETE FROM {table} WHERE rowid <= {rows[-1][0]}")
+                    marks = ", ".join("?" * (len(rows[0]) - 1))
+                    connection.exec_driver_sql(f"INSERT INTO {table} VALUES ({marks})", [row[1:] for row in rows])
+                if len(rows) < _ROWS or rows[-1][0] == end:
+                    connection.exec_driver_sql(f"REINDEX {table}")
+                    return True
+            if self._stopping.wait(_BETWEEN_WRITES_SECONDS):
+                return False
