@@ -36,7 +36,7 @@ class _HostSums(torch.autograd.Function):
         return _summed(table, bags)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _summed(gradient, context.transposed), None
 
 

@@ -46,19 +46,24 @@ class Operands(NamedTuple):
 def operands_of(batch: Batch, inputs: Inputs, hitmatch: bool) -> Operands:
     ads, kinds = batch.ads, inputs.features.kinds
     offsets, indices = ads.indptr.astype(np.int64), ads.indices.astype(np.int64)
-    ad_bags = _ad_bags(offsets, indices, batch.as_new, inputs.rows, kinds, len(inputs.features.sizes))
+    rows, bags, shares = _ad_bags(offsets, indices, batch.as_new, inputs.rows, kinds, len(inputs.features.sizes))
     if not hitmatch:
         offsets, indices = offsets[:1], indices[:0]
     # Only features that some competing ad has can matter, and those are few enough for a dense matrix of weights.
     places = np.zeros(len(kinds), np.int32)
-    matches = _matches(offsets, indices, places)
+    features, match_rows, match_bags, ones = _matches(offsets, indices, places)
     _, targets, copies = np.unique(batch.queries * ads.shape[0] + batch.places, return_index=True, return_inverse=True)
     return Operands(
         batch.ids,
         *pool_bags(batch.tallies, inputs),
-        *ad_bags,
+        rows,
+        bags,
+        shares,
         np.exp(-batch.log_chances),
-        *matches,
+        features,
+        match_rows,
+        match_bags,
+        ones,
         *gate_blocks(batch.tallies, inputs, places),
         batch.queries[targets],
         batch.places[targets],
