@@ -82,11 +82,9 @@ class Reader(nn.Module):
 
         def mix(values: Tensor, weights: Tensor) -> Tensor:
             values = (values * present[:, :, None]).transpose(1, 2).split(WIDTH // HEADS, 1)
-            heads = [
-                (part @ own.T) / (present @ own.T).clamp(min=1e-20)[:, None]
-                for part, own in zip(values, weights, strict=True)
-            ]
-            return torch.cat(heads, 1).transpose(1, 2)
+            heads = torch.stack([part @ own.T for part, own in zip(values, weights, strict=True)], 1)
+            totals = functional.linear(present, weights.flatten(0, 1)).unflatten(1, (HEADS, 1, -1))
+            return (heads / totals.clamp(min=1e-20)).flatten(1, 2).transpose(1, 2)
 
         clicks = functional.embedding(history, self.clicked)
         return self.body(clicks, mix, self.body.length - 1)[:, 0] * present[:, -1:]

@@ -183,9 +183,8 @@ def _captured(step: Callable[[], None], device: torch.device) -> Callable[[], No
     with torch.cuda.stream(side):
         step()
         step()
-        graph.capture_begin(capture_error_mode="thread_local")
+    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):
         step()
-        graph.capture_end()
     torch.cuda.current_stream(device).wait_stream(side)
     return graph.replay
 
