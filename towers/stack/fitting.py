@@ -7,7 +7,7 @@ signals' weights come from the later ones, and then the models learn those too.
 import math
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ from towers.stack.sequence_fitting import SequenceFit
 from towers.stack.slots import fit_widths, known_features, lay_out
 from towers.timeline import Timeline
 
+_CLICK_MODEL = RankerOptions(hidden=(64, 32), cross_layers=1)  # small, since the other signals do the rest
 _TYPICAL_CLICKS = 4096
 _JUDGED_USERS = 5  # in a log of clicks, one held-out user in so many is kept from the signals' weights too
 
@@ -84,7 +85,7 @@ class StackFit:
                     for events in timeline:
                         yield from rows.tables(events, np.flatnonzero(cut.holds(events.times, events.users) == side))
 
-            settings = RankerOptions(model=options.ranker, seed=options.seed, epochs=options.epochs)
+            settings = replace(_CLICK_MODEL, model=options.ranker, seed=options.seed, epochs=options.epochs)
             click_fit = RankerFit(
                 rows.fields,
                 batches,
