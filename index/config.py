@@ -61,6 +61,8 @@ class Gates(Section):
     max_logloss_rise: float = Setting(default=0.1, ge=0)  # the same
     max_auc_drop: float = Setting(default=0.05, ge=0)
     max_calibration_shift: float = Setting(default=0.3, ge=0)
+    min_agreement: float = Setting(default=0.3, ge=-1, le=1)
+    max_click_rate_factor: float = Setting(default=1.5, ge=1)
     max_deleted_share: float = Setting(default=0.3, ge=0, le=1)
     max_rewritten_share: float = Setting(default=0.5, ge=0, le=1)
     min_ads: int = Setting(default=20, ge=0)  # a change of fewer ads than this passes the three gates on shares

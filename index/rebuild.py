@@ -17,8 +17,9 @@ from index.generation import inputs
 from index.generation.build import write_generation
 from index.generation.comparison import compare_models
 from index.generation.gates import Candidate, run_gates
-from index.generation.manifest import Manifest, Recipe, write_manifest
+from index.generation.manifest import GateResult, Manifest, Recipe, write_manifest
 from index.generation.probes import record_probes
+from index.generation.replacements import compare_replacements
 from index.generation.store import Lease
 from index.models import ModelList
 from index.sources.log import load_log
@@ -103,11 +104,7 @@ class Job:
             with store.publishing(generation) as folder:
                 recipe = gather(folder, active)
                 manifest = write_generation(workspace, folder, generation, recipe, self.device, self.progress)
-                overlap = record_probes(folder, manifest, active.folder if active else None, self.device)
-                comparison = active and compare_models(workspace, folder, recipe, active, self.progress, self.warn)
-                manifest.gates = run_gates(
-                    Candidate(manifest, active and active.manifest, overlap, workspace.config.gates, comparison)
-                )
+                manifest.gates = self._judge(folder, manifest, active)
                 manifest.accepted = self.force or all(gate.passed for gate in manifest.gates)
                 manifest.files = checksums(folder)
                 write_manifest(folder, manifest)
@@ -122,6 +119,15 @@ class Job:
             except LeftBehindError as error:
                 self.warn(str(error))
         return manifest
+
+    def _judge(self, folder: Path, manifest: Manifest, active: Lease | None) -> list[GateResult]:
+        workspace, recipe, limits = self.workspace, manifest.recipe, self.workspace.config.gates
+        overlap = record_probes(folder, manifest, active.folder if active else None, self.device)
+        if active is None:
+            return run_gates(Candidate(manifest, None, overlap, limits))
+        funnels = compare_models(workspace, folder, recipe, active, self.progress, self.warn)
+        rankers = list(compare_replacements(workspace, folder, recipe, active, funnels, self.progress, self.warn))
+        return run_gates(Candidate(manifest, active.manifest, overlap, limits, funnels, rankers))
 
     def _lease_active(self) -> Lease | None:
         active = self.workspace.lifecycle.state().active

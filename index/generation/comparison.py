@@ -23,16 +23,18 @@ from towers.errors import InputError
 from towers.funnel import RETRIEVED, SHOWN, ClickRanks, Funnel, Predictions, users_repeat
 from towers.moments import Moments
 from towers.progress import Progress
+from towers.ranker import HISTORY
 from towers.retrieval import RetrievalModel
 from towers.samples import latest_clicks, latest_impressions, with_drawn_ads
 from towers.schema import Schema
+from towers.stack import AnyRanker
 
 HIT_RATE, NDCG = f"retrieve_hit_rate_at_{RETRIEVED}", f"recommend_ndcg_at_{SHOWN}"
 
 _CLICKS = 2000  # that go through each funnel
 _FRESH_CLICKS = 300  # so many that neither model has learned are enough to judge on
 _GROUPS = 20  # of users, for the jackknife
-_STANDARD_ERRORS = 3
+STANDARD_ERRORS = 3
 
 
 class Change(NamedTuple):
@@ -52,7 +54,7 @@ class Comparison:
 def chance(values: np.ndarray) -> float:
     """How far sampling alone may move a function of a `Change`, by the jackknife."""
     error = math.sqrt((len(values) - 2) * values[1:].var())
-    return _STANDARD_ERRORS * error if math.isfinite(error) else math.inf
+    return STANDARD_ERRORS * error if math.isfinite(error) else math.inf
 
 
 def compare_models(
@@ -65,9 +67,12 @@ def compare_models(
         return None
     if not (sources.events or sources.interactions):
         return None
+    trained = recipe.report or before.report or recipe.retrieval != before.retrieval
+    if not (trained or log_covers(workspace, load_ranker(active.folder, "default", before.columns))):
+        return None
     retrieves = bool(recipe.retrieval and before.retrieval)
     try:
-        trial = _Trial(Joiner(load_log(workspace, warn=warn)), recipe.report, before.report, retrieves, progress)
+        trial = Trial(Joiner(load_log(workspace, warn=warn)), recipe.report, before.report, retrieves, progress)
         progress("comparing models", 0, 2)
         new = trial.score(folder, recipe)
     except (InputError, OSError) as error:
@@ -81,12 +86,28 @@ def compare_models(
     progress("comparing models", 2, 2)
     if recipe.retrieval == before.retrieval:
         del new[HIT_RATE]
+    return _compared(trial.basis, new, old)
+
+
+def log_covers(workspace: Workspace, ranker: AnyRanker) -> bool:
+    """Whether there is a log, with every field that the ranker reads."""
+    schema, sources = workspace.schema, workspace.config.sources
+    names = {
+        schema.user_id,
+        schema.ad_id,
+        HISTORY,
+        *(field.name for field in schema.with_role("ad", "user", "context")),
+    }
+    return bool(sources.events or sources.interactions) and names.issuperset(ranker.input_names)
+
+
+def _compared(basis: str, new: Mapping[str, np.ndarray], old: Mapping[str, np.ndarray]) -> Comparison:
     # An undefined figure is not judged. But where the active ranker has a logloss, only a broken one has none.
     judged = [name for name in new if np.isfinite(old[name][0]) and (np.isfinite(new[name][0]) or name == "logloss")]
-    return Comparison(True, trial.basis, {name: Change(new[name], old[name]) for name in judged})
+    return Comparison(True, basis, {name: Change(new[name], old[name]) for name in judged})
 
 
-class _Trial:
+class Trial:
     """The events that both generations meet."""
 
     def __init__(
@@ -121,7 +142,13 @@ class _Trial:
         """The figures that gates may judge, each as a `Change` holds it."""
         retrieval = RetrievalModel.shared(folder / "retrieval") if self._retrieves else None
         funnel = Funnel(retrieval, load_ranker(folder, "default", recipe.columns), self._ads)
-        report = recipe.report if self._corrects else {}
+        return self._score(funnel, recipe.report if self._corrects else {})
+
+    def compare_rankers(self, new: AnyRanker, old: AnyRanker) -> Comparison:
+        """By their click rates alone."""
+        return _compared(self.basis, *(self._score(Funnel(None, ranker, self._ads), {}) for ranker in (new, old)))
+
+    def _score(self, funnel: Funnel, report: Mapping[str, Any]) -> dict[str, np.ndarray]:
         ranks = _figures(funnel.rank_clicks(self._clicks, keep_repeats=self._keep_repeats, most=_CLICKS), report)
         rates = _figures(funnel.predict(self._impressions, keep_repeats=self._keep_repeats), report)
         if self._has_rates:  # NDCG would reward a ranker for repeating what the earlier system showed

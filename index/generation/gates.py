@@ -1,13 +1,15 @@
 """The checks between a build and its activation. To add one, write a function and list it in `GATES`."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from index.config import Gates
 from index.generation.comparison import HIT_RATE, NDCG, Comparison, chance
 from index.generation.manifest import GateResult, Manifest
+from index.generation.replacements import Replacement
 from towers.funnel import RETRIEVED, SHOWN
 
 
@@ -18,6 +20,7 @@ class Candidate:
     overlap: float | None  # the share of the active generation's answers to the probes that the new one repeats
     limits: Gates
     comparison: Comparison | None = None  # of the models, if they differ and there is a log
+    replacements: Sequence[Replacement] = ()
 
 
 Verdict = tuple[bool, str] | None
@@ -91,14 +94,54 @@ def top_calibration(candidate: Candidate) -> Verdict:
     )
 
 
+def validation_auc(ranker: Replacement, limits: Gates) -> Verdict:
+    if not (ranker.new and ranker.old):
+        return None
+    return (
+        ranker.old.auc - ranker.new.auc <= max(limits.max_auc_drop, math.hypot(ranker.new.noise, ranker.old.noise)),
+        f"its AUC on its own held-out rows is {ranker.new.auc:.4f}, against {ranker.old.auc:.4f} for the serving "
+        f"ranker on its own (gates.max_auc_drop is {limits.max_auc_drop})",
+    )
+
+
+def agreement(ranker: Replacement, limits: Gates) -> Verdict:
+    """A ranker that is clearly better may know what the serving one does not, and need only not contradict it."""
+    new, old = ranker.new, ranker.old
+    if ranker.agreement is None or (order := ranker.agreement.order) is None:
+        return None
+    floor = limits.min_agreement
+    detail = f"its agreement with the serving ranker on made-up rows is {order:.2f} (gates.min_agreement is {floor})"
+    if order < floor and new and old and new.auc - old.auc > math.hypot(new.noise, old.noise):
+        excused = order > -floor or old.auc - old.noise < 0.5
+        return excused, detail + (", but its own AUC is clearly higher" if excused else "")
+    return order >= floor, detail
+
+
+def click_rate(ranker: Replacement, limits: Gates) -> Verdict:
+    if ranker.agreement is None:
+        return None
+    rate, factor = ranker.agreement.rate, limits.max_click_rate_factor
+    return (
+        1 / factor <= rate <= factor,
+        f"on made-up rows it predicts {rate:.2f} times the serving ranker's clicks "
+        f"(gates.max_click_rate_factor is {factor})",
+    )
+
+
 GATES: tuple[Callable[[Candidate], Verdict], ...] = (
     *(ad_count, recall, answers),
     *(events, retrieval, ndcg, auc, logloss, calibration, top_calibration),
 )
+RANKER_GATES = (validation_auc, agreement, click_rate)  # of a replacement that the log cannot judge
 
 
 def run_gates(candidate: Candidate) -> list[GateResult]:
-    verdicts = ((gate.__name__, gate(candidate)) for gate in GATES)
+    """A gate on one ranker has that ranker's name after its own, as in `auc:mine`."""
+    verdicts = [(gate.__name__, gate(candidate)) for gate in GATES]
+    for ranker in candidate.replacements:
+        on_log = replace(candidate, comparison=ranker.on_log)
+        verdicts += [(f"{gate.__name__}:{ranker.name}", gate(on_log)) for gate in (events, auc, logloss, calibration)]
+        verdicts += [(f"{gate.__name__}:{ranker.name}", gate(ranker, candidate.limits)) for gate in RANKER_GATES]
     return [GateResult(gate=name, passed=verdict[0], detail=verdict[1]) for name, verdict in verdicts if verdict]
 
 

@@ -82,6 +82,7 @@ class Releases(RuleBasedStateMachine):
         self.withheld = set()
         monkeypatch.setattr(rebuild.training, "train", self.ready_made)
         monkeypatch.setattr(rebuild, "compare_models", lambda *_: None)
+        monkeypatch.setattr(rebuild, "compare_replacements", lambda *_: ())
         monkeypatch.setattr(rebuild, "run_gates", lambda _: [GateResult(gate="", passed=self.gates_pass, detail="")])
         root.mkdir()
         (root / "ids.txt").write_text("".join(f"a{row}\n" for row in range(ADS)))
