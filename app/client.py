@@ -169,7 +169,7 @@ class Client:
         return self._call(answers.Deleted, "DELETE", _path("users", id))
 
     def rebuild(self, *, activate: bool = True, train: bool = False, force: bool = False) -> answers.Rebuild:
-        """Queue a rebuild. `wait_for_rebuild` gives its outcome."""
+        """Queue a rebuild of the latest models and files. `wait_for_rebuild` gives its outcome."""
         body = {"activate": activate, "train": train, "force": force}
         return self._call(answers.Rebuild, "POST", "/admin/rebuilds", body)
 

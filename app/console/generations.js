@@ -68,7 +68,7 @@ function pinNotice({ active }) {
   const unpin = () =>
     confirmChange({
       title: "Lift the pin?",
-      text: `${active} serves on. The next rebuild takes the newest models, vectors and matrix, which may be those that were rolled back.`,
+      text: `${active} serves on. Scheduled runs train again and take changed vectors and matrices, but not what was rolled back.`,
       verb: "Lift the pin",
       risky: true,
       act: () => call("POST", "admin/swap", { generation: active }).then(() => "The pin is lifted."),
@@ -81,7 +81,7 @@ function canaryNotice({ active, canary }) {
   const end = () =>
     confirmChange({
       title: "End the canary?",
-      text: `All requests go to ${active} again.`,
+      text: `All requests go to ${active} again. No scheduled run releases what the canary held.`,
       verb: "End the canary",
       act: () => call("DELETE", "admin/canary").then(() => "The canary has ended."),
     });
@@ -102,7 +102,7 @@ function override({ accepted, gates }) {
 function swap(generation, { active, pinned }) {
   confirmChange({
     title: `Swap to ${generation.id}?`,
-    text: `It is loaded, checked and warmed while ${active} serves, and then takes its place.${pinned ? " This lifts the pin." : ""}`,
+    text: `It is loaded, checked and warmed while ${active} serves, and then takes its place.${pinned ? " This lifts the pin." : ""} No scheduled run undoes a swap.`,
     controls: override(generation),
     verb: "Swap",
     risky: !generation.accepted,

@@ -39,7 +39,9 @@ export const showSchedule = whenChanged((schedule) => {
 export function rebuild() {
   confirmChange({
     title: "Rebuild now?",
-    text: "It reads the sources that have changed and builds a generation, while the active one serves.",
+    text:
+      "It reads the sources that have changed and builds a generation, while the active one serves. " +
+      "It takes the latest models and files, even ones that were dropped or rolled back.",
     controls: [
       checkbox("Train the models first", "train"),
       checkbox("Serve it if it passes its gates, and lift any pin", "activate", { checked: true }),
@@ -62,7 +64,7 @@ function row(run) {
   ];
   const outcome = [
     run.error && h("p.fault", run.error),
-    run.state === "skipped" && !run.error && h("p.hint", "Nothing had changed."),
+    run.state === "skipped" && !run.warnings.length && h("p.hint", "Nothing had changed."),
     run.gates.length > 0 && gateSummary(run.id, run.gates),
     run.warnings.map((warning) => h("p.hint", warning)),
   ];
@@ -106,7 +108,6 @@ function edit(schedule) {
     async act({ when, training, timezone }) {
       const seconds = Number(when.value);
       await call("PUT", "admin/schedule", {
-        paused: schedule.paused,
         ...(Number.isFinite(seconds) ? { every_seconds: seconds } : { cron: when.value.trim() }),
         train_cron: training.value.trim() || null,
         timezone: timezone.value.trim(),

@@ -92,12 +92,8 @@ def compare_models(
 def log_covers(workspace: Workspace, ranker: AnyRanker) -> bool:
     """Whether there is a log, with every field that the ranker reads."""
     schema, sources = workspace.schema, workspace.config.sources
-    names = {
-        schema.user_id,
-        schema.ad_id,
-        HISTORY,
-        *(field.name for field in schema.with_role("ad", "user", "context")),
-    }
+    fields = schema.with_role("ad", "user", "context")
+    names = {schema.user_id, schema.ad_id, HISTORY, *(field.name for field in fields)}
     return bool(sources.events or sources.interactions) and names.issuperset(ranker.input_names)
 
 
