@@ -20,9 +20,11 @@ _NUMERIC_DATE = re.compile(
     r"([0-9]{1,4})([-/.]) ?([0-9]{1,2})\2 ?([0-9]{1,4})(?:(?:T|,? +)([0-9]{1,2}(?::| ?[apAP]).*))?"
 )
 _CLOCK = re.compile(
-    r"(?:(?<=/[0-9]{4}):|(?<![-+:0-9]))([01]?[0-9]|2[0-4]):([0-5][0-9])(?::([0-5][0-9](?:[.,][0-9]+)?))?(?![0-9:])"
+    r"(?:(?<=/[0-9]{4}):|(?<![-+:0-9]))([01]?[0-9]|2[0-3]|24(?=:00)):([0-5][0-9])(?::([0-5][0-9](?:[.,][0-9]+)?))?(?![0-9:])"
 )
 _HALF_DAY = re.compile(r"\s*[ap]\.?m\b", re.IGNORECASE)
+# Names beside an offset, which dateutil refuses or misreads: it takes GMT+1 for an hour behind.
+_ZONE_NAMES = re.compile(r"(?:GMT|UTC)(?=[-+][0-9])|(?: UTC|(?<=[mM])Z| \([A-Za-z ]+\)|\[[\w/+-]+\])$")
 _DEFAULTS = (datetime(2000, 1, 1, 0), datetime(2004, 3, 2, 1))
 _MONTH_NAME = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
 
@@ -121,7 +123,7 @@ def _parse(text: str, day_first: bool | None) -> date:
         text = f"{day} {match[5]}"
     elif len(text) > 80 or not _MONTH_NAME.search(text):
         raise ValueError(text)
-    text = re.sub(r"(?:GMT|UTC)(?=[-+][0-9])| \([A-Za-z ]+\)$|\[[\w/+-]+\]$", "", text)  # GMT+1 would be an hour behind
+    text = _ZONE_NAMES.sub("", text)
     one, other = (parser.parse(text, default=default, tzinfos=_zone) for default in _DEFAULTS)
     if one.date() != other.date():
         raise ValueError(text)
