@@ -227,7 +227,7 @@ def _depth(ranks: np.ndarray, chances: np.ndarray, deepest: int) -> float:
     order = np.argsort(ranks)[: (ranks < deepest).sum()]
     if not len(order):
         return np.nan
-    last = min(chances[order].cumsum().searchsorted(_ENOUGH_CLICKS), len(order) - 1)
+    last = min(int(chances[order].cumsum().searchsorted(_ENOUGH_CLICKS)), len(order) - 1)
     return max(SHOWN, int(ranks[order[last]]) + 1)
 
 

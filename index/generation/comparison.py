@@ -33,6 +33,7 @@ HIT_RATE, NDCG = f"retrieve_hit_rate_at_{RETRIEVED}", f"recommend_ndcg_at_{SHOWN
 
 _CLICKS = 2000  # that go through each funnel
 _FRESH_CLICKS = 300  # so many that neither model has learned are enough to judge on
+_HALF_TRUSTED = 50  # optimism that was measured on so few clicks is half noise, and counts half
 _GROUPS = 20  # of users, for the jackknife
 STANDARD_ERRORS = 3
 
@@ -179,7 +180,8 @@ def _corrected(name: str, values: np.ndarray, learned: float, report: Mapping[st
 
     Calibration is left as it is: a model that learned the latest click rate is right about it, and not flattered.
     """
-    optimism = learned * (report.get("optimism", {}).get(name) or 0)
+    measured_on = report.get("judged_clicks", 0)
+    optimism = learned * (report.get("optimism", {}).get(name) or 0) * measured_on / (measured_on + _HALF_TRUSTED)
     if name == "auc":
         return values - max(optimism, 0)
     if name == "logloss":

@@ -130,15 +130,18 @@ def test_a_much_worse_retrieval_model_is_rejected_on_events_that_neither_has_lea
     assert "400 clicks, which neither has learned" in gates["events"].detail
 
 
-@pytest.mark.parametrize(("active_recorded", "rejected"), [(True, {"retrieval", "ndcg"}), (False, set())])
-def test_a_model_that_only_memorised_the_latest_events_is_corrected(shop, active_recorded, rejected):
+@pytest.mark.parametrize(
+    ("active_recorded", "clicks", "rejected"),
+    [(True, 1000, {"retrieval", "ndcg"}), (True, 5, set()), (False, 1000, set())],
+)
+def test_a_model_that_only_memorised_the_latest_events_is_corrected(shop, active_recorded, clicks, rejected):
     """The very same models stand on both sides, and only their reports differ."""
     folder, old = shop.root / "generations/g000001", shop.models.current().report
     models = {"default": load_ranker(folder, "default", shop.schema)}, RetrievalModel.load(folder / "retrieval")
     flattered = dict.fromkeys((comparison.HIT_RATE, comparison.NDCG), 0.1)
     shop.models.save(*models, {"trained_until": 0, "optimism": flattered} if active_recorded else {})
     shop.lifecycle.swap(build(shop))
-    shop.models.save(*models, old | flattered | {"optimism": flattered})
+    shop.models.save(*models, old | flattered | {"optimism": flattered, "judged_clicks": clicks})
     assert failed(gates_of(shop)) == rejected
 
 
