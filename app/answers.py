@@ -113,6 +113,7 @@ class AdCounts(BaseModel):
     updated: int
     unchanged: int
     deleted: int
+    skipped: list[str] = []
 
 
 class Deleted(BaseModel):
@@ -123,6 +124,8 @@ class StoredCampaign(BaseModel):
     id: str
     status: Literal["active", "paused"]
     bid_multiplier: float
+    ads: int = 0
+    warnings: list[str] = []
 
 
 class Gate(BaseModel):

@@ -146,9 +146,11 @@ class Client:
     def delete_ad(self, id: Id) -> answers.Deleted:
         return self._call(answers.Deleted, "DELETE", _path("ads", id))
 
-    def change_ads(self, ads: Iterable[Record] = (), *, delete: Iterable[Id] = ()) -> answers.AdCounts:
-        """Merge and delete many ads, all or nothing."""
-        return self._call(answers.AdCounts, "POST", "/admin/ads", {"ads": ads, "delete": delete})
+    def change_ads(
+        self, ads: Iterable[Record] = (), *, delete: Iterable[Id] = (), create: bool | None = None
+    ) -> answers.AdCounts:
+        """Merge and delete many ads, all or nothing. `create` says whether unknown and deleted ids are `skipped`."""
+        return self._call(answers.AdCounts, "POST", "/admin/ads", {"ads": ads, "delete": delete, "create": create})
 
     def get_campaign(self, id: Id) -> answers.StoredCampaign:
         return self._call(answers.StoredCampaign, "GET", _path("campaigns", id))
@@ -163,6 +165,18 @@ class Client:
 
     def put_user(self, id: Id, user: Record) -> dict[str, Any]:
         return self._send("PUT", _path("users", id), user).json()
+
+    def patch_user(self, id: Id, changes: Record) -> dict[str, Any]:
+        """An absent field keeps its value, None clears it, and `history` is replaced whole."""
+        return self._send("PATCH", _path("users", id), changes).json()
+
+    def change_users(
+        self, users: Iterable[Record] = (), *, delete: Iterable[Id] = (), create: bool | None = None
+    ) -> answers.AdCounts:
+        """Merge and erase many users, all or nothing. Each has its id under the id column's name."""
+        return self._call(
+            answers.AdCounts, "POST", "/admin/users", {"users": users, "delete": delete, "create": create}
+        )
 
     def delete_user(self, id: Id) -> answers.Deleted:
         """Erase the user, and keep them out of later imports and training."""

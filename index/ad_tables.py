@@ -1,12 +1,16 @@
 """Ads and raw fields as Arrow tables."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 from pydantic_core import from_json
 
 from index.ads import Ad
+from index.rules.rare_values import RARE, rare_column
+from towers.tables.names import name_key
 from towers.values import as_list, as_text
 
 STORED = pa.schema(
@@ -24,6 +28,8 @@ STORED = pa.schema(
 )
 """What serving keeps of an ad beside its vector and features: the leading columns of `Ad`."""
 
+_FEW_NAMES = 64
+_RARE_SHARE = 1 / 32
 _ONE_TYPE = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 
 
@@ -32,10 +38,14 @@ def stored_table(ads: Sequence[Ad]) -> pa.Table:
     return pa.table([pa.array(column, field.type) for field, column in zip(STORED, columns, strict=False)], STORED)
 
 
-def field_table(stored: pa.Table, id_name: str) -> pa.Table:
-    """A column for each field, as models and filters read ads. The id is under both `id` and `id_name`."""
+def field_table(stored: pa.Table, id_name: str, read: Iterable[str] = ()) -> pa.Table:
+    """The fields as models and filters read ads. The id is under both `id` and `id_name`.
+
+    Each field that a model must `read` has a column, as has each that many ads have. The rest share the column `RARE`.
+    """
     records = parse_all(stored["fields"].to_pylist(), "{}")
-    columns = record_columns(records)
+    names, rare = _split_names(records, [*read, "advertiser", "campaign", "id", id_name])
+    columns = _columns(records, names) | ({RARE: rare_column(records, rare)} if rare else {})
     for name in ("advertiser", "campaign"):
         if name in columns:  # a field of that name stands in where an ad has none
             pairs = zip(stored[name].to_pylist(), records, strict=True)
@@ -50,10 +60,23 @@ def parse_all(texts: Sequence[str | None], missing: str) -> list[Any]:
     return from_json("[" + ",".join([text or missing for text in texts]) + "]")
 
 
-def record_columns(records: Sequence[Mapping[str, Any]]) -> dict[str, pa.Array]:
-    names: dict[str, None] = {}
-    for keys in set(map(tuple, records)):
-        names |= dict.fromkeys(keys)
+def record_columns(records: Sequence[Mapping[str, Any]], read: Iterable[str] | None = None) -> dict[str, pa.Array]:
+    """A column for each field; or only for those that a model must `read`, and those that many records have."""
+    return _columns(records, set(chain.from_iterable(records)) if read is None else _split_names(records, read)[0])
+
+
+def _split_names(records: Sequence[Mapping[str, Any]], read: Iterable[str]) -> tuple[set[str], set[str]]:
+    """The names that get a column, and the rare ones. A column costs as much however few records have a value in it."""
+    names = set(chain.from_iterable(set(map(tuple, records))))
+    rare = names & {RARE}
+    if len(names) > _FEW_NAMES:
+        wanted, least = set(map(name_key, read)), _RARE_SHARE * len(records)
+        counts = Counter(chain.from_iterable(records))
+        rare.update(name for name, count in counts.items() if count < least and name_key(name) not in wanted)
+    return names - rare, rare
+
+
+def _columns(records: Sequence[Mapping[str, Any]], names: Iterable[str]) -> dict[str, pa.Array]:
     return {name: _column([record.get(name) for record in records]) for name in sorted(names)}
 
 

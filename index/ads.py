@@ -1,5 +1,7 @@
 """The ad record: checking what a user wrote, and merging it into what is stored."""
 
+import functools
+import hashlib
 import math
 import struct
 from collections.abc import Mapping
@@ -9,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic_core import from_json, to_json
 
-from index.rules import check_rule
+from index.rules import check_rule, empty_range
 from towers.errors import InputError
 from towers.times import as_time
 
@@ -39,11 +41,16 @@ class Ad(NamedTuple):
     fields: str | None = None
     features: str | None = None
     vector: bytes | None = None
+    vector_model: str | None = None  # the model that `vector` was written for; None if it suits any
 
     @property
     def content(self) -> tuple[Any, ...]:
         """All but the status and the bid, which change in place wherever the ad is served."""
         return self[3:]
+
+    def digests(self) -> tuple[bytes, ...]:
+        """Of its content: the part that rules read, and the part that only scores do."""
+        return tuple(hashlib.blake2b(repr(part).encode(), digest_size=12).digest() for part in (self[3:9], self[9:]))
 
     def to_record(self) -> dict[str, Any]:
         """The form that users read and write."""
@@ -61,6 +68,11 @@ class Ad(NamedTuple):
             "vector": vector,
             "features": from_json(self.features or "null"),
         }
+
+
+KEYS = Ad._fields[:-1]
+"""What a user may write."""
+_BLANK = Ad("")
 
 
 def iso_time(seconds: float | None) -> str | None:
@@ -122,8 +134,8 @@ def check_ad(record: Any, place: str) -> Change:
     change: Change = {"id": check_id(record.get("id"), f"{place}: id")}
     place = f"{place}, ad {change['id']!r}"
     for key, value in record.items():
-        if key not in Ad._fields:
-            raise InputError(f"{place}: unknown key {show(key)}; an ad has {', '.join(Ad._fields)}")
+        if key not in KEYS:
+            raise InputError(f"{place}: unknown key {show(key)}; an ad has {', '.join(KEYS)}")
         if key != "id":
             change[key] = None if value is None else _check_part(key, value, f"{place}: {key}")
     return change
@@ -164,15 +176,38 @@ def merge(stored: Ad | None, change: Change) -> Ad:
         fields = {**from_json(stored.fields), **change["fields"]} if stored and stored.fields else change["fields"]
         fields = {name: value for name, value in fields.items() if value is not None}
         values["fields"] = to_json(fields).decode() if fields else None
-    ad = stored._replace(**values) if stored else Ad(**values)
+    return stored._replace(**values) if stored else Ad(**values)
+
+
+def check_merged(old: Ad | None, new: Ad) -> None:
+    """Refuse what only a whole ad shows. A fault that `old` had already passes, so that the ad can still be changed."""
+    check_ranges(old, new)
+    old = old or _BLANK
+    if (new.starts_at, new.ends_at) != (old.starts_at, old.ends_at):
+        check_flight(new)
+    is_long = len(new.fields or "") > MAX_FIELDS and new.fields != old.fields
+    if is_long and (count := len(from_json(new.fields or ""))) > max(MAX_FIELDS, len(from_json(old.fields or "{}"))):
+        raise InputError(f"ad {new.id!r}: fields would number {count:,}, and an ad may have at most {MAX_FIELDS}")
+
+
+def check_flight(ad: Ad) -> None:
     if ad.starts_at is not None and ad.ends_at is not None and ad.ends_at < ad.starts_at:
         raise InputError(f"ad {ad.id!r}: ends_at {iso_time(ad.ends_at)} is before starts_at {iso_time(ad.starts_at)}")
-    return ad
+
+
+def check_ranges(old: Ad | None, new: Ad) -> None:
+    if new.targeting and new.targeting != (old or _BLANK).targeting and (fault := _empty_range(new.targeting)):
+        raise InputError(f"ad {new.id!r}: {fault}")
+
+
+@functools.lru_cache(maxsize=64)
+def _empty_range(targeting: str) -> str | None:
+    return empty_range(from_json(targeting), "targeting") if '"gt' in targeting and '"lt' in targeting else None
 
 
 def difference(old: Ad, new: Ad) -> Change:
     """The least change that makes `new` of `old`."""
-    change: Change = {key: now for key, was, now in zip(Ad._fields, old, new, strict=True) if now != was}
+    change: Change = {key: now for key, was, now in zip(KEYS, old, new, strict=False) if now != was}
     if "fields" in change:
         before, after = from_json(old.fields or "{}"), from_json(new.fields or "{}")
         change["fields"] = {name: after.get(name) for name in before | after if before.get(name) != after.get(name)}

@@ -38,10 +38,16 @@ class Job:
     progress: Progress
     warn: Callable[[str], None]
     force: bool = False  # overrides the gates
+    stage: bool = False  # what it makes is not to be activated, so the sources' changes wait for a swap
 
     def read_sources(self) -> None:
         with self.workspace.building():
-            sync_sources(self.workspace, force=self.force, progress=self.progress, warn=self.warn)
+            self._sync()
+
+    def _sync(self) -> None:
+        with self.workspace.lease("sources").holding():
+            stage = self.stage and self.workspace.lifecycle.state().active is not None
+            sync_sources(self.workspace, force=self.force, progress=self.progress, warn=self.warn, stage=stage)
 
     def train(self, since: float | None = None, until: float | None = None) -> dict[str, Any]:
         """Train the retrieval model and the ranker `default`, for the next build to take."""
@@ -98,12 +104,14 @@ class Job:
     def _publish(self, gather: Callable[[Path, Lease | None], Recipe], *, withhold: bool) -> Manifest:
         workspace, store = self.workspace, self.workspace.generations
         with workspace.building():
-            sync_sources(workspace, force=self.force, progress=self.progress, warn=self.warn)
+            self._sync()
             active = self._lease_active()
             generation = store.next_id()
             with store.publishing(generation) as folder:
                 recipe = gather(folder, active)
-                manifest = write_generation(workspace, folder, generation, recipe, self.device, self.progress)
+                manifest = write_generation(
+                    workspace, folder, generation, recipe, self.device, self.progress, self.warn
+                )
                 manifest.gates = self._judge(folder, manifest, active)
                 manifest.accepted = self.force or all(gate.passed for gate in manifest.gates)
                 manifest.files = checksums(folder)

@@ -14,11 +14,13 @@ from typing import Self
 import sqlalchemy as sa
 
 from index.bucket import Bucket, check_credentials
+from index.catalog.ads import UNNAMED_YET
 from index.catalog.database import Database, keep_private
 from index.catalog.leases import DatabaseLease, FileLease, WorkLease
 from index.config import Config, Fleet
 from index.errors import ConflictError, DamagedError, NotFoundError, UnavailableError
 from index.files import clear_staging
+from index.generation.manifest import Manifest
 from index.generation.shared_store import SharedGenerationStore
 from index.generation.store import GenerationStore
 from index.lifecycle import Lifecycle
@@ -63,12 +65,23 @@ class Workspace:
         check_credentials(source)
         return source if "://" in source else str(self.root / source)
 
-    def vector_length(self) -> int | None:
-        """The length that an ad's own vector must have, once a generation has settled it."""
+    def active_manifest(self) -> Manifest | None:
         with contextlib.suppress(DamagedError, NotFoundError):  # the build that replaces a lost one must not need it
             if active := self.lifecycle.state().active:
-                return self.generations.manifest(active).dim or None
+                return self.generations.manifest(active)
         return None
+
+    def vector_length(self) -> int | None:
+        """The length that an ad's own vector must have, once a generation has settled it."""
+        active = self.active_manifest()
+        return (active.dim or None) if active else None
+
+    def vector_model(self, active: Manifest | None) -> str | None:
+        """The model that an ad's own vector is written for. Where all ads bring theirs, only the settings name one."""
+        sources = self.config.sources
+        if active and (active.recipe.retrieval or sources.vectors):
+            return active.recipe.model
+        return sources.model or (UNNAMED_YET if sources.vectors else None)
 
     def lease(self, work: str) -> WorkLease:
         if self.database.remote:

@@ -35,6 +35,7 @@ class Order(BaseModel):
     train: bool
     force: bool
     keep_inputs: bool
+    stage: bool = False
     automatic: bool = False  # nobody asked for it
     fence: Fence | None = None  # the tenure of the scheduler that gave the order
 
@@ -105,7 +106,7 @@ def carry_out(order: Order) -> Outcome:
     warnings: dict[str, None] = {}
     try:
         with Workspace(order.root, order.config) as workspace, fenced(order.fence):
-            job = Job(workspace, select_device(order.device), silent, warnings.setdefault, order.force)
+            job = Job(workspace, select_device(order.device), silent, warnings.setdefault, order.force, order.stage)
             if order.automatic:
                 manifest = job.refresh(train=order.train, keep_inputs=order.keep_inputs)
             else:

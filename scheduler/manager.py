@@ -145,6 +145,7 @@ class Manager:
             device=self._settings.device or str(self._replica.device),
             train=train,
             force=run.force,
+            stage=not run.activate,
             keep_inputs=keep_inputs,
             automatic=run.automatic,
             fence=fence,

@@ -9,6 +9,7 @@ import zlib
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from index.catalog.database import put_document
@@ -16,8 +17,8 @@ from index.files import checksums
 from index.generation.manifest import read_manifest, write_manifest
 from index.lifecycle import Canary
 from index.serving.replica import Replica
-from tests.app.servers import ok, serving
-from tests.workspaces import CPU, ask, build, create, job_for, opened, write_supplied
+from tests.app.servers import build_in_this_process, ok, rebuild, serving
+from tests.workspaces import CPU, ask, build, create, job_for, opened, write_lines, write_supplied
 from towers.errors import InputError
 
 ARCHIVES = sorted(Path(__file__).with_name("stored").glob("*.tar.xz"))
@@ -71,6 +72,34 @@ def test_a_lifecycle_from_before_inputs_were_withheld_releases_nothing_and_keeps
         assert picked == [key for key in "abcdefgh" if zlib.crc32(key.encode()) * 0x9E3779B1 % 2**32 < 0.6 * 2**32]
         replica.set_canary(None)
         assert job_for(workspace).refresh().recipe == workspace.generations.manifest(first).recipe
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_what_was_written_over_http_stands_in_a_stored_workspace(version, tmp_path, monkeypatch):
+    """Its ads a6 and a7 have left the source, a7 paused, and a4 was deleted. In format 1, a1 has an empty range."""
+    build_in_this_process(monkeypatch)
+    root = unpack(ARCHIVES[0].with_name(f"followed-{version}.tar.xz"), tmp_path)
+    with serving(root) as client:
+        if version == 2:
+            ok(client.post("/admin/swap", json={"generation": "g000003"}))
+            assert ok(client.get("/admin/ads/a0"))["fields"] == {"brand": "staged"}
+        ok(client.put("/admin/ads/a1", json=ok(client.get("/admin/ads/a1")) | {"bid": 2}))
+        assert client.get("/admin/ads/a7").status_code == 404
+        ads = [json.loads(line) for line in (root / "ads.jsonl").read_text().splitlines()]
+        write_lines(
+            root / "ads.jsonl", [ad | {"bid": 4} for ad in (*ads, ads[0] | {"id": "a6"}, ads[0] | {"id": "a7"})]
+        )
+        (root / "users.jsonl").write_text((root / "users.jsonl").read_text().replace("DE", "FR"))
+        np.save(root / "in/vectors.npy", np.ones((8, 8)))
+        assert rebuild(client, force=True)["state"] == "succeeded"
+        assert ok(client.get("/admin/ads/a7"))["status"] == "paused"
+        user = {"user_id": "corrected", "country": "FR", "age": 12, "segments": ["x"], "history": []}
+        assert ok(client.get("/admin/users/corrected")) == user
+        assert client.get("/admin/users/erased-person").status_code == 404
+        body = {"user": {"user_id": "kept"}, "vector": [1] * 8, "exclude": ["a1"]}
+        scores = {ad["id"]: ad["score"] for ad in ok(client.post("/v1/retrieve", json=body))["ads"]}
+        assert scores == pytest.approx(dict.fromkeys(("a0", "a3", "a5", "a6"), 8), abs=0.1)
+    assert not any(b"erased-person" in path.read_bytes() for path in root.glob("catalog.db*"))
 
 
 def test_every_newer_format_in_a_generation_is_refused_by_name(trained):

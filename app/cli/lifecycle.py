@@ -38,10 +38,12 @@ def swap(
     """Check a generation's files and make it active. This lifts the pin."""
     from app.cli.terminal import job_in
     from index.serving.replica import check_accepted
+    from index.sources.staging import apply_staged
 
     with job_in(folder, device=device or "cpu") as job:
         check_accepted(job.workspace, generation, force=force)
         lease = job.workspace.generations.lease(generation)
+        apply_staged(job.workspace, generation)
         job.workspace.lifecycle.swap(lease.manifest.id)
     print(generation)
 

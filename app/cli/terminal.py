@@ -67,7 +67,7 @@ def job_in(root: Path, *, force: bool = False, **flags: Any) -> Iterator[Job]:
     settings = load_settings(root, flags)
     device = select_device(settings.device)
     with open_workspace(root, settings) as workspace, Terminal() as terminal:
-        yield Job(workspace, device, terminal.progress, terminal.warn, force)
+        yield Job(workspace, device, terminal.progress, terminal.warn, force, stage=True)
 
 
 def print_json(value: Any) -> None:

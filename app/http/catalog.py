@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import sqlalchemy as sa
 from fastapi import APIRouter
-from pydantic import Field
+from pydantic import Field, StrictBool
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.responses import Response
 
@@ -15,8 +15,8 @@ from app import answers
 from app.http.routing import Bytes, Here, documented, parse_json, reply
 from app.service import Service
 from index.ads import MAX_MAGNITUDE, check_ad, check_id, iso_time, show
-from index.catalog.ads import AdWriter, get_ad, get_campaign, put_campaign
-from index.catalog.users import erase_user, get_users, put_user
+from index.catalog.ads import AdWriter, Campaign, Counts, count_ads, get_ad, get_campaign, put_campaign
+from index.catalog.users import UserChange, erase_user, erase_users, get_users, merge_users, put_user
 from index.errors import NotFoundError
 from index.serving.requests import Body, Id, check_user
 from towers.errors import InputError
@@ -54,6 +54,15 @@ class BulkBody(Body):
         default=[], max_length=MAX_BULK, description="Ads to merge, each as in PATCH, with its `id`."
     )
     delete: list[Id] = Field(default=[], max_length=MAX_BULK)
+    create: StrictBool | None = Field(default=None, description="Whether an unknown or a deleted id is created.")
+
+
+class BulkUsersBody(Body):
+    users: list[Any] = Field(
+        default=[], max_length=MAX_BULK, description="Users to merge, each as in PATCH, with its id."
+    )
+    delete: list[Id] = Field(default=[], max_length=MAX_BULK)
+    create: StrictBool | None = Field(default=None, description="Whether an unknown or an erased id is created.")
 
 
 class CampaignBody(Body):
@@ -76,9 +85,9 @@ def change_ads(service: Here, body: Bytes) -> Response:
     if both := {change["id"] for change in changes}.intersection(bulk.delete):
         raise InputError(f"ad {min(both)!r} is in both ads and delete")
     with _writing_ads(service) as (_, writer):
-        writer.merge(changes)
+        skipped = writer.merge(changes, create=bulk.create)
         writer.delete(bulk.delete)
-    return reply(answers.AdCounts(**dataclasses.asdict(writer.counts)))
+    return _counted(writer.counts, skipped)
 
 
 @router.get("/ads/{id:any_text}", tags=["ads"], **documented(answers.StoredAd))
@@ -101,9 +110,10 @@ def patch_ad(service: Here, id: str, body: Bytes) -> Response:
 
 @router.delete("/ads/{id:any_text}", tags=["ads"], **documented(answers.Deleted))
 def delete_ad(service: Here, id: str) -> Response:
-    with _writing_ads(service) as (connection, writer):
-        _record(connection, id)
-        writer.delete([id])
+    with _writing_ads(service) as (_, writer):
+        writer.delete([check_id(id, "the ad's id")])
+        if not writer.counts.deleted:
+            raise NotFoundError(f"there is no ad {show(id)}")
     return reply({"deleted": id})
 
 
@@ -111,7 +121,7 @@ def delete_ad(service: Here, id: str) -> Response:
 def read_campaign(service: Here, id: str) -> Response:
     with service.workspace.database.read() as connection:
         if campaign := get_campaign(connection, check_id(id, "the campaign's id")):
-            return reply(campaign._asdict())
+            return _campaign_reply(connection, campaign)
     raise NotFoundError(f"there is no campaign {show(id)}")
 
 
@@ -123,7 +133,24 @@ def write_campaign(service: Here, id: str, body: Bytes) -> Response:
     with service.workspace.database.write() as connection:
         campaign = put_campaign(connection, id, **values)
     service.replica.catch_up()
-    return reply(campaign._asdict())
+    with service.workspace.database.read() as connection:
+        return _campaign_reply(connection, campaign)
+
+
+@router.post("/users", tags=["users"], **documented(answers.AdCounts, BulkUsersBody))
+def change_users(service: Here, body: Bytes) -> Response:
+    """Merge and erase many users, all or nothing."""
+    bulk, counts = BulkUsersBody.model_validate_json(body), Counts()
+    changes = [_user_change(service, record, f"users[{number}]") for number, record in enumerate(bulk.users)]
+    erased = set(bulk.delete)
+    if both := [number for number, change in enumerate(changes) if change.id in erased]:
+        raise InputError(f"the user of users[{both[0]}] is in both users and delete")
+    with service.workspace.database.write() as connection:
+        skipped = merge_users(connection, changes, counts, create=bulk.create)
+        counts.deleted = erase_users(connection, bulk.delete)
+    if erased:
+        service.workspace.database.flush_log()
+    return _counted(counts, skipped)
 
 
 @router.get("/users/{id:any_text}", tags=["users"], **documented(dict[str, Any]))
@@ -146,6 +173,17 @@ def write_user(service: Here, id: str, body: Bytes) -> Response:
     return _user_reply(service, id, user)
 
 
+@router.patch("/users/{id:any_text}", tags=["users"], **documented(dict[str, Any], UserBody))
+def patch_user(service: Here, id: str, body: Bytes) -> Response:
+    """Merge: an absent field keeps its value, null clears it, and `history` is replaced whole."""
+    change = _user_change(service, parse_json(body), "user", id)
+    with service.workspace.database.write() as connection:
+        if merge_users(connection, [change], Counts(), create=False):
+            raise NotFoundError("there is no user with that id")
+        user = get_users(connection, [id])[id]
+    return _user_reply(service, id, user)
+
+
 @router.delete("/users/{id:any_text}", tags=["users"], **documented(answers.Deleted))
 def delete_user(service: Here, id: str) -> Response:
     """Erase the user, known or not, and keep them out of later imports and training."""
@@ -156,7 +194,8 @@ def delete_user(service: Here, id: str) -> Response:
 @contextlib.contextmanager
 def _writing_ads(service: Service) -> Iterator[tuple[sa.Connection, AdWriter]]:
     with service.workspace.database.write() as connection:
-        yield connection, AdWriter(connection, service.replica.arms.active.manifest.dim or None)
+        active = service.replica.arms.active.manifest
+        yield connection, AdWriter(connection, active.dim or None, service.workspace.vector_model(active))
     service.replica.catch_up()
 
 
@@ -184,6 +223,30 @@ def _check_same(in_body: Any, in_path: str) -> None:
     check_id(in_path, "the id in the path")
     if in_body is not None and check_id(in_body, "id") != in_path:
         raise InputError(f"the id in the body, {show(in_body)}, is not the one in the path, {show(in_path)}")
+
+
+def _counted(counts: Counts, skipped: list[str]) -> Response:
+    return reply(answers.AdCounts(**dataclasses.asdict(counts), skipped=list(dict.fromkeys(skipped))))
+
+
+def _campaign_reply(connection: sa.Connection, campaign: Campaign) -> Response:
+    """A campaign may be set before its ads exist, so one that has none is no error. It is more often mistyped."""
+    ads = count_ads(connection, campaign.id)
+    warnings = [] if ads else [f"no ad is in the campaign {show(campaign.id)}, so its settings affect none yet"]
+    return reply({**campaign._asdict(), "ads": ads, "warnings": warnings})
+
+
+def _user_change(service: Service, record: Any, place: str, in_path: str | None = None) -> UserChange:
+    sent, key, kept = (
+        check_user(record, place),
+        service.workspace.schema.user_id,
+        service.settings.training.history_length,
+    )
+    if in_path is None:
+        user_id = check_id(sent.fields.pop(key if key in sent.fields else "id", None), f"{place}.{key}")
+    else:
+        _check_same(sent.fields.pop(key, None), user_id := in_path)
+    return UserChange(user_id, sent.fields, (sent.history[-kept:], sent.times[-kept:]) if "history" in record else None)
 
 
 def _user_reply(service: Service, user_id: str, user: User) -> Response:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from index.ads import Ad, Change, merge
+from index.ads import Ad, Change, check_merged, merge
 from index.catalog import tables
 from index.catalog.database import (
     Database,
@@ -22,7 +22,11 @@ from index.catalog.database import (
 from towers.errors import InputError
 
 DELETED = "deleted"
+UNNAMED_YET = ""  # as a vector's model
+Row = Sequence[Any]
 _WIDTH = len(Ad._fields)
+_WITHDRAWN, _STATUS_AT = _WIDTH, _WIDTH + 1
+_PRESENT = (tables.ads.c.status != DELETED) & ~tables.ads.c.withdrawn
 _ROWS = 20_000
 
 
@@ -33,7 +37,7 @@ class Campaign(NamedTuple):
 
 
 class Changed(NamedTuple):
-    """An ad's latest state. A deleted one has the status `DELETED`."""
+    """An ad's latest state. One that was deleted, or has left its source, has the status `DELETED`."""
 
     ad: Ad
     content_position: int
@@ -51,60 +55,97 @@ class Counts:
 class AdWriter:
     """Changes to ads within one transaction. They all get one position, so readers see all or none."""
 
-    def __init__(self, connection: sa.Connection, dim: int | None = None) -> None:
-        """`dim` is the length that a vector must have; by default, that of the first one stored."""
+    def __init__(self, connection: sa.Connection, dim: int | None = None, model: str | None = None) -> None:
+        """`dim` is the length that a vector must have; by default, that of the first one stored. `model` is the one
+        that vectors are written for."""
         self.counts = Counts()
-        self._connection = connection
+        self.connection, self.model = connection, model
+        self.dim = get_document(connection, "dim") if dim is None else dim
         self._position = 0
-        self._dim = get_document(connection, "dim") if dim is None else dim
+        self._now = time.time()
 
-    def merge(self, changes: Iterable[Change], *, replace: bool = False, revive: bool = True) -> list[str]:
-        """Merge each change into its ad, or `replace` the ad. Without `revive`, returns the ids that stay deleted."""
-        kept_out = []
+    def merge(self, changes: Iterable[Change], *, replace: bool = False, create: bool | None = True) -> list[str]:
+        """Merge each change into its ad, or `replace` the ad. Returns the ids that `create` left out.
+
+        With a `create` of None, only a change that describes an ad creates one, and none brings a deleted ad back.
+        """
+        skipped = []
         for part in chunks(changes, _ROWS):
-            stored = select_by_id(self._connection, tables.ads, {change["id"] for change in part})
+            stored = select_by_id(self.connection, tables.ads, {change["id"] for change in part})
             written = {}
             for change in part:
                 row = stored.get(change["id"])
-                if row and row[1] == DELETED and not revive:
-                    kept_out.append(change["id"])
+                if not (create or _is_present(row) or (create is None and row is None and _describes_an_ad(change))):
+                    skipped.append(change["id"])
                     continue
-                old = Ad._make(row[:_WIDTH]) if row and row[1] != DELETED else None
-                new = merge(None if replace else old, change)
+                old = kept_ad(row)
+                new = with_vector_model(merge(None if replace else old, change), change, self.model)
+                check_merged(old, new)
                 if change.get("vector") is not None:
-                    self._check_length(new.id, len(change["vector"]) // 4)
-                if new == old:
-                    self.counts.unchanged += 1
-                    continue
-                same_content = old is not None and old.content == new.content
-                position = self._take_position()
-                status_at = row[-3] if row and row[1] == new.status else time.time()
-                content_position = row[-1] if row and same_content else position
-                stored[new.id] = written[new.id] = (*new, None, False, status_at, position, content_position)
-                self.counts.created += old is None
-                self.counts.updated += old is not None
-                self.counts.rewritten += old is not None and not same_content
-            upsert(self._connection, tables.ads, list(written.values()))
-        return kept_out
+                    self.check_length(new)
+                if made := self.row_for(new, row):
+                    stored[new.id] = written[new.id] = made
+            upsert(self.connection, tables.ads, list(written.values()))
+        return skipped
 
     def delete(self, ids: Iterable[str]) -> None:
+        """Also of an ad that has left its source, which then does not return."""
         for part in chunks(ids, _ROWS):
-            present = [row[0] for row in select_by_id(self._connection, tables.ads, part).values() if row[1] != DELETED]
-            position = self._take_position() if present else 0
-            rows = [(*Ad(ad_id, DELETED), None, False, time.time(), position, position) for ad_id in present]
-            upsert(self._connection, tables.ads, rows)
-            self.counts.deleted += len(present)
+            rows = [row for row in select_by_id(self.connection, tables.ads, part).values() if row[1] != DELETED]
+            position = self._take_position() if rows else 0
+            blank = [(*Ad(row[0], DELETED), False, self._now, position, position) for row in rows]
+            upsert(self.connection, tables.ads, blank)
+            self.counts.deleted += len(rows)
+
+    def row_for(self, new: Ad, row: Row | None, *, withdrawn: bool = False) -> tuple[Any, ...] | None:
+        """What to store in place of `row`, or None if nothing changes. It counts the change."""
+        old = _present(row)
+        if (old is None) if withdrawn else new == old:
+            self.counts.unchanged += 1
+            return None
+        same_content = old is not None and old.content == new.content and not withdrawn
+        if withdrawn:
+            self.counts.deleted += 1
+        else:
+            self.counts.created += old is None
+            self.counts.updated += old is not None
+            self.counts.rewritten += old is not None and not same_content
+        position = self._take_position()
+        status_at = row[_STATUS_AT] if row and row[1] == new.status else self._now
+        return (*new, withdrawn, status_at, position, row[-1] if row and same_content else position)
+
+    def check_length(self, ad: Ad) -> None:
+        length = len(ad.vector or b"") // 4
+        if self.dim is None:
+            self.dim = length
+            put_document(self.connection, "dim", length)
+        if length != self.dim:
+            raise InputError(f"ad {ad.id!r}: vector has {length} numbers, and this workspace's have {self.dim}")
 
     def _take_position(self) -> int:
-        self._position = self._position or next_position(self._connection)
+        self._position = self._position or next_position(self.connection)
         return self._position
 
-    def _check_length(self, ad_id: str, length: int) -> None:
-        if self._dim is None:
-            self._dim = length
-            put_document(self._connection, "dim", length)
-        if length != self._dim:
-            raise InputError(f"ad {ad_id!r}: vector has {length} numbers, and this workspace's have {self._dim}")
+
+def _describes_an_ad(change: Change) -> bool:
+    return len(change) == 1 or not change.keys() <= {"id", "bid", "status"}
+
+
+def with_vector_model(new: Ad, change: Change, model: str | None) -> Ad:
+    """`new`, with a vector that `change` wrote marked as `model`'s."""
+    if new.vector is not None and "vector" in change:
+        return new._replace(vector_model=model)
+    return new._replace(vector_model=None) if new.vector is None and new.vector_model is not None else new
+
+
+def adopt_vectors(database: Database, model: str | None) -> None:
+    """Name the model of the vectors that were written while it had no name."""
+    unnamed = tables.ads.c.vector_model == UNNAMED_YET
+    with database.read() as connection:
+        if connection.scalar(sa.select(tables.ads.c.id).where(unnamed).limit(1)) is None:
+            return
+    with database.write() as connection:
+        connection.execute(tables.ads.update().where(unnamed).values(vector_model=model))
 
 
 def get_ad(connection: sa.Connection, ad_id: str) -> Ad | None:
@@ -116,21 +157,31 @@ def look_up_ad(database: Database, ad_id: str) -> Ad | None:
     return _present(database.look_up(tables.ads, [ad_id]).get(ad_id))
 
 
-def _present(row: Sequence[Any] | None) -> Ad | None:
+def kept_ad(row: Row | None) -> Ad | None:
+    """The row's ad, even if it has left its source."""
     return Ad._make(row[:_WIDTH]) if row and row[1] != DELETED else None
 
 
+def _present(row: Row | None) -> Ad | None:
+    return Ad._make(row[:_WIDTH]) if row and _is_present(row) else None
+
+
+def _is_present(row: Row | None) -> bool:
+    return row is not None and row[1] != DELETED and not row[_WITHDRAWN]
+
+
 def ad_ids(connection: sa.Connection) -> Sequence[str]:
-    return connection.scalars(sa.select(tables.ads.c.id).where(tables.ads.c.status != DELETED)).all()
+    return connection.scalars(sa.select(tables.ads.c.id).where(_PRESENT)).all()
 
 
-def count_ads(connection: sa.Connection) -> int:
-    return connection.execute(sa.select(sa.func.count()).where(tables.ads.c.status != DELETED)).scalar_one()
+def count_ads(connection: sa.Connection, campaign: str | None = None) -> int:
+    query = sa.select(sa.func.count()).where(_PRESENT)
+    return connection.execute(query.where(tables.ads.c.campaign == campaign) if campaign else query).scalar_one()
 
 
 def all_ads(database: Database) -> Iterator[list[Ad]]:
     """Every ad, in order of id. One that changes meanwhile comes in either state, and a replay corrects it."""
-    for page in pages(database, tables.ads, tables.ads.c.status != DELETED, rows=_ROWS):
+    for page in pages(database, tables.ads, _PRESENT, rows=_ROWS):
         yield [Ad._make(row[:_WIDTH]) for row in page]
 
 
@@ -138,7 +189,17 @@ def changed_ads(database: Database, after: int) -> Iterator[list[Changed]]:
     query = sa.select(tables.ads).where(tables.ads.c.position > after)
     with database.read() as connection:
         for page in connection.execution_options(yield_per=_ROWS).execute(query).partitions():
-            yield [Changed(Ad._make(row[:_WIDTH]), row[-1]) for row in page]
+            yield [Changed(_present(row) or Ad(row[0], DELETED), row[-1]) for row in page]
+
+
+def ads_as_changes(database: Database, ids: Iterable[str]) -> Iterator[list[Changed]]:
+    """The latest states of these ads. One that was never stored counts as deleted."""
+    for part in chunks(ids, _ROWS):
+        with database.read() as connection:
+            rows = select_by_id(connection, tables.ads, part)
+        yield [
+            Changed(_present(rows.get(key)) or Ad(key, DELETED), rows[key][-1] if key in rows else 0) for key in part
+        ]
 
 
 def ads_changed_since(database: Database, position: int) -> bool:

@@ -33,10 +33,10 @@ def mark_of(user_id: str, key: bytes) -> str:
     return hashlib.blake2b(user_id.encode(), key=key, digest_size=16).hexdigest()
 
 
-def mark_erased(connection: sa.Connection, user_id: str) -> None:
+def mark_erased(connection: sa.Connection, *ids: str) -> None:
     if (key := get_document(connection, KEY)) is None:
         put_document(connection, KEY, key := secrets.token_hex(32))
-    upsert(connection, tables.erasures, [(mark_of(user_id, bytes.fromhex(key)), time.time())])
+    upsert(connection, tables.erasures, [(mark_of(user_id, bytes.fromhex(key)), time.time()) for user_id in ids])
     put_document(connection, UNSWEPT, secrets.token_hex(8))
 
 

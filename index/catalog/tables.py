@@ -4,6 +4,7 @@ import sqlalchemy as sa
 
 metadata = sa.MetaData()
 _ID = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")  # in the order of its bytes, as SQLite has it
+_IN_CAMPAIGN = sa.text("campaign IS NOT NULL")
 
 
 def _status_at() -> sa.Column[float]:
@@ -30,13 +31,14 @@ ads = sa.Table(
     _status_at(),
     sa.Column("position", sa.BigInteger, nullable=False, index=True),  # of its last change
     sa.Column("content_position", sa.BigInteger, nullable=False),  # of its last change to more than status and bid
+    sa.Index("ix_ads_campaign", "campaign", sqlite_where=_IN_CAMPAIGN, postgresql_where=_IN_CAMPAIGN),
 )
 
 source_ads = sa.Table(
     "source_ads",
     metadata,
     sa.Column("id", _ID, primary_key=True),
-    sa.Column("record", sa.Text, nullable=False),  # a JSON list: the ad as the source last gave it
+    sa.Column("record", sa.Text, nullable=False),  # a JSON list: the ad as the source last gave it, or empty
     sa.Column("absent", sa.Boolean, nullable=False, server_default=sa.false()),  # the source no longer names it
 )
 
@@ -59,7 +61,7 @@ users = sa.Table(
     sa.Column("erased", sa.Boolean, nullable=False),  # written again after an erasure: training leaves it out
     sa.Column("profile_digest", sa.Text),  # of what the sources last gave
     sa.Column("history_digest", sa.Text),
-    sa.Column("overridden", sa.Text),  # a JSON object: for each field written over HTTP, the source's value
+    sa.Column("overridden", sa.Text),  # a JSON object: for each field written over HTTP, [the source's value]
     sa.Column("absent", sa.Boolean, nullable=False, server_default=sa.false()),  # the source no longer names the user
     sa.Column("written_at", sa.Double),  # when last written over HTTP, in epoch seconds
 )

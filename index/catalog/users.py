@@ -1,18 +1,21 @@
 """Users' profiles and histories. They live here alone, so that one delete erases them."""
 
-import hashlib
 import math
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from pydantic_core import from_json, to_json
 
-from index.catalog import tables
+from index.ads import MAX_FIELDS
+from index.catalog import profiles, tables
+from index.catalog.ads import Counts
 from index.catalog.database import Database, chunks, pages, select_by_id, upsert
 from index.catalog.erasures import erased_among, mark_erased
+from index.catalog.profiles import UserRow, digest_of
+from towers.errors import InputError
 from towers.schema import User
 
 History = tuple[Sequence[str], Sequence[float | None]]
@@ -20,16 +23,12 @@ Span = tuple[float, float]
 _ROWS = 5_000
 
 
-class _Row(NamedTuple):
+class UserChange(NamedTuple):
+    """An absent field keeps its value and None clears it. A history of None keeps the stored one."""
+
     id: str
-    profile: str | None = None
-    history: str | None = None
-    erased: bool = False
-    profile_digest: str | None = None
-    history_digest: str | None = None
-    overridden: str | None = None
-    absent: bool = False
-    written_at: float | None = None
+    fields: Mapping[str, Any]
+    history: History | None = None
 
 
 def get_users(connection: sa.Connection, ids: Iterable[str]) -> dict[str, User]:
@@ -42,19 +41,63 @@ def look_up_users(database: Database, ids: Collection[str]) -> dict[str, User]:
 
 
 def put_user(connection: sa.Connection, user_id: str, user: User) -> None:
-    row = _Row(*select_by_id(connection, tables.users, [user_id]).get(user_id, [user_id]))
-    history = to_json([user.history, user.times]).decode()
-    row = row._replace(erased=bool(erased_among(connection, [user_id])), written_at=time.time())
-    upsert(connection, tables.users, [row._replace(profile=to_json(user.fields).decode(), history=history)])
+    row = UserRow(*select_by_id(connection, tables.users, [user_id]).get(user_id, [user_id]))
+    row = profiles.written(row, user.fields, [*row.fields, *user.fields])
+    history, erased = to_json([user.history, user.times]).decode(), bool(erased_among(connection, [user_id]))
+    upsert(connection, tables.users, [row._replace(history=history, erased=erased, written_at=time.time())])
+
+
+def merge_users(
+    connection: sa.Connection, changes: Iterable[UserChange], counts: Counts, *, create: bool | None
+) -> list[str]:
+    """Returns the ids that `create` left out. With None, those are the erased ones."""
+    skipped, now = [], time.time()
+    for part in chunks(changes, _ROWS):
+        ids = {change.id for change in part}
+        rows = {key: UserRow(*row) for key, row in select_by_id(connection, tables.users, ids).items()}
+        erased, written = erased_among(connection, ids), {}
+        for change in part:
+            row = rows.get(change.id) or UserRow(change.id, erased=change.id in erased)
+            is_known = row.profile is not None or row.history is not None
+            if not (is_known or create or (create is None and change.id not in erased)):
+                skipped.append(change.id)
+                continue
+            new = _merged(row, change)._replace(written_at=now)
+            rows[change.id] = written[change.id] = new
+            is_same = is_known and _user(new) == _user(row)
+            counts.created += not is_known
+            counts.updated += is_known and not is_same
+            counts.unchanged += is_same
+        upsert(connection, tables.users, list(written.values()))
+    return skipped
+
+
+def _merged(row: UserRow, change: UserChange) -> UserRow:
+    before = row.fields
+    fields = {name: value for name, value in {**before, **change.fields}.items() if value is not None}
+    if len(fields) > max(MAX_FIELDS, len(before)):
+        raise InputError(f"a user's fields would number {len(fields):,}, and a user may have at most {MAX_FIELDS}")
+    row = profiles.written(row, fields, change.fields)
+    return row if change.history is None else row._replace(history=to_json(change.history).decode())
+
+
+def erase_users(connection: sa.Connection, ids: Iterable[str]) -> int:
+    """Only a keyed hash of each id stays, as the note that sources and training must leave this user out.
+
+    Returns how many were stored. The caller flushes the database's log after the commit.
+    """
+    count = 0
+    for part in chunks(dict.fromkeys(ids), _ROWS):
+        count += connection.execute(tables.users.delete().where(tables.users.c.id.in_(part))).rowcount
+        staged = [f"{kind}:{user_id}" for kind in ("profile", "history") for user_id in part]
+        connection.execute(tables.staged.delete().where(tables.staged.c.id.in_(staged)))
+        mark_erased(connection, *part)
+    return count
 
 
 def erase_user(database: Database, user_id: str) -> None:
-    """Only a keyed hash of the id stays, as the note that sources and training must leave this user out."""
     with database.write() as connection:
-        connection.execute(tables.users.delete().where(tables.users.c.id == user_id))
-        staged = [f"{part}:{user_id}" for part in ("profile", "history")]
-        connection.execute(tables.staged.delete().where(tables.staged.c.id.in_(staged)))
-        mark_erased(connection, user_id)
+        erase_users(connection, [user_id])
     database.flush_log()
 
 
@@ -64,43 +107,34 @@ def all_users(database: Database, rows: int = _ROWS) -> Iterator[dict[str, User]
         yield {row[0]: _user(row) for row in page}
 
 
-def load_from_source(
-    database: Database,
-    part: Literal["profile", "history"],
-    values: Iterable[tuple[str, Any]],
-    history_length: int,
-    rotated: Sequence[Span] = (),
-) -> None:
-    """Store the profiles or histories that differ from what the source gave before. `rotated` are spans of time that
-    one of the logs behind the histories no longer covers.
-
-    Each chunk is a transaction of its own, so that a pause never waits behind a million users.
-    """
-    for chunk in chunks(values, _ROWS):
-        with database.write() as connection:
-            stored = select_by_id(connection, tables.users, [user_id for user_id, _ in chunk])
-            erased = erased_among(connection, (user_id for user_id, _ in chunk))
-            written = []
-            for user_id, value in dict(chunk).items():  # of two rows for one user, the last counts
-                row = _Row(*stored.get(user_id, [user_id]))
-                digest = hashlib.blake2b(text := to_json(value), digest_size=12).hexdigest()
-                if user_id in erased or digest == getattr(row, f"{part}_digest"):
-                    continue
-                if part == "profile":
-                    written.append(row._replace(profile=text.decode(), profile_digest=digest))
-                else:
-                    history = _splice(from_json(row.history or "[[], []]"), value, history_length, rotated)
-                    written.append(row._replace(history=to_json(history).decode(), history_digest=digest))
-            upsert(connection, tables.users, written)
+def listed_users(database: Database) -> Iterator[tuple[str, bool]]:
+    """The users who have a profile from the source, each with whether it has stopped naming them."""
+    for page in pages(
+        database, tables.users, tables.users.c.profile_digest.is_not(None), ~tables.users.c.erased, rows=_ROWS
+    ):
+        yield from ((row.id, row.absent) for row in page)
 
 
-def clear_profiles_not_in(database: Database, present: set[str]) -> None:
-    """Forget the profiles that came from the source and are no longer in it."""
-    for page in pages(database, tables.users, tables.users.c.profile_digest.is_not(None), rows=_ROWS):
-        if gone := [row[0] for row in page if row[0] not in present]:
-            with database.write() as connection:
-                cleared = tables.users.update().values(profile=None, profile_digest=None)
-                connection.execute(cleared.where(tables.users.c.id.in_(gone)))
+def follow_profiles(connection: sa.Connection, given: Mapping[str, str | None], *, remove: bool) -> None:
+    """Take the source's profiles, as JSON. None is a user who has left it, and keeps theirs unless to `remove`."""
+    stored, rows = select_by_id(connection, tables.users, given), []
+    for user_id, text in given.items():
+        row = UserRow(*stored.get(user_id, [user_id]))
+        if text is not None:
+            rows.append(profiles.followed(row, text))
+        elif user_id in stored:
+            rows.append(profiles.removed(row) if remove else row._replace(absent=True))
+    upsert(connection, tables.users, rows)
+
+
+def follow_histories(connection: sa.Connection, given: Mapping[str, str], length: int, rotated: Sequence[Span]) -> None:
+    """Take the logs' histories, as JSON. `rotated` are spans of time that one of the logs no longer covers."""
+    stored, rows = select_by_id(connection, tables.users, given), []
+    for user_id, text in given.items():
+        row = UserRow(*stored.get(user_id, [user_id]))
+        history = _splice(from_json(row.history or "[[], []]"), from_json(text), length, rotated)
+        rows.append(row._replace(history=to_json(history).decode(), history_digest=digest_of(text)))
+    upsert(connection, tables.users, rows)
 
 
 def _splice(stored: History, source: History, length: int, rotated: Sequence[Span]) -> History:

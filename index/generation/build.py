@@ -1,7 +1,7 @@
 """Writing one generation from the catalogue and the build inputs."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +10,15 @@ import scipy.sparse
 import torch
 
 from index.ad_tables import STORED, field_table, stored_table
-from index.catalog.ads import all_ads, count_ads
+from index.ads import Ad
+from index.catalog.ads import adopt_vectors, count_ads
 from index.catalog.users import all_users
 from index.errors import RejectedError
 from index.generation.embedder import Embedder, join_postings
 from index.generation.manifest import Manifest, Recipe
 from index.rules import AdValues, Targeting
 from index.search import Queries, build_index
+from index.sources.staging import ads_with, staged_ads, staged_readings
 from index.workspace import Workspace
 from towers.errors import InputError
 from towers.names import Names
@@ -37,13 +39,22 @@ def load_ranker(folder: Path, name: str, schema: Schema) -> AnyRanker:
 
 
 def write_generation(
-    workspace: Workspace, folder: Path, generation: str, recipe: Recipe, device: torch.device, progress: Progress
+    workspace: Workspace,
+    folder: Path,
+    generation: str,
+    recipe: Recipe,
+    device: torch.device,
+    progress: Progress,
+    warn: Callable[[str], None],
 ) -> Manifest:
     """Write everything but the manifest into `folder`, which holds the inputs already."""
+    active = workspace.active_manifest()
+    adopt_vectors(workspace.database, workspace.vector_model(active) if active else recipe.model)
     position = workspace.database.position()
+    stamps, staged = _write_staged(workspace, folder)
     embedder = Embedder(folder, recipe, workspace.database.document("dim") or 0)
     scratch = folder / "vectors.unordered"
-    ads, matrix, embedded = _embed_catalog(workspace, folder, scratch, embedder, recipe.columns, progress)
+    ads, matrix, embedded = _embed_catalog(workspace, staged, folder, scratch, embedder, recipe.columns, progress, warn)
     if len(ads) and not (embedded or recipe.rankers):
         raise InputError(
             "there is nothing to search the ads by: run `adframe train`, or give the ads vectors or features"
@@ -69,26 +80,55 @@ def write_generation(
         recipe=recipe,
         recall_floor=floor,
         search=built.report,
+        staged=stamps,
     )
 
 
+def _write_staged(workspace: Workspace, folder: Path) -> tuple[dict[str, str], dict[str, Ad | None]]:
+    """The stamps of the staged sources, and their ads. Serving must know where the generation leaves the catalogue."""
+    with workspace.lease("sources").holding():
+        stamps = {name: reading.stamp for name, reading in staged_readings(workspace.database).items()}
+        staged = staged_ads(workspace)
+    if stamps:
+        digests = pa.array([b"".join(ad.digests()) if ad else b"" for ad in staged.values()], pa.binary())
+        write_arrow(
+            folder / "staged.arrow", pa.table({"id": pa.array(list(staged), pa.large_string()), "digests": digests})
+        )
+    return stamps, staged
+
+
 def _embed_catalog(
-    workspace: Workspace, folder: Path, scratch: Path, embedder: Embedder, schema: Schema, progress: Progress
+    workspace: Workspace,
+    staged: dict[str, Ad | None],
+    folder: Path,
+    scratch: Path,
+    embedder: Embedder,
+    schema: Schema,
+    progress: Progress,
+    warn: Callable[[str], None],
 ) -> tuple[pa.Table, scipy.sparse.csr_array, int]:
     """Stream the ads' vectors to `scratch`. Returns the ads, their features, and how many have either."""
     with workspace.database.read() as connection:
         total = count_ads(connection)
     tables, parts, done, embedded = [STORED.empty_table()], [], 0, 0
+    stale: list[str] = []
     with scratch.open("wb") as file:
-        for ads in all_ads(workspace.database):
+        for ads in ads_with(workspace.database, staged):
             tables.append(stored := stored_table(ads))
-            vectors, postings = embedder.embed(ads, field_table(stored, schema.ad_id) if embedder.model else stored)
+            fields = field_table(stored, schema.ad_id, embedder.fields) if embedder.model else stored
+            vectors, postings = embedder.embed(ads, fields)
+            stale += [ad.id for ad in ads if ad.vector and embedder.is_stale(ad)]
             if len(faults := np.flatnonzero(~np.isfinite(vectors).all(axis=1))):
                 raise RejectedError(f"the model gives ad {ads[faults[0]].id!r} a vector that is not finite")
             file.write(vectors.tobytes())
             parts.append(postings)
             embedded += int((vectors.any(axis=1) | (np.diff(postings.matrix.indptr) + postings.own_counts > 0)).sum())
             progress("embedding ads", done := done + len(ads), total)
+    if stale:
+        warn(
+            f"{len(stale):,} ads, such as {stale[0]!r}, have a vector of their own that was written for another model, "
+            "and it is not used; write it again for this one, or clear it with null"
+        )
     matrix, own_names = join_postings(parts, Names(embedder.feature_names))
     write_arrow(folder / "own_features.arrow", pa.table({"name": own_names}))
     return pa.concat_tables(tables), matrix, embedded
@@ -111,10 +151,11 @@ def _write_ads(folder: Path, ads: pa.Table, recipe: Recipe, progress: Progress) 
     write_arrow(folder / "ads.arrow", ads)
     rankers = {name: load_ranker(folder, name, recipe.columns) for name in recipe.rankers}
     encoded: dict[str, list[tuple[np.ndarray, ...]]] = {name: [] for name in rankers}
+    read = [name for ranker in rankers.values() for name in ranker.input_names]
 
     def tables() -> Iterator[pa.Table]:
         for first in range(0, max(len(ads), 1), _ROWS):
-            fields = field_table(ads.slice(first, _ROWS), recipe.columns.ad_id)
+            fields = field_table(ads.slice(first, _ROWS), recipe.columns.ad_id, read)
             for name, ranker in rankers.items():
                 encoded[name].append(ranker.encode_ads(fields))
             yield fields

@@ -11,6 +11,7 @@ import scipy.sparse
 
 from index.ad_tables import parse_all
 from index.ads import Ad
+from index.catalog.ads import UNNAMED_YET
 from index.generation.manifest import Recipe
 from index.sources.supplied import Supplied
 from towers.errors import InputError
@@ -36,6 +37,8 @@ class Embedder:
 
     def __init__(self, folder: Path, recipe: Recipe, own_dim: int) -> None:
         self.model = RetrievalModel.shared(folder / "retrieval") if recipe.retrieval else None
+        self.fields = [field.name for field in self.model.ad_fields] if self.model else []  # that the model reads
+        self._models = (None, UNNAMED_YET, recipe.model)
         self._supplied = Supplied(folder / "supplied") if recipe.supplied else None
         self._vectors = self._supplied.vectors if self._supplied else None
         self.dim: int = self.model.dim if self.model else own_dim if self._vectors is None else self._vectors.shape[1]
@@ -50,7 +53,11 @@ class Embedder:
         self.feature_names: pa.Array = names
 
     def fits(self, ad: Ad) -> bool:
-        return ad.vector is None or len(ad.vector) == 4 * self.dim
+        return ad.vector is None or self.is_stale(ad) or len(ad.vector) == 4 * self.dim
+
+    def is_stale(self, ad: Ad) -> bool:
+        """Whether the ad's own vector was written for another model. It is then left aside, and kept for a rollback."""
+        return ad.vector_model not in self._models
 
     def embed(self, ads: Sequence[Ad], fields: pa.Table) -> tuple[np.ndarray, Postings]:
         shape = (len(ads), len(self.feature_names))
@@ -67,7 +74,7 @@ class Embedder:
                 counts, columns if self._matrix_columns is None else self._matrix_columns[columns], shape[1]
             )
         for row, ad in enumerate(ads):
-            if ad.vector is not None:
+            if ad.vector is not None and not self.is_stale(ad):
                 if not self.fits(ad):
                     raise InputError(
                         f"ad {ad.id!r} has a vector of {len(ad.vector) // 4} numbers, and the others have {self.dim}: "

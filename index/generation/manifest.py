@@ -47,6 +47,7 @@ class Manifest(BaseModel):
     recipe: Recipe
     recall_floor: float
     search: dict[str, Any]
+    staged: dict[str, str] = {}  # the stamps of the sources whose changes are inside, and wait for a swap to it
     gates: list[GateResult] = []
     accepted: bool = True  # the gates passed, or were overridden
     files: dict[str, str] = {}

@@ -15,6 +15,7 @@ from torch import Tensor
 from index.rules.language import COMPARISONS, Rule, bounds_of, text_of, texts_of
 from index.rules.pieces import join_numbered, number_distinct
 from index.rules.quantities import sort_key, sort_keys
+from index.rules.rare_values import RARE, RareValues
 from index.rules.records import RecordFile, write_records
 from kernels.masks import CodeColumn, full_mask, pack_mask
 from towers.columns import text_column
@@ -34,15 +35,17 @@ _ARRAYS = {
 }
 
 Record = Mapping[str, Any]
-Chunks = list[tuple[int, pa.ChunkedArray]]  # each with its first row
+Chunks = list[tuple[int | np.ndarray, pa.ChunkedArray]]  # each with its first row, or the row of each cell
 
 
 class AdValues:
     """A field is encoded or read, and moved to the device, when it is first filtered on. Safe across threads."""
 
-    def __init__(self, size: int, readers: Mapping[str, Callable[[], Record]], device: torch.device) -> None:
-        self.fields = frozenset((*readers, BID))
-        self._size, self._readers, self._device = size, readers, device
+    def __init__(
+        self, size: int, readers: Mapping[str, Callable[[], Record]], rare: RareValues, device: torch.device
+    ) -> None:
+        self.fields = frozenset((*readers, *rare.names, BID))
+        self._size, self._readers, self._rare, self._device = size, readers, rare, device
         self._columns: dict[str, _Column] = {}
         self._lock = threading.Lock()
 
@@ -50,25 +53,28 @@ class AdValues:
     def build(cls, tables: Iterable[pa.Table], device: torch.device) -> Self:
         """`tables` are consecutive chunks of the rows, which may differ in their columns and types."""
         size = 0
-        chunks: dict[str, Chunks] = {}
+        chunks: dict[str, list[Any]] = {}
         for table in tables:
             for name, column in zip(table.column_names, table.columns, strict=True):
                 if name != BID:
                     chunks.setdefault(name, []).append((size, column))
             size += len(table)
-        return cls(size, {name: functools.partial(_encode, parts, size) for name, parts in chunks.items()}, device)
+        rare = RareValues.build(chunks.pop(RARE, ()))
+        readers = {name: functools.partial(_encode, parts + rare.of(name), size) for name, parts in chunks.items()}
+        return cls(size, readers, rare, device)
 
     def save(self, folder: Path) -> None:
         write_document(folder / "values.json", _KIND, _VERSION, {"size": self._size, "fields": list(self._readers)})
         with self._lock:
             write_records(folder / "values.arrow", _ARRAYS, (read() for read in self._readers.values()))
+        self._rare.save(folder)
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
         document = read_document(folder / "values.json", _KIND, _VERSION)
         file = RecordFile(folder / "values.arrow", _ARRAYS)
         readers = {name: functools.partial(file.read, number) for number, name in enumerate(document["fields"])}
-        return cls(document["size"], readers, device)
+        return cls(document["size"], readers, RareValues.load(folder), device)
 
     def mask(self, rule: Rule, bids: Callable[[], Tensor]) -> Tensor:
         """A new mask [1, words] of the rows that meet a checked rule. `bids` is called only if the rule tests one."""
@@ -90,12 +96,13 @@ class AdValues:
         field = test["field"]
         if field == BID:
             return pack_mask(_test_bids(test, bids()))
-        if field not in self._readers:
+        if field not in self.fields:
             return self._nothing()
         if field not in self._columns:
             with self._lock:
                 if field not in self._columns:
-                    self._columns[field] = _Column(self._readers[field](), self._size, self._device)
+                    read = self._readers.get(field) or functools.partial(_encode, [*self._rare.of(field)], self._size)
+                    self._columns[field] = _Column(read(), self._size, self._device)
         return self._columns[field].test(test)
 
     def _nothing(self) -> Tensor:
@@ -141,7 +148,7 @@ def _encode(chunks: Chunks, size: int) -> Record:
     pieces, owners = [], []
     for first, column in chunks:
         cells = plain(column)
-        rows = np.arange(first, first + len(cells), dtype=np.int32)
+        rows = np.arange(first, first + len(cells), dtype=np.int32) if isinstance(first, int) else first
         if is_list(cells.type):
             cells, rows = plain(cells.flatten()), np.repeat(rows, list_lengths(cells))
         distinct, positions = number_distinct(text_column(cells) if pa.types.is_nested(cells.type) else cells)
@@ -149,6 +156,9 @@ def _encode(chunks: Chunks, size: int) -> Record:
         owners.append(rows)
     texts, codes = join_numbered(pieces)
     codes, rows = codes[codes >= 0], np.concatenate(owners)[codes >= 0]
+    if (rows[1:] < rows[:-1]).any():  # the field is rare in some chunks only
+        ascending = np.argsort(rows, kind="stable")
+        codes, rows = codes[ascending], rows[ascending]
 
     keys = sort_keys(texts)
     numbers, others = np.flatnonzero(~np.isnan(keys)), np.flatnonzero(np.isnan(keys))

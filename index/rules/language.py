@@ -1,5 +1,6 @@
 """What a rule may say, and what it means. The compiled forms must agree with `passes`."""
 
+import itertools
 import json
 import operator
 import re
@@ -90,6 +91,24 @@ def check_rule(rule: Any, place: str) -> None:
             raise InputError(f"{where}.{key} makes the rule too large: it may hold at most {MAX_CLAUSES:,} clauses")
         for number in reversed(range(len(members))):
             pending.append((members[number], f"{where}.not" if key == "not" else f"{where}.{key}[{number}]", depth + 1))
+
+
+def empty_range(rule: Rule, place: str) -> str | None:
+    """What is wrong with a checked rule's first range that holds no number. A stored rule may have one."""
+    if "not" in rule:
+        return empty_range(rule["not"], f"{place}.not")
+    if "field" not in rule:
+        ((key, members),) = rule.items()
+        faults = (empty_range(member, f"{place}.{key}[{number}]") for number, member in enumerate(members))
+        return next(filter(None, faults), None)
+    bounds = bounds_of(rule) if len(rule) > 2 else {}
+    for low, high in itertools.product(bounds.keys() & {"gt", "gte"}, bounds.keys() & {"lt", "lte"}):
+        if not (COMPARISONS[low](bounds[high], bounds[low]) and COMPARISONS[high](bounds[low], bounds[high])):
+            return (
+                f"{place} is an empty range, which can never match: no {rule['field']} is {_WORDS[low]} "
+                f"{_show(rule[low])} and {_WORDS[high]} {_show(rule[high])}"
+            )
+    return None
 
 
 def _check_test(test: Rule, where: str, values_left: int) -> int:

@@ -165,7 +165,7 @@ class _Batch:
         for name in generation.unused(request.user.fields) if request.user else ():
             yield f"user.{name} was ignored: no model or rule uses it"
         if isinstance(request, Retrieve) and request.filter:
-            for name in sorted(set(tested_fields(request.filter)) - generation.filter_fields()):
+            for name in generation.unheld(set(tested_fields(request.filter))):
                 yield f"filter tests the field {name}, which no ad has"
         if number in self._partial:
             yield _PARTIAL

@@ -109,6 +109,8 @@ def _obstacles(ad: Ad, id_name: str, view: View, audience: Audience, shown: Cont
     campaign = view.overlay.campaigns.get(ad.campaign or "")
     if campaign and campaign.status != "active":
         yield "campaign_paused", f"its campaign {campaign.id!r} is paused"
+    elif campaign and not campaign.bid_multiplier:
+        yield "campaign_paused", f"its campaign {campaign.id!r} has a bid_multiplier of 0"
     if ad.starts_at is not None and view.now < ad.starts_at:
         yield "not_started", f"its flight starts at {iso_time(ad.starts_at)} (starts_at)"
     if ad.ends_at is not None and view.now >= ad.ends_at:

@@ -28,6 +28,7 @@ from towers.storage import read_arrow
 
 _RESIDENT = ("search", "targeting", "encoded")  # the folders that end up in the device's memory
 _HEADROOM = 1.5  # for copies made while loading, and scratch
+_ATTRIBUTES = {"id", "advertiser", "campaign", "bid"}
 _NO_FEATURES = as_features({})
 
 
@@ -53,6 +54,9 @@ class Generation:
                 _ = base.roster.positive_rules  # now, and not in the first batch of an outage
         cap = workspace.config.overlay.cap
         self.overlay = Overlay(base, self.manifest.position, self.maker, self.database, cap, owns)
+        if self.manifest.staged:
+            staged = read_arrow(folder / "staged.arrow").to_pydict()
+            self.overlay.reconcile(dict(zip(staged["id"], staged["digests"], strict=True)))
         self.overlay.catch_up()
         model_fields = self.embedder.model.user_fields if self.embedder.model else ()
         self._read_by_models = {field.name for field in model_fields}.union(*(r.input_names for r in plain.values()))
@@ -98,9 +102,14 @@ class Generation:
         others = [name for name in fields if name not in self._read_by_models]
         return [name for name in others if not any(name in roster.targeting.fields for roster in self.overlay.rosters)]
 
+    def unheld(self, fields: set[str]) -> list[str]:
+        """Those of a filter's fields that no ad has. Call it under the overlay's lock."""
+        rosters = self.overlay.rosters
+        return sorted(name for name in fields - _ATTRIBUTES if not any(name in one.values.fields for one in rosters))
+
     def filter_fields(self) -> set[str]:
         """The fields that a filter can test. Call it under the overlay's lock."""
-        return {"id", "advertiser", "campaign", "bid"}.union(*(roster.values.fields for roster in self.overlay.rosters))
+        return _ATTRIBUTES.union(*(roster.values.fields for roster in self.overlay.rosters))
 
     def describe_fields(self) -> dict[str, Any]:
         with self.overlay.lock:

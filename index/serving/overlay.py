@@ -8,7 +8,7 @@ segment. Past the cap no more ads are embedded: one that the generation has keep
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from index.ads import Ad
-from index.catalog.ads import DELETED, Changed, changed_ads, changed_campaigns
+from index.catalog.ads import DELETED, Changed, ads_as_changes, changed_ads, changed_campaigns
 from index.catalog.database import Database
 from index.serving.roster import Roster
 from index.serving.segment import Segment, SegmentMaker
@@ -62,6 +62,7 @@ class Overlay:
         self._built_at = position
         self._maker, self._database, self._cap, self._owns = maker, database, cap, owns
         self._entries: dict[str, _Entry] = {}
+        self._staged: Mapping[str, bytes] = {}
         self._updating = threading.Lock()
         self._changed_at = 0.0
         base.roster.set_campaigns(list(self.campaigns.values()))
@@ -107,6 +108,13 @@ class Overlay:
                 self._add_content(self._apply_states(own))
             self.position = position
 
+    def reconcile(self, staged: Mapping[str, bytes]) -> None:
+        """The base holds these ads as a source had them, each with its digests. The catalogue decides what serves."""
+        with self._updating:
+            self._staged = staged
+            for changes in ads_as_changes(self._database, filter(self._owns, staged) if self._owns else staged):
+                self._add_content(self._apply_states(changes))
+
     def compact(self) -> None:
         """Merge the segments, and the patches, once changes pause or there are many: each costs a query some time."""
         for parts in (self.segments, self.patches):
@@ -148,7 +156,7 @@ class Overlay:
                 deleted.append((ad.id, row))
             elif entry and change.content_position == entry.change.content_position:
                 entries[ad.id] = entry._replace(change=change)
-            elif not (in_base and change.content_position <= self._built_at):
+            elif not (in_base and self._base_holds(change)):
                 content.append((change, row))
         # An ad that is also being edited is only stopped here. It starts again with its new rules, never its old.
         editing = {change.ad.id for change, _ in content}
@@ -160,6 +168,14 @@ class Overlay:
             self._remove(deleted)
             self._drop_empty()
         return content
+
+    def _base_holds(self, change: Changed) -> bool:
+        """A staged vector serves before the swap too, as one from a file does, so that a canary can try it."""
+        is_older = change.content_position <= self._built_at
+        if (staged := self._staged.get(change.ad.id)) is None:
+            return is_older
+        rules, scores = change.ad.digests()
+        return staged.startswith(rules) and (is_older or staged.endswith(scores))
 
     def _add_content(self, content: Sequence[tuple[Changed, int]]) -> None:
         if not content:

@@ -26,6 +26,7 @@ from index.serving.rankers import RankerCache
 from index.serving.requests import DEFAULT_CANDIDATES, Recommend, Request, Retrieve
 from index.serving.roster import Audience
 from index.serving.segment import Query, join_queries
+from index.sources.staging import apply_staged
 from index.workspace import Workspace
 from kernels.device import loading
 from kernels.ranking import Precision
@@ -142,6 +143,7 @@ class Replica:
     def swap(self, generation: str, *, force: bool = False) -> None:
         with self._swapping:
             check_accepted(self.workspace, generation, force=force)
+            apply_staged(self.workspace, generation)
             loaded = self._load(generation)
             self.workspace.lifecycle.swap(generation)
             self._activate(loaded)

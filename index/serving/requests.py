@@ -18,7 +18,7 @@ from pydantic import (
 from pydantic.json_schema import SkipJsonSchema
 
 from index.ads import MAX_DIM, MAX_FEATURES, MAX_MAGNITUDE, check_id, check_time, check_values, show
-from index.rules import check_rule
+from index.rules import check_rule, empty_range
 from index.serving.scanner import MAX_HISTORY, lift
 from towers.errors import InputError
 from towers.names import Packed, Texts, pack_texts
@@ -80,6 +80,8 @@ def _made_from(sent: Any, make: Callable[[Any], Any]) -> GetPydanticSchema:
 
 def _rule(value: Any) -> dict[str, Any]:
     check_rule(value, "filter")
+    if fault := empty_range(value, "filter"):
+        raise InputError(fault)
     return value
 
 

@@ -76,7 +76,8 @@ class Roster:
         changed = np.zeros(len(self._running), bool)
         for campaign, number in zip(campaigns, self._campaigns.find([c.id for c in campaigns]), strict=True):
             if number >= 0:
-                self._running[number], self._multipliers[number] = campaign.status == "active", campaign.bid_multiplier
+                self._running[number] = campaign.status == "active" and campaign.bid_multiplier > 0
+                self._multipliers[number] = campaign.bid_multiplier
                 changed[number] = True
         if changed.any():
             self._mark(np.flatnonzero(changed[self._campaign_of]))

@@ -119,7 +119,7 @@ class SegmentMaker:
 
     def segment(self, ads: Sequence[Ad]) -> Segment:
         stored = stored_table(ads)
-        fields = field_table(stored, self.id_name)
+        fields = self._fields(stored)
         vectors, postings = self.embedder.embed(ads, fields)
         matrix, new_features = join_postings([postings], self.features)
         used, local = np.unique(matrix.indices, return_inverse=True)
@@ -133,7 +133,11 @@ class SegmentMaker:
         )
 
     def encode(self, ranker: str, ads: Sequence[Ad]) -> Encoded:
-        return _encoded(self.rankers[ranker].encode_ads(field_table(stored_table(ads), self.id_name)), self.device)
+        return _encoded(self.rankers[ranker].encode_ads(self._fields(stored_table(ads))), self.device)
+
+    def _fields(self, stored: pa.Table) -> pa.Table:
+        read = itertools.chain(self.embedder.fields, *(ranker.input_names for ranker in self.rankers.values()))
+        return field_table(stored, self.id_name, read)
 
     def _roster(self, stored: pa.Table, fields: pa.Table) -> Roster:
         targeting = Targeting.compile(stored["targeting"], self.device)

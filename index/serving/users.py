@@ -1,6 +1,7 @@
 """A request's user: what was sent, laid over what is stored."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from index.ads import check_id, check_time
 from index.catalog.database import Database
@@ -31,6 +32,12 @@ def stored_users(database: Database, ids: Sequence[str | None]) -> dict[str, Use
 def resolve_user(request: Request, stored: User | None, schema: Schema) -> User:
     sent = request.user or _NOBODY
     now = check_time(sent.fields.get(schema.time), f"user.{schema.time}") if schema.time else None
+    fields = {name: value for name, value in sent.fields.items() if not _is_missing(value)}
     if stored is None:
-        return User(sent.fields, sent.history, sent.times, now)
-    return User({**stored.fields, **sent.fields}, [*stored.history, *sent.history], [*stored.times, *sent.times], now)
+        return User(fields, sent.history, sent.times, now)
+    return User({**stored.fields, **fields}, [*stored.history, *sent.history], [*stored.times, *sent.times], now)
+
+
+def _is_missing(value: Any) -> bool:
+    """As a rule sees it. Such a value says nothing, so it must not hide the stored one."""
+    return value is None or value == "" or (type(value) is list and all(part in (None, "") for part in value))

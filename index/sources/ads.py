@@ -1,20 +1,21 @@
 """Files of ads into the catalogue: a one-time import, or a source that is followed."""
 
-import hashlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
-import sqlalchemy as sa
-from pydantic_core import from_json, to_json
+from pydantic_core import from_json
 
-from index.ads import Ad, Change, difference, merge
+from index.ads import Ad, Change, check_flight, merge
 from index.catalog import tables
-from index.catalog.ads import DELETED, AdWriter, Counts, ad_ids, count_ads
-from index.catalog.database import chunks, select_by_id, upsert
+from index.catalog.ads import AdWriter, Counts, ad_ids, count_ads
+from index.catalog.database import chunks, select_by_id
+from index.catalog.source_ads import SourceAd, last_given, listed_ids
 from index.config import Gates
 from index.errors import RejectedError
 from index.sources.ad_rows import read_ads
+from index.sources.damage import Watch
+from index.sources.staging import Update
 from index.workspace import Workspace
 from towers.errors import InputError
 from towers.progress import Progress
@@ -22,13 +23,8 @@ from towers.tables import read_records
 
 _ROWS = 10_000
 _RESTRICTIONS = ("targeting", "status", "starts_at", "ends_at", "campaign")  # the keys that can keep an ad out
-
-
-class _Delta(NamedTuple):
-    change: Change
-    record: str  # what to remember of the row
-    is_new: bool  # the source did not name this ad the last time
-    returns: bool = False  # it did earlier, and then deleted the ad by dropping it
+_WATCHED = (*_RESTRICTIONS, "bid", "advertiser")
+_ADVICE = "so nothing of it was applied; force the rebuild if that is meant"
 
 
 def import_ads(
@@ -45,9 +41,9 @@ def import_ads(
         progress("reading ads", len(changes), 0)
     if prune and not seen:
         raise InputError(f"{source} holds no ads, so --prune would delete them all")
-    dim = workspace.vector_length()
+    dim, model = workspace.vector_length(), workspace.vector_model(workspace.active_manifest())
     with workspace.database.write() as connection:
-        writer = AdWriter(connection, dim)
+        writer = AdWriter(connection, dim, model)
         writer.merge(changes)
         if prune:
             writer.delete(ad_id for ad_id in ad_ids(connection) if ad_id not in seen)
@@ -56,100 +52,92 @@ def import_ads(
     return writer.counts
 
 
-def follow_source(
-    workspace: Workspace,
-    source: str,
-    rows: Iterable[Change],
-    seen: set[str] | None,
-    *,
-    force: bool,
-    progress: Progress,
-    warn: Callable[[str], None],
-) -> None:
-    """Apply what changed in a source since it was last read, so that it undoes no pause and no delete.
+class ChangedAds:
+    """The ads that differ from what the source gave before."""
 
-    `rows` fills `seen` as it is read, and an ad that has left the source is deleted. With no `seen`, none is.
-    """
-    database, dim, limits = workspace.database, workspace.vector_length(), workspace.config.gates
-    with database.read() as connection:
-        listed = sa.select(tables.source_ads.c.id).where(tables.source_ads.c.record.startswith("["))
-        before, total = connection.scalars(listed).all(), count_ads(connection)
-    keys: set[str] = set()
-    deltas: Iterable[_Delta] = _deltas(workspace, rows, keys, progress)
-    if total:
-        deltas = list(deltas)  # others may be writing, so take the lock only once the file is read
+    def __init__(self, workspace: Workspace, source: str, *, only_new: bool = False) -> None:
+        self.entries: dict[str, SourceAd] = {}
+        self.seen: set[str] = set()
+        self._workspace, self._source, self._only_new = workspace, source, only_new
+        self._file = source
+        self._keys: dict[str, set[str]] = defaultdict(set)  # those that any row of a file has, even as null
+        self._dropped: Counter[tuple[str, str]] = Counter()  # for a file and a key, the ads that had it
+
+    def read(
+        self, rows: Iterable[tuple[str, Mapping[str, Any]]], progress: Progress, warn: Callable[[str], None]
+    ) -> None:
+        def noting_the_file() -> Iterator[tuple[str, Mapping[str, Any]]]:
+            for place, row in rows:
+                self._file = place.rpartition(", ")[0] or place
+                yield place, row
+
+        self.add(read_ads(noting_the_file(), self._workspace.schema, self.seen, warn), progress)
+
+    def add(self, changes: Iterable[Change], progress: Progress) -> None:
+        done = 0
+        for part in chunks(((change, self._file) for change in changes), _ROWS):
+            with self._workspace.database.read() as connection:
+                memory = select_by_id(connection, tables.source_ads, (change["id"] for change, _ in part))
+            for change, file in part:
+                self._keys[file].update(change)
+                entry = SourceAd.of(ad := merge(None, change))
+                remembered = memory.get(ad.id)
+                if remembered is None or (not self._only_new and (remembered[1] != entry.record or remembered[2])):
+                    check_flight(ad)
+                    self.entries[ad.id] = entry
+                    if before := last_given(remembered, ad):
+                        lost = (key for key in _WATCHED if getattr(before, key) != getattr(ad, key))
+                        self._dropped.update((file, key) for key in lost if key not in change)
+            progress("reading ads", done := done + len(part), 0)
+
+    def versions(self, ad_id: str) -> tuple[dict[str, Any], dict[str, Any]] | None:
+        """A changed ad's values in the source, before and now."""
+        if not (entry := self.entries.get(ad_id)) or not entry.ad:
+            return None
+        with self._workspace.database.read() as connection:
+            before = last_given(select_by_id(connection, tables.source_ads, [ad_id]).get(ad_id), entry.ad)
+        return before and (_cells(before), _cells(entry.ad))
+
+    def apply(self, update: Update, watch: Watch | None, warn: Callable[[str], None]) -> None:
+        """An ad that has left the source stops. A log has no `watch`, and no ad leaves one."""
+        source, limits, force = self._source, self._workspace.config.gates, update.reading.forced
+        with self._workspace.database.read() as connection:
+            total = count_ads(connection)
+            gone = {ad_id for ad_id in listed_ids(connection) if ad_id not in self.seen} if watch else set()
+        if watch:
+            gone.difference_update(list(watch.held_ids(gone)))
+            for ad_id in () if force else watch.doubted(self.versions, others_left=bool(gone)):
+                del self.entries[ad_id]
         if not force:
-            _check_restrictions(source, deltas, keys, limits)
-    kept_out: list[str] = []
-    with database.write() as connection:
-        writer = AdWriter(connection, dim)
-        for part in chunks(deltas, _ROWS):
-            writer.merge(delta.change for delta in part if delta.returns)
-            kept_out += writer.merge((d.change for d in part if d.is_new and not d.returns), revive=False)
-            writer.merge((delta.change for delta in part if not delta.is_new), revive=False)
-            upsert(connection, tables.source_ads, [(delta.change["id"], delta.record, False) for delta in part])
-        for gone in chunks((ad_id for ad_id in before if seen is not None and ad_id not in seen), _ROWS):
-            _withdraw(connection, writer, gone)
-        if not force:
-            _check_shares(source, writer.counts, total, limits)
-    if kept_out and seen is not None:
-        warn(
-            f"{len(kept_out):,} new ads of {source}, such as {kept_out[0]!r}, were deleted earlier and stay so; "
-            "`adframe ads import` or a PUT brings them back"
-        )
-
-
-def _deltas(workspace: Workspace, rows: Iterable[Change], keys: set[str], progress: Progress) -> Iterator[_Delta]:
-    """Adds to `keys` those that any row has, even as null."""
-    done = 0
-    for part in chunks(rows, _ROWS):
-        with workspace.database.read() as connection:
-            remembered = select_by_id(connection, tables.source_ads, (change["id"] for change in part))
-        for change in part:
-            keys.update(change)
-            ad = merge(None, change)
-            digest = None if ad.vector is None else hashlib.blake2b(ad.vector, digest_size=12).hexdigest()
-            record = to_json([*ad[:-1], digest]).decode()
-            last = remembered[ad.id][1] if ad.id in remembered else None
-            if last is None:
-                yield _Delta(_first_word(change), record, is_new=True)
-            elif not last.startswith("["):
-                yield _Delta(_first_word(change) | from_json(last), record, is_new=True, returns=True)
-            elif record != last:
-                *old, old_digest = from_json(last)
-                old_vector = ad.vector if old_digest == digest else b"another"
-                yield _Delta(difference(Ad._make([*old, old_vector]), ad), record, is_new=False)
-        progress("reading ads", done := done + len(part), 0)
-
-
-def _first_word(change: Change) -> Change:
-    """The catalogue may have the ad already, and know better: a first row clears nothing and ends no pause."""
-    return {key: value for key, value in change.items() if value is not None and (key, value) != ("status", "active")}
-
-
-def _withdraw(connection: sa.Connection, writer: AdWriter, ids: Sequence[str]) -> None:
-    """Delete ads that left the source. A row that is missing from one export must not end a pause or a delete."""
-    stored, remembered = (select_by_id(connection, table, ids) for table in (tables.ads, tables.source_ads))
-    notes = []
-    for ad_id, (_, status, *_) in stored.items():
-        if status != DELETED:
-            paused_here = status == "paused" and from_json(remembered[ad_id][1])[1] != "paused"
-            notes.append((ad_id, '{"status":"paused"}' if paused_here else "{}", True))
-    writer.delete(ids)
-    connection.execute(tables.source_ads.delete().where(tables.source_ads.c.id.in_(ids)))
-    upsert(connection, tables.source_ads, notes)
-
-
-def _check_restrictions(source: str, deltas: Iterable[_Delta], keys: set[str], limits: Gates) -> None:
-    """An export that lost or renamed a column would free every ad that it restricts, however small their share."""
-    absent = [key for key in _RESTRICTIONS if key not in keys]
-    freed = Counter(key for delta in deltas if not delta.is_new for key in absent if key in delta.change)
-    for key, count in freed.items():
-        if count >= limits.min_ads:
-            raise RejectedError(
-                f"{source} no longer has {key!r}, which {count:,} of its ads had, so nothing of it was applied; "
-                "force the rebuild if that is meant"
+            self._check_columns(limits)
+        entries = [*self.entries.values(), *map(SourceAd, sorted(gone))]
+        try:
+            kept_out = update.ads(
+                entries, None if force else lambda counts: _check_shares(source, counts, total, limits)
             )
+        except InputError as error:
+            if isinstance(error, RejectedError):
+                raise
+            raise InputError(f"{source}: {error}") from None
+        if kept_out and watch:
+            warn(
+                f"{len(kept_out):,} new ads of {source}, such as {kept_out[0]!r}, were deleted earlier and stay so; "
+                "`adframe ads import` or a PUT brings them back"
+            )
+
+    def _check_columns(self, limits: Gates) -> None:
+        """An export that lost or renamed a column would free every ad that it restricts, however few they are."""
+        for (file, key), count in self._dropped.items():
+            if key not in self._keys[file] and (key in _RESTRICTIONS or count >= limits.min_ads):
+                raise RejectedError(
+                    f"{file} no longer has {key!r}, which {count:,} of its ads had, {_ADVICE}, or give it as null"
+                )
+
+
+def _cells(ad: Ad) -> dict[str, Any]:
+    """Without defaults, as a flat table has it."""
+    own = {key: value for key, value, blank in zip(Ad._fields, ad, Ad(ad.id), strict=True) if value != blank}
+    return from_json(own.pop("fields", "{}")) | own | {"features": from_json(ad.features or "[]"), "vector": None}
 
 
 def _check_shares(source: str, counts: Counts, total: int, limits: Gates) -> None:
@@ -159,6 +147,5 @@ def _check_shares(source: str, counts: Counts, total: int, limits: Gates) -> Non
     ):
         if count > share * total and (count >= limits.min_ads or counts.deleted == total):
             raise RejectedError(
-                f"{source} would {verb} {count:,} of {total:,} ads (gates.{setting} is {share}), so nothing of it was "
-                "applied; force the rebuild if that is meant"
+                f"{source} would {verb} {count:,} of {total:,} ads (gates.{setting} is {share}), {_ADVICE}"
             )

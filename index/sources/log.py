@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 
 from index.ad_tables import STORED, field_table, record_columns, stored_table
 from index.ads import iso_time
-from index.catalog.ads import all_ads
-from index.catalog.users import all_users
 from index.sources.reading import Warn, read_events, read_interactions
+from index.sources.staging import ads_with, profiles_with_staged, staged_ads
 from index.workspace import Workspace
 from towers.columns import conform
 from towers.errors import InputError
@@ -43,12 +42,15 @@ def load_log(workspace: Workspace, *, since: float | None = None, until: float |
                 table = table.filter(pc.field(schema.time) >= since)
             yield table if until is None else table.filter(pc.field(schema.time) < until)
 
-    stored = pa.concat_tables([STORED.empty_table(), *map(stored_table, all_ads(workspace.database))])
-    ads = conform(field_table(stored, schema.ad_id), schema, source="the catalogue's ads", warn=warn)
-    profiles = {key: user.fields for part in all_users(workspace.database) for key, user in part.items() if user.fields}
+    names = [field.name for field in schema.fields]
+    stored = pa.concat_tables(
+        [STORED.empty_table(), *map(stored_table, ads_with(workspace.database, staged_ads(workspace)))]
+    )
+    ads = conform(field_table(stored, schema.ad_id, names), schema, source="the catalogue's ads", warn=warn)
+    profiles = profiles_with_staged(workspace.database)
     users = None
     if profiles:
-        table = pa.table({**record_columns(list(profiles.values())), schema.user_id: list(profiles)})
+        table = pa.table({**record_columns(list(profiles.values()), names), schema.user_id: list(profiles)})
         users = conform(table, schema, source="the catalogue's users", warn=warn)
     interactions = functools.partial(within, read_interactions) if sources.interactions else None
     return Log(schema, ads, users, functools.partial(within, read_events), interactions)

@@ -1,6 +1,6 @@
 """What the events and the interactions give the catalogue: histories, and the ads and profiles of a joined log."""
 
-import math
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,21 +8,23 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from index.catalog.database import put_document
-from index.catalog.users import Span, load_from_source
-from index.sources.ad_rows import read_ads
-from index.sources.ads import follow_source
+from index.catalog.users import Span
+from index.sources.ads import ChangedAds
+from index.sources.damage import Watch
 from index.sources.reading import Warn, profiles, read_events, read_interactions, rows_of
-from index.workspace import Workspace
+from index.sources.staging import STAMPS, Update
+from index.sources.users import ChangedProfiles, changed_histories
 from towers.progress import Progress
 from towers.tables import find_column
 
 _STARTS = "log_starts"  # the document of the earliest time that each log has ever held
+_NEVER = sys.float_info.max  # JSON has no infinity
 _COMPACT_ROWS = 2_000_000
 
 
-def sync_log(workspace: Workspace, force: bool, progress: Progress, warn: Warn, *, is_first: bool) -> None:
+def sync_log(update: Update, progress: Progress, warn: Warn) -> None:
     """Of clicks and interactions at one moment, or with no times, the interactions come first, as in training."""
+    workspace = update.workspace
     schema, sources = workspace.schema, workspace.config.sources
     length = workspace.config.training.history_length
     ad_columns = [schema.ad_id, *sources.ad_columns, *(field.name for field in schema.with_role("ad"))]
@@ -31,10 +33,11 @@ def sync_log(workspace: Workspace, force: bool, progress: Progress, warn: Warn, 
     clicks = _Latest(schema.user_id, length)
     ads = {title: _Latest(schema.ad_id, 1) for title in readers}
     users = {title: _Latest(schema.user_id, 1) for title in readers}
+    watches = {title: Watch(workspace, title) for title in readers}
     starts: dict[str, float] = {}
     for title, read in readers.items():
         done = 0
-        for table in read(workspace, warn):
+        for table in read(workspace, warn, watches[title]):
             times = table[schema.time] if schema.time else pa.nulls(len(table), pa.float64())
             if (start := pc.min(times).as_py()) is not None:
                 starts[title] = min(start, starts.get(title, start))
@@ -48,26 +51,46 @@ def sync_log(workspace: Workspace, force: bool, progress: Progress, warn: Warn, 
                 if not sources.users and (own := _select(table, user_columns)).num_columns > 1:
                     users[title].add(own, times)
             progress(f"reading {title}", done := done + len(table), 0)
+    source = workspace.locate(sources.events or sources.interactions or "")
+    only_new = sum(_was_cut(update, title, watch, warn) for title, watch in watches.items()) > 0
+    changed, columns = ChangedProfiles(workspace), {name for latest in users.values() for name in latest.columns}
+    changed.add(profiles(_merged(users, schema.user_id), schema.user_id), only_new=only_new)
+    if not update.reading.forced:
+        changed.check_columns(source, columns)
     if not (sources.ads or sources.ad_ids):
-        source = workspace.locate(sources.events or sources.interactions or "")
-        rows = read_ads(((source, row) for row in _merged(ads, schema.ad_id)), schema, set(), warn)
-        follow_source(workspace, source, rows, None, force=force, progress=progress, warn=warn)
-    load_from_source(workspace.database, "profile", profiles(_merged(users, schema.user_id), schema.user_id), 0)
-    rotated = _rotated(workspace, starts, is_first=is_first)
+        changed_ads = ChangedAds(workspace, source, only_new=only_new)
+        changed_ads.read(((source, row) for row in _merged(ads, schema.ad_id)), progress, warn)
+        changed_ads.apply(update, None, warn)
+    update.users("profile", changed.texts.items())
+    update.reading.rotated = _rotated(update, starts)
     if (latest := clicks.result()) is not None:
         histories = _histories(latest, schema.user_id, schema.ad_id)
-        load_from_source(workspace.database, "history", histories, length, rotated)
+        update.users("history", changed_histories(workspace, histories, only_new=only_new))
+    for watch in watches.values():
+        watch.record(update, warn)
 
 
-def _rotated(workspace: Workspace, starts: Mapping[str, float], *, is_first: bool) -> Sequence[Span]:
+def _was_cut(update: Update, title: str, watch: Watch, warn: Warn) -> bool:
+    """The latest rows of a log that has lost its end are old ones, which must not take the place of the newer."""
+    if update.reading.forced or not watch.lost_its_end:
+        return False
+    warn(
+        f"the {title} start as they did but have {watch.now.rows:,} rows in place of {watch.last.rows:,}, so only new "
+        "ads and users were taken from them; force the rebuild if that is meant"
+    )
+    watch.now.rows, watch.now.awaits_force = watch.last.rows, True
+    return True
+
+
+def _rotated(update: Update, starts: Mapping[str, float]) -> Sequence[Span]:
     """The spans that each log once covered and no longer does. It records where they start now."""
-    earliest = workspace.database.document(_STARTS)
+    database = update.workspace.database
+    earliest = database.document(_STARTS)
     if earliest is None:  # events that were read with no such record may have started at any time
-        earliest = {} if is_first else {"events": 0}
+        earliest = {"events": 0} if update.name in (database.document(STAMPS) or {}) else {}
     earliest = earliest | {title: min(start, earliest.get(title, start)) for title, start in starts.items()}
-    with workspace.database.write() as connection:
-        put_document(connection, _STARTS, earliest)
-    return [(start, starts.get(title, math.inf)) for title, start in earliest.items() if start != starts.get(title)]
+    update.reading.documents[_STARTS] = earliest
+    return [(start, starts.get(title, _NEVER)) for title, start in earliest.items() if start != starts.get(title)]
 
 
 class _Latest:
@@ -79,10 +102,12 @@ class _Latest:
         self._key, self._count = key, count
         self._parts: list[pa.Table] = []
         self._pending = 0
+        self.columns: set[str] = set()
 
     def add(self, table: pa.Table, times: pa.Array) -> None:
         self._parts.append(table.append_column(self.TIME, times).filter(pc.is_valid(table[self._key])))
         self._pending += len(table)
+        self.columns.update(table.column_names)
         if self._pending > max(_COMPACT_ROWS, len(self._parts[0])):
             self._parts, self._pending = [self.result()], 0
 

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from index.catalog.erasures import Erasures
 from index.sources.ad_rows import plain
+from index.sources.damage import Watch
 from index.workspace import Workspace
 from towers.columns import conform
 from towers.errors import InputError
@@ -22,23 +23,23 @@ _ROWS = 10_000
 Warn = Callable[[str], None]
 
 
-def read_users(workspace: Workspace, warn: Warn) -> Iterator[pa.Table]:
+def read_users(workspace: Workspace, warn: Warn, watch: Watch) -> Iterator[pa.Table]:
     schema = workspace.schema
-    batches = _batches(workspace, "users", {schema.user_id: ""}, warn)
+    batches = _batches(workspace, "users", {schema.user_id: ""}, warn, watch)
     return _conformed(workspace, "users", batches, schema, warn)
 
 
-def read_events(workspace: Workspace, warn: Warn) -> Iterator[pa.Table]:
+def read_events(workspace: Workspace, warn: Warn, watch: Watch | None = None) -> Iterator[pa.Table]:
     """No tables where the workspace has no events."""
     if (source := workspace.config.sources.events) is None:
         return
     place, schema = workspace.locate(source), workspace.schema
     required = {schema.ad_id: "", schema.label: ". Events with no label belong in --interactions", schema.time: ""}
-    batches = _watched(workspace, place, _batches(workspace, "events", required, warn), schema, warn)
+    batches = _watched(workspace, place, _batches(workspace, "events", required, warn, watch), schema, warn)
     yield from _conformed(workspace, "events", batches, schema, warn)
 
 
-def read_interactions(workspace: Workspace, warn: Warn) -> Iterator[pa.Table]:
+def read_interactions(workspace: Workspace, warn: Warn, watch: Watch | None = None) -> Iterator[pa.Table]:
     """With their keys named as the events name them. No tables where the workspace has no interactions."""
     if (source := workspace.config.sources.interactions) is None:
         return
@@ -52,7 +53,7 @@ def read_interactions(workspace: Workspace, warn: Warn) -> Iterator[pa.Table]:
 
     def unlabelled() -> Iterator[pa.Table]:
         fields = [field.name for field in schema.fields]
-        for batch in _batches(workspace, "interactions", required, warn):
+        for batch in _batches(workspace, "interactions", required, warn, watch):
             labels = [n for n in batch.column_names if names_a_label(n, schema.label) and not find_column(fields, n)]
             check_no_label(batch, labels, place)
             displaced = [n for n in batch.column_names if _displaced(n, renamed)]
@@ -81,10 +82,14 @@ def _displaced(name: str, renamed: Mapping[str, str]) -> bool:
     return bool(find_column(list(renamed.values()), name)) and not find_column(list(renamed), name)
 
 
-def _batches(workspace: Workspace, source: str, required: Mapping[str | None, str], warn: Warn) -> Iterator[pa.Table]:
+def _batches(
+    workspace: Workspace, source: str, required: Mapping[str | None, str], warn: Warn, watch: Watch | None
+) -> Iterator[pa.Table]:
     """`required` gives advice for each column that must be there."""
     place = workspace.locate(getattr(workspace.config.sources, source))
-    for batch in read_batches(place, workspace.config.read_options(source)):
+    watch = watch or Watch(workspace, source)
+    for batch in read_batches(place, workspace.config.read_options(source), ends=watch):
+        watch.count(batch)
         for note in notes_of(batch):
             warn(note)
         for name, advice in required.items():

@@ -20,7 +20,7 @@ from index.workspace import Workspace
 from towers.errors import InputError
 from towers.names import Names
 from towers.storage import read_arrow, write_arrow
-from towers.tables import fingerprint
+from towers.tables import LineEnds, fingerprint
 
 VECTORS = "vectors.npy"
 _ROWS = 65_536
@@ -80,12 +80,14 @@ def store_supplied(workspace: Workspace, folder: Path) -> None:
         raise InputError("the files of vectors, features or ids changed while they were read; build again")
 
 
-def read_lines(source: str, what: str) -> pa.Array:
+def read_lines(source: str, what: str, ends: LineEnds | None = None) -> pa.Array:
     """Distinct names, one a line, in UTF-8 or marked UTF-16."""
     with _opened(source, what + "s"), fsspec.open(source, "rb", compression="infer") as file:
         data = file.read()
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip()
+    text = text.replace("\r\n", "\n").replace("\r", "\n")
+    whole, _, rest = text.rpartition("\n")
+    text = (whole if ends and ends.holds_back(f"the file of {what}s", "", rest) else text).rstrip()
     lines = pc.split_pattern(pa.array([text] if text else [], pa.large_string()), "\n").flatten()
     lines = pc.utf8_trim_whitespace(lines)
     if (empty := pc.index(lines, "").as_py()) >= 0:

@@ -3,19 +3,18 @@
 import hashlib
 
 from index.ads import check_ad
-from index.catalog.database import put_document
-from index.catalog.users import clear_profiles_not_in, load_from_source
-from index.sources.ad_rows import read_ads
-from index.sources.ads import follow_source
+from index.sources.ads import ChangedAds
+from index.sources.damage import Watch
 from index.sources.log_sync import sync_log
-from index.sources.reading import Warn, profiles, read_users, rows_of
+from index.sources.reading import Warn
+from index.sources.staging import STAMPS, Reading, StagedUpdate, Update, keep_staged, staged_readings
 from index.sources.supplied import read_lines
+from index.sources.users import sync_users
 from index.workspace import Workspace
-from towers.errors import InputError
 from towers.progress import Progress
 from towers.tables import fingerprint, read_records
 
-_DOCUMENT = "sources"
+_TITLES = {"ads": ("ads",), "users": ("users",), "events": ("events", "interactions")}
 
 
 def source_stamps(workspace: Workspace) -> dict[str, str]:
@@ -30,55 +29,46 @@ def source_stamps(workspace: Workspace) -> dict[str, str]:
     return {name: hashlib.sha256(f"{found}{settings}".encode()).hexdigest() for name, found in prints.items()}
 
 
-def changed_sources(workspace: Workspace) -> dict[str, str]:
-    last = workspace.database.document(_DOCUMENT) or {}
-    return {name: stamp for name, stamp in source_stamps(workspace).items() if last.get(name) != stamp}
+def changed_sources(workspace: Workspace, *, force: bool = False) -> dict[str, str]:
+    """With `force`, also those whose last reading left something for force to apply."""
+    last = workspace.database.document(STAMPS) or {}
+    return {
+        name: stamp
+        for name, stamp in source_stamps(workspace).items()
+        if last.get(name) != stamp
+        or (force and any(Watch(workspace, title).last.awaits_force for title in _TITLES[name]))
+    }
 
 
-def sync_sources(workspace: Workspace, *, force: bool, progress: Progress, warn: Warn) -> None:
-    """The caller holds `workspace.building()`. Reading a source twice does no harm, so a crash here needs no repair."""
-    for name, stamp in changed_sources(workspace).items():
-        last = workspace.database.document(_DOCUMENT) or {}
-        if name == "ads":
-            _sync_ads(workspace, force, progress, warn)
-        elif name == "users":
-            _sync_users(workspace, progress, warn)
-        else:
-            sync_log(workspace, force, progress, warn, is_first=name not in last)
-        with workspace.database.write() as connection:
-            put_document(connection, _DOCUMENT, {**last, name: stamp})
+def sync_sources(workspace: Workspace, *, force: bool, progress: Progress, warn: Warn, stage: bool = False) -> None:
+    """Apply the sources' changes, or `stage` them for a swap. The caller holds the lease `sources`.
+
+    Reading a source twice does no harm, so a crash here needs no repair.
+    """
+    changed, staged = changed_sources(workspace, force=force), staged_readings(workspace.database) if stage else {}
+    kept = {name: found for name, found in staged.items() if found.stamp == changed.get(name) and found.forced >= force}
+    keep_staged(workspace.database, kept)
+    for name, stamp in changed.items():
+        if name not in kept:
+            update = (StagedUpdate if stage else Update)(workspace, name, Reading(stamp=stamp, forced=force))
+            {"ads": _sync_ads, "users": sync_users, "events": sync_log}[name](update, progress, warn)
+            update.finish()
 
 
-def _sync_ads(workspace: Workspace, force: bool, progress: Progress, warn: Warn) -> None:
+def _sync_ads(update: Update, progress: Progress, warn: Warn) -> None:
     """A table of ads alone says which ads exist: an id that only has a vector has no targeting yet, and must wait."""
-    sources = workspace.config.sources
+    workspace, sources = update.workspace, update.workspace.config.sources
     source = workspace.locate(sources.ads or sources.ad_ids or "")
-    seen: set[str] = set()
+    watch, changed = Watch(workspace, "ads"), ChangedAds(workspace, source)
     if sources.ads:
-        rows = read_ads(
-            read_records(source, workspace.config.read_options("ads"), note=warn), workspace.schema, seen, warn
-        )
+        changed.read(read_records(source, workspace.config.read_options("ads"), note=warn, ends=watch), progress, warn)
     else:
-        ids = read_lines(source, "id").to_pylist()
-        seen.update(ids)
-        rows = (check_ad({"id": ad_id}, f"{source}, line {line}") for line, ad_id in enumerate(ids, 1))
-    follow_source(workspace, source, rows, seen, force=force, progress=progress, warn=warn)
+        ids = read_lines(source, "id", watch).to_pylist()
+        changed.seen.update(ids)
+        changed.add((check_ad({"id": ad_id}, f"{source}, line {line}") for line, ad_id in enumerate(ids, 1)), progress)
+    changed.apply(update, watch, warn)
+    watch.record(update, warn)
     if sources.ads and sources.ad_ids:
         ids = read_lines(workspace.locate(sources.ad_ids), "id").to_pylist()
-        if absent := [ad_id for ad_id in ids if ad_id not in seen]:
+        if absent := [ad_id for ad_id in ids if ad_id not in changed.seen]:
             warn(f"{len(absent):,} of the ad ids, such as {absent[0]!r}, have no row in {source} and are not served")
-
-
-def _sync_users(workspace: Workspace, progress: Progress, warn: Warn) -> None:
-    source, key = workspace.config.sources.users or "", workspace.schema.user_id
-    present: set[str] = set()
-    rows = 0
-    for table in read_users(workspace, warn):
-        if table[key].null_count:
-            raise InputError(f"{workspace.locate(source)}: {table[key].null_count:,} rows have no {key}")
-        present.update(table[key].to_pylist())
-        load_from_source(workspace.database, "profile", profiles(rows_of(table), key), 0)
-        progress("reading users", rows := rows + len(table), 0)
-    if rows > len(present):
-        warn(f"{source}: {rows - len(present):,} rows repeat an earlier {key}; the last row of each is used")
-    clear_profiles_not_in(workspace.database, present)

@@ -29,7 +29,38 @@ def upgrade() -> None:
         sa.Column("record", sa.Text),
         sa.Column("vector", sa.LargeBinary),
     )
+    in_campaign = sa.text("campaign IS NOT NULL")
+    op.create_index("ix_ads_campaign", "ads", ["campaign"], sqlite_where=in_campaign, postgresql_where=in_campaign)
     _hash_erased_ids(op.get_bind(), erasures)
+    _mark_withdrawn_ads()
+    _mark_own_vectors()
+    _read_sources_again(op.get_bind())
+
+
+def _mark_withdrawn_ads() -> None:
+    """Format 1 deleted an ad that left its source, and noted in an object whether it had been paused over HTTP."""
+    op.execute(
+        "UPDATE ads SET withdrawn = TRUE, status = "
+        "(SELECT CASE record WHEN '{}' THEN 'active' ELSE 'paused' END FROM source_ads WHERE source_ads.id = ads.id) "
+        "WHERE id IN (SELECT id FROM source_ads WHERE substr(record, 1, 1) = '{') AND status = 'deleted'"
+    )
+    op.execute("UPDATE source_ads SET record = '[]', absent = TRUE WHERE substr(record, 1, 1) = '{'")
+
+
+def _mark_own_vectors() -> None:
+    """The next build names the active model as theirs. Vectors that a source gives in a model's place suit any."""
+    op.execute(
+        "UPDATE ads SET vector_model = '' WHERE vector IS NOT NULL AND NOT ("
+        "EXISTS (SELECT 1 FROM documents WHERE name = 'dim') AND "
+        "EXISTS (SELECT 1 FROM source_ads WHERE source_ads.id = ads.id AND record LIKE '%\"]'))"
+    )
+
+
+def _read_sources_again(connection: sa.Connection) -> None:
+    """The next rebuild then learns how their files end, and what they say of the users that a PUT replaced."""
+    if stamps := connection.scalar(sa.text("SELECT value FROM documents WHERE name = 'sources'")):
+        unread = json.dumps(dict.fromkeys(json.loads(stamps), ""))
+        connection.execute(sa.text("UPDATE documents SET value = :unread WHERE name = 'sources'"), {"unread": unread})
 
 
 def _hash_erased_ids(connection: sa.Connection, erasures: sa.Table) -> None:

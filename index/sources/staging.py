@@ -1,0 +1,196 @@
+"""Where a source's changes go: into the catalogue at once, or aside until their generation is swapped in.
+
+Every generation follows the catalogue. So a reading for one that is not to be activated must leave the catalogue as it
+is: the changes are staged, the build and the training see them laid over it, and the swap applies them.
+"""
+
+import heapq
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import sqlalchemy as sa
+from pydantic import BaseModel
+
+from index.ads import Ad
+from index.catalog import profiles, tables
+from index.catalog.ads import AdWriter, Counts, all_ads
+from index.catalog.database import Database, chunks, get_document, pages, put_document, select_by_id, upsert
+from index.catalog.erasures import erased_among
+from index.catalog.source_ads import SourceAd, follow, followed
+from index.catalog.users import Span, all_users, follow_histories, follow_profiles
+from index.workspace import Workspace
+
+STAMPS = "sources"  # the document of each source's stamp when it was last applied
+_STAGED = "staged"
+_ROWS = 5_000
+
+
+class Reading(BaseModel):
+    """What one reading of a source found, beside its rows."""
+
+    stamp: str
+    forced: bool
+    kinds: list[str] = []  # of its staged rows
+    documents: dict[str, Any] = {}
+    removes: bool = False  # users who have left lose what the source gave
+    rotated: Sequence[Span] = ()
+
+
+class Update:
+    """Applies a reading of the source `name`."""
+
+    def __init__(self, workspace: Workspace, name: str, reading: Reading) -> None:
+        self.workspace, self.name, self.reading = workspace, name, reading
+        self._database = workspace.database
+
+    def ads(self, entries: Sequence[SourceAd], check: Callable[[Counts], None] | None = None) -> list[str]:
+        """All or nothing. Returns the ids that stay deleted."""
+        dim, model = self.workspace.vector_length(), _trained_model(self.workspace)
+        with self._database.write() as connection:
+            writer = AdWriter(connection, dim, model)
+            kept_out = follow(writer, entries)
+            if check:
+                check(writer.counts)
+            self._settle_ads(writer)
+        return kept_out
+
+    def users(self, kind: str, values: Iterable[tuple[str, str | None]]) -> None:
+        """Each chunk is a transaction of its own, so that a pause never waits behind a million users."""
+        for chunk in chunks(values, _ROWS):
+            with self._database.write() as connection:
+                erased = erased_among(connection, (user_id for user_id, _ in chunk))
+                self._write_users(connection, kind, {key: text for key, text in chunk if key not in erased})
+
+    def finish(self) -> None:
+        with self._database.write() as connection:
+            for name, value in self.reading.documents.items():
+                put_document(connection, name, value)
+            put_document(connection, STAMPS, (get_document(connection, STAMPS) or {}) | {self.name: self.reading.stamp})
+
+    def _settle_ads(self, writer: AdWriter) -> None:
+        pass
+
+    def _write_users(self, connection: sa.Connection, kind: str, values: dict[str, Any]) -> None:
+        if kind == "profile":
+            follow_profiles(connection, values, remove=self.reading.removes)
+        else:
+            follow_histories(connection, values, self.workspace.config.training.history_length, self.reading.rotated)
+
+
+class StagedUpdate(Update):
+    """Puts a reading aside. The ads are written and rolled back, so that they meet the same checks."""
+
+    def ads(self, entries: Sequence[SourceAd], check: Callable[[Counts], None] | None = None) -> list[str]:
+        kept_out = super().ads(entries, check)
+        for part in chunks(entries, _ROWS):
+            with self._database.write() as connection:
+                self._stage(connection, "ad", [(key, record, ad and ad.vector) for key, ad, record in part])
+        return kept_out
+
+    def finish(self) -> None:
+        with self._database.write() as connection:
+            staged = get_document(connection, _STAGED) or {}
+            put_document(connection, _STAGED, staged | {self.name: self.reading.model_dump()})
+
+    def _settle_ads(self, writer: AdWriter) -> None:
+        dim = get_document(writer.connection, "dim")
+        writer.connection.rollback()
+        if dim is not None:  # the build must know that the ads bring their vectors
+            with self._database.write() as connection:
+                put_document(connection, "dim", dim)
+
+    def _write_users(self, connection: sa.Connection, kind: str, values: dict[str, Any]) -> None:
+        self._stage(connection, kind, [(user_id, text, None) for user_id, text in values.items()])
+
+    def _stage(self, connection: sa.Connection, kind: str, rows: Iterable[tuple[str, Any, Any]]) -> None:
+        if kind not in self.reading.kinds:
+            self.reading.kinds.append(kind)
+        upsert(connection, tables.staged, [(f"{kind}:{key}", record, vector) for key, record, vector in rows])
+
+
+def staged_readings(database: Database) -> dict[str, Reading]:
+    return {name: Reading(**reading) for name, reading in (database.document(_STAGED) or {}).items()}
+
+
+def keep_staged(database: Database, readings: dict[str, Reading]) -> None:
+    """Drop all else that is staged, and what a reading that failed has left."""
+    with database.read() as connection:
+        if not (get_document(connection, _STAGED) or connection.scalar(sa.select(tables.staged.c.id).limit(1))):
+            return
+    kept = [_of_kind(kind) for reading in readings.values() for kind in reading.kinds]
+    with database.write() as connection:
+        put_document(connection, _STAGED, {name: reading.model_dump() for name, reading in readings.items()})
+        connection.execute(tables.staged.delete().where(*map(sa.not_, kept)))
+
+
+def apply_staged(workspace: Workspace, generation: str) -> None:
+    """For a swap: apply what was staged for this generation, unless a later reading has replaced it."""
+    database, stamps = workspace.database, workspace.generations.manifest(generation).staged
+
+    def due() -> dict[str, Reading]:
+        return {name: found for name, found in staged_readings(database).items() if stamps.get(name) == found.stamp}
+
+    if not due():
+        return
+    workspace.generations.lease(generation)  # a swap to a damaged generation must change nothing
+    with workspace.lease("sources").holding():
+        for name, reading in due().items():
+            update = Update(workspace, name, reading)
+            for kind in reading.kinds:
+                if kind == "ad":
+                    update.ads(list(itertools.starmap(SourceAd.restored, _staged_rows(database, kind))))
+                else:
+                    update.users(kind, (row[:2] for row in _staged_rows(database, kind)))
+            update.finish()
+            keep_staged(database, {other: found for other, found in staged_readings(database).items() if other != name})
+
+
+def staged_ads(workspace: Workspace) -> dict[str, Ad | None]:
+    """What the staged rows would make of their ads. None is one that would not be served."""
+    database, model, ads = workspace.database, _trained_model(workspace), {}
+    for part in chunks(itertools.starmap(SourceAd.restored, _staged_rows(database, "ad")), _ROWS):
+        ids = [entry.id for entry in part]
+        with database.read() as connection:
+            rows, memory = select_by_id(connection, tables.ads, ids), select_by_id(connection, tables.source_ads, ids)
+        for entry in part:
+            ads[entry.id] = entry.ad and followed(entry, rows.get(entry.id), memory.get(entry.id), model)
+    return ads
+
+
+def ads_with(database: Database, staged: dict[str, Ad | None]) -> Iterator[list[Ad]]:
+    """`all_ads`, with those of `staged_ads` in their places."""
+    if not staged:
+        return all_ads(database)
+    others = (ad for page in all_ads(database) for ad in page if ad.id not in staged)
+    return chunks(heapq.merge(others, filter(None, map(staged.get, sorted(staged)))), 4 * _ROWS)
+
+
+def profiles_with_staged(database: Database) -> dict[str, profiles.Fields]:
+    """Those that training may see."""
+    found = {key: user.fields for part in all_users(database) for key, user in part.items()}
+    removes = any(reading.removes for reading in staged_readings(database).values())
+    for part in chunks(_staged_rows(database, "profile"), _ROWS):
+        with database.read() as connection:
+            rows = select_by_id(connection, tables.users, [row[0] for row in part])
+        for user_id, text, _ in part:
+            row = profiles.UserRow(*rows.get(user_id, [user_id]))
+            if text or removes:
+                found[user_id] = (profiles.followed(row, text) if text else profiles.removed(row)).fields
+    return {user_id: fields for user_id, fields in found.items() if fields}
+
+
+def _staged_rows(database: Database, kind: str) -> Iterator[tuple[str, Any, Any]]:
+    if any(kind in reading.kinds for reading in staged_readings(database).values()):
+        for page in pages(database, tables.staged, _of_kind(kind), rows=_ROWS):
+            yield from ((key[len(kind) + 1 :], record, vector) for key, record, vector in page)
+
+
+def _of_kind(kind: str) -> sa.ColumnElement[bool]:
+    return (tables.staged.c.id > f"{kind}:") & (tables.staged.c.id < f"{kind};")
+
+
+def _trained_model(workspace: Workspace) -> str | None:
+    """A source's vectors that stand beside a trained model's belong to it. Others are the user's to keep in step."""
+    active = workspace.active_manifest()
+    return active.recipe.model if active and active.recipe.retrieval else None
