@@ -28,20 +28,41 @@ _STRENGTHS = (0.01, 0.03, 0.1, 0.3, 1.0)
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks quality_rankers", description=__doc__)
-    parser.add_argument("tables", nargs="+", type=Path, help="each is split in order: four fifths train, one tests")
+    parser.add_argument(
+        "tables",
+        nargs="+",
+        type=Path,
+        help="each is split in order, and its last fifth tests; or a folder of train.* and test.*",
+    )
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--label", help="by default, the column named label or click")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--device", default="auto")
     options = parser.parse_args(arguments)
     device = select_device(options.device)
-    rows = [row for path in options.tables for row in _compare(path, options.label, options.seeds, device)]
+    rows = [
+        row for path in options.tables for row in _compare(path, options.label, options.models, options.seeds, device)
+    ]
     publish("quality_rankers", rows, device)
 
 
-def _compare(path: Path, label: str | None, seeds: int, device: torch.device) -> list[dict[str, Any]]:
-    table = read_table(path)
+def _read(path: Path) -> tuple[pa.Table, int]:
+    """All the rows, and how many of the first are for training."""
+    if not path.is_dir():
+        table = read_table(path)
+        return table, int(len(table) * _TRAINING_SHARE)
+    files = [*path.glob("train.*"), *path.glob("test.*")]
+    if [file.name.split(".")[0] for file in files] != ["train", "test"]:
+        raise SystemExit(f"{path} must hold one file train.* and one file test.*")
+    training, testing = map(read_table, files)
+    return pa.concat_tables([training, testing], promote_options="permissive"), len(training)
+
+
+def _compare(
+    path: Path, label: str | None, models: list[str], seeds: int, device: torch.device
+) -> list[dict[str, Any]]:
+    table, cut = _read(path)
     label = label or find_column(table.column_names, "label") or "click"
-    cut = int(len(table) * _TRAINING_SHARE)
     training, testing = table.slice(0, cut), table.slice(cut)
     schema = infer_flat(training, label=label).schema
     label, fields = schema.label or label, schema.with_role("context")
@@ -61,7 +82,7 @@ def _compare(path: Path, label: str | None, seeds: int, device: torch.device) ->
 
     started = time.process_time()
     rows = [row("logistic regression", [_logistic_regression(table, fields, labels, cut)], started)]
-    for model in MODELS:
+    for model in models:
         started = time.process_time()
         settings = [RankerOptions(model=model, seed=seed) for seed in range(seeds)]
         rankers = [fit_ranker(fields, lambda: [training], label, options=each, device=device) for each in settings]

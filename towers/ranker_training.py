@@ -1,6 +1,7 @@
 """From rows of clicks and non-clicks to a calibrated ranker."""
 
 import contextlib
+import copy
 import math
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -17,6 +18,7 @@ from towers import metrics
 from towers.calibration import check_calibration, shift, sigmoid
 from towers.columns import label_column
 from towers.ctr import MODELS, ClickModel, Slot, count_columns
+from towers.ctr.layers import fold_batch_norm
 from towers.ctr.models import Shifted
 from towers.ctr.spool import Spool
 from towers.ctr.trainer import Trainer
@@ -35,8 +37,13 @@ from towers.tables.options import DETECT
 _BUCKETS = 16
 _HELD_SHARE, _MOST_HELD = 0.1, 200_000
 _HELD_CLICKS = 30
-_LEAST_GAIN = 2e-3  # of the logloss; an epoch that gains less does not put off the stop
-_LONG_LOG = 50_000  # rows; from here on validation is steady enough to stop after one such epoch, and not two
+_EPOCHS_PER_EXTRA = 6  # a model that took many epochs needs more than one to learn the held rows
+_LEAST_GAIN = 1e-3  # of the logloss; an epoch that gains less does not put off the stop
+# From so many rows on, validation is steady enough to stop after one such epoch and not two, and batch norm pays:
+# it cost 0.005 of AUC on 6,000 rows of Avazu, and gained 0.01 on 160,000 simulated impressions.
+_LONG_LOG = 50_000
+_SHORT_LOG_PACE = 0.5  # at the full rates, a short log is overfitted within its second epoch
+_BATCH_NORM_PULL = 3  # batch norm scales small vectors up again, so the same pull towards zero holds them less
 _CALIBRATION_CLICKS = 2500  # so many know their own rate to 2%
 
 
@@ -46,7 +53,7 @@ class RankerOptions:
     dim: int = 16
     hidden: Sequence[int] = (128, 64)
     cross_layers: int = 2
-    epochs: int = 12  # at most
+    epochs: int = 12  # at most, before the held rows are learned
     seed: int = 0
     batch_size: int | None = None  # by default it grows with the log
     learning_rate: float = 3e-3  # of all but the fields' tables
@@ -166,7 +173,9 @@ class RankerFit:
                 report = self._stop_early(_default_held(self._spool))[0].report
             self._trainer.restore(self._before_best)
             self._trainer.count(rows, 0)
-            self._epoch(rows, report["epochs"], "ranker: last epoch, on all rows")
+            best = report["epochs"]
+            for epoch in range(best, best + 1 + best // _EPOCHS_PER_EXTRA):
+                self._epoch(rows, epoch, f"ranker: epoch {epoch}, on all rows")
             self._finished = self._ranker(self._encoder, self._shifts(rows)[0], report)
             self._close()
             del self._trainer, self._before_best
@@ -186,8 +195,9 @@ class RankerFit:
 
     def _start(self) -> None:
         spool, options = self._spool, self._options
+        batch_norm = spool.rows >= _LONG_LOG and not callable(options.model)
         with _seeded(options.seed):
-            model, self._architecture = _build(self._encoder, options)
+            model, self._architecture = _build(self._encoder, options, batch_norm=batch_norm)
             model.intercept().data.fill_(math.log(spool.clicks / (spool.rows - spool.clicks)))
             self._trainer = Trainer(
                 model,
@@ -197,7 +207,8 @@ class RankerFit:
                 spool,
                 batch_size=options.batch_size or min(max(16, int(1.5 * math.sqrt(spool.rows))), 4096),
                 learning_rate=options.learning_rate,
-                regularization=options.regularization,
+                pace=1.0 if spool.rows >= _LONG_LOG else _SHORT_LOG_PACE,
+                regularization=options.regularization * (_BATCH_NORM_PULL if batch_norm else 1),
                 device=self._device,
             )
 
@@ -208,21 +219,20 @@ class RankerFit:
         learned, latest = range(spool.rows - held), range(spool.rows - held, spool.rows)
         known = trainer.count(learned, self._options.min_count)
         least, last_gain, patience = math.inf, 0, 1 if spool.rows >= _LONG_LOG else 2
-        after = trainer.snapshot()
         for epoch in range(1, self._options.epochs + 1):
-            before = after
+            before = trainer.snapshot()
             self._epoch(learned, epoch, f"ranker: epoch {epoch}")
-            after = trainer.snapshot()
             scored = trainer.score(latest)
             loss = metrics.logloss(scored.labels, sigmoid(scored.logits + scored.position_terms))
             if loss < least * (1 - _LEAST_GAIN):
                 last_gain = epoch
             if epoch == 1 or loss < least:
                 least, best, validation = loss, epoch, scored
-                self._before_best, after_best = before, after
+                self._before_best, best_weights = before, copy.deepcopy(trainer.average.state_dict())
+            del before
             if epoch - last_gain >= patience:
                 break
-        trainer.restore(after_best)
+        trainer.average.load_state_dict(best_weights)
         served, logged = self._shifts(learned)
         labels, chances = validation.labels, sigmoid(validation.logits + validation.position_terms + logged)
         figures = {
@@ -253,6 +263,7 @@ class RankerFit:
             raise InputError(f"the ranker's training diverged: lower learning_rate from {self._options.learning_rate}")
         if self._architecture is None:
             return Ranker.from_module(encoder, model, calibrated=calibrated, report=report)
+        fold_batch_norm(model)
         report = {"model": self._options.model, **report}
         return Ranker(encoder, model, self._architecture, calibrated=calibrated, report=report)
 
@@ -306,7 +317,8 @@ def _seeded(*seed: int) -> Iterator[None]:
         yield
 
 
-def _build(encoder: Encoder, options: RankerOptions) -> tuple[ClickModel, dict[str, Any] | None]:
+def _build(encoder: Encoder, options: RankerOptions, *, batch_norm: bool) -> tuple[ClickModel, dict[str, Any] | None]:
+    """The model to train, and the architecture that is stored once its batch norm is folded."""
     if callable(options.model):
         module = options.model(slots_of(encoder))
         Ranker.from_module(encoder, module)  # what cannot be stored is refused before the training, and not after
@@ -314,7 +326,8 @@ def _build(encoder: Encoder, options: RankerOptions) -> tuple[ClickModel, dict[s
     settings = {"dim": options.dim, "hidden": list(options.hidden)}
     if options.model in ("dcn", "dcnv2"):
         settings["cross_layers"] = options.cross_layers
-    return MODELS[options.model](slots_of(encoder), **settings), {"model": options.model, "settings": settings}
+    model = MODELS[options.model](slots_of(encoder), **settings, batch_norm=batch_norm)
+    return model, {"model": options.model, "settings": settings}
 
 
 def _reported(batches: Iterable[pa.Table], stage: str, progress: Progress) -> Iterable[pa.Table]:

@@ -1,12 +1,18 @@
 """The two steps of a fit, what it claims of its click rates, and the position."""
 
+import dataclasses
+import math
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 import pytest
+import torch
+from torch import nn
 
-from tests.towers.test_ranker import FIELDS, LATER, LOG, SMALL
-from towers import metrics
+from tests.towers.test_ranker import FIELDS, LATER, LOG, SMALL, TRUTH
+from towers import metrics, ranker_training
+from towers.ctr.average import Average
 from towers.errors import InputError
 from towers.position import is_position
 from towers.ranker import Ranker
@@ -89,3 +95,29 @@ def test_only_an_impressions_place_in_its_list_is_a_position():
     assert all(is_position(Field(name, "numeric", "context")) for name in ("POSITION", "Ad position", "listPosition"))
     assert not any(is_position(Field(name, "numeric", "context")) for name in ("banner_pos", "pos", "rank"))
     assert not is_position(Field("position", "categorical", "user"))
+
+
+@pytest.mark.parametrize("model", ["dcnv2", "deepfm"])
+def test_a_long_logs_batch_norm_is_folded_away(model, monkeypatch, tmp_path, device):
+    monkeypatch.setattr(ranker_training, "_LONG_LOG", 1000)
+    options = dataclasses.replace(SMALL, model=model, hidden=(16, 8))
+    fit = RankerFit(FIELDS, lambda: [LOG], "click", options=options, device=device)
+    held = LOG.slice(len(LOG) - fit.report["validation_rows"])
+    assert metrics.logloss(held["click"], fit.unseen.predict(held)) == pytest.approx(fit.report["logloss"], rel=1e-4)
+    fit.finish().save(tmp_path)
+    ranker = Ranker.load(tmp_path)
+    assert not any(isinstance(part, nn.BatchNorm1d) for part in ranker.module.modules())
+    assert metrics.auc(LATER["click"], ranker.predict(LATER)) > metrics.auc(LATER["click"], TRUTH) - 0.03
+
+
+def test_the_average_weighs_later_weights_more_and_gives_the_last_back():
+    layer = nn.Linear(1, 1)
+    layer.register_buffer("mask", torch.tensor(-torch.inf))
+    average, steps = Average(layer), np.arange(1, 31)
+    for step in steps:
+        layer.weight.data.fill_(step)
+        average.update()
+    with average.applied():
+        assert layer.weight.item() == pytest.approx(np.average(steps, weights=[math.comb(n + 5, 6) for n in steps]))
+        assert layer.mask == -torch.inf
+    assert layer.weight.item() == 30

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.fusion import fuse_linear_bn_eval
 
 ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
     "relu": nn.ReLU,
@@ -38,6 +39,16 @@ def perceptron(
             layers.append(nn.Dropout(dropout))
         width = size
     return Perceptron(nn.Sequential(*layers), width)
+
+
+def fold_batch_norm(model: nn.Module) -> None:
+    """Turn each `perceptron` of a model in eval mode into one without batch norm that gives the same answers."""
+    for layers in [module for module in model.modules() if isinstance(module, nn.Sequential)]:
+        for place in reversed(range(1, len(layers))):
+            linear, norm = layers[place - 1], layers[place]
+            if isinstance(linear, nn.Linear) and isinstance(norm, nn.BatchNorm1d):
+                layers[place - 1] = fuse_linear_bn_eval(linear, norm)
+                del layers[place]
 
 
 class VectorCross(nn.Module):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from towers.ctr.average import Average
 from towers.ctr.embeddings import FieldEmbeddings, Slot
 from towers.ctr.models import ClickModel
 from towers.ctr.sparse import Rows, SparseTable
@@ -17,6 +18,8 @@ from towers.progress import Progress
 
 _SCORED_AT_ONCE = 2048
 _COUNTED_AT_ONCE = 32_768
+_POSITION_PULL = 0.3  # of a field's; what a position's weight is denied, the ads shown there get
+_AVERAGED = 64  # times an epoch, and not at each step, since that reads the whole of each table
 
 
 class Scored(NamedTuple):
@@ -30,6 +33,7 @@ class Scored(NamedTuple):
 class Trainer:
     """Takes the model over, with sparse tables in place of its `FieldEmbeddings`. `export` gives plain copies.
 
+    The rates stay level. What is scored and exported is the `Average` of the weights, which does their decay's job.
     The spool's rows have a fifth input: an id for each of the `positions`, whose weights are added to the logit.
     """
 
@@ -43,11 +47,12 @@ class Trainer:
         *,
         batch_size: int,
         learning_rate: float,
+        pace: float,  # multiplies every rate
         regularization: float,
         device: torch.device,
     ) -> None:
         self._model, self._spool, self._device = model, spool, device
-        self._batch_size, self._learning_rate = batch_size, learning_rate
+        self._batch_size, self._pace = batch_size, pace
         self._rows, self._has_unknown = Rows(slots), has_unknown
         places = [
             (parent, name, child)
@@ -58,9 +63,12 @@ class Trainer:
         self._tables = {child: SparseTable(child, self._rows, regularization) for _, _, child in places}
         for parent, name, child in places:
             setattr(parent, name, self._tables[child])
-        self._positions = SparseTable(FieldEmbeddings(positions, 1), Rows(positions), 1.0) if positions else None
+        self._positions = (
+            SparseTable(FieldEmbeddings(positions, 1), Rows(positions), _POSITION_PULL) if positions else None
+        )
         self._learned = nn.ModuleList([model, self._rows, *([self._positions] if self._positions else [])]).to(device)
-        self._optimizer = torch.optim.Adam(model.parameters(), learning_rate, fused=True)
+        self.average = Average(self._learned)
+        self._optimizer = torch.optim.Adam(model.parameters(), learning_rate * pace, fused=True)
         self._known = torch.ones_like(self._rows.counts, dtype=torch.bool)
         # For each column of the user's ids and of the ad's: its table's first row, and whether it can be unknown.
         columns = [
@@ -96,20 +104,19 @@ class Trainer:
         return [kept.cpu().numpy() for kept in known]
 
     def epoch(self, rows: range, seed: Sequence[int], stage: str, progress: Progress) -> None:
-        """The rates fall to zero over each epoch, so that any epoch ends in a model fit to serve."""
         self._learned.train()
         tables = [*self._tables.values(), *([self._positions] if self._positions else [])]
         batches = self._spool.batches(rows, self._batch_size, self._device, np.random.default_rng(seed))
         done = 0
         for (*inputs, positions), labels in batches:
-            pace = 1 - done / len(rows)
             logits = self._logits(inputs) + self._position_terms(positions)
             self._optimizer.zero_grad()
             nn.functional.binary_cross_entropy_with_logits(logits, labels, reduction="sum").backward()
-            self._optimizer.param_groups[0]["lr"] = self._learning_rate * pace
             self._optimizer.step()
             for table in tables:
-                table.step(pace)
+                table.step(self._pace)
+            if (done + len(labels)) * _AVERAGED // len(rows) > done * _AVERAGED // len(rows):
+                self.average.update()
             done += len(labels)
             progress(stage, done, len(rows))
 
@@ -135,31 +142,35 @@ class Trainer:
     def score(self, rows: range) -> Scored:
         self._learned.eval()
         parts = [torch.empty(3, 0)]
-        for (*inputs, positions), labels in self._spool.batches(rows, _SCORED_AT_ONCE, self._device):
-            parts.append(torch.stack([self._logits(inputs), self._position_terms(positions), labels]).cpu())
+        with self.average.applied():
+            for (*inputs, positions), labels in self._spool.batches(rows, _SCORED_AT_ONCE, self._device):
+                parts.append(torch.stack([self._logits(inputs), self._position_terms(positions), labels]).cpu())
         return Scored(*torch.cat(parts, 1).double().numpy())
 
     def snapshot(self) -> Any:
-        return copy.deepcopy((self._learned.state_dict(), self._optimizer.state_dict()))
+        return copy.deepcopy((self._learned.state_dict(), self.average.state_dict(), self._optimizer.state_dict()))
 
     def restore(self, snapshot: Any) -> None:
         self._learned.load_state_dict(snapshot[0])
-        self._optimizer.load_state_dict(snapshot[1])
+        self.average.load_state_dict(snapshot[1])
+        self._optimizer.load_state_dict(snapshot[2])
 
     def export(self) -> ClickModel:
         """A copy of the model as it is now, on the CPU, that shares nothing with the training."""
         self._model.zero_grad()
         plain = {id(table): copy.deepcopy(child) for child, table in self._tables.items()}
-        for table in self._tables.values():
-            table.write_to(plain[id(table)])
-        return copy.deepcopy(self._model, plain).cpu().eval()
+        with self.average.applied():
+            for table in self._tables.values():
+                table.write_to(plain[id(table)])
+            return copy.deepcopy(self._model, plain).cpu().eval()
 
     def position_weights(self) -> list[np.ndarray]:
         """For each of the `positions`, the weight of each id."""
         if not self._positions:
             return []
-        weights = self._positions.weight[:, 0].cpu().double().split(self._positions.rows.sizes)
-        return [part.numpy() for part in weights]
+        with self.average.applied():
+            weights = self._positions.weight[:, 0].cpu().double()
+        return [part.numpy() for part in weights.split(self._positions.rows.sizes)]
 
 
 def _alone(ids: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
