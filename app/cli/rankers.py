@@ -64,9 +64,10 @@ def import_ranker(
 ) -> None:
     """Read a FuxiCTR checkpoint with its feature map, vocabulary and YAML, or a saved adframe ranker."""
     from towers.fuxictr import import_checkpoint
+    from towers.stack import DOCUMENT, Stack
 
     with _adding(folder, name, device=device or "cpu") as job:
-        ranker = import_checkpoint(checkpoint)
+        ranker = Stack.load(checkpoint) if (checkpoint / DOCUMENT).is_file() else import_checkpoint(checkpoint)
         job.workspace.models.save({name: ranker})
     print(f"The ranker {name} has {len(ranker.fields)} fields, and is part of the next `adframe build`.")
 

@@ -69,7 +69,7 @@ class CompiledStack:
         self._tower = shared_tower(ranker.retrieval, device)
         reader, scorer = ranker.reader, ranker.module
         if device.type == "cuda":
-            reader, scorer = (module.to(device) for module in copy.deepcopy((reader, scorer)))
+            reader, scorer = copy.deepcopy(reader).to(device), copy.deepcopy(scorer).to(device)
         history, *inputs = (tensor.to(device) for tensor in ranker.example_inputs(8))
         self._read = dpiframe.compile(reader, (history,), precision)
         self._ranking = Ranking(scorer, inputs, precision)

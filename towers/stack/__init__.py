@@ -1,5 +1,5 @@
 """The default ranker: retrieval's score, corrected by what a search cannot compute."""
 
-from towers.stack.model import AnyRanker, Stack, load_any
+from towers.stack.model import DOCUMENT, AnyRanker, Stack, load_any
 
-__all__ = ["AnyRanker", "Stack", "load_any"]
+__all__ = ["DOCUMENT", "AnyRanker", "Stack", "load_any"]

@@ -36,6 +36,7 @@ from towers.timeline import Timeline
 
 _CLICK_MODEL = RankerOptions(hidden=(64, 32), cross_layers=1)  # small, since the other signals do the rest
 _TYPICAL_CLICKS = 4096
+_COUNTS = ("judged_clicks", "judged_impressions", "judged_recommended_impressions", "recommend_calibration_depth")
 _JUDGED_USERS = 5  # in a log of clicks, one held-out user in so many is kept from the signals' weights too
 
 
@@ -95,14 +96,17 @@ class StackFit:
                 device=self.device,
                 progress=self.progress,
             )
-        models = _Models(self, np.arange(len(clicks.users)), cut.ends(clicks), click_fit)
+        ends = cut.ends(clicks)
+        models = _Models(self, np.arange(len(clicks.users)), ends, click_fit)
         if not len(held):
             weights = models.unseen.module.weights
             weights[ALWAYS, CLICK_MODEL] = 1
             return models.finish(held, weights, "the log is too short to hold out clicks and non-clicks")
         positions = click_fit.position_terms(held.columns)
         weights, reason = weigh_by_impressions(models.unseen, held, positions, self.progress)
-        return models.finish(held[len(held) // 2 :], weights, reason)
+        judged, later = held[len(held) // 2 :], spans(ends, clicks.offsets[1:])
+        later = later[clicks.times[later] >= judged.times[0]]  # with the interactions
+        return models.finish(judged, weights, reason, Moments.of_clicks(self.joiner, clicks, later))
 
     def _held(self, timeline: Timeline, cut: Cut) -> Moments:
         tables, keys = [], []
@@ -125,21 +129,23 @@ class _Models:
         self._widths = fit_widths(retrieval.inputs)
         self._sequence_fit = SequenceFit(fit.clicks, ends, retrieval.inputs, self._widths, *settings)
         self._typical = np.random.default_rng(fit.options.seed).choice(fit.clicks.ads, _TYPICAL_CLICKS)
-        self.unseen = self._stack(retrieval, self._sequence_fit.unseen, click_fit and click_fit.unseen)
+        self.unseen = self._stack(retrieval, self._sequence_fit.unseen, click_fit.unseen if click_fit else None)
 
-    def finish(self, judged: Moments, weights: torch.Tensor, not_calibrated: str | None) -> Fitted:
+    def finish(
+        self, judged: Moments, weights: torch.Tensor, not_calibrated: str | None, clicks: Moments | None = None
+    ) -> Fitted:
         self._progress("judging held-out events", 0, 2)
-        before = judge_funnel(self.unseen.retrieval, self.unseen, judged)
+        before = judge_funnel(self.unseen.retrieval, self.unseen, judged, clicks=clicks)
         retrieval = self._retrieval_fit.finish()
         reader = self._sequence_fit.finish(retrieval.inputs)
-        stack = self._stack(retrieval, reader, self._click_fit and self._click_fit.finish())
+        stack = self._stack(retrieval, reader, self._click_fit.finish() if self._click_fit else None)
         stack.module.depths.copy_(self.unseen.module.depths)
         stack.module.weights.copy_(weights)
         stack.calibrated = not_calibrated is None
         self._progress("judging held-out events", 1, 2)
-        after = judge_funnel(retrieval, stack, judged)
+        after = judge_funnel(retrieval, stack, judged, clicks=clicks)
         figures = self._retrieval_fit.report | {"sequence_steps": self._sequence_fit.steps} | before
-        optimism = {name: after[name] - value for name, value in before.items() if not name.startswith("judged_")}
+        optimism = {name: after[name] - value for name, value in before.items() if name not in _COUNTS}
         return Fitted(stack, figures, optimism, not_calibrated)
 
     def _stack(self, retrieval: RetrievalModel, reader: Reader, clicks: Ranker | None) -> Stack:

@@ -48,7 +48,7 @@ class Stack:
         self, retrieval: RetrievalModel, reader: Reader, widths: Sequence[int], clicks: Ranker | None = None
     ) -> None:
         self.retrieval, self.reader, self.widths, self.clicks = retrieval, reader, list(widths), clicks
-        self.module = Scorer(retrieval.network, reader, widths, clicks and clicks.module).eval()
+        self.module = Scorer(retrieval.network, reader, widths, clicks.module if clicks else None).eval()
         self.calibrated, self._places = False, reader.places.numpy()
         self.coders = (*retrieval.inputs.encoder.coders, *(clicks.coders if clicks else ()))
         own = (*retrieval.user_fields, Field(retrieval.ad_id, "categorical", "ad"), *retrieval.ad_fields)
@@ -131,10 +131,15 @@ class Stack:
         for first in range(0, len(users), step):
             part = slice(first, first + step)
             rows, own = torch.from_numpy(places[part]), (ids[part, None], numbers[part, None])
-            flat = (each.expand(*rows.shape, -1).flatten(0, 1) for each in (*own, torch.from_numpy(ad_ids)[rows]))
-            clicks = module.click_logits(*flat, matched[part].flatten(0, 1)).view(*rows.shape, 1)
+            given = (*own, torch.from_numpy(ad_ids)[rows], matched[part])
+            clicks = module.click_logits(*(each.expand(*rows.shape, -1).flatten(0, 1) for each in given))
             found.append(
-                module.signals(*own, [functional.embedding(rows, side) for side in sides], matched[part], clicks)
+                module.signals(
+                    *own,
+                    [functional.embedding(rows, side) for side in sides],
+                    matched[part],
+                    clicks.view(*rows.shape, 1),
+                )
             )
         return torch.cat(found)
 

@@ -45,8 +45,8 @@ class Stream:
         shares = np.hstack([part / part.sum(1, keepdims=True).clip(min=1) for part in parts])
 
         id_rows, size = inputs.rows[: len(counts)], int(inputs.rows.max()) + 1
-        popularity = np.bincount(id_rows, np.log((counts + 1) / (counts + 1).mean()), size)
-        popularity /= np.bincount(id_rows, minlength=size).clip(min=1)
+        members = np.bincount(id_rows, minlength=size).clip(min=1)
+        popularity = np.bincount(id_rows, np.log((counts + 1) / (counts + 1).mean()), size) / members
 
         starts = np.r_[True, (owners[1:] != owners[:-1]) | (clicks.times[1:] != clicks.times[:-1])]
         sources = np.maximum.accumulate(numbers * starts) - 1

@@ -76,8 +76,8 @@ class SequenceFit:
         held = stream.held_targets
         owners = self._clicks.offsets.searchsorted(held, "right")
         lasts = self._random.permutation(held[np.diff(owners, append=-1) != 0])[: _VALIDATION_CLICKS // stream.length]
-        lasts = torch.from_numpy(lasts).to(self._device)
-        validation = [stream.windows(part) for part in lasts.split(4 * STEP_CLICKS // stream.length) if len(part)]
+        parts = torch.from_numpy(lasts).to(self._device).split(4 * STEP_CLICKS // stream.length)
+        validation = [stream.windows(part) for part in parts if len(part)]
         highest, stale, best = -math.inf, 0, (copy.deepcopy(learner.average), 0)
         while stale < PATIENCE and learner.steps < most:
             for _ in range(min(max(ROUND, learner.steps // 4), most - learner.steps)):
