@@ -86,45 +86,32 @@ def _read_number(number: float) -> float | date:
 def _read_text(text: str, day_first: bool | None) -> float | date:
     if text[4:5] != "-" and (number := as_number(text)) is not None:
         return _read_number(number)
-    try:
-        return date.fromisoformat(text) if len(text) <= len("2024-01-31") else _read_iso(text)
-    except ValueError:
-        pass
-    if (number := as_number(text)) is not None:
-        return _read_number(number)
+    if text[10:11] not in ("+", "-"):  # fromisoformat would read the zone of 2024-01-31+02:00 as 2 am
+        with suppress(ValueError):
+            return (date if len(text) <= len("2024-01-31") else datetime).fromisoformat(text)
     return _read_spelled(text, day_first)
 
 
-def _read_iso(text: str) -> datetime:
-    # fromisoformat takes any character between date and clock, so it would read the zone of 2024-01-31+02:00 as 2 am.
-    if text[10] in "+-":
-        raise ValueError(text)
-    return datetime.fromisoformat(text)
-
-
 def _read_spelled(text: str, day_first: bool | None) -> date:
-    """dateutil is slow, so it gets the text with a clock of 0:00, which all of one day's events have in common."""
+    """dateutil is slow, so it gets the text with a clock of 0:00, which all of a day's rows then share."""
     if not (clock := _CLOCK.search(text)):
         return _parse(text, day_first)
     start = _parse(f"{text[: clock.start()]}{' ' * clock[0].startswith(':')}0:00{text[clock.end() :]}", day_first)
     hours = int(clock[1]) % 12 if _HALF_DAY.match(text, clock.end()) else int(clock[1])
-    return start + timedelta(seconds=hours * 3600 + int(clock[2]) * 60 + float((clock[3] or "0").replace(",", ".")))
+    return start + timedelta(0, hours * 3600 + int(clock[2]) * 60 + float((clock[3] or "0").replace(",", ".")))
 
 
-@lru_cache(maxsize=1 << 15)
+@lru_cache(maxsize=1 << 14)
 def _parse(text: str, day_first: bool | None) -> date:
     """dateutil fills in what is absent, which two different defaults bring to light."""
-    from dateutil import parser
-
     if match := _NUMERIC_DATE.fullmatch(text):
         day = _numeric_day(match, day_first)
-        if not match[5]:
-            return day
-        text = f"{day} {match[5]}"
-    elif len(text) > 80 or not _MONTH_NAME.search(text):
+        return _parse(f"1 Jan 2000 {match[5]}", None) + (day - date(2000, 1, 1)) if match[5] else day
+    if len(text) > 80 or not _MONTH_NAME.search(text):
         raise ValueError(text)
-    text = _ZONE_NAMES.sub("", text)
-    one, other = (parser.parse(text, default=default, tzinfos=_zone) for default in _DEFAULTS)
+    from dateutil import parser
+
+    one, other = (parser.parse(_ZONE_NAMES.sub("", text), default=default, tzinfos=_zone) for default in _DEFAULTS)
     if one.date() != other.date():
         raise ValueError(text)
     return one if one.hour == other.hour else one.date()

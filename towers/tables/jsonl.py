@@ -16,14 +16,14 @@ from towers.values import as_text
 Records = tuple[str, Sequence[int], list[dict[str, Any]]]
 """A place such as `ads.jsonl, line`, its number for each object, and the objects."""
 
-_REMARK = r"\s*+(?://|#|```).*\n"
+_NO_ROW = re.compile(r"\s*+(?:(?://|#|```).*)?")
 _WRAPPER = re.compile(r'\s*\{\s*"(ads|users|events|rows|records|items|data)"\s*:\s*\[\s*[{\]]')
 _FLAT_TYPES = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
 _MOST_KEYS = 1_000
 
 
 def looks_like_json(text: str) -> bool:
-    return bool(re.match(rf"""(?:{_REMARK})*+\s*(?:\{{\s*["'}}]|\[\s*[{{\]])""", text))
+    return bool(re.match(r"""(?:\s*+(?://|#|```).*\n)*+\s*(?:\{\s*["'}]|\[\s*[{\]])""", text))
 
 
 def json_records(blocks: Iterator[str], name: str, whole: Collection[str]) -> Iterator[Records]:
@@ -34,13 +34,11 @@ def json_records(blocks: Iterator[str], name: str, whole: Collection[str]) -> It
         yield _checked((f"{name}, row", range(1, len(rows) + 1), rows), text, whole)
         return
     for block in chain([first], blocks):
-        lines, rows = [], []
-        for text in block.split("\n")[:-1]:
-            if text.startswith("{") or (text.strip() and not re.match(_REMARK, text + "\n")):
-                lines.append(line)
-                rows.append(_parse(text.rstrip(", \t"), name, line))
-            line += 1
+        texts = block.split("\n")[:-1]
+        lines = [i for i, text in enumerate(texts, line) if text[:1] == "{" or not _NO_ROW.fullmatch(text)]
+        rows = _parse([texts[i - line].rstrip(", \t") for i in lines], name, lines)
         yield _checked((f"{name}, line", lines, rows), block, whole)
+        line += len(texts)
 
 
 def records_table(records: Sequence[dict[str, Any]]) -> pa.Table:
@@ -81,22 +79,24 @@ def _flat_type(values: list[Any]) -> pa.DataType | None:
 
 def _read_document(text: str, name: str) -> list[Any]:
     """An array of objects, perhaps under one key such as `ads`; or objects that each span several lines."""
-    if wrapper := _WRAPPER.match(text):
-        document = _parse(text, name, 1)
-        if len(document) > 1:  # such as the link to a next page
-            raise InputError(f"{name}: has more than its array of rows, {wrapper[1]!r}: give that array alone")
-        return document[wrapper[1]]
-    if text.lstrip().startswith("{"):
+    wrapper = _WRAPPER.match(text)
+    if not wrapper and text.lstrip().startswith("{"):
         text = "[" + re.sub(r"(?m)^\}(?=\s*\{)", "},", text) + "]"
-    return _parse(text, name, 1)
+    [document] = _parse([text], name, [1])
+    if wrapper and len(document) > 1:  # such as the link to a next page
+        raise InputError(f"{name}: has more than its array of rows, {wrapper[1]!r}: give that array alone")
+    return document[wrapper[1]] if wrapper else document
 
 
-def _parse(text: str, name: str, first_line: int) -> Any:
+def _parse(texts: list[str], name: str, lines: list[int]) -> list[Any]:
+    values: list[Any] = []
     try:
-        return from_json(text, cache_strings="keys")
+        values.extend(map(from_json, texts))
     except ValueError as error:
         cause, line, column = re.findall(r"(.*) at line (\d+) column (\d+)", str(error))[0]
-        raise InputError(f"{name}, line {first_line + int(line) - 1}, column {column}: is not JSON: {cause}") from None
+        line = lines[len(values)] + int(line) - 1
+        raise InputError(f"{name}, line {line}, column {column}: is not JSON: {cause}") from None
+    return values
 
 
 def _checked(records: Records, text: str, whole: Collection[str]) -> Records:
@@ -105,4 +105,4 @@ def _checked(records: Records, text: str, whole: Collection[str]) -> Records:
         if type(row) is not dict:
             raise InputError(f'{where} {line}: {row!r:.40} is not an object such as {{"id": "a1"}}')
     is_flat = text.count("{") == len(rows) and not re.search(r"\[\s*\[", text)
-    return records if is_flat else (where, lines, [flat_record(row, whole) for row in rows])
+    return records if is_flat else (where, lines, [flat_record(row, whole, {}) for row in rows])

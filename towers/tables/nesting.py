@@ -20,16 +20,17 @@ def whole_objects(named: Iterable[str]) -> frozenset[str]:
     return frozenset(name_key(name) for name in names if not any(other.startswith(f"{name}.") for other in names))
 
 
-def flat_record(record: dict[str, Any], whole: Collection[str], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+def flat_record(
+    record: dict[str, Any], whole: Collection[str], flat: dict[str, Any], prefix: str = ""
+) -> dict[str, Any]:
+    """Fills `flat`, and returns it."""
     for key, value in record.items():
-        name = prefix + key
         if type(value) is not dict:
-            flat[name] = flat_list(value) if type(value) is list else value
-        elif name_key(name) not in whole:
-            flat.update(flat_record(value, whole, f"{name}."))
+            flat[prefix + key] = flat_list(value) if type(value) is list else value
+        elif name_key(name := prefix + key) not in whole:
+            flat_record(value, whole, flat, name + ".")
         else:
-            flat[name] = flat_record(value, ()) if name == "fields" else value
+            flat[name] = flat_record(value, (), {}) if name == "fields" else value
     return flat
 
 

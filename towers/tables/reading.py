@@ -200,7 +200,7 @@ def _parquet_batches(file: Any, name: str, whole: Collection[str]) -> Iterator[B
 def _record_values(column: pa.ChunkedArray, name: str) -> list[Any]:
     values = python_values(column)
     # A struct has the keys of all its rows, so in a rule or a history a null is a key that this row never had.
-    return [_without_nulls(value) for value in values] if column.type.num_fields and name != "fields" else values
+    return _without_nulls(values) if column.type.num_fields and name != "fields" else values
 
 
 def _without_nulls(value: Any) -> Any:

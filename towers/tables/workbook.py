@@ -39,17 +39,15 @@ def workbook_batch(
     title = _data_sheet(sheets, name)
     if len(sheets) > 1:
         note(f"{name}: read the sheet {title!r}; set read.sheet for another")
-    skipped = options.skip_rows or 0
-    cells = sheets[title][skipped:]
-    used = [i for row in cells for i, cell in enumerate(row) if cell not in (None, "")]
-    if not used:
+    cells = sheets[title][(top := options.skip_rows or 0) :]
+    if not (used := [i for row in cells for i, cell in enumerate(row) if cell not in (None, "")]):
         return None
     left, right = min(used), max(used) + 1
-    top = next(i for i, row in enumerate(cells) if _filled(row))
-    cells = [[*row, *[None] * (right - len(row))][left:right] for row in cells[top:]]
+    top += next(i for i, row in enumerate(cells) if _filled(row))
+    cells = [[*row, *[None] * (right - len(row))][left:right] for row in sheets[title][top:]]
     rows = [[_text(cell) for cell in row] for row in cells]
     layout = find_layout(rows[:HEAD_ROWS], name, options, note)
-    lines = np.arange(layout.body, len(rows)) + skipped + top + 1
+    lines = np.arange(layout.body, len(rows)) + top + 1
     columns = [pa.array(column[layout.body :], pa.string()) for column in zip(*rows, strict=True)]
     fractions = {layout.names[i] for row in cells for i, cell in enumerate(row) if type(cell) is float and cell % 1}
     return body_batch(columns, layout, f"{name}, sheet {title}, row", lines, keep_text, note), fractions
