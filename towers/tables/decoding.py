@@ -14,7 +14,7 @@ from towers.tables.line_ends import LineEnds
 BLOCK_BYTES = 1 << 22
 _ADVICE = "set read.encoding, or for one source read.ads.encoding, read.users.encoding and so on"
 # The web page that a failed download leaves, UTF-16 with no mark, and binary data.
-_NO_TABLE = re.compile(r"(?is)\W*<(!doctype|html|\?xml)|.?\0.?\0|ARROW1|SQLite|%PDF|(?=.*[\0\2-\x08]).*\ufffd")
+_NO_TABLE = re.compile(r"(?is)\W*<(!doctype|html|\?xml)|.?\0.?\0|ARROW1|SQLite f|%PDF|(?=.*[\0\2-\x08]).*\ufffd")
 
 
 def text_blocks(stream: io.BufferedReader, name: str, encoding: str | None, ends: LineEnds | None) -> Iterator[str]:
@@ -33,7 +33,7 @@ def text_blocks(stream: io.BufferedReader, name: str, encoding: str | None, ends
     try:
         while data := stream.read(BLOCK_BYTES) + stream.readline(BLOCK_BYTES):
             text = decoder.decode(data)
-            if text and decoder.encoding.name != "utf-8":
+            if decoder.encoding is fallback and codec.name != "utf-8":
                 _refuse_utf8(data, text, f"{name}: is UTF-8, which {codec.name} would garble: {_ADVICE}")
             is_last = not stream.peek()
             block = rest + newlines.decode(text, is_last).replace("\ufeff", "")  # joined files have marks inside
