@@ -165,7 +165,7 @@ def conform(
         return partial(history_column if field.type == "history" else list_column, separator=field.separator)
 
     readers = {field.name: reader(field) for field in schema.fields}
-    readers |= {schema.user_id: id_column, schema.ad_id: id_column}
+    readers |= {schema.user_id: _key_column, schema.ad_id: _key_column}
     if schema.label:
         readers[schema.label] = label_column
     if schema.time:
@@ -184,6 +184,15 @@ def conform(
                 raise InputError(f"{place_of(table, error.row, source)}, column {found}: {error}") from None
             columns[name] = pa.array(values, from_pandas=True) if isinstance(values, np.ndarray) else values
     return pa.table(columns) if columns else table.select([])
+
+
+def _key_column(column: Column) -> pa.Array:
+    """An object's other keys change from row to row, so as an id it would make many users of one."""
+    ids = id_column(column)
+    if (row := pc.index(pc.match_substring_regex(ids, r"""^\{\s*["'][^"']*["']\s*:"""), True).as_py()) >= 0:
+        advice = "export its key as a column, or the table as JSON Lines, and name it with --user-id or --ad-id"
+        raise CellError(f"{ids[row].as_py()!r:.60} is an object, and not an id: {advice}", row)
+    return ids
 
 
 def _respell(text: pa.Array) -> pa.Array:

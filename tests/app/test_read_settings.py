@@ -89,6 +89,10 @@ def test_nested_json(init, tmp_path):
     assert list(profile(tmp_path / "w", "u1").history) == ["a1"] * 3
 
 
+def test_an_object_in_a_cell_is_no_id(init):
+    assert "line 2, column user" in init(events="user,ad_id\n\"{'id': 'u1', 'depth': 2}\",a1\n")
+
+
 def test_a_bid_that_is_an_object_stops(init):
     assert "bid must be" in init(ads=lines({"id": "a1", "bid": {"value": 2}}))
 
