@@ -240,8 +240,8 @@ class RankerFit:
             "logloss": metrics.logloss(labels, chances),
             "calibration": metrics.calibration(labels, chances),
         }
-        report = {"rows": spool.rows, "clicks": spool.clicks, "sorted_by_label": self._shuffled, "epochs": best}
-        report |= {"validation_rows": held, **metrics.figures(figures)}
+        report: dict[str, Any] = {"rows": spool.rows, "clicks": spool.clicks, "sorted_by_label": self._shuffled}
+        report |= {"epochs": best, "validation_rows": held, **metrics.figures(figures)}
         reason = self._uncheckable or check_calibration(labels, chances)
         outcome = {"calibrated": reason is None, "not_calibrated": reason}
         return self._ranker(_narrowed(self._encoder, known), served, report | outcome), served - logged

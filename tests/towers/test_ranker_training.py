@@ -64,9 +64,10 @@ def test_a_ranker_is_calibrated_only_if_its_latest_rows_say_so(stretches, reason
     assert [reason in warning for warning in warnings] == ([True] if reason else [])
 
 
-@pytest.mark.parametrize("kind", ["numeric", "categorical"])
-def test_an_ad_gets_no_credit_for_its_position(kind, device):
+@pytest.mark.parametrize(("kind", "long_log"), [("numeric", 10_000), ("categorical", 50_000)])
+def test_an_ad_gets_no_credit_for_its_position(kind, long_log, monkeypatch, device):
     """The earlier system put ads on top for their quality, and more for no reason."""
+    monkeypatch.setattr(ranker_training, "_LONG_LOG", long_log)
     random, rows = np.random.default_rng(0), 20_000
     quality, favour = random.normal(0, [[0.5], [0.8]], (2, 20))
     ads = random.integers(20, size=rows)
