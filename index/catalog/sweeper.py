@@ -13,7 +13,7 @@ from index.catalog.database import Database, document_query
 from index.catalog.erasures import UNSWEPT
 from index.catalog.leases import WorkLease
 
-_ROWS = 20_000
+_ROWS = 2_000
 _TABLES = (tables.users.name, tables.staged.name)
 _BETWEEN_WRITES_SECONDS = 0.02  # in which a waiting writer takes its turn
 _READER_SECONDS = 0.5
@@ -53,19 +53,19 @@ class Sweeper:
             self._rests_until = time.monotonic() + seconds * min(100, max(4, 10 * seconds))
 
     def _rewrite(self, table: str) -> bool:
-        """Move the rows to new pages, a part in each transaction. False if the server stops first."""
-        with self._database.read() as connection:
-            end = connection.exec_driver_sql(f"SELECT max(rowid) FROM {table}").scalar() or 0
-        oldest = f"SELECT rowid, * FROM {table} WHERE rowid <= {end} ORDER BY rowid LIMIT {_ROWS}"
+        """Move the rows to new pages, a short transaction at a time. False if the server stops first.
+
+        In order of id, so that the index's pages are emptied too: a REINDEX would hold the lock for a whole scan.
+        """
+        last = ""
         while True:
             with self._database.write() as connection:
-                rows = connection.exec_driver_sql(oldest).all()
-                if rows:
-                    connection.exec_driver_sql(f"DELETE FROM {table} WHERE rowid <= {rows[-1][0]}")
-                    marks = ", ".join("?" * (len(rows[0]) - 1))
-                    connection.exec_driver_sql(f"INSERT INTO {table} VALUES ({marks})", [row[1:] for row in rows])
-                if len(rows) < _ROWS or rows[-1][0] == end:
-                    connection.exec_driver_sql(f"REINDEX {table}")
-                    return True
+                run = connection.exec_driver_sql
+                if rows := run(f"SELECT * FROM {table} WHERE id > ? ORDER BY id LIMIT {_ROWS}", (last,)).all():
+                    run(f"DELETE FROM {table} WHERE id > ? AND id <= ?", (last, rows[-1][0]))
+                    run(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", list(map(tuple, rows)))
+            if len(rows) < _ROWS:
+                return True
             if self._stopping.wait(_BETWEEN_WRITES_SECONDS):
                 return False
+            last = rows[-1][0]
