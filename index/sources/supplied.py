@@ -5,6 +5,7 @@ import shutil
 import zipfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import fsspec
@@ -21,6 +22,7 @@ from towers.errors import InputError
 from towers.names import Names
 from towers.storage import read_arrow, write_arrow
 from towers.tables import LineEnds, fingerprint
+from towers.tables.parts import web_options
 
 VECTORS = "vectors.npy"
 _ROWS = 65_536
@@ -82,7 +84,7 @@ def store_supplied(workspace: Workspace, folder: Path) -> None:
 
 def read_lines(source: str, what: str, ends: LineEnds | None = None) -> pa.Array:
     """Distinct names, one a line, in UTF-8 or marked UTF-16."""
-    with _opened(source, what + "s"), fsspec.open(source, "rb", compression="infer") as file:
+    with _opened(source, what + "s"), _open(source, compression="infer") as file:
         data = file.read()
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
     text = text.replace("\r\n", "\n").replace("\r", "\n")
@@ -103,7 +105,7 @@ def read_lines(source: str, what: str, ends: LineEnds | None = None) -> pa.Array
 
 def _store_vectors(source: str, target: Path, ids: pa.Array) -> None:
     with _opened(source, "vectors (.npy)"):
-        filesystem, path = fsspec.url_to_fs(source)
+        filesystem, path = fsspec.url_to_fs(source, **_options(source))
         if isinstance(filesystem, LocalFileSystem):
             shutil.copyfile(path, target)
         else:
@@ -125,7 +127,7 @@ def _store_vectors(source: str, target: Path, ids: pa.Array) -> None:
 
 
 def _read_matrix(source: str, ids: pa.Array) -> scipy.sparse.csr_array:
-    with _opened(source, "SciPy sparse matrix (.npz, from scipy.sparse.save_npz)"), fsspec.open(source, "rb") as file:
+    with _opened(source, "SciPy sparse matrix (.npz, from scipy.sparse.save_npz)"), _open(source) as file:
         matrix = scipy.sparse.load_npz(file)
         if hasattr(matrix, "check_format"):
             matrix.check_format(full_check=True)
@@ -144,6 +146,14 @@ def _read_matrix(source: str, ids: pa.Array) -> scipy.sparse.csr_array:
 def _check_rows(source: str, rows: int, ids: pa.Array) -> None:
     if rows != len(ids):
         raise InputError(f"{source} has {rows:,} rows, but there are {len(ids):,} ad ids: it needs a row for each ad")
+
+
+def _open(source: str, compression: str | None = None) -> Any:
+    return fsspec.open(source, "rb", compression=compression, **_options(source))
+
+
+def _options(source: str) -> dict[str, Any]:
+    return {"client_kwargs": web_options()["client_kwargs"]} if source.startswith(("http://", "https://")) else {}
 
 
 @contextlib.contextmanager

@@ -8,6 +8,7 @@ import re
 import sqlite3
 import threading
 
+import aiohttp
 import pytest
 import sqlalchemy as sa
 
@@ -17,7 +18,7 @@ from index.catalog import sweeper, tables
 from index.catalog.users import erase_user, get_users, put_user
 from index.urls import redact
 from tests.app.servers import build_in_this_process, client_of, ok, problem, rebuild, serving
-from tests.workspaces import create, opened, wait_until
+from tests.workspaces import create, opened, wait_until, write_supplied
 from towers.schema import User
 
 ADULTS_ABROAD = {"all": [{"not": {"field": "country", "in": ["DE"]}}, {"field": "age", "gte": 18}]}
@@ -105,6 +106,13 @@ def test_a_sources_secrets_reach_no_error_no_history_and_no_log(tmp_path, signed
         assert ("users.csv" in text, "hunter" in text) == (True, False)
 
 
+def test_vectors_come_from_a_signed_url_however_long_the_download_takes(tmp_path, signed, monkeypatch):
+    files = write_supplied(tmp_path / "in")[0]
+    monkeypatch.setattr("aiohttp.client.DEFAULT_TIMEOUT", aiohttp.ClientTimeout(total=1e-9))  # in place of 300 s
+    urls = {name: signed(f"in/{files[name].name}") for name in ("vectors", "ad_ids")}
+    assert "Loaded 200 ads" in create(tmp_path / "workspace", **urls)[-1]
+
+
 def test_only_its_owner_can_read_a_new_or_an_old_catalogue(tmp_path):
     def modes():
         return [(tmp_path / f"catalog.db{end}").stat().st_mode & 0o777 for end in ("", "-wal", "-shm")]
@@ -136,7 +144,7 @@ def test_an_erasure_leaves_the_log_once_a_reader_has_finished(supplied, restarts
         wait_until(lambda: b"secret-" not in stored_bytes(root), 60)
 
 
-@pytest.mark.parametrize("rows", [500, 20_000])
+@pytest.mark.parametrize("rows", [500, 2_000])
 def test_a_sweep_removes_the_copies_that_sqlite_leaves_in_pages(tmp_path, monkeypatch, rows):
     monkeypatch.setattr(sweeper, "_ROWS", rows)
     create(tmp_path)

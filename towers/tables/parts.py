@@ -46,7 +46,7 @@ def list_parts(source: str | Path) -> list[Part]:
     if not url:
         raise InputError("the name of a file is empty")
     try:
-        filesystem, path = fsspec.core.url_to_fs(url, **_web_options() if _is_web(url) else {})
+        filesystem, path = fsspec.core.url_to_fs(url, **web_options() if _is_web(url) else {})
         filesystem.invalidate_cache()
         info = filesystem.info(path) if filesystem.exists(path) else None
         if info and info["type"] != "directory":
@@ -157,7 +157,7 @@ def _is_web(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
-def _web_options() -> dict[str, Any]:
+def web_options() -> dict[str, Any]:
     from aiohttp import ClientTimeout  # whose default ends a healthy download after 300 s
 
     timeout = ClientTimeout(total=None, sock_connect=_SILENT_SECONDS, sock_read=_SILENT_SECONDS)
