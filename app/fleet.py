@@ -19,6 +19,7 @@ from index.workspace import CATALOG, MOVED_CATALOG, Workspace, forget_moved_user
 from towers.errors import InputError
 from towers.progress import Progress
 
+FLEET_DOCUMENTS = (IDENTITY, LAST_NUMBER, SHARED_SETTINGS, shared_models.DOCUMENT, tokens.DOCUMENT)
 _ROWS = 20_000
 _LARGE_TABLES = (tables.ads, tables.source_ads, tables.campaigns, tables.users, tables.erasures, tables.staged)
 
@@ -29,15 +30,15 @@ def move_to_fleet(root: Path, progress: Progress, warn: Callable[[str], None]) -
     if not (root / CATALOG).exists():
         raise InputError(f"{root} has no {CATALOG}, so there is nothing to move")
     alone = config.model_copy(update={"database_url": None, "store_url": None})
-    _check_unused(root)
+    check_unused(root)
     with Workspace(root, config) as fleet, contextlib.ExitStack() as frozen:
         source = frozen.enter_context(Workspace(root, alone))
         for hold in (source.building(), source.models.held(), source.database.write()):
             frozen.enter_context(hold)
         with vacant(fleet):
-            summary = _copy(source, fleet, progress, warn)
+            summary = copy_to_fleet(source, fleet, progress, warn)
             frozen.close()
-            _check_unused(root)
+            check_unused(root)
             (root / CATALOG).replace(root / MOVED_CATALOG)
     forget_moved_users(root)
     _warn_of_local_sources(fleet, warn)
@@ -72,13 +73,17 @@ def vacant(workspace: Workspace) -> Iterator[None]:
             yield
         except BaseException:
             with database.write() as connection:
-                for table in (*_LARGE_TABLES, tables.generations, tables.runs):
-                    connection.execute(table.delete())
-                connection.execute(documents.delete().where(documents.c.name != IDENTITY))
+                _empty(connection)
             raise
 
 
-def _check_unused(root: Path) -> None:
+def _empty(connection: sa.Connection) -> None:
+    for table in (*_LARGE_TABLES, tables.generations, tables.runs):
+        connection.execute(table.delete())
+    connection.execute(tables.documents.delete().where(tables.documents.c.name != IDENTITY))
+
+
+def check_unused(root: Path) -> None:
     if is_open_elsewhere(root / CATALOG):
         raise ConflictError(f"a server or a command is running on {root}: stop it first, or its changes would be lost")
 
@@ -90,12 +95,21 @@ def _fleet_settings(root: Path) -> Settings:
     return settings
 
 
-def _copy(source: Workspace, fleet: Workspace, progress: Progress, warn: Callable[[str], None]) -> str:
-    """Files first, and then the whole catalogue in one transaction, so that no replica ever sees a part."""
+def copy_to_fleet(
+    source: Workspace,
+    fleet: Workspace,
+    progress: Progress,
+    warn: Callable[[str], None],
+    check: Callable[[], None] = lambda: None,
+) -> str:
+    """Files first, and then the whole catalogue in one transaction, so that no replica ever sees a part.
+
+    That transaction starts with `check`, and replaces whatever the fleet's catalogue holds.
+    """
     assert isinstance(fleet.generations, SharedGenerationStore)
     assert isinstance(fleet.models, shared_models.SharedModelStore)
     ids, served, rows = source.generations.ids(), source.lifecycle.state().served, []
-    models = fleet.models.upload(source.models.current())
+    models = fleet.models.upload(source.models.current(), again=True)
     for done, generation in enumerate(ids):
         progress("uploading generations", done, len(ids))
         try:
@@ -106,11 +120,13 @@ def _copy(source: Workspace, fleet: Workspace, progress: Progress, warn: Callabl
             warn(f"{error}, so it was left behind")
     documents = {
         shared_models.DOCUMENT: models,
-        LAST_NUMBER: max(map(number_of, ids), default=0),
+        LAST_NUMBER: max([*map(number_of, ids), fleet.database.document(LAST_NUMBER) or 0]),
         SHARED_SETTINGS: (source.root / FILE).read_text(encoding="utf-8-sig"),
         tokens.DOCUMENT: tokens.written_token(source),
     }
     with fleet.database.write() as target, source.database.read() as origin:
+        check()
+        _empty(target)
         for table in _LARGE_TABLES:
             done = 0
             for page in pages(source.database, table, rows=_ROWS):

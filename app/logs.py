@@ -10,6 +10,7 @@ from pydantic_core import to_json
 from index.ads import iso_time
 from index.urls import redact
 
+AUDIT_FILE = "audit.log"
 _STANDARD = {*logging.makeLogRecord({}).__dict__, "message", "color_message"}
 
 
@@ -32,7 +33,7 @@ def _redacted(value: Any) -> Any:
 
 def configure_logging(root: Path) -> None:
     """Everything goes to standard error, and the audit log to the workspace's `audit.log` as well."""
-    errors, audit = logging.StreamHandler(sys.stderr), logging.FileHandler(root / "audit.log", "a", "utf-8", delay=True)
+    errors, audit = logging.StreamHandler(sys.stderr), logging.FileHandler(root / AUDIT_FILE, "a", "utf-8", delay=True)
     for handler in (errors, audit):
         handler.setFormatter(JsonFormatter())
     logging.basicConfig(handlers=[errors], level=logging.WARNING, force=True)

@@ -21,6 +21,7 @@ from scheduler.schedule import Schedule
 from towers.errors import InputError
 
 FILE = "adframe.toml"
+BACKUP_FILE = "backup.json"
 FORMAT = 1
 SHARED_SETTINGS = "settings"  # the document in which a fleet's catalogue keeps the text of the file
 
@@ -114,6 +115,8 @@ def layered_settings(path: Path, written: dict[str, Any], flags: Mapping[str, An
 
 
 def open_workspace(root: Path, settings: Settings) -> Workspace:
+    if (root / BACKUP_FILE).exists() and (root / CATALOG).exists():
+        raise InputError(f"{root} is a backup, which using it would change: run `adframe restore {root} DIR`")
     workspace = Workspace(root, settings.config())
     # An empty catalogue would read the sources afresh, and so show again every ad that was paused or deleted.
     if workspace.database.remote and (root / CATALOG).exists() and not workspace.database.document(SHARED_SETTINGS):

@@ -40,10 +40,10 @@ class SharedModelStore(ModelStore):
                         self._bucket.get(f"{_PARENT}/{name}", staged, expected)
             yield
 
-    def upload(self, models: ModelList) -> dict[str, Any]:
-        """Send those that the bucket lacks. Returns the document that would make them current."""
+    def upload(self, models: ModelList, *, again: bool = False) -> dict[str, Any]:
+        """Send those that the bucket lacks, or all `again`. Returns the document that would make them current."""
         self._bucket.claim()
-        sent = self._document()["files"]
+        sent = {} if again else self._document()["files"]
         files = {name: sent.get(name) or checksums(self.folder / name) for name in models.folders}
         for name in files.keys() - sent.keys():
             self._bucket.put(f"{_PARENT}/{name}", self.folder / name, files[name])

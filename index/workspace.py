@@ -30,6 +30,7 @@ from towers.errors import InputError
 
 CATALOG = "catalog.db"
 MOVED_CATALOG = "moved-catalog.db"  # what `adframe fleet move` leaves of it
+RESTORING = ".restoring"  # is there while `adframe restore` works on the folder
 _RESERVE, _RESERVE_BYTES = ".reserve", 1 << 16
 
 
@@ -43,6 +44,8 @@ class Workspace:
         models_lease = functools.partial(self.lease, "models")
         with contextlib.ExitStack() as on_failure:
             on_failure.push(self)
+            if (self.root / RESTORING).exists():  # asked once the catalogue is open, which a restore then sees
+                raise ConflictError(f"a restore of {self.root} is running, or was cut short and must be run again")
             if config.database_url:
                 store = config.store_url or str(self.root / "store")
                 bucket = Bucket(store, self.database, config.fleet.timeout_seconds)

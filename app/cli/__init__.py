@@ -6,7 +6,7 @@ import traceback
 
 import typer
 
-from app.cli import ads, doctor, fleet, lifecycle, rankers, serving, workspace
+from app.cli import ads, backups, doctor, fleet, lifecycle, rankers, serving, workspace
 
 
 def build_cli() -> typer.Typer:
@@ -19,7 +19,8 @@ def build_cli() -> typer.Typer:
     )
     commands = (
         *(serving.demo, workspace.init, workspace.train, workspace.evaluate, workspace.build, serving.serve),
-        *(lifecycle.generations, lifecycle.swap, lifecycle.rollback, fleet.builder, doctor.doctor),
+        *(lifecycle.generations, lifecycle.swap, lifecycle.rollback, backups.backup, backups.restore),
+        *(fleet.builder, doctor.doctor),
     )
     for command in commands:
         cli.command()(command)

@@ -11,6 +11,7 @@ from index.catalog import tables
 from index.catalog.database import Database, get_document, put_document, select_by_id, upsert
 
 KEY = "erasure_key"  # the document of the key, in hex. The first erasure makes it
+_OTHER_KEYS = "other_erasure_keys"  # those of marks that a restore took over from an unrelated catalogue
 UNSWEPT = "unswept_erasure"  # a document that each erasure changes, and that `Sweeper` removes
 
 
@@ -20,17 +21,29 @@ class Erasures:
     def __init__(self, database: Database) -> None:
         with database.read() as connection:
             self._marks = set(connection.scalars(sa.select(tables.erasures.c.id)))
-            self._key = bytes.fromhex(get_document(connection, KEY) or "")
+            self._keys = keys_of(connection)
 
     def __bool__(self) -> bool:
         return bool(self._marks)
 
     def among(self, ids: Iterable[str]) -> list[str]:
-        return [user_id for user_id in ids if mark_of(user_id, self._key) in self._marks]
+        return [user_id for user_id in ids if any(mark_of(user_id, key) in self._marks for key in self._keys)]
 
 
 def mark_of(user_id: str, key: bytes) -> str:
     return hashlib.blake2b(user_id.encode(), key=key, digest_size=16).hexdigest()
+
+
+def keys_of(connection: sa.Connection) -> list[bytes]:
+    """The first makes new marks."""
+    key = get_document(connection, KEY)
+    return [bytes.fromhex(each) for each in (key, *(get_document(connection, _OTHER_KEYS) or ()))] if key else []
+
+
+def add_keys(connection: sa.Connection, keys: Iterable[bytes]) -> None:
+    first, *others = (key.hex() for key in dict.fromkeys([*keys_of(connection), *keys]))
+    put_document(connection, KEY, first)
+    put_document(connection, _OTHER_KEYS, others)
 
 
 def mark_erased(connection: sa.Connection, *ids: str) -> None:
@@ -41,7 +54,7 @@ def mark_erased(connection: sa.Connection, *ids: str) -> None:
 
 
 def erased_among(connection: sa.Connection, ids: Iterable[str]) -> set[str]:
-    if (key := get_document(connection, KEY)) is None:
+    if not (keys := keys_of(connection)):
         return set()
-    marked = {mark_of(user_id, bytes.fromhex(key)): user_id for user_id in ids}
+    marked = {mark_of(user_id, key): user_id for user_id in ids for key in keys}
     return {marked[mark] for mark in select_by_id(connection, tables.erasures, marked)}

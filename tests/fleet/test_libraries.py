@@ -13,9 +13,10 @@ import pytest
 
 from index.catalog.users import look_up_users, put_user
 from index.errors import UnavailableError
+from index.sources import ads
 from tests.app.servers import build_in_this_process, ok, rebuild, serving
-from tests.fleet.services import SERVER, needs_services, store_files
-from tests.workspaces import build, ids_of, job_for, opened, write_ads
+from tests.fleet.services import SERVER, join, needs_services, store_files
+from tests.workspaces import build, create, ids_of, job_for, opened, write_ads, write_lines
 from towers.schema import User
 
 pytestmark = needs_services
@@ -41,6 +42,27 @@ def test_a_fleet_works_behind_pgbouncer_in_transaction_mode(fleet, monkeypatch):
         ok(client.patch("/admin/ads/a1", json={"status": "paused"}))
         assert rebuild(client, force=True)["state"] == "succeeded"
         assert len(ids_of(ok(client.post("/v1/retrieve", json={"features": {}, "k": 1_000})))) == 199 + 90
+
+
+def test_no_transaction_is_open_while_a_source_is_read(variables, tmp_path, monkeypatch):
+    """PostgreSQL ends a writer's that has been idle for 30 s, as one would be behind a slow source."""
+    query = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database() AND state LIKE 'idle in%'"
+    found, read_ads = [], ads.read_ads
+
+    def watched(*arguments):
+        for change in read_ads(*arguments):
+            with psycopg.connect(variables["ADFRAME_DATABASE_URL"], autocommit=True) as connection:
+                found.append(connection.execute(query).fetchone()[0])
+            yield change
+
+    psycopg = pytest.importorskip("psycopg")
+    join(monkeypatch, variables)
+    monkeypatch.setattr(ads, "read_ads", watched)
+    create(tmp_path, ads=write_lines(tmp_path / "ads.jsonl", [{"id": "a1"}]))
+    with opened(tmp_path) as workspace:
+        write_lines(tmp_path / "ads.jsonl", [{"id": "a1"}, {"id": "a2"}])
+        job_for(workspace).read_sources()
+    assert found == [0, 0, 0]
 
 
 @contextlib.contextmanager
