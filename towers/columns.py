@@ -104,7 +104,7 @@ def history_column(column: Column, separator: str | None = None) -> pa.ListArray
     has_json = types.is_string(array.type) and pc.any(pc.match_substring_regex(array, r"^\[.*\{")).as_py()
     if not (has_json or (is_list(array.type) and types.is_struct(array.type.value_type))):
         return list_column(array, separator)
-    ads = (history_ads(decode_list(cell)) for cell in array.to_pylist())
+    ads = (history_ads(decode_list(cell, strict=True)) for cell in array.to_pylist())
     return pa.array([[as_text(ad) for ad in as_list(cell, separator)] for cell in ads], pa.list_(pa.string()))
 
 
@@ -208,7 +208,7 @@ def _respell(text: pa.Array) -> pa.Array:
 
 def _read_list(text: str, separator: str | None, column: pa.Array) -> list[str | None]:
     try:
-        return [as_text(element) for element in as_list(decode_list(text), separator)]
+        return [as_text(element) for element in as_list(decode_list(text, strict=True), separator)]
     except InputError as error:
         raise CellError(str(error), pc.index(column, text).as_py()) from None
 

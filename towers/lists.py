@@ -11,6 +11,7 @@ from towers.errors import InputError
 
 LIST_START = r"^(?:[\[{(]|array\(|set\()"
 _START = re.compile(LIST_START)
+_LONGEST = 1 << 20  # for Python's parser, whose tree takes far more memory than the text
 _QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
 _NUMBER = r"-?(?:0|[1-9][0-9]*+)(?:\.[0-9]*+)?(?:e[-+][0-9]++)?(?!\w)"
 _VALUE_END = rf"[ub]?(?:{_QUOTED})|{_NUMBER}|None|True|False|np\.(?:True|False)_|nan|<NA>|[\])}}]"
@@ -20,8 +21,11 @@ _BARE = r"""[\s\{0}]*+("(?:[^"\\]|\\.)*+"|[^,\{0}\{1}"]*+)[\s\{1}]*+(?:,|\Z)"""
 _ELEMENTS = {ends: _BARE.format(*ends) for ends in ("{}", "[]")}  # of PostgreSQL's arrays, and of Spark's
 
 
-def decode_list(value: Any) -> Any:
-    """The list that text such as `["a", "b"]`, `['a' 'b']` or `{a,b}` spells. Any other value is left as it is."""
+def decode_list(value: Any, *, strict: bool = False) -> Any:
+    """The list that text such as `["a", "b"]`, `['a' 'b']` or `{a,b}` spells. Any other value is left as it is.
+
+    So is a list that was cut short, unless `strict`, as it is for files: a request must not fail its batch.
+    """
     if not isinstance(value, str) or not _START.match(value):
         return value
     is_postgres = value[0] == "{" and not re.match(rf"\{{\s*(?:'|np\.|(?:{_QUOTED})\s*:)", value)
@@ -29,7 +33,9 @@ def decode_list(value: Any) -> Any:
         if not is_postgres:
             return flat_list(found) if isinstance(found := decode_literal(value), list) else value
     if re.match(r"""(?s)\[['"]|(array\()?\[(?=.*[\])]$)[^\]]*\s\.\.\.[\s,]""", value):
-        raise InputError(f"{value!r:.60} is a list that is cut short or broken: write it whole, as JSON")
+        if strict:
+            raise InputError(f"{value!r:.60} is a list that is cut short or broken: write it whole, as JSON")
+        return value
     element = _ELEMENTS.get(value[0] + value[-1])
     if not element or not re.fullmatch(f"(?:{element})*+", value):
         return value
@@ -44,7 +50,7 @@ def decode_literal(text: str) -> Any:
     except ValueError as error:
         failure = error
     with suppress(SyntaxError, RecursionError, MemoryError, TypeError, ValueError):
-        if re.fullmatch(f"(?:{_TOKEN.pattern})*+", text := text.strip()):
+        if len(text) <= _LONGEST and re.fullmatch(f"(?:{_TOKEN.pattern})*+", text := text.strip()):
             return _value(ast.parse(_TOKEN.sub(_as_python, text), mode="eval").body)
     raise failure
 

@@ -139,7 +139,7 @@ def _attribute(name: str, value: Any, place: str) -> Any:
 
 def _listed(text: str, column: str, place: str) -> Any:
     try:
-        return decode_list(text.strip())
+        return decode_list(text.strip(), strict=True)
     except InputError as error:
         raise InputError(f"{place}, column {column}: {error}") from None
 

@@ -74,7 +74,8 @@ def test_what_is_no_list_stays(text):
 )
 def test_a_list_that_lost_elements_is_refused(text):
     with pytest.raises(InputError, match="cut short"):
-        decode_list(text)
+        decode_list(text, strict=True)
+    assert decode_list(text) == text
 
 
 def test_a_rule_as_pandas_writes_it_and_no_code_runs():

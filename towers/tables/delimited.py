@@ -42,7 +42,7 @@ def delimited_batches(
     head = [line + "\n" for line in text[: text.find("\n", _HEAD_CHARACTERS) + 1 or None].split("\n")[:-1]]
     separator = separator or _find_separator(head, quotes, name)
     reader = _head_rows(head, separator, quotes)
-    ends = [(0, []), *((reader.line_num, row) for row in islice(reader, HEAD_ROWS))]
+    ends: list[tuple[int, list[str]]] = [(0, []), *((reader.line_num, row) for row in islice(reader, HEAD_ROWS))]
     rows = [row for _, row in ends[1:]]
     if not any(cell.strip() for row in rows for cell in row):
         return
@@ -157,7 +157,7 @@ def _read_block(
 
 def _cells(text: str, width: int, mark: str, quotes: bool) -> tuple[pa.Table, list[pyarrow.csv.InvalidRow]]:
     """The rows that have `width` cells, as text, and the others."""
-    data, names, odd = text.encode(), [str(i) for i in range(width)], list[Any]()
+    data, names, odd = text.encode(), [str(i) for i in range(width)], dict[int, Any]()
     table = pyarrow.csv.read_csv(
         pa.BufferReader(data),
         pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=len(data) + 1),
@@ -166,11 +166,11 @@ def _cells(text: str, width: int, mark: str, quotes: bool) -> tuple[pa.Table, li
             quote_char=quotes and '"',
             newlines_in_values=True,
             ignore_empty_lines=False,
-            invalid_row_handler=lambda row: odd.append(row) or "skip",
+            invalid_row_handler=lambda row: odd.setdefault(row.number, row) and "skip",
         ),
         pyarrow.csv.ConvertOptions(check_utf8=False, column_types=dict.fromkeys(names, pa.string())),
     )
-    return table, odd
+    return table, list(odd.values())
 
 
 def _check_quotes(row: str, mark: str, place: str) -> None:

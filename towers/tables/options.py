@@ -62,7 +62,8 @@ class ReadOptions:
         options = {key: value for key, value in asdict(self).items() if key not in SOURCES}
         if source and (own := getattr(self, source)):
             options |= {key: getattr(own, key) for key in options if getattr(own, key) is not None}
-        return ReadOptions(**options | {"as_written": (*(options["as_written"] or ()), *named)})
+        options["as_written"] = (*(options["as_written"] or ()), *named)
+        return ReadOptions(**options)
 
 
 DETECT = ReadOptions()
