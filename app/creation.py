@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,6 +26,7 @@ from index.workspace import CATALOG, Workspace
 from towers.errors import InputError
 from towers.inference import infer_schema
 from towers.progress import Progress
+from towers.renames import new_name
 from towers.tables import ReadOptions, read_batches
 
 _FILES = ("ads", "users", "events", "interactions", "vectors", "matrix", "ad_ids", "feature_names")
@@ -40,6 +42,8 @@ class Hints:
     time: str | None = None
     ignore: Sequence[str] = ()
     interaction_columns: Mapping[str, str] | None = None
+    click_values: Sequence[str] = ()
+    rename: Mapping[str, str] | None = None
 
 
 def create_workspace(
@@ -61,13 +65,22 @@ def create_workspace(
         **dataclasses.asdict(hints),
     )
     schema = inferred.schema
+    sources = sources.model_copy(update={"ad_columns": tuple(new_name(n, inferred.rename) for n in sources.ad_columns)})
     config = Config(
         sources=sources.model_copy(update={name: _portable(getattr(sources, name), root) for name in _FILES}),
-        columns=Columns(user_id=schema.user_id, ad_id=schema.ad_id, label=schema.label, time=schema.time),
+        columns=Columns(
+            user_id=schema.user_id,
+            ad_id=schema.ad_id,
+            label=schema.label,
+            time=schema.time,
+            click_values=inferred.click_values,
+            rename=inferred.rename,
+        ),
         interaction_columns=InteractionColumns(**inferred.interaction_columns),
         fields={f.name: FieldSettings(type=f.type, role=f.role, separator=f.separator) for f in schema.fields},
         read=read,
     )
+    warn = functools.cache(warn)  # a log may be read several times
     for warning in inferred.warnings:
         warn(warning)
     given, text = layered_settings(root / FILE, {}), render_settings(config)
@@ -115,7 +128,7 @@ def adopt_if_empty(root: Path) -> bool:
 def _summary(config: Config) -> Iterator[str]:
     meanings = {"user_id": "user id", "ad_id": "ad id", "label": "label", "time": "time"}
     if config.sources.events:
-        yield "columns: " + ", ".join(f"{meanings[key]} = {name or 'none'}" for key, name in config.columns)
+        yield "columns: " + ", ".join(f"{meanings[key]} = {getattr(config.columns, key) or 'none'}" for key in meanings)
     if config.sources.interactions:
         own = {key: name or getattr(config.columns, key) for key, name in config.interaction_columns}
         yield "interactions: " + ", ".join(f"{meanings[key]} = {name or 'none'}" for key, name in own.items())

@@ -49,8 +49,7 @@ def render_settings(config: Config) -> str:
         lines += ["", f"# {about}", f"[{name}]", *_entries(chosen, {} if name == "columns" else default)]
     lines += ["", _FIELDS]
     for name, field in config.fields.items():
-        key = name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name)
-        lines += ["", f"[fields.{key}]", *_entries(_values(field), {})]
+        lines += ["", f"[fields.{_key(name)}]", *_entries(_values(field), {})]
     return "\n".join(lines) + "\n"
 
 
@@ -63,7 +62,11 @@ def _entries(values: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator
         if isinstance(value, dict):
             yield from (f"{key}.{entry}" for entry in _entries(value, {}))
         elif value not in (None, ()):
-            yield f"{'# ' if value == defaults.get(key) else ''}{key} = {_toml(value)}"
+            yield f"{'# ' if value == defaults.get(key) else ''}{_key(key)} = {_toml(value)}"
+
+
+def _key(name: str) -> str:
+    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name)
 
 
 def _toml(value: Any) -> str:

@@ -1,11 +1,15 @@
 """The settings that decide what a workspace reads, builds and accepts."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, field_validator
 from pydantic import Field as Setting
 
+from towers.labels import ClickValues
 from towers.options import TrainingOptions
 from towers.schema import Field, FieldType, Role, Schema
 from towers.tables import ReadOptions
+from towers.values import as_list, as_text
 
 
 class Section(BaseModel):
@@ -32,6 +36,15 @@ class Columns(Section):
     ad_id: str = "ad_id"
     label: str | None = None
     time: str | None = None
+    click_values: tuple[str, ...] = ()  # the values of `label` that are clicks
+    rename: dict[str, str] = {}  # what a column is
+
+    @field_validator("click_values", mode="before")
+    @classmethod
+    def _listed(cls, given: Any) -> tuple[str, ...]:
+        values = tuple(as_text(value) or "" for value in as_list(given, ","))
+        ClickValues(values)
+        return values
 
 
 class InteractionColumns(Section):
@@ -100,4 +113,4 @@ class Config(Section):
 
     def to_schema(self) -> Schema:
         fields = (Field(name, field.type, field.role, field.separator) for name, field in self.fields.items())
-        return Schema(**self.columns.model_dump(), fields=tuple(fields))
+        return Schema(**self.columns.model_dump(exclude={"click_values", "rename"}), fields=tuple(fields))

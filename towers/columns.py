@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -32,8 +32,9 @@ from towers.tables.options import DETECT, ReadOptions
 from towers.tables.places import place_of
 from towers.tables.spelling import day_order
 from towers.times import COMPACT_RANGES, EPOCH_UNITS, as_time
-from towers.values import NUMBER, as_boolean, as_list, as_text, decode_list, history_ads
+from towers.values import NOTHING, NUMBER, as_boolean, as_list, as_number, as_text, decode_list, history_ads
 
+T = TypeVar("T")
 _TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _ISO_CLOCK = r"[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]{1,6})?)?"
 
@@ -52,6 +53,14 @@ def id_column(column: Column) -> pa.Array:
     if types.is_string(array.type):
         return pc.if_else(pc.equal(array, ""), NO_TEXT, array)
     return text_column(array)
+
+
+def filled_column(column: Column) -> pa.Array:
+    """With null for an empty cell, and for a word such as `NULL` that stands for one."""
+    array = plain(column)
+    if not types.is_string(array.type):
+        return array
+    return pc.if_else(pc.is_in(pc.utf8_trim_whitespace(array), pa.array(["", *NOTHING])), NO_TEXT, array)
 
 
 def text_column(column: Column) -> pa.Array:
@@ -116,7 +125,7 @@ def time_column(column: Column, *, end_of_day: bool = False, day_first: bool | N
     array = whole(column)
     if types.is_timestamp(array.type):
         return _seconds(array)
-    array = plain(array)
+    array = filled_column(array)
     if not types.is_string(array.type) or parse_floats(array) is not None:
         numbers = number_column(array)
         if np.isnan(numbers).sum() == array.null_count and (epoch := _epoch(numbers)) is not None:
@@ -131,8 +140,18 @@ def time_column(column: Column, *, end_of_day: bool = False, day_first: bool | N
 
 
 def label_column(column: Column) -> np.ndarray:
-    """`as_boolean` of every cell, as float32 0 or 1. Any other cell, an empty one too, raises `CellError`."""
+    """`as_boolean` of every cell, as float32 0 or 1, and 0 for -1. Any other, an empty one too, raises `CellError`."""
     return _read_distinct(plain(column), _read_label).astype(np.float32)
+
+
+def read_column(table: pa.Table, name: str, read: Callable[[Column], T], source: str) -> T:
+    """`read` of a column, with the file and line in any error."""
+    if name not in table.column_names:
+        raise InputError(f"{place_of(table, 0, source)}: no column {name!r} among {', '.join(table.column_names)}")
+    try:
+        return read(shortest_floats(table[name]))
+    except CellError as error:
+        raise InputError(f"{place_of(table, error.row, source)}, column {name}: {error}") from None
 
 
 def conform(
@@ -162,7 +181,9 @@ def conform(
             return partial(numbers, name=field.name)
         if field.type == "categorical":
             return text_column
-        return partial(history_column if field.type == "history" else list_column, separator=field.separator)
+        if field.type == "history":
+            return lambda column: history_column(filled_column(column), field.separator)
+        return partial(list_column, separator=field.separator)
 
     readers = {field.name: reader(field) for field in schema.fields}
     readers |= {schema.user_id: _key_column, schema.ad_id: _key_column}
@@ -178,17 +199,14 @@ def conform(
         if name is None or name in columns:
             columns[found] = column
         elif read := readers[name]:
-            try:
-                values = read(shortest_floats(column))
-            except CellError as error:
-                raise InputError(f"{place_of(table, error.row, source)}, column {found}: {error}") from None
+            values = read_column(table, found, read, source)
             columns[name] = pa.array(values, from_pandas=True) if isinstance(values, np.ndarray) else values
     return pa.table(columns) if columns else table.select([])
 
 
 def _key_column(column: Column) -> pa.Array:
     """An object's other keys change from row to row, so as an id it would make many users of one."""
-    ids = id_column(column)
+    ids = id_column(filled_column(column))
     if (row := pc.index(pc.match_substring_regex(ids, r"""^\{\s*["'][^"']*["']\s*:"""), True).as_py()) >= 0:
         advice = "export its key as a column, or the table as JSON Lines, and name it with --user-id or --ad-id"
         raise CellError(f"{ids[row].as_py()!r:.60} is an object, and not an id: {advice}", row)
@@ -213,8 +231,12 @@ def _read_list(text: str, separator: str | None, column: pa.Array) -> list[str |
         raise CellError(str(error), pc.index(column, text).as_py()) from None
 
 
+def as_label(value: Any) -> bool | None:
+    return False if as_number((as_text(value) or "").strip()) == -1 else as_boolean(value)
+
+
 def _read_label(value: Any) -> float:
-    if (label := as_boolean(value)) is None:
+    if (label := as_label(value)) is None:
         what = "an empty cell" if as_text(value) is None else f"{value!r:.80}"
         raise InputError(f"{what} is not a label: write 1 or 0, true or false, or yes or no")
     return float(label)

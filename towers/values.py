@@ -13,6 +13,28 @@ RESPELLED = (".0", *_BOOLEANS)
 """`as_text` leaves alone any text that is not empty and holds none of these."""
 _YES = ("true", "t", "yes", "y", "on", "wahr", "ja", "vrai", "oui", "verdadero", "verdadeiro", "vero", "waar")
 _NO = ("false", "f", "no", "n", "off", "falsch", "nein", "faux", "non", "falso", "onwaar")
+NOTHING = (
+    *(
+        "NA",
+        "N/A",
+        "n/a",
+        "#N/A",
+        "<NA>",
+        "NaN",
+        "nan",
+        "NaT",
+        "NULL",
+        "Null",
+        "null",
+        "(null)",
+        "None",
+        "\\N",
+        "--",
+        "-",
+    ),
+    *("undefined", "(not set)", "0000-00-00", "0000-00-00 00:00:00"),
+)
+"""What exports write for a missing id, time or part of an ad. In a field these are values: `NA` is a country."""
 _TRUTHS = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
 
 

@@ -26,6 +26,20 @@ def _own_keys(pairs: list[str] | None) -> dict[str, str]:
     return keys
 
 
+def _meanings(pairs: list[str] | None) -> dict[str, str]:
+    """One flag holds one pair, since a column's name may have a comma; or several pairs, each with its `=`."""
+    meanings = {}
+    for text in pairs or ():
+        for pair in names([text]) if all("=" in part for part in text.split(",")) else [text]:
+            column, _, meaning = (part.strip() for part in pair.rpartition("="))
+            if not (column and meaning):
+                raise typer.BadParameter(
+                    f'{pair!r} is not COLUMN=MEANING, as "Ad state=status" is', param_hint="--column"
+                )
+            meanings[column] = meaning
+    return meanings
+
+
 def init(
     folder: Folder,
     ads: Annotated[str | None, _file("A table of ads.")] = None,
@@ -35,7 +49,17 @@ def init(
     user_id: Annotated[str | None, _column("The user's id, in every table.")] = None,
     ad_id: Annotated[str | None, _column("The ad's id, in every table.")] = None,
     label: Annotated[str | None, _column("Whether an event is a click.")] = None,
+    click_values: Annotated[
+        list[str] | None,
+        typer.Option(metavar="V,..", help="The label's values that are clicks, such as click,purchase or >=4."),
+    ] = None,
     time: Annotated[str | None, _column("When an event happened.")] = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="C=MEANING", help="What a column is: status, bid, ends_at, impressions, field, a new name."
+        ),
+    ] = None,
     interaction_columns: Annotated[
         list[str] | None,
         typer.Option(metavar="KEY=C,..", help="The interactions' own user_id, ad_id or time, such as ad_id=sku."),
@@ -77,7 +101,8 @@ def init(
         ad_columns=names(ad_columns),
     )
     with Terminal() as terminal:
-        hints = Hints(user_id, ad_id, label, time, names(ignore), _own_keys(interaction_columns))
+        own_keys = _own_keys(interaction_columns)
+        hints = Hints(user_id, ad_id, label, time, names(ignore), own_keys, names(click_values), _meanings(column))
         lines = create_workspace(folder, sources, hints, options, terminal.progress, terminal.warn)
     print("\n".join(lines))
 

@@ -3,28 +3,37 @@
 import datetime
 import decimal
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import pyarrow as pa
 from pydantic_core import to_json
 
-from index.ads import Change, check_ad, show
+from index.ads import Change, check_ad, check_time, show
+from index.config import Config
 from index.rules import tested_fields
 from towers.errors import InputError
+from towers.inference.ad_parts import find_ad_parts
+from towers.inference.statuses import runs
 from towers.lists import decode_list, decode_literal
-from towers.schema import AD_ATTRIBUTES, Field, Schema
+from towers.renames import key_of, new_name
+from towers.schema import Field, Schema
 from towers.tables import find_column
-from towers.values import as_list, as_number
+from towers.values import NOTHING, as_list, as_number, as_text
 
 _LIST_SEPARATORS = ("|", "^", ";", ",")
+_NO_DATE = ("[]", "not set", "no end date", "ongoing", "never")
+_AUTOMATIC = re.compile(r"(?i)^auto:?|\((enhanced|portfolio)\)$")  # what Google Ads writes around a bid
 
 
 def read_ads(
-    rows: Iterable[tuple[str, Mapping[str, Any]]], schema: Schema, seen: set[str], warn: Callable[[str], None]
+    rows: Iterable[tuple[str, Mapping[str, Any]]], config: Config, seen: set[str], warn: Callable[[str], None]
 ) -> Iterator[Change]:
     """Check each `(place, row)`, and add its id to `seen`."""
-    reader = _Reader(schema)
+    schema = config.to_schema()
+    reader = _Reader(schema, config.columns.rename)
     user_fields = [field.name for field in schema.with_role("user", "context", "rules_only")]
     tested: set[str] = set()
     for place, row in rows:
@@ -55,17 +64,17 @@ def plain(value: Any) -> Any:
 
 
 class _Reader:
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, rename: Mapping[str, str]) -> None:
         self.strays: Counter[str] = Counter()
         self.first_stray: dict[str, str] = {}
-        self._schema = schema
+        self._schema, self._rename = schema, rename
         self._fields = {field.name: field for field in schema.fields}
         self._layouts: dict[tuple[str, ...], list[tuple[str, str | Field]]] = {}
 
     def record(self, row: Mapping[str, Any], place: str) -> dict[str, Any]:
         columns = tuple(row)
         if columns not in self._layouts:
-            self._layouts[columns] = self._layout(columns, place)
+            self._layouts[columns] = self._layout(row, place)
         record: dict[str, Any] = {}
         fields = {}
         for column, meaning in self._layouts[columns]:
@@ -74,26 +83,37 @@ class _Reader:
             if isinstance(meaning, Field):
                 value = value if type(value) is str else _without_objects(value)
                 fields[meaning.name] = value if meaning.type == "categorical" else self._field(meaning, value, place)
+            elif meaning == "id":
+                if value in NOTHING:
+                    raise InputError(f"{place}, column {column}: {value!r} stands for no id, and an ad needs one")
+                record["id"] = _attribute("id", value, place)
             else:
-                record[meaning] = None if value is None else _attribute(meaning, value, place)
+                _add_part(record, meaning, column, value, place)
         if isinstance(nested := record.get("fields"), dict):
             record["fields"] = nested = {name: self._nested(name, value, place) for name, value in nested.items()}
         if fields:
             record["fields"] = {**nested, **fields} if isinstance(nested, dict) else nested or fields
         return record
 
-    def _layout(self, columns: tuple[str, ...], place: str) -> list[tuple[str, str | Field]]:
+    def _layout(self, row: Mapping[str, Any], place: str) -> list[tuple[str, str | Field]]:
         """What each column is: a key of the ad record, or a field."""
-        key = find_column(columns, self._schema.ad_id) or find_column(columns, "id")
+        columns = {new_name(column, self._rename): column for column in row}
+        key = find_column(list(columns), self._schema.ad_id) or find_column(list(columns), "id")
         if key is None:
             raise InputError(f"{place}: no column {self._schema.ad_id!r} or 'id' among {', '.join(columns)}")
-        layout: list[tuple[str, str | Field]] = [(key, "id")]
-        for column in columns:
-            known = self._fields.get(find_column(list(self._fields), column) or "")
-            if column == key or (known and known.role == "ignore"):
-                continue
-            attribute = find_column([*AD_ATTRIBUTES, "fields"], column)
-            layout.append((column, attribute or known or Field(column, "categorical", "rules_only")))
+        known = {name: self._fields.get(find_column(list(self._fields), name) or "") for name in columns if name != key}
+        known = {name: field for name, field in known.items() if not (field and field.role == "ignore")}
+        unsettled = [name for name, field in known.items() if field is None]
+
+        def cells(name: str) -> pa.Array:
+            return pa.array([as_text(plain(row[columns[name]]))], pa.string())
+
+        parts = find_ad_parts(list(known), unsettled, self._rename, cells, place)
+        layout: list[tuple[str, str | Field]] = [(columns[name], part) for name, part in {key: "id", **parts}.items()]
+        for name, field in known.items():
+            if name not in parts:
+                meaning = find_column(["fields"], name) or field or Field(name, "categorical", "rules_only")
+                layout.append((columns[name], meaning))
         return layout
 
     def _nested(self, name: str, value: Any, place: str) -> Any:
@@ -112,6 +132,30 @@ class _Reader:
         return int(value) if value.isdigit() else number
 
 
+def _add_part(record: dict[str, Any], meaning: str, column: str, value: Any, place: str) -> None:
+    """Of several columns for one part, any status or date can stop the ad. Otherwise the first value counts."""
+    key = key_of(meaning)
+    earlier = record.setdefault(key, None)
+    if value is None or (type(value) is str and value.strip() in NOTHING):
+        return
+    if key == "status":
+        try:
+            record[key] = "active" if runs(value, column, meaning) and earlier != "paused" else "paused"
+        except InputError as error:
+            raise InputError(f"{place}, column {column}: {error}") from None
+    elif key in ("starts_at", "ends_at"):
+        if type(value) is str and value.strip().lower() in _NO_DATE:
+            return
+        if earlier is not None:
+            pick = max if key == "starts_at" else min
+            value = pick(earlier, value, key=lambda t: check_time(t, f"{place}: {key}", end_of_day=pick is min) or 0)
+        record[key] = value
+    elif earlier is None:
+        value = _attribute(key, value, place)
+        is_micros = key == "bid" and column.lower().endswith("micros") and isinstance(value, int | float)
+        record[key] = value / 1e6 if is_micros else value
+
+
 def _attribute(name: str, value: Any, place: str) -> Any:
     """Read a text cell as the part of the ad record that its column names. `check_ad` refuses what stays wrong."""
     if name in ("id", "advertiser", "campaign") and isinstance(value, float) and value.is_integer():
@@ -120,9 +164,10 @@ def _attribute(name: str, value: Any, place: str) -> Any:
         return value
     match name:
         case "bid":
-            return value if (number := as_number(value.strip())) is None else number
-        case "status":
-            return value.strip().lower()
+            if (number := as_number(value)) is not None:
+                return number
+            text = _AUTOMATIC.sub("", value.strip()).strip()
+            return (value if text else None) if (number := as_number(text)) is None else number
         case "targeting" | "fields":
             try:
                 return decode_literal(value)

@@ -19,7 +19,8 @@ from index.sources.staging import Update
 from index.workspace import Workspace
 from towers.errors import InputError
 from towers.progress import Progress
-from towers.tables import read_records
+from towers.renames import key_of, meaning_of
+from towers.tables import find_column, read_records
 
 _ROWS = 10_000
 _RESTRICTIONS = ("targeting", "status", "starts_at", "ends_at", "campaign")  # the keys that can keep an ad out
@@ -34,7 +35,7 @@ def import_ads(
     seen: set[str] = set()
     changes: list[Change] = []
     for part in chunks(
-        read_ads(read_records(source, workspace.config.read_options("ads"), note=warn), workspace.schema, seen, warn),
+        read_ads(read_records(source, workspace.config.read_options("ads"), note=warn), workspace.config, seen, warn),
         _ROWS,
     ):
         changes += part
@@ -62,6 +63,8 @@ class ChangedAds:
         self._file = source
         self._keys: dict[str, set[str]] = defaultdict(set)  # those that any row of a file has, even as null
         self._dropped: Counter[tuple[str, str]] = Counter()  # for a file and a key, the ads that had it
+        self._columns: set[str] = set()
+        self._altered: set[str] = set()  # the watched keys that differ in any ad
 
     def read(
         self, rows: Iterable[tuple[str, Mapping[str, Any]]], progress: Progress, warn: Callable[[str], None]
@@ -69,9 +72,10 @@ class ChangedAds:
         def noting_the_file() -> Iterator[tuple[str, Mapping[str, Any]]]:
             for place, row in rows:
                 self._file = place.rpartition(", ")[0] or place
+                self._columns.update(row)
                 yield place, row
 
-        self.add(read_ads(noting_the_file(), self._workspace.schema, self.seen, warn), progress)
+        self.add(read_ads(noting_the_file(), self._workspace.config, self.seen, warn), progress)
 
     def add(self, changes: Iterable[Change], progress: Progress) -> None:
         done = 0
@@ -86,7 +90,8 @@ class ChangedAds:
                     check_flight(ad)
                     self.entries[ad.id] = entry
                     if before := last_given(remembered, ad):
-                        lost = (key for key in _WATCHED if getattr(before, key) != getattr(ad, key))
+                        lost = [key for key in _WATCHED if getattr(before, key) != getattr(ad, key)]
+                        self._altered.update(lost)
                         self._dropped.update((file, key) for key in lost if key not in change)
             progress("reading ads", done := done + len(part), 0)
 
@@ -132,6 +137,11 @@ class ChangedAds:
                 raise RejectedError(
                     f"{file} no longer has {key!r}, which {count:,} of its ads had, {_ADVICE}, or give it as null"
                 )
+        rename = self._workspace.config.columns.rename
+        for name in rename:  # several columns may give one key, and then the others hide the loss
+            key = key_of(meaning_of(name, rename))
+            if key in _RESTRICTIONS and key in self._altered and not find_column(list(self._columns), name):
+                raise RejectedError(f"{self._source} no longer has {name!r}, which gave its ads' {key}, {_ADVICE}")
 
 
 def _cells(ad: Ad) -> dict[str, Any]:

@@ -1,9 +1,10 @@
 """The log that training reads: the catalogue's ads and users, and a span of the events and the interactions."""
 
+import dataclasses
 import functools
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -11,15 +12,17 @@ import pyarrow.compute as pc
 
 from index.ad_tables import STORED, field_table, record_columns, stored_table
 from index.ads import iso_time
-from index.sources.reading import Warn, read_events, read_interactions
+from index.sources.counted import Showings
+from index.sources.reading import Warn, event_reader, read_interactions
 from index.sources.staging import ads_with, profiles_with_staged, staged_ads
 from index.workspace import Workspace
 from towers.columns import conform
 from towers.errors import InputError
 from towers.log import Log
+from towers.renames import counting
 
 _DAY = 86_400
-Reader = Callable[[Workspace, Warn], Iterable[pa.Table]]
+Reader = Callable[[], Iterable[pa.Table]]
 
 
 def load_log(workspace: Workspace, *, since: float | None = None, until: float | None = None, warn: Warn) -> Log:
@@ -33,11 +36,15 @@ def load_log(workspace: Workspace, *, since: float | None = None, until: float |
         )
     if schema.time is None and (since, until) != (None, None):
         raise InputError("--since and --until need a time column: name it as columns.time in adframe.toml")
+    readers = {
+        "events": event_reader(workspace, warn),
+        "interactions": functools.partial(read_interactions, workspace, warn),
+    }
     if days is not None:
-        since = max(_window_start(workspace, days, until, warn), -math.inf if since is None else since)
+        since = max(_window_start(schema.time, readers, days, until, warn), -math.inf if since is None else since)
 
     def within(read: Reader) -> Iterator[pa.Table]:
-        for table in read(workspace, warn):
+        for table in read():
             if since is not None:
                 table = table.filter(pc.field(schema.time) >= since)
             yield table if until is None else table.filter(pc.field(schema.time) < until)
@@ -46,22 +53,27 @@ def load_log(workspace: Workspace, *, since: float | None = None, until: float |
     stored = pa.concat_tables(
         [STORED.empty_table(), *map(stored_table, ads_with(workspace.database, staged_ads(workspace)))]
     )
-    ads = conform(field_table(stored, schema.ad_id, names), schema, source="the catalogue's ads", warn=warn)
+    unlabelled = dataclasses.replace(schema, label=None)  # an ad may have a `rating` or a `type` of its own
+    ads = conform(field_table(stored, schema.ad_id, names), unlabelled, source="the catalogue's ads", warn=warn)
     profiles = profiles_with_staged(workspace.database)
     users = None
     if profiles:
         table = pa.table({**record_columns(list(profiles.values()), names), schema.user_id: list(profiles)})
-        users = conform(table, schema, source="the catalogue's users", warn=warn)
-    interactions = functools.partial(within, read_interactions) if sources.interactions else None
-    return Log(schema, ads, users, functools.partial(within, read_events), interactions)
+        users = conform(table, unlabelled, source="the catalogue's users", warn=warn)
+    interactions = functools.partial(within, readers["interactions"]) if sources.interactions else None
+    events: Callable[[], Iterator[pa.Table]] = functools.partial(within, readers["events"])
+    if schema.label and counting(workspace.config.columns.rename):
+        events = Showings(events, schema.label, warn)
+    return Log(schema, ads, users, events, interactions)
 
 
-def _window_start(workspace: Workspace, days: float, until: float | None, warn: Warn) -> float:
+def _window_start(
+    column: str | None, readers: Mapping[str, Reader], days: float, until: float | None, warn: Warn
+) -> float:
     """The window is open at its start, so that seven days of a log of dates are seven dates.
 
     One wrong clock would carry the window off the log, so times in the future count only where there are no others.
     """
-    column = workspace.schema.time
     if column is None:
         raise InputError(
             "training.window_days needs a time column, and this log has none: name it as columns.time in adframe.toml, "
@@ -70,8 +82,8 @@ def _window_start(workspace: Workspace, days: float, until: float | None, warn: 
     tomorrow = time.time() + _DAY
     past: dict[str, float] = {}
     future = -math.inf
-    for title, read in (("events", read_events), ("interactions", read_interactions)):
-        for table in read(workspace, warn):
+    for title, read in readers.items():
+        for table in read():
             times = table[column].drop_null().to_numpy()
             times = times if until is None else times[times < until]
             future = times[times > tomorrow].max(initial=future)

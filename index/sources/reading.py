@@ -1,6 +1,7 @@
 """The users, the events and the interactions, read in parts under the workspace's column names and types."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -15,6 +16,9 @@ from towers.columns import conform
 from towers.errors import InputError
 from towers.inference.keys import check_no_label, first_non_click, names_a_label
 from towers.inference.late import first_value
+from towers.inference.outcomes import check_no_showings
+from towers.outcomes import Outcomes, kept
+from towers.renames import FIELD, counting, meaning_of, renamed
 from towers.schema import AD_ATTRIBUTES, Schema
 from towers.tables import find_column, read_batches
 from towers.tables.places import notes_of, place_of
@@ -24,19 +28,38 @@ Warn = Callable[[str], None]
 
 
 def read_users(workspace: Workspace, warn: Warn, watch: Watch) -> Iterator[pa.Table]:
-    schema = workspace.schema
+    schema = dataclasses.replace(workspace.schema, label=None)
     batches = _batches(workspace, "users", {schema.user_id: ""}, warn, watch)
     return _conformed(workspace, "users", batches, schema, warn)
 
 
 def read_events(workspace: Workspace, warn: Warn, watch: Watch | None = None) -> Iterator[pa.Table]:
     """No tables where the workspace has no events."""
-    if (source := workspace.config.sources.events) is None:
-        return
-    place, schema = workspace.locate(source), workspace.schema
+    return event_reader(workspace, warn)(watch)
+
+
+def event_reader(workspace: Workspace, warn: Warn) -> Callable[..., Iterator[pa.Table]]:
+    """`read_events` for several passes, which share the work of joining clicks to their impressions."""
+    config, schema = workspace.config, workspace.schema
+    if config.sources.events is None:
+        return lambda watch=None: iter(())
+    place, click_values, counts = (
+        workspace.locate(config.sources.events),
+        config.columns.click_values,
+        counting(config.columns.rename),
+    )
+    if (click_values or counts) and not schema.label:
+        raise InputError("columns.click_values and a count of impressions each need columns.label in adframe.toml")
     required = {schema.ad_id: "", schema.label: ". Events with no label belong in --interactions", schema.time: ""}
-    batches = _watched(workspace, place, _batches(workspace, "events", required, warn, watch), schema, warn)
-    yield from _conformed(workspace, "events", batches, schema, warn)
+    batches = functools.partial(_batches, workspace, "events", required, warn)
+    options = config.read_options("events")
+    outcomes = Outcomes(lambda: batches(None), schema, click_values, counts, source=place, options=options, warn=warn)
+
+    def read(watch: Watch | None = None) -> Iterator[pa.Table]:
+        labelled = outcomes.label(_watched(workspace, place, batches(watch), schema, warn))
+        return map(kept, _conformed(workspace, "events", labelled, schema, warn))
+
+    return read
 
 
 def read_interactions(workspace: Workspace, warn: Warn, watch: Watch | None = None) -> Iterator[pa.Table]:
@@ -48,7 +71,7 @@ def read_interactions(workspace: Workspace, warn: Warn, watch: Watch | None = No
     if "time" in spelled and schema.time is None:
         raise InputError("interaction_columns.time needs columns.time: the events must have times too")
     own = dataclasses.replace(schema, label=None, **spelled)
-    renamed = {name: getattr(schema, key) for key, name in spelled.items()}
+    respelled = {name: getattr(schema, key) for key, name in spelled.items()}
     required = {getattr(own, key): f". Name it as interaction_columns.{key}" for key in ("user_id", "ad_id", "time")}
 
     def unlabelled() -> Iterator[pa.Table]:
@@ -56,11 +79,11 @@ def read_interactions(workspace: Workspace, warn: Warn, watch: Watch | None = No
         for batch in _batches(workspace, "interactions", required, warn, watch):
             labels = [n for n in batch.column_names if names_a_label(n, schema.label) and not find_column(fields, n)]
             check_no_label(batch, labels, place)
-            displaced = [n for n in batch.column_names if _displaced(n, renamed)]
+            displaced = [n for n in batch.column_names if _displaced(n, respelled)]
             yield batch.select([name for name in batch.column_names if name not in {*labels, *displaced}])
 
     for table in _conformed(workspace, "interactions", _watched(workspace, place, unlabelled(), own, warn), own, warn):
-        yield table.rename_columns([renamed.get(name, name) for name in table.column_names])
+        yield table.rename_columns([respelled.get(name, name) for name in table.column_names])
 
 
 def rows_of(table: pa.Table) -> Iterator[dict[str, Any]]:
@@ -77,9 +100,9 @@ def _tidy(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else plain(value)
 
 
-def _displaced(name: str, renamed: Mapping[str, str]) -> bool:
+def _displaced(name: str, respelled: Mapping[str, str]) -> bool:
     """Whether another column is about to take this one's name."""
-    return bool(find_column(list(renamed.values()), name)) and not find_column(list(renamed), name)
+    return bool(find_column(list(respelled.values()), name)) and not find_column(list(respelled), name)
 
 
 def _batches(
@@ -90,6 +113,9 @@ def _batches(
     watch = watch or Watch(workspace, source)
     for batch in read_batches(place, workspace.config.read_options(source), ends=watch):
         watch.count(batch)
+        batch = renamed(batch, workspace.config.columns.rename, place)
+        if source == "users" and not find_column(batch.column_names, workspace.schema.user_id):
+            batch = renamed(batch, {"id": workspace.schema.user_id}, place)
         for note in notes_of(batch):
             warn(note)
         for name, advice in required.items():
@@ -118,8 +144,13 @@ def _watched(
     """Report each column that the settings do not know: fields are inferred once, from a log's first rows."""
     keys = (schema.user_id, schema.ad_id, schema.label, schema.time)
     known = [*filter(None, keys), *(field.name for field in schema.fields), *workspace.config.sources.ad_columns]
+    rename = workspace.config.columns.rename
+    known += [name for name in rename if meaning_of(name, rename) != FIELD]
+    settled = [*rename, *workspace.config.sources.ad_columns, *(field.name for field in schema.with_role("ignore"))]
     is_late: dict[str, bool] = {}
     for number, batch in enumerate(batches):
+        if schema.label is None:
+            check_no_showings(batch, [name for name in batch.column_names if not find_column(settled, name)], place)
         for name in batch.column_names:
             if find_column(known, name):
                 continue

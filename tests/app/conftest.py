@@ -1,8 +1,10 @@
+import json
 import threading
 
 import pytest
 
 from app import engine
+from app.cli import main
 from index.serving.replica import Replica
 from tests.app.servers import serving
 from tests.workspaces import build, create, opened, write_supplied
@@ -38,3 +40,22 @@ def blocked(monkeypatch):
     monkeypatch.setattr(Replica, "answer", held)
     monkeypatch.setattr(engine, "_QUICK_SECONDS", 0)
     return entered, release
+
+
+@pytest.fixture
+def init(tmp_path, capsys):
+    """Returns the ads by id, or the message of a failure."""
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as exit:
+            main([str(argument) for argument in arguments])
+        printed = capsys.readouterr()
+        return (f"{exit.value.code} {printed.err}", None) if exit.value.code else (None, printed.out)
+
+    def init(*flags, **files):
+        for source, content in files.items():
+            (tmp_path / source).write_bytes(content.encode() if isinstance(content, str) else content)
+        failure, _ = run("init", tmp_path / "w", *flags, *(f"--{source}={tmp_path / source}" for source in files))
+        return failure or {ad["id"]: ad for ad in map(json.loads, run("ads", "export", tmp_path / "w")[1].splitlines())}
+
+    return init

@@ -4,31 +4,11 @@ import json
 
 import pytest
 
-from app.cli import main
 from index.catalog.users import look_up_users
 from index.rules import passes
 from index.sources.sync import sync_sources
 from tests.workspaces import ignore, opened
 from towers.progress import silent
-
-
-@pytest.fixture
-def init(tmp_path, capsys):
-    """Returns the ads by id, or the message of a failure."""
-
-    def run(*arguments):
-        with pytest.raises(SystemExit) as exit:
-            main([str(argument) for argument in arguments])
-        printed = capsys.readouterr()
-        return (f"{exit.value.code} {printed.err}", None) if exit.value.code else (None, printed.out)
-
-    def init(*flags, **files):
-        for source, content in files.items():
-            (tmp_path / source).write_bytes(content.encode() if isinstance(content, str) else content)
-        failure, _ = run("init", tmp_path / "w", *flags, *(f"--{source}={tmp_path / source}" for source in files))
-        return failure or {ad["id"]: ad for ad in map(json.loads, run("ads", "export", tmp_path / "w")[1].splitlines())}
-
-    return init
 
 
 def profile(root, user_id):

@@ -164,6 +164,8 @@ def test_an_id_of_any_name_is_found_where_two_tables_share_it():
         ({"ads": {"name": ["a"]}}, "the ads have no column 'ad_id' or 'id'.*--ad-id"),
         ({"ads": {"id": ["a"], "fields": ["x"]}}, "column fields: 'x' is not a JSON object"),
         ({"ads": {"id": ["a"], "Size": [1], "size": [2]}}, "'Size' and 'size' differ only in spelling"),
+        ({"ads": {"id": ["a1"], "end_date": ["2024-01-31"]}}, '--column "end_date=ends_at"'),
+        ({"events": {"user": ["u", "u"], "ad": ["a", "b"], "bought": [0, 1]}}, '--label "bought"'),
         ({"label": "clack"}, "--label names 'clack'"),
         ({"ignore": ["nothing"]}, "--ignore names 'nothing'"),
         ({"ad_columns": ["nothing"]}, "--ad-columns names 'nothing'"),
@@ -179,12 +181,10 @@ def test_mistakes_name_their_fix(tables, message):
     ("tables", "warning"),
     [
         ({"ads": {"id": ["A1"]}}, "no ad_id in the rows that were sampled is among the ads"),
-        ({"ads": {"id": ["a1"], "end_date": ["2024-01-31"]}}, "only a column named ends_at"),
         ({"ads": {"id": ["a1", "a2"], "advertiser": ["Acme", "ACME"]}}, "has both 'Acme' and 'ACME'"),
         ({"ads": {"id": AD_IDS, "price": ["ask", *map(str, range(39))]}}, "row 1, column price: 'ask'"),
         ({"ads": {"id": AD_IDS, "mass": [f"{i} kg" for i in range(40)]}}, "numbers with units"),
         ({"ads": {"id": ["a1"], "city": ["x"]}, "users": {"id": ["u1"], "city": ["y"]}}, "city is also a column"),
-        ({"events": {"user": ["u", "u"], "ad": ["a", "b"], "bought": [0, 1]}}, "if bought says who clicked"),
         ({"events": EVENTS | {"click": CLICKS * 0}}, "none of the 400 rows"),
     ],
 )

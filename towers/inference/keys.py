@@ -6,12 +6,11 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from towers.columns import CellError, id_column, label_column, text_column, time_column
+from towers.columns import CellError, as_label, id_column, label_column, text_column, time_column
 from towers.errors import InputError
 from towers.inference.kinds import holds_times
 from towers.tables.names import find_column, name_key, vocabulary
 from towers.tables.places import place_of
-from towers.values import as_boolean
 
 
 @dataclass(frozen=True)
@@ -102,7 +101,7 @@ def names_a_label(name: str, label: str | None) -> bool:
 def first_non_click(column: pa.ChunkedArray) -> int | None:
     """The row of the first cell that a label would read as no click."""
     texts = text_column(column)
-    refusals = [text for text in texts.unique().to_pylist() if as_boolean(text) is False]
+    refusals = [text for text in texts.unique().to_pylist() if as_label(text) is False]
     return pc.index(texts, refusals[0]).as_py() if refusals else None
 
 

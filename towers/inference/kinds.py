@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from towers.columns import history_column, list_column, number_column, text_column
+from towers.columns import filled_column, history_column, list_column, number_column, text_column
 from towers.errors import InputError
 from towers.lists import LIST_START
 from towers.schema import FieldType
@@ -82,6 +82,7 @@ def holds_times(column: Column, name: str) -> bool:
     array = whole(column[:10_000]).drop_null()
     if types.is_timestamp(array.type) or types.is_date(array.type):
         return True
+    array = filled_column(array).drop_null()
     if len(array) and not _TIME_WORDS.isdisjoint(name_words(name)) and (number_column(array) > 3e8).all():
         return True
     return _share(text_column(array).drop_null(), _DATE) >= 0.8

@@ -9,7 +9,7 @@ import pytest
 from app import creation
 from index.catalog.ads import all_ads
 from index.catalog.users import erase_user, get_users
-from index.rebuild import trained_on_latest
+from index.rebuild import _latest_training
 from index.serving.replica import Replica
 from index.sources import reading
 from index.sources.log import load_log
@@ -172,9 +172,9 @@ def test_interactions_alone_train_as_a_log_of_clicks_does(tmp_path):
             assert not job_for(workspace).train()["calibrated"]
             build(workspace)
             found[source] = ask(Replica(workspace, CPU), "recommend", user={"user_id": "u1", "slot": "s1"})["ads"]
-            assert trained_on_latest(workspace)
+            assert _latest_training(workspace)
             (root / f"{source}.csv").write_text(clicks(301))
-            assert not trained_on_latest(workspace)
+            assert not _latest_training(workspace)
     assert found["interactions"] == found["events"]
 
 
@@ -224,9 +224,9 @@ def test_the_window_moves_with_the_log_and_a_new_one_is_a_reason_to_train(tmp_pa
     with opened(tmp_path, training=BRIEF | {"window_days": 1}) as workspace:
         (tmp_path / "events.csv").write_text(clicks(200) + clicks(120, "", T + 2 * DAY))
         assert job_for(workspace).train()["events"] == 120
-        assert trained_on_latest(workspace)
+        assert _latest_training(workspace)
     with opened(tmp_path, training=BRIEF | {"window_days": 5}) as workspace:
-        assert not trained_on_latest(workspace)
+        assert not _latest_training(workspace)
 
 
 def test_a_window_needs_times_and_a_length(tmp_path):
