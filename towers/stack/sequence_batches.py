@@ -13,7 +13,8 @@ from towers.stack.sequence import OTHER, PADDING
 from towers.stack.slots import columns_of, known_features, lay_out
 
 MOST_ADS = 250_000  # in the vocabulary: the most clicked
-NEGATIVES = 512
+NEGATIVES = 1024  # of a training step
+RIVALS = 4096  # in validation, where one rare ad that stands for many would sway every rank
 _EVEN_SHARE = 0.3  # of the negatives; the others are drawn by popularity
 
 
@@ -26,6 +27,25 @@ class Windows(NamedTuple):
     visible: Tensor  # [n, length]: whether it is a target to learn from,
     held: Tensor  # or one to judge by
     earlier: Tensor  # [n, history length]: the first user's clicks before the window
+
+
+class Negatives:
+    """Systematic samples of the vocabulary, whose ads have these counts of clicks, in falling order."""
+
+    def __init__(self, counts: np.ndarray, size: int, device: torch.device) -> None:
+        chances = np.ones(len(counts))
+        if len(counts) > size:  # none is above 1, and they sum to the size
+            weights = (1 - _EVEN_SHARE) * counts / counts.sum() + _EVEN_SHARE / len(counts)
+            scales = (size - np.arange(size)) / weights[::-1].cumsum()[::-1][:size]
+            chances = (weights * scales[np.argmax(scales * weights[:size] <= 1)]).clip(max=1)
+        self._bounds = torch.tensor(chances.cumsum()[:-1], device=device)
+        self._log_chances = torch.tensor(np.log(np.r_[1, 1, chances]), dtype=torch.float32, device=device)
+        self._draws = torch.arange(min(size, len(counts)), device=device, dtype=torch.float64)
+
+    def draw(self, offset: Tensor | float) -> tuple[Tensor, Tensor]:
+        """Sorted places, from an offset between 0 and 1; and the log of each one's chance to be drawn."""
+        ads = 2 + torch.searchsorted(self._bounds, self._draws + offset, right=True)
+        return ads, self._log_chances[ads]
 
 
 class Stream:
@@ -66,9 +86,7 @@ class Stream:
         self._visible, self._held = stream(targets & visible), stream(targets & ~visible)
         self._columns = torch.arange(length + 1, device=device)
         self._before = torch.arange(-min(inputs.history_length, int(np.diff(clicks.offsets).max())), 0, device=device)
-        chances = _chances(counts[ads])
-        self._bounds, self._log_chances = send(chances.cumsum()[:-1]), send(np.log(np.r_[1, 1, chances])).float()
-        self._draws = torch.arange(min(NEGATIVES, len(ads)), device=device, dtype=torch.float64)
+        self.negatives, self.rivals = (Negatives(counts[ads], size, device) for size in (NEGATIVES, RIVALS))
 
     def windows(self, lasts: Tensor) -> Windows:
         """The windows that end at these clicks of the log."""
@@ -80,13 +98,8 @@ class Stream:
         visible, held = self._visible[targets] & usable, self._held[targets] & usable
         return Windows(self._ads[cells].long(), owners, sources.clamp(min=0), visible, held, earlier.long())
 
-    def negatives(self, offset: Tensor) -> tuple[Tensor, Tensor]:
-        """A systematic sample, sorted, from an offset between 0 and 1; and the log of each ad's chance to be in it."""
-        ads = 2 + torch.searchsorted(self._bounds, self._draws + offset, right=True)
-        return ads, self._log_chances[ads]
-
-    def barred(self, windows: Windows, negatives: Tensor) -> Tensor:
-        """[n * length, negatives]: a target's own ad, and those that its user had clicked.
+    def barred(self, windows: Windows, negatives: Tensor, targets: Tensor | slice) -> Tensor:
+        """For these of the n * length targets, the negatives that are its own ad, or that its user had clicked.
 
         The model need not learn that people move on, which HitMatch knows. On MovieLens 1M's validation clicks, HR@10
         was 0.344 with this and 0.321 without.
@@ -107,14 +120,6 @@ class Stream:
         firsts = torch.full((count * (length + 1) * size,), length, dtype=torch.int32, device=negatives.device)
         firsts.scatter_reduce_(0, cells(windows.ads, users), self._columns.int().repeat(count), "amin")
         firsts.scatter_(0, cells(windows.earlier, users[:, :1]), 0)
-        firsts = firsts.view(-1, size).index_select(0, users[:, 1:].flatten())[:, :-1]
-        return (firsts <= windows.sources.int().view(-1, 1)) | (windows.ads[:, 1:].reshape(-1, 1) == negatives)
-
-
-def _chances(counts: np.ndarray) -> np.ndarray:
-    """Of being a negative, for ads in falling order of clicks. None is above 1, and they sum to the sample's size."""
-    if len(counts) <= NEGATIVES:
-        return np.ones(len(counts))
-    weights = (1 - _EVEN_SHARE) * counts / counts.sum() + _EVEN_SHARE / len(counts)
-    scales = (NEGATIVES - np.arange(NEGATIVES)) / weights[::-1].cumsum()[::-1][:NEGATIVES]
-    return (weights * scales[np.argmax(scales * weights[:NEGATIVES] <= 1)]).clip(max=1)
+        firsts = firsts.view(-1, size).index_select(0, users[:, 1:].flatten()[targets])[:, :-1]
+        own, sources = (part.reshape(-1, 1)[targets] for part in (windows.ads[:, 1:], windows.sources.int()))
+        return (firsts <= sources) | (own == negatives)

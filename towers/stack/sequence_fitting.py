@@ -21,7 +21,7 @@ LONGEST = 128  # clicks that the model reads; fewer where nine in ten clicks hav
 RATE = 4e-3
 MOST_DROPOUT = 0.5
 STEP_CLICKS = 2048
-MOST_CLICKS = 12_000_000  # learned from, counting repeats, unless that is under two passes
+MOST_CLICKS = 10_000_000  # learned from, counting repeats, unless that is under two passes
 ROUND = 40  # the fewest steps between two validations; later rounds add a quarter to the steps so far
 PATIENCE = 3  # rounds
 FINAL_SHARE = 0.25  # more steps, on all clicks, at least
@@ -76,7 +76,7 @@ class SequenceFit:
         held = stream.held_targets
         owners = self._clicks.offsets.searchsorted(held, "right")
         lasts = self._random.permutation(held[np.diff(owners, append=-1) != 0])[: _VALIDATION_CLICKS // stream.length]
-        parts = torch.from_numpy(lasts).to(self._device).split(4 * STEP_CLICKS // stream.length)
+        parts = torch.from_numpy(lasts).to(self._device).split(STEP_CLICKS // stream.length)
         validation = [stream.windows(part) for part in parts if len(part)]
         highest, stale, best = -math.inf, 0, (copy.deepcopy(learner.average), 0)
         while stale < PATIENCE and learner.steps < most:
@@ -104,17 +104,17 @@ class _Network(nn.Module):
 
     def loss(self, stream: Stream, windows: Windows, chance: Tensor) -> Tensor:
         """A sampled softmax. `chance` is two numbers between 0 and 1, which choose the negatives and the hidden ids."""
-        negatives, log_chances = stream.negatives(chance[0])
-        own, others = self._scores(stream, windows, negatives, (chance[1] * _HIDDEN_ID).long())
+        negatives, log_chances = stream.negatives.draw(chance[0])
+        own, others = self._scores(stream, windows, negatives, (chance[1] * _HIDDEN_ID).long(), slice(None))
         losses = functional.softplus(others.sub_(log_chances).logsumexp(1) - own)
         return (losses * windows.visible.flatten()).sum() / windows.visible.sum().clamp(min=1)
 
     def gain(self, stream: Stream, windows: Windows) -> float:
         """How high the held targets stand, summed. The loss is no guide: it turns up while they still rise."""
-        negatives, log_chances = stream.negatives(self.table.new_tensor(0.5))
-        own, others = self._scores(stream, windows, negatives, -1)
+        rivals, log_chances = stream.rivals.draw(0.5)
+        own, others = self._scores(stream, windows, rivals, -1, windows.held.flatten().nonzero()[:, 0])
         ranks = (others > own[:, None]).float() @ (-log_chances).exp()
-        return float((windows.held.flatten() / (ranks + 5)).sum())
+        return float((1 / (ranks + 5)).sum())
 
     def reader(self, stream: Stream) -> Reader:
         parts = torch.arange(len(stream.rows), device=self.table.device).split(16_384)
@@ -132,16 +132,17 @@ class _Network(nn.Module):
         return (terms * shares[:, :, None]).sum(1) + functional.pad(popularity, (WIDTH, 0))
 
     def _scores(
-        self, stream: Stream, windows: Windows, negatives: Tensor, hidden: Tensor | int
+        self, stream: Stream, windows: Windows, negatives: Tensor, hidden: Tensor | int, targets: Tensor | slice
     ) -> tuple[Tensor, Tensor]:
-        """Of each target, and of the negatives in its place."""
+        """Of each of these targets, and of the negatives in its place."""
         vectors = self._vectors(stream, torch.cat([negatives, windows.ads.flatten()]), hidden)
         rivals, clicks = vectors[: len(negatives)], vectors[len(negatives) :].unflatten(0, windows.ads.shape)
         states = self.body(standardise(clicks[:, :-1, :WIDTH]), packed_mix(windows.owners[:, :-1]))
         states = states.gather(1, windows.sources[:, :, None].expand_as(states))
         states = functional.pad(states, (0, 1), value=1.0)
-        others = (states.flatten(0, 1) @ rivals.T).masked_fill_(stream.barred(windows, negatives), -60)
-        return (states * clicks[:, 1:]).sum(2).flatten(), others
+        others = states.flatten(0, 1)[targets] @ rivals.T
+        own = (states * clicks[:, 1:]).sum(2).flatten()[targets]
+        return own, others.masked_fill_(stream.barred(windows, negatives, targets), -60)
 
 
 class _Learner:

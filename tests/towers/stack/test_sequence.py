@@ -31,8 +31,8 @@ def test_a_target_is_foretold_from_strictly_earlier_clicks_against_ads_new_to_it
     stream, clicks, ends = streamed
     owners, places, lasts = clicks.owners(), stream.places[clicks.ads], range(len(clicks.ads) + LENGTH - 1)
     windows = stream.windows(torch.tensor(lasts, device=device))
-    negatives = stream.negatives(torch.tensor(0.3, device=device))[0]
-    barred, checked = stream.barred(windows, negatives).view(len(lasts), LENGTH, -1).tolist(), set()
+    negatives = stream.negatives.draw(0.3)[0]
+    barred, checked = stream.barred(windows, negatives, slice(None)).view(len(lasts), LENGTH, -1).tolist(), set()
     for kind, marks in (("visible", windows.visible), ("held", windows.held)):
         for last, column in marks.nonzero().tolist():
             target, source = last - LENGTH + column + 1, last - LENGTH + int(windows.sources[last, column])
@@ -47,7 +47,7 @@ def test_a_target_is_foretold_from_strictly_earlier_clicks_against_ads_new_to_it
 
 def test_negatives_are_distinct_and_come_as_often_as_stated(streamed, device):
     stream = streamed[0]
-    draws = [stream.negatives(offset) for offset in (torch.arange(400, device=device) + 0.5) / 400]
+    draws = [stream.negatives.draw(offset) for offset in (torch.arange(400, device=device) + 0.5) / 400]
     assert all(len(ads.unique()) == 12 for ads, _ in draws)
     ads, log_chances = map(torch.cat, zip(*draws, strict=True))
     np.testing.assert_allclose((ads.bincount()[ads] / 400).cpu(), log_chances.exp().cpu(), atol=0.005)
