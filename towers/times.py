@@ -22,7 +22,7 @@ _NUMERIC_DATE = re.compile(
 _CLOCK = re.compile(
     r"(?:(?<=/[0-9]{4}):|(?<![-+:0-9]))([01]?[0-9]|2[0-3]|24(?=:00)):([0-5][0-9])(?::([0-5][0-9](?:[.,][0-9]+)?))?(?![0-9:])"
 )
-_HALF_DAY = re.compile(r"\s*[ap]\.?m\b", re.IGNORECASE)
+_HALF_DAY = re.compile(r"(?<![a-z])[ap](?:\.?m|\b)", re.IGNORECASE)
 # Names beside an offset, which dateutil refuses or misreads: it takes GMT+1 for an hour behind.
 _ZONE_NAMES = re.compile(r"(?:GMT|UTC)(?=[-+][0-9])|(?: UTC|(?<=[mM])Z| \([A-Za-z ]+\)|\[[\w/+-]+\])$")
 _DEFAULTS = (datetime(2000, 1, 1, 0), datetime(2004, 3, 2, 1))
@@ -97,7 +97,8 @@ def _read_spelled(text: str, day_first: bool | None) -> date:
     if not (clock := _CLOCK.search(text)):
         return _parse(text, day_first)
     start = _parse(f"{text[: clock.start()]}{' ' * clock[0].startswith(':')}0:00{text[clock.end() :]}", day_first)
-    hours = int(clock[1]) % 12 if _HALF_DAY.match(text, clock.end()) else int(clock[1])
+    if (hours := int(clock[1])) >= 12 and _HALF_DAY.search(text):
+        hours -= 12  # 0:00 PM is noon already
     return start + timedelta(0, hours * 3600 + int(clock[2]) * 60 + float((clock[3] or "0").replace(",", ".")))
 
 

@@ -58,7 +58,16 @@ def test_a_date_alone_starts_at_its_first_moment_and_ends_after_its_last(value):
 
 
 def test_twelve_on_the_clock():
-    assert [as_time(f"1/31/2024 {clock}") - MIDNIGHT for clock in ("12:00 AM", "12 PM", "24:00")] == [0, 43200, 86400]
+    hours = {
+        "12:00 AM": 0,
+        "12:00 AMZ": 0,
+        "12:30 a": 0.5,
+        "12 PM": 12,
+        "12:30 p.m.": 12.5,
+        "13:00 PM": 13,
+        "24:00": 24,
+    }
+    assert {clock: (as_time(f"1/31/2024 {clock}") - MIDNIGHT) / 3600 for clock in hours} == hours
 
 
 @pytest.mark.parametrize("value", [None, "", "  ", float("nan")])
