@@ -56,11 +56,12 @@ def create_workspace(
         raise InputError("--interaction-columns names columns of the interactions, so it needs --interactions")
     if sources.feature_names and not sources.matrix:
         raise InputError("--feature-names names the columns of a matrix, so it needs --matrix")
+    named = [*hints.ignore, *(hints.rename or ())]
     inferred = infer_schema(
-        ads=_sample(sources.ads, read.of("ads", hints.ignore)),
-        users=_sample(sources.users, read.of("users", hints.ignore)),
-        events=_sample(sources.events, read.of("events", hints.ignore)),
-        interactions=_sample(sources.interactions, read.of("interactions", hints.ignore)),
+        ads=_sample(sources.ads, read.of("ads", named)),
+        users=_sample(sources.users, read.of("users", named)),
+        events=_sample(sources.events, read.of("events", named)),
+        interactions=_sample(sources.interactions, read.of("interactions", named)),
         ad_columns=sources.ad_columns,
         **dataclasses.asdict(hints),
     )

@@ -109,7 +109,7 @@ class Config(Section):
 
     def read_options(self, source: str) -> ReadOptions:
         """How the ads, users, events or interactions are read."""
-        return self.read.of(source, self.fields)
+        return self.read.of(source, [*self.fields, *self.columns.rename])
 
     def to_schema(self) -> Schema:
         fields = (Field(name, field.type, field.role, field.separator) for name, field in self.fields.items())

@@ -77,6 +77,13 @@ def test_a_bid_that_is_an_object_stops(init):
     assert "bid must be" in init(ads=lines({"id": "a1", "bid": {"value": 2}}))
 
 
+def test_an_object_or_its_part_can_be_named_as_a_part_of_the_ad(init):
+    rule = {"field": "city", "in": ["Ulm"]}
+    flags = ("--column", "rule=targeting", "--column", "bid.value=bid")
+    ad = init(*flags, ads=lines({"id": "a1", "bid": {"value": 2}, "rule": rule}))["a1"]
+    assert (ad["bid"], ad["targeting"]) == (2, rule)
+
+
 def test_typed_headers(init):
     ads = init(ads="item_id:token\tkinds:token_seq\n01\tLamp Desk\n2\tChair\n")
     assert [(key, ad["fields"]) for key, ad in ads.items()] == [
