@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from towers.stack.scorer import ALWAYS, CLICK_MODEL, DEPTH, ONE, REPEAT, RETRIEVAL, SEQUENCE, Scorer
+from towers.stack.scorer import ALWAYS, CLICK_MODEL, DEPTH, HITS, ONE, REPEAT, RETRIEVAL, SEQUENCE, Scorer
 
 _MOST_STEPS = 30
 _LEAST_GAIN = 0.01  # of the log of the posterior
@@ -41,11 +41,11 @@ def terms_of(scorer: Scorer, signals: Tensor) -> Tensor:
 
 
 def prior_of(scorer: Scorer, retrieval: float, click_model: float) -> Prior:
-    """The three models' scores may move freely from these weights. Their parts need evidence to differ from them."""
+    """The three models' scores and HitMatch's shares may move freely from these weights. The rest need evidence."""
     means, spreads = torch.zeros_like(scorer.weights), torch.full_like(scorer.weights, 0.1)
     means[ALWAYS, RETRIEVAL], means[ALWAYS, CLICK_MODEL] = retrieval, click_model
     spreads[ALWAYS] = 0.2
-    spreads[ALWAYS, [RETRIEVAL, SEQUENCE, CLICK_MODEL]] = 0.4
+    spreads[ALWAYS, [RETRIEVAL, SEQUENCE, CLICK_MODEL]] = spreads[ALWAYS, HITS:] = 0.4
     spreads[ALWAYS, ONE], spreads[DEPTH, ONE], spreads[REPEAT, ONE] = 10.0, 0.5, 2.0
     return Prior(means.flatten(), spreads.flatten())
 
