@@ -70,7 +70,7 @@ def _split_names(records: Sequence[Mapping[str, Any]], read: Iterable[str]) -> t
     names = set(chain.from_iterable(set(map(tuple, records))))
     rare = names & {RARE}
     if len(names) > _FEW_NAMES:
-        wanted, least = set(map(name_key, read)), _RARE_SHARE * len(records)
+        wanted, least = set(map(name_key, read)), max(2, _RARE_SHARE * len(records))
         counts = Counter(chain.from_iterable(records))
         rare.update(name for name, count in counts.items() if count < least and name_key(name) not in wanted)
     return names - rare, rare

@@ -28,7 +28,7 @@ class SourceAd(NamedTuple):
 
     @classmethod
     def restored(cls, ad_id: str, record: str | None, vector: bytes | None) -> "SourceAd":
-        return cls(ad_id, Ad(*from_json(record)[:-1])._replace(vector=vector), record) if record else cls(ad_id)
+        return cls(ad_id, Ad._make((*from_json(record)[:-1], vector, None)), record) if record else cls(ad_id)
 
 
 def listed_ids(connection: sa.Connection) -> Sequence[str]:
@@ -41,7 +41,7 @@ def last_given(remembered: Row | None, now: Ad) -> Ad | None:
     if not (values := from_json(remembered[1]) if remembered else None):
         return None
     vector = now.vector if values[-1] == _digest(now.vector) else values[-1] and b"another"
-    return Ad(*values[:-1])._replace(vector=vector)
+    return Ad._make((*values[:-1], vector, None))
 
 
 def followed(entry: SourceAd, row: Row | None, remembered: Row | None, model: str | None) -> Ad | None:

@@ -1,6 +1,5 @@
 """What a rule may say, and what it means. The compiled forms must agree with `passes`."""
 
-import itertools
 import json
 import operator
 import re
@@ -20,6 +19,7 @@ Rule = Mapping[str, Any]
 
 COMPARISONS = {"gt": operator.gt, "gte": operator.ge, "lt": operator.lt, "lte": operator.le}
 _WORDS = {"gt": "above", "gte": "at least", "lt": "below", "lte": "at most"}
+_OPPOSITES = (("gt", "lt"), ("gt", "lte"), ("gte", "lt"), ("gte", "lte"))
 _GROUPS = ("all", "any", "not")
 _KEYS = frozenset((*_GROUPS, "field", "in", "exists", *COMPARISONS))
 _FORMS = "a rule has one of all, any and not, or a field with in, exists, or some of gt, gte, lt and lte"
@@ -99,11 +99,16 @@ def empty_range(rule: Rule, place: str) -> str | None:
         return empty_range(rule["not"], f"{place}.not")
     if "field" not in rule:
         ((key, members),) = rule.items()
-        faults = (empty_range(member, f"{place}.{key}[{number}]") for number, member in enumerate(members))
-        return next(filter(None, faults), None)
-    bounds = bounds_of(rule) if len(rule) > 2 else {}
-    for low, high in itertools.product(bounds.keys() & {"gt", "gte"}, bounds.keys() & {"lt", "lte"}):
-        if not (COMPARISONS[low](bounds[high], bounds[low]) and COMPARISONS[high](bounds[low], bounds[high])):
+        for number, member in enumerate(members):
+            if fault := empty_range(member, ""):
+                return f"{place}.{key}[{number}]{fault}"
+    for low, high in _OPPOSITES if len(rule) > 2 else ():
+        if low not in rule or high not in rule:
+            continue
+        least, most = rule[low], rule[high]
+        if isinstance(least, str) or isinstance(most, str):
+            least, most = quantity_of(least), quantity_of(most)
+        if not (COMPARISONS[low](most, least) and COMPARISONS[high](least, most)):
             return (
                 f"{place} is an empty range, which can never match: no {rule['field']} is {_WORDS[low]} "
                 f"{_show(rule[low])} and {_WORDS[high]} {_show(rule[high])}"

@@ -24,7 +24,7 @@ from towers.tables import find_column, read_records
 
 _ROWS = 10_000
 _RESTRICTIONS = ("targeting", "status", "starts_at", "ends_at", "campaign")  # the keys that can keep an ad out
-_WATCHED = (*_RESTRICTIONS, "bid", "advertiser")
+_WATCHED = {*_RESTRICTIONS, "bid", "advertiser"}
 _ADVICE = "so nothing of it was applied; force the rebuild if that is meant"
 
 

@@ -108,7 +108,13 @@ def test_a_campaign_paces_and_stops_its_ads(market):
             "/admin/ads", json={"ads": [{"id": "x", "campaign": "mine", "bid": 2}, {"id": "y", "campaign": "mine"}]}
         )
     )
-    assert ok(market.get("/admin/campaigns/mine")) == {"id": "mine", "status": "active", "bid_multiplier": 1}
+    assert ok(market.get("/admin/campaigns/mine")) == {
+        "id": "mine",
+        "status": "active",
+        "bid_multiplier": 1,
+        "ads": 2,
+        "warnings": [],
+    }
     ok(market.put("/admin/campaigns/mine", json={"status": "paused"}))
     ok(market.put("/admin/campaigns/mine", json={"bid_multiplier": 0.25}))
     assert bids() == {}

@@ -7,8 +7,9 @@ from typer.testing import CliRunner
 from app.cli import build_cli
 from index.catalog import tables
 from index.rules import passes
+from index.sources.log import load_log
 from tests.app.servers import build_in_this_process, ok, problem, rebuild, serving
-from tests.workspaces import build, create, ids_of, opened, write_lines
+from tests.workspaces import build, create, ids_of, ignore, opened, write_lines
 
 ADULT = {"field": "age", "gte": 18}
 NIGHT = {"field": "hour", "gte": 22, "lt": 2}
@@ -104,7 +105,7 @@ def test_a_campaign_with_no_ads_says_so_and_a_multiplier_of_zero_stops_one(clien
 
 
 def test_an_empty_range_and_too_many_fields_are_refused(client):
-    for rule in (NIGHT, {"not": {"any": [{"field": "a", "gt": 1, "lte": 1}]}}):
+    for rule in (NIGHT, {"not": {"any": [{"field": "a", "gt": "1", "lte": 1}]}}):
         problem(client.patch("/admin/ads/open", json={"targeting": rule}), 422, "targeting", "empty range")
         problem(client.post("/v1/retrieve", json={"features": {"x": 1}, "filter": rule}), 422, "filter", "empty range")
     for rule in ({"any": []}, {"field": "a", "in": []}, {"field": "a", "gte": 1, "lte": 1}):
@@ -146,3 +147,21 @@ def test_an_own_vector_is_served_only_beside_its_own_models(supplied, monkeypatc
         assert score() == pytest.approx(-vectors[0].sum(), abs=0.1)
         ok(client.post("/admin/rollback"))
         assert score() == pytest.approx(72, abs=0.1)
+
+
+def test_a_models_field_is_read_however_rare_it_is_among_changed_ads(market):
+    record = ok(market.get("/admin/ads/a1"))
+    odd = [[1, "x"], 10**30, True, "", -1e300, "\0"]
+    others = [{"id": f"b{n}", "fields": {f"f{n}": 1, "\0rare": 1}} for n in range(200)]
+    others += [{"id": f"odd{n}", "fields": dict.fromkeys(record["fields"], value)} for n, value in enumerate(odd)]
+
+    def click_rate():
+        return ok(market.post("/v1/score", json={"user": {"user_id": "u5"}, "ads": ["copy"]}))["scores"][0]
+
+    ok(market.post("/admin/ads", json={"ads": [record | {"id": "copy"}, *others[:200]]}))
+    among_many = click_rate()
+    ok(market.delete("/admin/ads/copy"))
+    ok(market.put("/admin/ads/copy", json=record | {"id": "copy"}))
+    assert among_many == pytest.approx(click_rate(), rel=1e-4)
+    ok(market.post("/admin/ads", json={"ads": others[200:]}))
+    assert len(load_log(market.service.workspace, warn=ignore).ads) == 507

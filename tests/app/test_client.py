@@ -61,6 +61,8 @@ def test_every_route_has_a_method_whose_answer_holds_all_that_was_sent(market, m
         counts = whole(client.change_ads(({"id": name} for name in "yz"), delete={"a1"}))
         assert (counts.created, counts.deleted) == (2, 1)
         assert client.put_user(7, {"age": 30}) == client.get_user(7) == {"user_id": "7", "age": 30, "history": []}
+        assert client.patch_user(7, {"tier": "gold"})["age"] == 30
+        assert whole(client.change_users([{"user_id": 8}], create=False)).skipped == ["8"]
         assert whole(client.delete_user(7)).deleted == "7"
 
         run = whole(client.wait_for_rebuild(whole(client.rebuild(activate=False)).id))
