@@ -203,5 +203,5 @@ def test_any_history_of_sources_and_changes(tmp_path, monkeypatch):
     build_in_this_process(monkeypatch)
     numbers = itertools.count()
     run_state_machine_as_test(
-        lambda: Marketplace(tmp_path / str(next(numbers))), settings=settings(max_examples=6, stateful_step_count=30)
+        lambda: Marketplace(tmp_path / str(next(numbers))), settings=settings(max_examples=3, stateful_step_count=40)
     )
