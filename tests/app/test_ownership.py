@@ -125,6 +125,18 @@ class Marketplace(RuleBasedStateMachine):
         for kind in IDS:
             self.save(kind)
 
+    @rule(kind=KINDS, data=st.data(), whole=st.booleans())
+    def write_then_cut_and_restore(self, kind, data, whole):
+        for _ in range(3):
+            self.write(kind, data.draw(st.sampled_from(["patch", "bulk", "put"])), data)
+        self.cut_and_rebuild(kind, data.draw(st.integers(650, 1000)))
+        self.what_is_stored_and_served_follows_the_rule()
+        self.restore() if whole else self.rewrite(kind, data)
+        self.rebuild(activate=False)
+        self.what_is_stored_and_served_follows_the_rule()
+        if self.staged:
+            self.swap()
+
     @rule(activate=st.booleans())
     def rebuild(self, activate):
         run, self.staged = rebuild(self.client, activate=activate), None
@@ -151,8 +163,10 @@ class Marketplace(RuleBasedStateMachine):
         self.apply(self.staged[1])
         self.staged = None
 
+    @precondition(lambda self: self.steps >= 10)  # a restart is slow, and would crowd out the other steps
     @rule()
     def restart(self):
+        self.steps = 0
         self.server.close()
         self.client = self.server.enter_context(serving(self.root, gates=LENIENT))
 
@@ -181,6 +195,7 @@ class Marketplace(RuleBasedStateMachine):
 
     @invariant()
     def what_is_stored_and_served_follows_the_rule(self):
+        self.steps += 1
         records = {kind: {} for kind in IDS}
         for kind, key in [(name, key) for name, ids in IDS.items() for key in ids]:
             answer = self.client.get(f"/admin/{kind}/{key}")
@@ -203,5 +218,5 @@ def test_any_history_of_sources_and_changes(tmp_path, monkeypatch):
     build_in_this_process(monkeypatch)
     numbers = itertools.count()
     run_state_machine_as_test(
-        lambda: Marketplace(tmp_path / str(next(numbers))), settings=settings(max_examples=3, stateful_step_count=40)
+        lambda: Marketplace(tmp_path / str(next(numbers))), settings=settings(max_examples=3, stateful_step_count=20)
     )
