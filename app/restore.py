@@ -6,7 +6,6 @@ The backup is copied, checked and brought up to date beside the workspace, which
 import contextlib
 import shutil
 import sqlite3
-import threading
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,9 +20,7 @@ from app.settings import BACKUP_FILE, FILE, Settings, load_settings, open_worksp
 from index.catalog.carry import carry_ads, carry_campaigns, carry_erasures
 from index.catalog.database import Database, get_document, put_document
 from index.catalog.erasures import UNSWEPT
-from index.catalog.leases import FileLease
 from index.catalog.snapshot import private_catalog
-from index.catalog.sweeper import Sweeper
 from index.errors import ConflictError, DamagedError
 from index.files import checksums, remove_folder, sync, write_atomically
 from index.presence import members
@@ -122,7 +119,6 @@ def _carry(current: Database, copy: Path, progress: Progress, warn: Warn) -> str
         with restored.write() as connection:  # an ad that has left its source returns at a reading that names it
             if any(counts.values()) and "ads" in (stamps := get_document(connection, STAMPS) or {}):
                 put_document(connection, STAMPS, stamps | {"ads": ""})
-        Sweeper(restored, FileLease(copy / ".sweep.lock"), threading.Event()).sweep()
     return ", ".join(f"{name} ({count:,})" for name, count in counts.items() if count)
 
 
