@@ -81,7 +81,8 @@ def _create(root: Path, users: int) -> None:
 
 def _under_changes(client: httpx.Client, work: Callable[[], object]) -> dict[str, float]:
     """One caller changes a bid, waits 20 ms, and changes the next. A change that fails ends the benchmark."""
-    done, waits = threading.Event(), []
+    done = threading.Event()
+    waits: list[float] = []
 
     def change() -> None:
         while not done.wait(0.02):
