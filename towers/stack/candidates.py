@@ -8,7 +8,6 @@ from towers.moments import Moments
 from towers.progress import Progress
 from towers.retrieval.quality import full_scores
 from towers.stack.model import Stack
-from towers.stack.scorer import ALWAYS, ONE
 from towers.stack.weighing import Choices, prior_of, solve, terms_of
 
 MOST_CLICKS = 6000
@@ -40,7 +39,7 @@ def weigh_by_candidates(stack: Stack, held: Moments, random: np.random.Generator
     else:
         total = torch.tensor(len(held.joiner.ads)).log()
     scorer.weights.copy_(weights.view_as(scorer.weights))
-    scorer.weights[ALWAYS, ONE] -= total
+    scorer.intercept().sub_(total)
     return improves
 
 

@@ -127,6 +127,9 @@ class Scorer(ClickModel):
         ad_side = self.ad_side(ad_ids[:, -self.slots :])
         return self.weigh(self.signals(user_ids, user_numbers, ad_side, ad_numbers, click_logit))
 
+    def intercept(self) -> Tensor:
+        return self.weights[ALWAYS, ONE]
+
     def weigh(self, signals: Tensor) -> Tensor:
         depth, repeat = self.conditions(signals)
         weights = self.weights[ALWAYS] + depth * self.weights[DEPTH] + repeat * self.weights[REPEAT]

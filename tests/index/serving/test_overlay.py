@@ -112,15 +112,15 @@ class Catalog(RuleBasedStateMachine):
 
     @rule(changes=CHANGES, deleted=IDS, before_reading=st.booleans())
     def rebuild_during_changes(self, changes, deleted, before_reading):
-        real = build_module.all_ads
+        real = build_module.ads_with
 
-        def meddling(database):
-            pages = [] if before_reading else list(real(database))
+        def meddling(*given):
+            pages = [] if before_reading else list(real(*given))
             self.upsert(changes, False)
             self.delete([deleted])
-            return real(database) if before_reading else pages
+            return real(*given) if before_reading else pages
 
-        with mock.patch.object(build_module, "all_ads", meddling):
+        with mock.patch.object(build_module, "ads_with", meddling):
             self.replica.swap(build(self.workspace))
 
     @rule(choice=st.integers(0, 50))
