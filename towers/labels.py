@@ -2,6 +2,7 @@
 
 import operator
 import re
+import unicodedata
 from collections.abc import Sequence
 
 import numpy as np
@@ -21,6 +22,7 @@ SHOWINGS = vocabulary(
 VIEWS = vocabulary("view views viewed adview pv pageview viewitem productview itemview seen")
 REFUSALS = vocabulary("noclick nonclick notclicked unclicked ignore ignored skip skipped dismissed dislike disliked")
 _TYPE_WORDS = vocabulary("event action behavior behaviour interaction activity feedback engagement verb btag evt")
+_NO_KINDS = vocabulary("no non not viewable visible")
 _COMPARISON = re.compile(rf"([<>]=?)\s*({NUMBER.pattern})")
 _OPERATORS = {">": operator.gt, ">=": operator.ge, "<": operator.lt, "<=": operator.le}
 
@@ -72,7 +74,13 @@ def words_of(column: Column) -> pa.Array:
 
 
 def among(words: Sequence[str], known: frozenset[str]) -> list[str]:
-    return [word for word in words if name_key(word) in known]
+    """`known` also covers values such as `banner_impression` and `ad click`."""
+
+    def is_known(word: str) -> bool:
+        *kind, last = name_words(word) or [""]
+        return name_key(word) in known or (last in known & {"impression", "click"} and _NO_KINDS.isdisjoint(kind))
+
+    return list(filter(is_known, words))
 
 
 def count_column(column: Column) -> np.ndarray:
@@ -86,4 +94,4 @@ def count_column(column: Column) -> np.ndarray:
 
 
 def _word(text: str) -> str:
-    return (as_text(text.strip()) or "").casefold()
+    return (as_text(unicodedata.normalize("NFKC", text).strip().removesuffix(".")) or "").casefold()

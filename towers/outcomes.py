@@ -1,6 +1,6 @@
 """A log's rows as showings with a label of 0 or 1, whichever way the log tells of its clicks."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,9 +8,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from towers.columns import conform, filled_column, id_column, read_column
+from towers.columns import conform, filled_column, id_column, label_column, read_column
+from towers.errors import InputError
 from towers.labels import REFUSALS, SHOWINGS, VIEWS, ClickValues, among, count_column, words_of
 from towers.names import fingerprints
+from towers.renames import REPEATS, counting, meaning_of
 from towers.schema import Schema
 from towers.tables import ReadOptions, find_column
 from towers.tables.arrays import whole
@@ -35,15 +37,22 @@ class Outcomes:
         read: Callable[[], Iterable[pa.Table]],
         schema: Schema,
         click_values: Sequence[str],
-        impressions: Sequence[str],
+        rename: Mapping[str, str],
         *,
         source: str,
         options: ReadOptions,
         warn: Callable[[str], None],
     ) -> None:
-        """`impressions` are the names of the column that counts them, if there is one."""
-        self._read, self._schema, self._impressions = read, schema, impressions
+        self._read, self._schema, self._rename = read, schema, rename
+        self._impressions = counting(rename)
         self._values = ClickValues(click_values) if click_values else None
+        are_events = self._values and self._values.are_events(schema.label or "")
+        for name in self._impressions if self._values else ():
+            if are_events or meaning_of(name, rename) != REPEATS:
+                raise InputError(
+                    f"{source}: {name} is a count, so each row needs its count of clicks as the label, with no "
+                    "--click-values (columns.click_values). Export impressions and clicks as two columns"
+                )
         self._source, self._options, self._warn = source, options, warn
         self._joined: tuple[np.ndarray, np.ndarray] | None = None  # the rows of the clicks, and of their showings
         self._left_out: list[str] = []
@@ -67,7 +76,15 @@ class Outcomes:
     def _counted(self, batch: pa.Table, label: str) -> pa.Table:
         name = next(filter(None, (find_column(batch.column_names, name) for name in self._impressions)), None)
         name = name or self._impressions[0]
-        clicks, shown = (read_column(batch, each, count_column, self._source) for each in (label, name))
+        shown = read_column(batch, name, count_column, self._source)
+        if meaning_of(name, self._rename) == REPEATS:
+            read = self._values.marks if self._values else label_column
+            clicks = shown * (read_column(batch, label, read, self._source) > 0)
+        else:
+            clicks = read_column(batch, label, count_column, self._source)
+        if (uncounted := (clicks > 0) & np.asarray(filled_column(batch[name]).is_null())).any():
+            place = place_of(batch, int(uncounted.argmax()), self._source)
+            raise InputError(f"{place}, column {name}: the row has clicks, so it needs a count of impressions")
         if (excess := clicks > shown).any():
             self._warn(
                 f"{place_of(batch, int(excess.argmax()), self._source)}: {label} is more than {name}; in "

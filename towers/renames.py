@@ -10,8 +10,8 @@ from towers.tables.names import find_column
 
 AD_PARTS = (*AD_ATTRIBUTES, "active", "paused")
 """`active` and `paused` are a status that is written as yes or no."""
-FIELD, IMPRESSIONS = "field", "impressions"
-_MEANINGS = (*AD_PARTS, FIELD, IMPRESSIONS)
+FIELD, IMPRESSIONS, REPEATS = "field", "impressions", "repeats"
+_MEANINGS = (*AD_PARTS, FIELD, IMPRESSIONS, REPEATS)
 
 
 def meaning_of(name: str, rename: Mapping[str, str]) -> str | None:
@@ -26,8 +26,8 @@ def key_of(meaning: str | None) -> str:
 
 
 def counting(rename: Mapping[str, str]) -> list[str]:
-    """The names of the events' column that counts impressions."""
-    return [name for name in rename if meaning_of(name, rename) == IMPRESSIONS]
+    """The names of the events' column that counts a row's impressions, or how often the whole row happened."""
+    return [name for name in rename if meaning_of(name, rename) in (IMPRESSIONS, REPEATS)]
 
 
 def new_name(name: str, rename: Mapping[str, str]) -> str:

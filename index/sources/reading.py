@@ -43,17 +43,19 @@ def event_reader(workspace: Workspace, warn: Warn) -> Callable[..., Iterator[pa.
     config, schema = workspace.config, workspace.schema
     if config.sources.events is None:
         return lambda watch=None: iter(())
-    place, click_values, counts = (
+    place, click_values, rename = (
         workspace.locate(config.sources.events),
         config.columns.click_values,
-        counting(config.columns.rename),
+        config.columns.rename,
     )
-    if (click_values or counts) and not schema.label:
+    if (click_values or counting(rename)) and not schema.label:
         raise InputError("columns.click_values and a count of impressions each need columns.label in adframe.toml")
+    if schema.label and find_column([field.name for field in schema.with_role("context")], schema.label):
+        raise InputError(f"{schema.label} is the label, so it cannot be a field too: remove it from [fields]")
     required = {schema.ad_id: "", schema.label: ". Events with no label belong in --interactions", schema.time: ""}
     batches = functools.partial(_batches, workspace, "events", required, warn)
     options = config.read_options("events")
-    outcomes = Outcomes(lambda: batches(None), schema, click_values, counts, source=place, options=options, warn=warn)
+    outcomes = Outcomes(lambda: batches(None), schema, click_values, rename, source=place, options=options, warn=warn)
 
     def read(watch: Watch | None = None) -> Iterator[pa.Table]:
         labelled = outcomes.label(_watched(workspace, place, batches(watch), schema, warn))

@@ -210,6 +210,7 @@ def test_words_for_nothing(init, tmp_path, word):
     [
         ("action", ("View", "view", "Click"), [0, 0, 1]),
         ("what", ("impression", "click", "impression"), [0, 1, 0]),
+        ("kind", ("Banner impression", "ad_click", "banner impression."), [0, 1, 0]),
         ("outcome", ("skipped", "clicked", "skipped"), [0, 1, 0]),
         ("Stars", ("4.0", "3.5", "5"), [1, 0, 1]),
         ("clicked_at", ("NULL", "2026-01-01 10:00", ""), [0, 1, 0]),
@@ -235,6 +236,13 @@ def test_a_column_that_may_tell_the_clicks_stops_and_its_flags_settle_it(init, t
         ((), "events", "click,event\nu,a,0,impression\nu,a,1,click\n", "'event' gives clicks rows of their own"),
         ((), "interactions", "event\nu,a,buy\nu,b,impression\n", "line 3: the column event"),
         ((), "events", "click,impressions\nu,a,1,3\n", '--column "impressions=impressions"'),
+        ((), "events", "clicks,impressions\nu,a,0,3\nu,a,1,NA\n", "line 3, column impressions: the row has clicks"),
+        (
+            ("--click-values", "click", "--column", "n=repeats"),
+            "events",
+            "event,n\nu,a,imp,9\nu,a,click,2\n",
+            "two columns",
+        ),
         ((), "events", "impressions\nu,a,3\n", "name the count of clicks"),
         ((), "events", "clicks,impressions\nu,a,1,3\nu,a,1,2.5\n", "line 3, column impressions"),
     ],
@@ -312,6 +320,12 @@ def test_counted_rows_are_the_showings_that_they_count(init, tmp_path, monkeypat
         ("v", "b", 1): 2,
     }
     assert events_of(tmp_path / "w").column_names == ["user_id", "ad_id", clicks]
+
+
+def test_rows_that_were_grouped_with_their_label(init, tmp_path):
+    log = "user_id,ad_id,click,count\nu,a,0,97\nu,a,1,3\n"
+    init(*advised(init(events=log)), events=log)
+    assert Counter(outcomes(tmp_path / "w", "click")) == {("u", "a", 0): 97, ("u", "a", 1): 3}
 
 
 def test_huge_counts_are_thinned_and_keep_their_rates(init, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """How a log tells of its clicks. A column that may do so, and that the user has not explained, stops."""
 
 import re
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from towers.errors import InputError
 from towers.inference.keys import could_be_label
 from towers.inference.kinds import holds_times
 from towers.labels import ANY_VALUE, REFUSALS, SHOWINGS, VIEWS, ClickValues, among, names_a_type, words_of
-from towers.renames import IMPRESSIONS, counting, flag, otherwise
+from towers.renames import IMPRESSIONS, REPEATS, counting, flag, otherwise
 from towers.tables.arrays import Column
 from towers.tables.names import find_column, name_key, name_words, names_a_code, vocabulary
 from towers.tables.places import place_of
@@ -27,6 +28,7 @@ _ACTS = _CLICK_WORDS | vocabulary(
     "install installed open opened attributed response responded"
 )
 _OUTCOME_WORDS = _CLICK_WORDS | vocabulary("outcome result response reaction status")
+_REPEATS = vocabulary("count cnt n rows events eventcount numevents nevents repeats sampleweight")
 _RATINGS = vocabulary("rating ratings stars star overall vote grade relevance score")
 _SETTINGS = vocabulary(
     "mobile desktop tablet weekend weekday holiday night new returning logged login member premium subscriber male "
@@ -41,7 +43,7 @@ _WHOLE_LOG = 200_000  # a shorter sample is all of its log
 class Outcome:
     label: str | None
     click_values: tuple[str, ...] = ()
-    impressions: str | None = None  # the column that counts them, and then `label` counts clicks
+    impressions: str | None = None  # the column that counts them
 
 
 def find_outcome(
@@ -61,15 +63,18 @@ def find_outcome(
             raise _doubt(name, "may say which rows are clicks, and with no label every row would be one", doubts[name])
         label = next(iter(doubts), None)
     impressions = next(filter(None, (find_column(events.column_names, name) for name in counting(rename))), None)
-    if impressions and (click_values or label is None):
-        raise InputError(f"{impressions} counts impressions, so --label must count clicks, with no --click-values")
+    if impressions and label is None:
+        raise InputError(f"{impressions} is a count, so the events need a label: name it with --label")
+    if label and not click_values and _holds_click_times(events[label], label):
+        click_values = (ANY_VALUE,)
+    impressions = impressions or find_impressions(events, None if click_values else label, free)
+    for name in free if label and not impressions else ():
+        if name_key(name) in _REPEATS and (number_column(events[name]) > 1).any():
+            raise _doubt(name, "may say how often each row happened", flag(name, REPEATS))
     if label and click_values:
         _check_click_values(events, label, click_values)
-        return Outcome(label, tuple(click_values))
-    if label and _holds_click_times(events[label], label):
-        return Outcome(label, (ANY_VALUE,))
-    if impressions := impressions or find_impressions(events, label, free):
-        return Outcome(label, impressions=impressions)
+    if click_values or impressions:
+        return Outcome(label, tuple(click_values), impressions)
     for name in free if label else ():
         if among(words := _types(events[name]), SHOWINGS) and among(words, _CLICK_WORDS):
             raise _doubt(name, "gives clicks rows of their own, which are no showings", _advice(events[name], name))
@@ -92,7 +97,11 @@ def find_impressions(events: pa.Table, label: str | None, free: Sequence[str]) -
             if counts_clicks and not np.isnan(numbers).all():
                 return name
             if (numbers > 1).any():
-                advice = flag(name, IMPRESSIONS) + ("" if label else ", and name the count of clicks with --label")
+                advice = flag(name, IMPRESSIONS) + (
+                    f", or {flag(name, REPEATS)} if {label} holds for each of them"
+                    if label
+                    else ", and name the count of clicks with --label"
+                )
                 raise _doubt(name, "may count each row's impressions", advice)
     return None
 
@@ -138,7 +147,7 @@ def _advice(column: Column, name: str) -> str | None:
     acts, shown = among(types, _ACTS), among(types, SHOWINGS | VIEWS | REFUSALS)
     is_named = names_a_type(name) or words <= _OUTCOME_WORDS
     if (acts and shown) or (is_named and shown) or (len(types) > 1 and (is_named or among(types, _CLICK_WORDS))):
-        return f"{label} --click-values {','.join(acts) or 'VALUE,..'} (it has {', '.join(types[:10])})"
+        return f"{label} --click-values {shlex.quote(','.join(acts) or 'VALUE,..')} (it has {', '.join(types[:10])})"
     return None
 
 

@@ -63,15 +63,15 @@ class Survey:
     def showings(self, events: pa.Table, keys: Schema, outcome: Outcome) -> pa.Table:
         """The events with a label of yes or no, and with each click on its impression's row."""
         if outcome.impressions:
-            self.rename[outcome.impressions], self.is_report = "impressions", True
-            self.notes.append(
-                f"events: {outcome.impressions} and {keys.label} are read as counts, which weight each row"
-            )
+            self.is_report = True
+            if not counting(self.rename):
+                self.rename[outcome.impressions] = "impressions"
+            self.notes.append(f"events: each row counts as often as its {outcome.impressions} says")
         outcomes = Outcomes(
             lambda: [events],
             keys,
             outcome.click_values,
-            counting(self.rename),
+            self.rename,
             source="events",
             options=ReadOptions(),
             warn=lambda message: None,  # loading the whole log says it
