@@ -5,9 +5,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from index import rebuild
 from index.catalog.tables import leases
 from index.errors import LeaseLostError
+from index.generation.shared_store import SharedGenerationStore
 from scheduler import builder, manager
 from tests.app.servers import ok, serving
 from tests.fleet.services import Relay, needs_services, store_files
@@ -60,9 +60,15 @@ def test_a_lease_outlasts_a_long_import_but_not_silence(fleet):
 
 def test_a_builder_that_lost_its_lease_publishes_nothing_and_its_id_is_not_reused(fleet, tmp_path, monkeypatch):
     files, root = store_files()
+    upload = SharedGenerationStore.upload
+
+    def late(store, folder):
+        take_over(other, "build").release()
+        return upload(store, folder)
+
     with opened(fleet) as frozen, opened(tmp_path / "other") as other:
         with monkeypatch.context() as patch, pytest.raises(LeaseLostError):
-            patch.setattr(rebuild, "run_gates", lambda candidate: take_over(other, "build").release() or [])
+            patch.setattr(SharedGenerationStore, "upload", late)
             build(frozen)
         assert files.exists(f"{root}/generations/g000002/manifest.json")
         assert other.generations.ids() == ["g000001"]
