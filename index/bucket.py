@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import random
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -51,7 +52,7 @@ class Bucket:
     """Folders go in once and never change. The catalogue says which are whole, and holds their checksums."""
 
     def __init__(self, url: str, database: Database, timeout: float) -> None:
-        self.url, self._database = url, database
+        self.url, self._database, self._timeout = url, database, timeout
         check_credentials(url)
         options: dict[str, Any] = {"auto_mkdir": True} if url.startswith("file://") or "://" not in url else {}
         if url.startswith(_S3):
@@ -111,10 +112,13 @@ class Bucket:
         """Remove what can be of these folders, and then raise if any is left. The caller's next turn finds it again."""
         left = {}
         for name in names:
+            started = time.monotonic()
             try:
                 self._remove(f"{self._root}/{parent}/{name}")
             except UnavailableError as error:
                 left[f"{parent}/{name}"] = error.__cause__
+                if time.monotonic() - started >= self._timeout:  # a silent store would be waited for once a folder
+                    break
         if left:
             name, cause = min(left.items())
             more = f" and {len(left) - 1} more" if len(left) > 1 else ""

@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import http.server
 import os
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
@@ -11,8 +12,9 @@ from urllib.parse import urlsplit
 import fsspec
 import pytest
 
+from index.bucket import Bucket
 from index.catalog.users import look_up_users, put_user
-from index.errors import UnavailableError
+from index.errors import LeftBehindError, UnavailableError
 from index.sources import ads
 from tests.app.servers import build_in_this_process, ok, rebuild, serving
 from tests.fleet.services import SERVER, join, needs_services, store_files
@@ -136,3 +138,12 @@ def test_files_that_the_store_does_not_delete_are_reported_and_tried_again(fleet
     with opened(fleet, build={"keep": 1}) as workspace:
         build(workspace)
     assert files.glob(f"{root}/generations/{unused}/*.*") == []
+
+
+def test_a_silent_store_is_not_waited_for_once_a_folder(monkeypatch):
+    names = iter(["first", "second", "third"])
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setitem(fsspec.config.conf, "s3", {"endpoint_url": f"http://127.0.0.1:{silent.getsockname()[1]}"})
+        with pytest.raises(LeftBehindError, match="generations/first could not be removed"):
+            Bucket("s3://adframe-tests/silent", None, 0.1).remove("generations", names)
+    assert list(names) == ["second", "third"]
