@@ -25,7 +25,7 @@ from towers.retrieval.model import Readings
 from towers.schema import User
 from towers.stack import AnyRanker, Stack
 
-_USERS_AT_ONCE = 512  # where each row has a user of its own
+_USERS_AT_ONCE = 64  # where each row has a user of its own
 
 
 class CompiledClassic:
