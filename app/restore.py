@@ -23,6 +23,7 @@ from index.catalog.erasures import UNSWEPT
 from index.catalog.snapshot import private_catalog
 from index.errors import ConflictError, DamagedError
 from index.files import checksums, remove_folder, sync, write_atomically
+from index.lifecycle import carry_withheld
 from index.presence import members
 from index.sources.staging import STAMPS
 from index.workspace import CATALOG, MOVED_CATALOG, RESTORING, Workspace
@@ -31,7 +32,12 @@ from towers.progress import Progress
 from towers.storage import read_document
 
 _COPY = ".restored"
-_CARRIED = {"erasures": carry_erasures, "paused or deleted ads": carry_ads, "paused campaigns": carry_campaigns}
+_CARRIED = {
+    "erasures": carry_erasures,
+    "paused or deleted ads": carry_ads,
+    "paused campaigns": carry_campaigns,
+    "withheld inputs": carry_withheld,
+}
 _OF_THE_PLACE = ("database_url", "store_url", "admin_token", "api_token", "require_api_token")
 
 

@@ -62,6 +62,18 @@ def read_state(connection: sa.Connection) -> State:
     return State(**get_document(connection, _DOCUMENT) or {})
 
 
+def carry_withheld(current: Database, restored: Database) -> int:
+    """A restore leaves the sources as they are, so files that were dropped since the backup must stay withheld."""
+    with current.read() as connection:
+        marks = set(read_state(connection).withheld or ())
+    with restored.write() as connection:
+        state = read_state(connection)
+        if new := marks.difference(state.withheld or ()):
+            _withhold(state, new)
+            put_document(connection, _DOCUMENT, state.model_dump())
+    return len(new)
+
+
 class Lifecycle:
     def __init__(self, database: Database, store: Store) -> None:
         self._database, self._store = database, store

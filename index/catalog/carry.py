@@ -42,12 +42,16 @@ def carry_ads(current: Database, restored: Database) -> int:
 
 def carry_campaigns(current: Database, restored: Database) -> int:
     campaigns, count = tables.campaigns, 0
-    for page in pages(current, campaigns, campaigns.c.status != "active", rows=_ROWS):
+    for page in pages(
+        current, campaigns, (campaigns.c.status != "active") | (campaigns.c.bid_multiplier == 0), rows=_ROWS
+    ):
         with restored.write() as connection:
             old, stopped = _rows(connection, campaigns, [row.id for row in page]), []
             for now in (row._asdict() for row in page):
                 before = old.get(now["id"])
-                if (new := _with_status(before, now) if before else now) != before:
+                new = _with_status(before, now) if before else now
+                new = new if now["bid_multiplier"] else new | {"bid_multiplier": 0.0}
+                if new != before:
                     stopped.append(new)
             position = next_position(connection) if stopped else 0
             _store(connection, campaigns, [row | {"position": position} for row in stopped])

@@ -22,6 +22,7 @@ class _Memory(BaseModel):
     source: str = ""  # a digest, since a URL may hold a password
     terminated: dict[str, bool] = {}
     rows: int = 0
+    repeats: int = 0  # rows with the id of an earlier one
     first_row: str = ""  # a digest
     awaits_force: bool = False  # a forced reading of the same files would apply more
 
@@ -58,6 +59,8 @@ class Watch(LineEnds):
 
         `versions` gives a changed id's values before and now.
         """
+        if others_left:  # it may have been cut at a line end, which is no promise to end in one
+            self.terminated |= {name: False for name in self.terminated if self.last.terminated.get(name) is False}
         for name, line in self.taken.items():
             cells = () if line.lstrip().startswith("{") else _whole_cells(line)  # JSON that parses is whole
             key, pair = next(((cell, pair) for cell in cells if (pair := versions(cell))), ("", None))

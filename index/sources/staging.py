@@ -19,10 +19,13 @@ from index.catalog.database import Database, chunks, get_document, pages, put_do
 from index.catalog.erasures import erased_among
 from index.catalog.source_ads import SourceAd, follow, followed
 from index.catalog.users import Span, all_users, follow_histories, follow_profiles
+from index.errors import ConflictError
 from index.workspace import Workspace
 
 STAMPS = "sources"  # the document of each source's stamp when it was last applied
 _STAGED = "staged"
+_REPLACED = "replaced"  # for each source, the stamps that were staged and dropped since it was last applied
+_MOST_REPLACED = 100
 _ROWS = 5_000
 
 
@@ -67,6 +70,8 @@ class Update:
             for name, value in self.reading.documents.items():
                 put_document(connection, name, value)
             put_document(connection, STAMPS, (get_document(connection, STAMPS) or {}) | {self.name: self.reading.stamp})
+            if (replaced := get_document(connection, _REPLACED) or {}).pop(self.name, None):
+                put_document(connection, _REPLACED, replaced)
 
     def _settle_ads(self, writer: AdWriter) -> None:
         pass
@@ -120,16 +125,28 @@ def keep_staged(database: Database, readings: dict[str, Reading]) -> None:
             return
     kept = [_of_kind(kind) for reading in readings.values() for kind in reading.kinds]
     with database.write() as connection:
+        replaced, applied = (get_document(connection, name) or {} for name in (_REPLACED, STAMPS))
+        for name, reading in (get_document(connection, _STAGED) or {}).items():
+            if name not in readings and reading["stamp"] != applied.get(name):
+                replaced[name] = [*replaced.get(name, ())[-_MOST_REPLACED:], reading["stamp"]]
+        put_document(connection, _REPLACED, replaced)
         put_document(connection, _STAGED, {name: reading.model_dump() for name, reading in readings.items()})
         connection.execute(tables.staged.delete().where(*map(sa.not_, kept)))
 
 
 def apply_staged(workspace: Workspace, generation: str) -> None:
-    """For a swap: apply what was staged for this generation, unless a later reading has replaced it."""
+    """For a swap: apply what was staged for this generation, or the later reading that has replaced it."""
     database, stamps = workspace.database, workspace.generations.manifest(generation).staged
 
     def due() -> dict[str, Reading]:
-        return {name: found for name, found in staged_readings(database).items() if stamps.get(name) == found.stamp}
+        staged, replaced = staged_readings(database), database.document(_REPLACED) or {}
+        outdated = {name for name, stamp in stamps.items() if stamp in replaced.get(name, ())}
+        if lost := outdated - staged.keys():
+            raise ConflictError(
+                f"the {min(lost)} changed again after {generation} was built, and could not be read then, so its "
+                "changes are no longer at hand: mend that source, and build again"
+            )
+        return {name: found for name, found in staged.items() if name in outdated or stamps.get(name) == found.stamp}
 
     if not due():
         return

@@ -85,6 +85,12 @@ def sync_users(update: Update, progress: Progress, warn: Warn) -> None:
         progress("reading users", rows := rows + len(table), 0)
     if rows > len(present):
         warn(f"{source}: {rows - len(present):,} rows repeat an earlier {key}; the last row of each is used")
+    watch.now.repeats = rows - len(present)
+    if not force and watch.lost_its_end and watch.now.repeats < watch.last.repeats:
+        for user_id in [user_id for user_id in changed.texts if changed.versions(user_id)]:
+            changed.drop(user_id)
+        warn(f"{source} may have lost some users' last rows, so only new users are taken; if not, force the rebuild")
+        watch.now.rows, watch.now.repeats, watch.now.awaits_force = watch.last.rows, watch.last.repeats, True
     missing, total = {}, 0
     for user_id, absent in listed_users(workspace.database):
         total += not absent

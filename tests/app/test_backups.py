@@ -263,3 +263,15 @@ def test_a_stored_backup_restores_and_a_later_format_is_refused(tmp_path):
     (backup / "backup.json").write_text(json.dumps({"format": "backup", "version": 2}))
     with pytest.raises(InputError, match="upgrade adframe"):
         restore(backup, tmp_path / "new")
+
+
+def test_a_restore_keeps_a_multiplier_of_zero_and_what_is_withheld(root, tmp_path):
+    with serving(root) as client:
+        ok(client.put("/admin/campaigns/c0", json={"bid_multiplier": 2}))
+        run("backup", root, tmp_path / "backup")
+        ok(client.put("/admin/campaigns/c0", json={"bid_multiplier": 0}))
+        client.service.workspace.lifecycle.withhold({"dropped vectors"})
+    restore(tmp_path / "backup", root)
+    with serving(root) as client:
+        assert served(client) == {"a8", "a9"}
+        assert "dropped vectors" in client.service.workspace.lifecycle.withheld()

@@ -1,14 +1,16 @@
 """A source that is cut short or loses a column loosens nothing, and what was written over HTTP stands."""
 
+import dataclasses
 import json
 
 import pytest
 
 from index.catalog.ads import Counts
 from index.catalog.users import UserChange, get_users, merge_users, put_user
-from index.errors import RejectedError
+from index.errors import ConflictError, RejectedError
+from index.sources.staging import apply_staged
 from tests.index.sources.test_sources import catalog
-from tests.workspaces import create, job_for, opened, write_ads, write_lines
+from tests.workspaces import build, create, job_for, opened, write_ads, write_lines
 from towers.errors import InputError
 from towers.schema import User
 
@@ -152,3 +154,44 @@ def test_a_source_may_not_bring_an_empty_range(tmp_path):
     ads = write_lines(tmp_path / "ads.jsonl", [{"id": "a", "targeting": {"field": "hour", "gte": 22, "lt": 2}}])
     with pytest.raises(InputError, match=r"ads\.jsonl: ad 'a': targeting is an empty range"):
         create(tmp_path / "new", ads=ads)
+
+
+def test_a_users_file_that_loses_a_correction_at_its_end_brings_back_no_older_row(tmp_path):
+    first, whole = "user_id,age\nu1,40\nu2,30\n", "user_id,age\nu1,40\nu2,30\nu3,20\nu1,15\n"
+    with made_of(tmp_path, ads=ads_text(2), users=whole) as workspace:
+        patch(workspace, "u1", age=12)
+        for text in (first + "u4,50\n", first):
+            assert "only new users are taken" in read(workspace, "users.csv", text)
+            assert (profile(workspace, "u1"), profile(workspace, "u4")) == ({"age": 12}, {"age": 50})
+        read(workspace, "users.csv", whole)
+        assert profile(workspace, "u1") == {"age": 12}
+        read(workspace, "users.csv", first, force=True)
+        assert profile(workspace, "u1") == {"age": 40}
+
+
+def test_a_cut_at_a_line_end_does_not_keep_the_last_ad_of_an_unterminated_file_out(tmp_path):
+    with made_of(tmp_path, ads=ads_text(10).strip()) as workspace:
+        read(workspace, "ads.csv", ads_text(9))
+        assert "held back" not in read(workspace, "ads.csv", ads_text(10).strip())
+        assert "a9" in catalog(workspace)
+
+
+def test_a_swap_applies_the_reading_that_replaced_its_own_or_is_refused(tmp_path):
+    ads = [{"id": f"a{number}", "vector": [1, number]} for number in range(30)]
+    create(tmp_path, ads=(path := write_lines(tmp_path / "ads.jsonl", ads)))
+    with opened(tmp_path) as workspace:
+        build(workspace)
+        write_lines(path, paused := [ads[0] | {"status": "paused"}, *ads[1:]])
+        job = dataclasses.replace(job_for(workspace), stage=True)
+        staged = job.build().id
+        write_lines(path, paused[:2])
+        with pytest.raises(RejectedError):
+            job.build()
+        with pytest.raises(ConflictError, match="the ads changed again"):
+            apply_staged(workspace, staged)
+        write_lines(path, [*paused, {"id": "new", "vector": [1, 1]}])
+        job.build()
+        assert catalog(workspace)["a0"].status == "active"
+        apply_staged(workspace, staged)
+        assert catalog(workspace)["a0"].status == "paused"
+        apply_staged(workspace, staged)
