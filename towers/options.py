@@ -17,7 +17,7 @@ class TrainingOptions:
     seed: int = 0
     history_length: int = 1000  # the latest clicks of a user that count
     window_days: float | None = None  # the latest days of the log that count; all of it by default
-    ranker: str = "dcnv2"
+    ranker: str = "deepfm"
     ipnn: bool = True
     hitmatch: bool = True
 
