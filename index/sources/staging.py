@@ -86,8 +86,13 @@ class Update:
 class StagedUpdate(Update):
     """Puts a reading aside. The ads are written and rolled back, so that they meet the same checks."""
 
+    _dim: int | None = None
+
     def ads(self, entries: Sequence[SourceAd], check: Callable[[Counts], None] | None = None) -> list[str]:
         kept_out = super().ads(entries, check)
+        if self._dim is not None:  # the build must know that the ads bring their vectors
+            with self._database.write() as connection:
+                put_document(connection, "dim", self._dim)
         for part in chunks(entries, _ROWS):
             with self._database.write() as connection:
                 self._stage(connection, "ad", [(key, record, ad and ad.vector) for key, ad, record in part])
@@ -99,11 +104,8 @@ class StagedUpdate(Update):
             put_document(connection, _STAGED, staged | {self.name: self.reading.model_dump()})
 
     def _settle_ads(self, writer: AdWriter) -> None:
-        dim = get_document(writer.connection, "dim")
+        self._dim = get_document(writer.connection, "dim")
         writer.connection.rollback()
-        if dim is not None:  # the build must know that the ads bring their vectors
-            with self._database.write() as connection:
-                put_document(connection, "dim", dim)
 
     def _write_users(self, connection: sa.Connection, kind: str, values: dict[str, Any]) -> None:
         self._stage(connection, kind, [(user_id, text, None) for user_id, text in values.items()])

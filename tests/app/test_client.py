@@ -89,7 +89,7 @@ def test_every_route_has_a_method_whose_answer_holds_all_that_was_sent(market, m
     [
         (module.RetrieveOptions, requests.Retrieve, {"user"}),
         (module.RecommendOptions, requests.Recommend, {"user"}),
-        (module.ExplainOptions, requests.Explain, {"user", "ad"}),
+        (module.ExplainOptions, requests.Explain, {"user", "ad", "by_admin"}),
         (module.ScoreOptions, requests.Score, {"user"}),
         (module.CampaignOptions, CampaignBody, {"id"}),
         (module.ScheduleOptions, ScheduleBody, {"next_runs", "next_trainings"}),

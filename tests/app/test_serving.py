@@ -211,8 +211,9 @@ def test_a_known_id_brings_the_profile_and_sent_fields_win(market):
     anonymous = {key: value for key, value in stored.items() if key != "user_id"}
     assert scores({"user_id": "u5"}) == scores(anonymous) != scores({})
     later = {"ad": stored["history"][0]["ad"], "time": "2030-01-01T00:00:00Z"}
-    sent = {"country": "XX", "age": None, "history": [later]}
-    assert scores({"user_id": "u5", **sent}) == scores({**anonymous, **sent, "history": [*stored["history"], later]})
+    sent = {"country": "XX", "history": [later]}
+    merged = {**anonymous, **sent, "history": [*stored["history"], later]}
+    assert scores({"user_id": "u5", "age": None, **sent}) == scores(merged)
     assert scores({"user_id": "a stranger"}) == scores({})
 
 
