@@ -191,7 +191,7 @@ def test_a_swap_applies_the_reading_that_replaced_its_own_or_is_refused(tmp_path
             apply_staged(workspace, staged)
         write_lines(path, [*paused, {"id": "new", "vector": [1, 1]}])
         job.build()
-        assert catalog(workspace)["a0"].status == "active"
+        assert catalog(workspace)["a0"]["status"] == "active"
         apply_staged(workspace, staged)
-        assert catalog(workspace)["a0"].status == "paused"
+        assert catalog(workspace)["a0"]["status"] == "paused"
         apply_staged(workspace, staged)
