@@ -75,7 +75,7 @@ def create_workspace(
             label=schema.label,
             time=schema.time,
             click_values=inferred.click_values,
-            rename=inferred.rename,
+            rename=dict(inferred.rename),
         ),
         interaction_columns=InteractionColumns(**inferred.interaction_columns),
         fields={f.name: FieldSettings(type=f.type, role=f.role, separator=f.separator) for f in schema.fields},

@@ -146,7 +146,9 @@ class ChangedAds:
 
 def _cells(ad: Ad) -> dict[str, Any]:
     """Without defaults, as a flat table has it."""
-    own = {key: value for key, value, blank in zip(Ad._fields, ad, Ad(ad.id), strict=True) if value != blank}
+    own: dict[str, Any] = {
+        key: value for key, value, blank in zip(Ad._fields, ad, Ad(ad.id), strict=True) if value != blank
+    }
     return from_json(own.pop("fields", "{}")) | own | {"features": from_json(ad.features or "[]"), "vector": None}
 
 

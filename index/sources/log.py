@@ -36,7 +36,7 @@ def load_log(workspace: Workspace, *, since: float | None = None, until: float |
         )
     if schema.time is None and (since, until) != (None, None):
         raise InputError("--since and --until need a time column: name it as columns.time in adframe.toml")
-    readers = {
+    readers: dict[str, Reader] = {
         "events": event_reader(workspace, warn),
         "interactions": functools.partial(read_interactions, workspace, warn),
     }
