@@ -10,7 +10,7 @@ import pyarrow as pa
 from pydantic_core import from_json
 
 from towers.errors import InputError
-from towers.tables.nesting import flat_record
+from towers.tables.nesting import flat_record, stay_as_they_are
 from towers.values import as_text
 
 Records = tuple[str, Sequence[int], list[dict[str, Any]]]
@@ -104,5 +104,5 @@ def _checked(records: Records, text: str, whole: Collection[str]) -> Records:
     for line, row in zip(lines, rows, strict=True):
         if type(row) is not dict:
             raise InputError(f'{where} {line}: {row!r:.40} is not an object such as {{"id": "a1"}}')
-    is_flat = text.count("{") == len(rows) and not re.search(r"\[\s*\[", text)
+    is_flat = (text.count("{") == len(rows) or stay_as_they_are(rows, whole)) and not re.search(r"\[\s*\[", text)
     return records if is_flat else (where, lines, [flat_record(row, whole, {}) for row in rows])
