@@ -16,9 +16,9 @@ from index.catalog.database import get_document
 from index.catalog.snapshot import private_catalog, snapshot
 from index.config import Config
 from index.errors import ConflictError, DamagedError, NotFoundError
-from index.files import checksums, sync, write_atomically
-from index.generation.store import Lease
 from index.lifecycle import read_state
+from index.storage.files import checksums, sync, write_atomically
+from index.storage.generations import Lease
 from index.workspace import CATALOG, Workspace
 from towers.errors import InputError
 from towers.progress import Progress

@@ -14,8 +14,8 @@ from app.settings import Settings, open_workspace, url_of
 from index.errors import UnavailableError
 from index.presence import Presence, Report
 from kernels.device import describe_device, select_device
-from scheduler.manager import Manager
-from scheduler.standalone import NoReplica
+from scheduler.rebuilds.manager import Manager
+from scheduler.rebuilds.standalone import NoReplica
 from towers.errors import InputError
 
 log = logging.getLogger("adframe")

@@ -14,14 +14,14 @@ import pyarrow as pa
 from app.fleet import vacant
 from app.settings import FILE, SHARED_SETTINGS, layered_settings
 from app.settings_file import render_settings
-from index.bucket import check_credentials
 from index.catalog.ads import count_ads
 from index.catalog.database import put_document
 from index.config import Columns, Config, FieldSettings, InteractionColumns, Sources
-from index.files import write_atomically
 from index.sources.supplied import store_supplied, supplied_fingerprint
 from index.sources.sync import sync_sources
-from index.urls import redact
+from index.storage.bucket import check_credentials
+from index.storage.files import write_atomically
+from index.storage.urls import redact
 from index.workspace import CATALOG, Workspace
 from towers.errors import InputError
 from towers.inference import infer_schema

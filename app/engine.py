@@ -15,11 +15,11 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from app.settings import Limits
+from index.engine.generation import Generation
+from index.engine.pipeline import Answer, Tally
+from index.engine.replica import Replica
 from index.errors import UnavailableError
-from index.serving.batch import Answer, Tally
-from index.serving.generation import Generation
-from index.serving.replica import Replica
-from index.serving.requests import Request
+from index.query.requests import Request
 from kernels.device import check_alive
 
 log = logging.getLogger("adframe")

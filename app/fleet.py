@@ -8,13 +8,13 @@ import sqlalchemy as sa
 
 from app import tokens
 from app.settings import FILE, SHARED_SETTINGS, Settings, load_settings, open_workspace
-from index import shared_models
-from index.bucket import IDENTITY
 from index.catalog import tables
 from index.catalog.database import is_open_elsewhere, pages, put_document, upsert
 from index.errors import ConflictError, DamagedError
-from index.generation.shared_store import LAST_NUMBER, SharedGenerationStore
-from index.generation.store import number_of
+from index.storage import shared_models
+from index.storage.bucket import IDENTITY
+from index.storage.generations import number_of
+from index.storage.shared_generations import LAST_NUMBER, SharedGenerationStore
 from index.workspace import CATALOG, MOVED_CATALOG, Workspace, forget_moved_users
 from towers.errors import InputError
 from towers.progress import Progress

@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from index.ads import iso_time
-from index.urls import redact
+from index.storage.urls import redact
 
 AUDIT_FILE = "audit.log"
 _STANDARD = {*logging.makeLogRecord({}).__dict__, "message", "color_message"}

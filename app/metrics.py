@@ -10,10 +10,10 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.multiprocess import MultiProcessCollector
 from prometheus_client.registry import Collector
 
-from index.serving.batch import Tally
-from index.serving.replica import Replica
+from index.engine.pipeline import Tally
+from index.engine.replica import Replica
 from kernels.device import used_bytes
-from scheduler.runs import FINAL_STATES, Run
+from scheduler.rebuilds.runs import FINAL_STATES, Run
 
 SHARED_FOLDER = "PROMETHEUS_MULTIPROC_DIR"
 _SECONDS = tuple(float(f"{step}e{power}") for power in range(-4, 1) for step in (1, 1.5, 2, 3, 5, 7))

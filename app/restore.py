@@ -22,10 +22,10 @@ from index.catalog.database import Database, get_document, put_document
 from index.catalog.erasures import UNSWEPT
 from index.catalog.snapshot import private_catalog
 from index.errors import ConflictError, DamagedError
-from index.files import checksums, remove_folder, sync, write_atomically
 from index.lifecycle import carry_withheld
 from index.presence import members
 from index.sources.staging import STAMPS
+from index.storage.files import checksums, remove_folder, sync, write_atomically
 from index.workspace import CATALOG, MOVED_CATALOG, RESTORING, Workspace
 from towers.errors import InputError
 from towers.progress import Progress

@@ -21,10 +21,10 @@ from app.metrics import SHARED_FOLDER
 from app.process import tune_allocators, tune_interpreter
 from app.service import MakeReplica, Service
 from app.settings import Settings, load_settings, open_workspace, url_of
+from index.engine.replica import Replica
 from index.errors import UnavailableError
-from index.serving.replica import Replica
 from kernels.device import DeviceError, select_device
-from scheduler.builder import THREADS, THREADS_ARE_A_SHARE
+from scheduler.rebuilds.builder import THREADS, THREADS_ARE_A_SHARE
 from towers.errors import InputError
 
 _WORKER_ORDERS = "_ADFRAME_WORKER"

@@ -15,13 +15,13 @@ from app.metrics import Metrics
 from app.settings import Settings, open_workspace
 from app.tokens import stored_token
 from index.catalog.sweeper import Sweeper
+from index.engine.replica import Replica
 from index.errors import UnavailableError
 from index.presence import Presence, Report
-from index.serving.replica import Replica
 from index.workspace import Workspace
 from kernels.device import describe_device, select_device
 from kernels.ranking import Precision
-from scheduler.manager import Manager
+from scheduler.rebuilds.manager import Manager
 from scheduler.repeating import repeating
 
 log = logging.getLogger("adframe")

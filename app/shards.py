@@ -21,7 +21,7 @@ from index.shards.leader import Leader
 from index.shards.member import Member, follow
 from index.shards.slicing import Shard
 from kernels.device import select_device
-from scheduler.builder import THREADS, THREADS_ARE_A_SHARE
+from scheduler.rebuilds.builder import THREADS, THREADS_ARE_A_SHARE
 from towers.errors import InputError
 
 

@@ -6,7 +6,7 @@ import secrets
 from filelock import FileLock
 
 from index.catalog.database import get_document, put_document
-from index.files import write_atomically
+from index.storage.files import write_atomically
 from index.workspace import Workspace
 
 log = logging.getLogger("adframe")

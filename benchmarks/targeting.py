@@ -16,11 +16,11 @@ from benchmarks.retrieval.measure import RECALL_FLOOR, K
 from benchmarks.retrieval.workload import Workload
 from benchmarks.targeting_rules import CHUNK, make_rules, make_users
 from benchmarks.timing import median_seconds
-from index.files import staged_folder
 from index.rules import Targeting, passes
 from index.search import Hits, Plan, Queries, SearchIndex
 from index.search.arrange import group_into_lists, read_vectors
 from index.search.tuning import tune
+from index.storage.files import staged_folder
 from kernels.device import select_device
 from kernels.masks import full_mask
 from kernels.search.contents import Contents

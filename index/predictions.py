@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from index.engine.rankers import compile_ranker
+from index.query.requests import MAX_K
 from index.rebuild import Job
-from index.serving.rankers import compile_ranker
-from index.serving.requests import MAX_K
 from towers.errors import InputError
 from towers.ranker_files import read_rows
 from towers.stack import load_any

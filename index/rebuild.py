@@ -12,7 +12,6 @@ import torch
 
 from index.catalog.ads import ads_changed_since
 from index.errors import DamagedError, LeftBehindError, NotFoundError
-from index.files import checksums
 from index.generation import inputs
 from index.generation.build import write_generation
 from index.generation.comparison import compare_models
@@ -20,10 +19,11 @@ from index.generation.gates import Candidate, run_gates
 from index.generation.manifest import GateResult, Manifest, Recipe, write_manifest
 from index.generation.probes import record_probes
 from index.generation.replacements import compare_replacements
-from index.generation.store import Lease
-from index.models import ModelList
 from index.sources.log import load_log
 from index.sources.sync import changed_sources, source_stamps, sync_sources
+from index.storage.files import checksums
+from index.storage.generations import Lease
+from index.storage.models import ModelList
 from index.workspace import Workspace
 from towers import evaluation, training
 from towers.progress import Progress

@@ -13,19 +13,19 @@ from typing import Self
 
 import sqlalchemy as sa
 
-from index.bucket import Bucket, check_credentials
 from index.catalog.ads import UNNAMED_YET
 from index.catalog.database import Database, keep_private
 from index.catalog.leases import DatabaseLease, FileLease, WorkLease
 from index.config import Config, Fleet
 from index.errors import ConflictError, DamagedError, NotFoundError, UnavailableError
-from index.files import clear_staging
 from index.generation.manifest import Manifest
-from index.generation.shared_store import SharedGenerationStore
-from index.generation.store import GenerationStore
 from index.lifecycle import Lifecycle
-from index.models import ModelStore
-from index.shared_models import SharedModelStore
+from index.storage.bucket import Bucket, check_credentials
+from index.storage.files import clear_staging
+from index.storage.generations import GenerationStore
+from index.storage.models import ModelStore
+from index.storage.shared_generations import SharedGenerationStore
+from index.storage.shared_models import SharedModelStore
 from towers.errors import InputError
 
 CATALOG = "catalog.db"

@@ -13,10 +13,10 @@ import numpy as np
 import pytest
 
 from index.catalog.database import put_document
-from index.files import checksums
+from index.engine.replica import Replica
 from index.generation.manifest import read_manifest, write_manifest
 from index.lifecycle import Canary
-from index.serving.replica import Replica
+from index.storage.files import checksums
 from tests.app.servers import build_in_this_process, ok, rebuild, serving
 from tests.workspaces import CPU, ask, build, create, job_for, opened, write_lines, write_supplied
 from towers.errors import InputError

@@ -13,10 +13,10 @@ from app.settings import load_settings, open_workspace
 from index.ads import check_ad
 from index.catalog.ads import AdWriter
 from index.config import Sources
+from index.engine.pipeline import answer_batch, answer_json
+from index.query import requests
 from index.rebuild import Job
 from index.rules import passes
-from index.serving import requests
-from index.serving.batch import answer_batch, answer_json
 from towers.ctr import MODELS
 from towers.encoder import Encoder
 from towers.progress import silent

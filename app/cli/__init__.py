@@ -37,7 +37,7 @@ def main(arguments: list[str] | None = None) -> None:
         build_cli()(arguments, prog_name="adframe")
     except Exception as error:
         from index.errors import UnavailableError
-        from index.urls import redact
+        from index.storage.urls import redact
         from kernels.device import DeviceError
         from towers.errors import InputError
 

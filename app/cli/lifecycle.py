@@ -37,7 +37,7 @@ def swap(
 ) -> None:
     """Check a generation's files and make it active. This lifts the pin."""
     from app.cli.terminal import job_in
-    from index.serving.replica import check_accepted
+    from index.engine.replica import check_accepted
     from index.sources.staging import apply_staged
 
     with job_in(folder, device=device or "cpu") as job:
@@ -51,7 +51,7 @@ def swap(
 def rollback(folder: Folder, device: Device = None) -> None:
     """Make the previous generation active, and pin its models, vectors and matrix."""
     from app.cli.terminal import job_in
-    from index.serving.replica import rollback_target
+    from index.engine.replica import rollback_target
 
     with job_in(folder, device=device or "cpu") as job:
         state = job.workspace.lifecycle.state()

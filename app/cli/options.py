@@ -8,7 +8,7 @@ import typer
 
 
 def _reachable(source: str) -> str:
-    from index.bucket import check_credentials
+    from index.storage.bucket import check_credentials
 
     check_credentials(source)
     return source

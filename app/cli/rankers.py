@@ -91,7 +91,7 @@ def _adding(folder: Path, name: str, **flags: Any) -> Iterator["Job"]:
     """A ranker needs no ads, and so no `adframe init`."""
     from app.cli.terminal import job_in
     from app.creation import adopt_if_empty
-    from index.models import check_ranker_name
+    from index.storage.models import check_ranker_name
 
     check_ranker_name(name)
     if adopt_if_empty(folder):

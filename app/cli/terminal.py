@@ -13,7 +13,7 @@ from pydantic_core import to_json
 
 from app.settings import load_settings, open_workspace
 from index.rebuild import Job
-from index.urls import redact
+from index.storage.urls import redact
 from kernels.device import select_device
 
 _SECONDS_A_LINE = 5

@@ -9,9 +9,9 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from app import __version__
-from app.http import catalog, health, lifecycle, pages, serving
 from app.http.gate import Gate, GateMiddleware
 from app.http.problems import problem_response
+from app.http.routes import catalog, health, lifecycle, pages, serving
 from app.service import Service
 
 

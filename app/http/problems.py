@@ -11,7 +11,7 @@ from starlette.responses import Response
 from app.answers import Problem
 from app.faults import describe_faults
 from index.errors import ConflictError, NotFoundError, UnavailableError
-from index.urls import redact
+from index.storage.urls import redact
 from towers.errors import InputError
 
 MEDIA_TYPE = "application/problem+json"

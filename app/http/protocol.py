@@ -15,7 +15,7 @@ from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from app.engine import Reply
 from app.http.gate import Gate
-from app.http.serving import BUSY, rendered
+from app.http.routes.serving import BUSY, rendered
 from towers.errors import InputError
 
 _LAST = b"x-request-id: %s\r\n\r\n"

@@ -15,8 +15,8 @@ import numpy as np
 
 from index.generation.build import load_ranker
 from index.generation.manifest import Recipe
-from index.generation.store import Lease
 from index.sources.log import load_log
+from index.storage.generations import Lease
 from index.workspace import Workspace
 from towers.clicks import Joiner, read_clicks
 from towers.errors import InputError

@@ -10,11 +10,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from index.errors import ConflictError, DamagedError, NotFoundError
-from index.files import checksum, checksums
 from index.generation.manifest import Manifest, Recipe, input_marks
-from index.generation.store import Lease
-from index.models import ModelList
 from index.sources.supplied import VECTORS, store_supplied, supplied_fingerprint
+from index.storage.files import checksum, checksums
+from index.storage.generations import Lease
+from index.storage.models import ModelList
 from index.workspace import Workspace
 
 _UNNAMED = "supplied"

@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from index.errors import DamagedError
-from index.files import checksums
-from index.urls import Redacted
+from index.storage.files import checksums
+from index.storage.urls import Redacted
 from towers.errors import InputError
 from towers.schema import Schema
 from towers.storage import read_document, write_document

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from index.bits import pack
+from index.engine.bits import pack
 from index.generation.embedder import Embedder
 from index.generation.manifest import Manifest
 from index.search import Queries, SearchIndex

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from index.generation.build import load_ranker
 from index.generation.comparison import STANDARD_ERRORS, Change, Comparison, Trial, chance, log_covers
 from index.generation.manifest import Recipe
-from index.generation.store import Lease
 from index.sources.log import load_log
+from index.storage.generations import Lease
 from index.workspace import Workspace
 from towers.agreement import Agreement, measure_agreement
 from towers.clicks import Joiner

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from index.arrays import read_array
 from index.errors import check_format
 from index.search.arrange import flat_lists
+from index.storage.arrays import read_array
 from kernels.search.contents import Contents, Lists, Probe
 from kernels.search.inverted_list import InvertedList
 from kernels.search.vectors import encode, padded_shape

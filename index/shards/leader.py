@@ -12,12 +12,12 @@ from typing import Any, Self
 
 import torch
 
+from index.engine.generation import Generation
+from index.engine.overlay import Overlay
+from index.engine.pipeline import Answer, Tally
+from index.engine.replica import Replica
 from index.errors import ConflictError, UnavailableError
-from index.serving.batch import Answer, Tally
-from index.serving.generation import Generation
-from index.serving.overlay import Overlay
-from index.serving.replica import Replica
-from index.serving.requests import Explain, Request
+from index.query.requests import Explain, Request
 from index.shards.group import Channel, Group
 from index.shards.member import Member, pack_request
 from index.shards.merge import merge, merge_fields

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from index.engine.pipeline import Tally
+from index.engine.rankers import RankerCache
+from index.engine.replica import warmed
 from index.errors import ConflictError, UnavailableError
-from index.serving.batch import Tally
-from index.serving.rankers import RankerCache
-from index.serving.replica import warmed
-from index.serving.requests import Explain, Features, Recommend, Request, Retrieve, Score, SentUser, as_vector
+from index.query.requests import Explain, Features, Recommend, Request, Retrieve, Score, SentUser, as_vector
 from index.shards.group import Channel, Group
 from index.shards.part import Part
 from index.shards.slicing import Shard

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from index.serving.auction import Ranked, choose
-from index.serving.batch import Answer
-from index.serving.explain import fate
-from index.serving.listing import RECOMMENDED, RETRIEVED, Listing
-from index.serving.requests import Explain, Recommend, Request, Retrieve
+from index.engine.auction import Ranked, choose
+from index.engine.explain import fate
+from index.engine.listing import RECOMMENDED, RETRIEVED, Listing
+from index.engine.pipeline import Answer
+from index.query.requests import Explain, Recommend, Request, Retrieve
 from index.shards.group import unpack_error
 from towers.errors import InputError
 from towers.names import pack_texts

@@ -8,19 +8,19 @@ from typing import Any
 
 import numpy as np
 
-from index.generation.store import Lease
-from index.serving.batch import Answer, Tally, answer_batch
-from index.serving.candidates import View
-from index.serving.explain import all_scores
-from index.serving.generation import Generation
-from index.serving.listing import Listing
-from index.serving.rankers import RankerCache
-from index.serving.requests import Explain, Recommend, Request, Retrieve
-from index.serving.roster import Audience
-from index.serving.segment import Segment
-from index.serving.users import resolve_user, stored_users, user_id
+from index.engine.candidates import View
+from index.engine.eligibility import Audience
+from index.engine.explain import all_scores
+from index.engine.generation import Generation
+from index.engine.listing import Listing
+from index.engine.pipeline import Answer, Tally, answer_batch
+from index.engine.rankers import RankerCache
+from index.engine.segment import Segment
+from index.query.requests import Explain, Recommend, Request, Retrieve
+from index.query.users import resolve_user, stored_users, user_id
 from index.shards.group import pack_error
 from index.shards.slicing import Shard, write_slice
+from index.storage.generations import Lease
 from index.workspace import Workspace
 from towers.errors import InputError
 from towers.names import unpack_texts
@@ -84,10 +84,10 @@ class Part(Generation):
         return columns
 
     def _places(self, view: View, ids: list[str]) -> np.ndarray:
-        places = self.overlay.base.roster.ids.find(ids)
+        places = self.overlay.base.eligibility.ids.find(ids)
         for segment, start in zip(view.segments[1:], view.starts[1:], strict=False):
-            rows = segment.roster.ids.find(ids)
-            places = np.where((rows >= 0) & segment.roster.present[rows], start + rows, places)
+            rows = segment.eligibility.ids.find(ids)
+            places = np.where((rows >= 0) & segment.eligibility.present[rows], start + rows, places)
         return places
 
     def _orders(self, view: View, places: np.ndarray) -> np.ndarray:

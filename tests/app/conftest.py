@@ -5,7 +5,7 @@ import pytest
 
 from app import engine
 from app.cli import main
-from index.serving.replica import Replica
+from index.engine.replica import Replica
 from tests.app.servers import serving
 from tests.workspaces import build, create, opened, write_supplied
 

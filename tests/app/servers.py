@@ -16,7 +16,7 @@ from app.http.application import create_application
 from app.server import SERVER_OPTIONS
 from app.service import Service
 from app.settings import load_settings
-from scheduler import builder, manager
+from scheduler.rebuilds import builder, manager
 from tests.workspaces import wait_until
 
 TOKEN = "a-test-token"

@@ -17,7 +17,7 @@ from app.cli import main
 from index.catalog.ads import get_ad
 from index.catalog.users import erase_user, get_users, put_user
 from index.errors import ConflictError, DamagedError
-from index.files import checksums
+from index.storage.files import checksums
 from tests.app.servers import build_in_this_process, ok, problem, rebuild, serving
 from tests.workspaces import build, create, ids_of, ignore, opened, wait_until, write_ads, write_lines
 from towers.errors import InputError

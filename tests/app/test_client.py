@@ -11,9 +11,9 @@ import torch
 
 from app import client as module
 from app.client import Client, ServiceError
-from app.http.catalog import CampaignBody
-from app.http.lifecycle import ScheduleBody
-from index.serving import requests
+from app.http.routes.catalog import CampaignBody
+from app.http.routes.lifecycle import ScheduleBody
+from index.query import requests
 from tests.app.servers import REPOSITORY, TOKEN, build_in_this_process, ok, serving
 
 USER = {"user_id": "u5", "placement": "search"}

@@ -14,7 +14,7 @@ import scipy.sparse
 
 from app import answers
 from index.errors import ConflictError
-from index.serving.requests import Retrieve
+from index.query.requests import Retrieve
 from kernels.device import used_bytes
 from tests.app.servers import build_in_this_process, ok, problem, rebuild, serving, traffic
 from tests.workspaces import assert_top, build, ids_of, job_for, numbered_ranker, opened, wait_until
@@ -85,7 +85,7 @@ def test_a_rollback_pins_the_matrix_but_not_the_catalogue(client, supplied):
 
 
 def test_a_rollback_during_a_build_is_not_undone(client, monkeypatch):
-    from scheduler import builder, manager
+    from scheduler.rebuilds import builder, manager
 
     rebuild(client)
 
@@ -274,7 +274,7 @@ def test_the_active_generation_answers_what_only_it_can(client, supplied):
 
 def test_a_generation_too_large_for_the_memory_is_refused(client, monkeypatch):
     second = rebuild(client, activate=False)["generation"]
-    monkeypatch.setattr("index.serving.generation.free_bytes", lambda device: 100)
+    monkeypatch.setattr("index.engine.generation.free_bytes", lambda device: 100)
     problem(client.post("/admin/swap", json={"generation": second}), 409, "MiB")
 
 

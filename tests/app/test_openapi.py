@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from scheduler import manager
-from scheduler.builder import Outcome
+from scheduler.rebuilds import manager
+from scheduler.rebuilds.builder import Outcome
 from tests.app.servers import TOKEN
 
 CHECKS = "status_code_conformance,content_type_conformance,response_schema_conformance,not_a_server_error"

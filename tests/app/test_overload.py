@@ -7,7 +7,7 @@ from collections import Counter
 from app.http.application import create_application
 from app.service import Service
 from app.settings import load_settings
-from index.serving.replica import Replica
+from index.engine.replica import Replica
 
 COST_SECONDS = 0.004
 

@@ -16,7 +16,7 @@ from app.cli import main
 from app.logs import JsonFormatter
 from index.catalog import sweeper, tables
 from index.catalog.users import erase_user, get_users, put_user
-from index.urls import redact
+from index.storage.urls import redact
 from tests.app.servers import build_in_this_process, client_of, ok, problem, rebuild, serving
 from tests.workspaces import create, opened, wait_until, write_supplied
 from towers.schema import User

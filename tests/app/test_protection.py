@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from prometheus_client.parser import text_string_to_metric_families
 
 from app import engine
-from index.serving.replica import Replica
+from index.engine.replica import Replica
 from tests.app.servers import TOKEN, client_of, ok, problem, serving
 from tests.workspaces import wait_until
 

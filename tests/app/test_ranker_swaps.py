@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 
-from index.serving import replica as replica_module
+from index.engine import replica as replica_module
 from kernels.device import used_bytes
 from tests.app.servers import ok, problem, serving, traffic
 from tests.workspaces import build, opened, wait_until

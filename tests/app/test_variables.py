@@ -9,7 +9,7 @@ import pytest
 from app import shards
 from app.cli import main
 from app.settings import load_settings
-from scheduler.builder import THREADS, child_environment
+from scheduler.rebuilds.builder import THREADS, child_environment
 from tests.workspaces import create
 from towers.errors import InputError
 

@@ -10,7 +10,9 @@ PROGRAM = """
 import gc, json, sys
 from pathlib import Path
 from numba.core.dispatcher import Dispatcher
-from index.serving import batch, replica, requests
+from index.engine import pipeline as batch
+from index.query import requests
+from index.engine import replica
 from kernels.device import select_device
 from tests.workspaces import opened, sent, write_ads
 

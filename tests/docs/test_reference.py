@@ -7,7 +7,7 @@ from typing import get_args, get_type_hints
 import pytest
 
 from app.cli import build_cli, rankers
-from app.http import catalog, health, lifecycle, serving
+from app.http.routes import catalog, health, lifecycle, serving
 from app.settings import Settings
 from towers.ctr.models import MODELS
 

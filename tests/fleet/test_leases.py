@@ -7,8 +7,8 @@ import pytest
 
 from index.catalog.tables import leases
 from index.errors import LeaseLostError
-from index.generation.shared_store import SharedGenerationStore
-from scheduler import builder, manager
+from index.storage.shared_generations import SharedGenerationStore
+from scheduler.rebuilds import builder, manager
 from tests.app.servers import ok, serving
 from tests.fleet.services import Relay, needs_services, store_files
 from tests.workspaces import build, opened, wait_until

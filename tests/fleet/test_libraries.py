@@ -12,10 +12,10 @@ from urllib.parse import urlsplit
 import fsspec
 import pytest
 
-from index.bucket import Bucket
 from index.catalog.users import look_up_users, put_user
 from index.errors import LeftBehindError, UnavailableError
 from index.sources import ads
+from index.storage.bucket import Bucket
 from tests.app.servers import build_in_this_process, ok, rebuild, serving
 from tests.fleet.services import SERVER, join, needs_services, store_files
 from tests.workspaces import build, create, ids_of, job_for, opened, write_ads, write_lines

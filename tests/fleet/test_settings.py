@@ -9,8 +9,8 @@ import pytest
 
 from app.cli import main
 from app.client import Client
-from index.bucket import check_credentials
 from index.errors import UnavailableError
+from index.storage.bucket import check_credentials
 from tests.app.servers import TOKEN, environment, ok, problem, serving
 from tests.workspaces import build, create, opened, wait_until, write_supplied
 from towers.errors import InputError

@@ -5,11 +5,11 @@ import shutil
 import pytest
 
 from app.fleet import move_to_fleet
-from index.bucket import Bucket
 from index.errors import ConflictError, DamagedError, NotFoundError
-from index.files import checksums
 from index.lifecycle import Canary
 from index.presence import Presence, Report
+from index.storage.bucket import Bucket
+from index.storage.files import checksums
 from tests.app.servers import ok, problem, serving
 from tests.fleet.services import join, needs_services, new_fleet, store_files
 from tests.workspaces import build, create, ignore, opened

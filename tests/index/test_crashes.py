@@ -8,8 +8,8 @@ import sys
 
 import pytest
 
+from index.engine.replica import Replica
 from index.errors import UnavailableError
-from index.serving.replica import Replica
 from tests.app.servers import build_in_this_process, environment, ok, problem, rebuild, serving
 from tests.workspaces import CPU, ask, build, create, ids_of, opened, write_ads, write_supplied
 

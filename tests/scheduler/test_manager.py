@@ -5,13 +5,13 @@ from datetime import UTC, datetime, timedelta
 import psutil
 import pytest
 
-from index.serving.replica import Replica
-from scheduler import manager as manager_module
-from scheduler.builder import Order, Outcome, build_apart
-from scheduler.manager import Manager, Rebuilds
-from scheduler.runs import Run, Runs
-from scheduler.schedule import Schedule
-from scheduler.standalone import NoReplica
+from index.engine.replica import Replica
+from scheduler.rebuilds import manager as manager_module
+from scheduler.rebuilds.builder import Order, Outcome, build_apart
+from scheduler.rebuilds.manager import Manager, Rebuilds
+from scheduler.rebuilds.runs import Run, Runs
+from scheduler.rebuilds.schedule import Schedule
+from scheduler.rebuilds.standalone import NoReplica
 from tests.app.servers import build_in_this_process
 from tests.workspaces import CPU, build, create, opened, wait_until, write_ads, write_supplied
 

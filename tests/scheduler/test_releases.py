@@ -19,13 +19,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from index import rebuild
+from index.engine.replica import rollback_target
 from index.generation.manifest import GateResult
 from index.lifecycle import Canary
-from index.serving.replica import rollback_target
-from scheduler.manager import Manager, Rebuilds
-from scheduler.runs import Run
-from scheduler.schedule import Schedule
-from scheduler.standalone import NoReplica
+from scheduler.rebuilds.manager import Manager, Rebuilds
+from scheduler.rebuilds.runs import Run
+from scheduler.rebuilds.schedule import Schedule
+from scheduler.rebuilds.standalone import NoReplica
 from tests import workspaces
 from tests.app.servers import build_in_this_process
 from tests.test_stored import unpack

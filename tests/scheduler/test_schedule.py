@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from pydantic import ValidationError
 
-from scheduler.schedule import Kept, Schedule, StandardCron
+from scheduler.rebuilds.schedule import Schedule, StandardCron, StoredSchedule
 
 
 def fires(expression, after, count, zone="UTC"):
@@ -54,7 +54,9 @@ def test_a_cron_that_cannot_run_is_refused(cron):
 def test_missed_runs_become_one_and_a_restart_adds_none(schedule):
     def first_run(now):
         fired = datetime(2027, 1, 1, 0, 0, 0, 5, UTC).timestamp()
-        return Kept(schedule=schedule, configured=schedule, fired={"rebuild": fired}).first_run("rebuild", now)
+        return StoredSchedule(schedule=schedule, configured=schedule, fired={"rebuild": fired}).first_run(
+            "rebuild", now
+        )
 
     late = datetime(2027, 6, 1, 0, 3, tzinfo=UTC)
     assert first_run(late) == late
@@ -77,6 +79,6 @@ def test_a_restart_at_any_time_near_a_change_of_the_clocks_keeps_the_same_runs(z
         schedule, runs = Schedule(cron=cron, timezone=zone), set()
         for step in range(24 * 4):
             now = start + timedelta(minutes=15 * step)
-            kept = Kept(schedule=schedule, configured=schedule, fired={"rebuild": now.timestamp()})
+            kept = StoredSchedule(schedule=schedule, configured=schedule, fired={"rebuild": now.timestamp()})
             runs.add(kept.first_run("rebuild", now))
         assert sum(run <= start + timedelta(1) for run in runs) == count, cron

@@ -10,8 +10,8 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from index.serving import requests
-from index.serving.batch import Tally
+from index.engine.pipeline import Tally
+from index.query import requests
 from index.shards.group import Group
 from index.shards.leader import Leader
 from index.shards.member import Member, follow

@@ -6,9 +6,9 @@ import threading
 import pytest
 
 from index.catalog.ads import put_campaign
+from index.engine.replica import Replica
 from index.errors import ConflictError, UnavailableError
 from index.lifecycle import Canary
-from index.serving.replica import Replica
 from tests.index.shards.groups import answers, group_of, nearly
 from tests.workspaces import CPU, assert_top, brute_force, build, create, opened, wait_until, write_ads, write_lines
 

@@ -9,8 +9,8 @@ import pytest
 from app import creation
 from index.catalog.ads import all_ads
 from index.catalog.users import erase_user, get_users
+from index.engine.replica import Replica
 from index.rebuild import _latest_training
-from index.serving.replica import Replica
 from index.sources import reading
 from index.sources.log import load_log
 from index.sources.sync import changed_sources

@@ -10,8 +10,8 @@ import scipy.sparse
 
 from index.catalog.ads import all_ads
 from index.catalog.users import get_users
+from index.engine.replica import Replica
 from index.errors import RejectedError
-from index.serving.replica import Replica
 from index.sources import log_sync
 from tests.workspaces import CPU, ask, build, create, ids_of, job_for, opened, write_ads, write_lines, write_supplied
 from towers.errors import InputError

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from index.serving.rankers import compile_ranker
+from index.engine.rankers import compile_ranker
 from tests.towers.logs import ads_table
 from tests.towers.stack.conftest import ADS, clicks_log, walks
 from towers.errors import InputError

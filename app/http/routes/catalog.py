@@ -1,0 +1,255 @@
+"""The admin routes for ads, campaigns and users. A change is stored, then applied here, and only then answered."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import sqlalchemy as sa
+from fastapi import APIRouter
+from pydantic import Field, StrictBool
+from starlette.convertors import PathConvertor, register_url_convertor
+from starlette.responses import Response
+
+from app import answers
+from app.http.routing import Bytes, Here, documented, parse_json, reply
+from app.service import Service
+from index.ads import MAX_MAGNITUDE, check_ad, check_id, iso_time, show
+from index.catalog.ads import AdWriter, Campaign, Counts, count_ads, get_ad, get_campaign, put_campaign
+from index.catalog.users import UserChange, erase_user, erase_users, get_users, merge_users, put_user
+from index.errors import NotFoundError
+from index.query.requests import Body, Id, check_user
+from towers.errors import InputError
+from towers.schema import User
+
+MAX_BULK = 100_000
+router = APIRouter(prefix="/admin")
+
+
+class _AnyText(PathConvertor):
+    regex = "(?s:.*)"  # Starlette's own stops at a line break, and an ad with one in its id could not be paused
+
+
+register_url_convertor("any_text", _AnyText())
+
+
+class AdBody(Body):
+    """Describes the ad record. `check_ad` does the checking, for files and for HTTP alike."""
+
+    id: Id | None = None
+    fields: dict[str, Any] | None = None
+    advertiser: Id | None = None
+    campaign: Id | None = None
+    bid: float | None = Field(default=None, ge=0, le=MAX_MAGNITUDE)
+    status: Literal["active", "paused"] | None = None
+    starts_at: str | float | None = None
+    ends_at: str | float | None = None
+    targeting: dict[str, Any] | None = None
+    vector: list[float] | None = None
+    features: list[Id] | None = None
+
+
+class BulkBody(Body):
+    ads: list[Any] = Field(
+        default=[], max_length=MAX_BULK, description="Ads to merge, each as in PATCH, with its `id`."
+    )
+    delete: list[Id] = Field(default=[], max_length=MAX_BULK)
+    create: StrictBool | None = Field(default=None, description="Whether an unknown or a deleted id is created.")
+
+
+class BulkUsersBody(Body):
+    users: list[Any] = Field(
+        default=[], max_length=MAX_BULK, description="Users to merge, each as in PATCH, with its id."
+    )
+    delete: list[Id] = Field(default=[], max_length=MAX_BULK)
+    create: StrictBool | None = Field(default=None, description="Whether an unknown or an erased id is created.")
+
+
+class CampaignBody(Body):
+    id: Id | None = None
+    status: Literal["active", "paused"] = "active"
+    bid_multiplier: float = Field(default=1, ge=0, le=1e6, allow_inf_nan=False)
+
+
+class UserBody(Body, extra="allow"):
+    """Raw fields, as in a request."""
+
+    history: list[dict[str, Any]] | None = None
+
+
+@router.post("/ads", tags=["ads"], **documented(answers.AdCounts, BulkBody))
+def change_ads(service: Here, body: Bytes) -> Response:
+    """Merge and delete many ads, all or nothing."""
+    bulk = BulkBody.model_validate_json(body)
+    changes = [check_ad(record, f"ads[{number}]") for number, record in enumerate(bulk.ads)]
+    if both := {change["id"] for change in changes}.intersection(bulk.delete):
+        raise InputError(f"ad {min(both)!r} is in both ads and delete")
+    with _writing_ads(service) as (_, writer):
+        skipped = writer.merge(changes, create=bulk.create)
+        writer.delete(bulk.delete)
+    return _counted(writer.counts, skipped)
+
+
+@router.get("/ads/{id:any_text}", tags=["ads"], **documented(answers.StoredAd))
+def read_ad(service: Here, id: str) -> Response:
+    with service.workspace.database.read() as connection:
+        return reply(_record(connection, id))
+
+
+@router.put("/ads/{id:any_text}", tags=["ads"], **documented(answers.StoredAd, AdBody))
+def put_ad(service: Here, id: str, body: Bytes) -> Response:
+    """Create the ad, or replace it whole."""
+    return _write_ad(service, id, body, replace=True)
+
+
+@router.patch("/ads/{id:any_text}", tags=["ads"], **documented(answers.StoredAd, AdBody))
+def patch_ad(service: Here, id: str, body: Bytes) -> Response:
+    """Merge: an absent key keeps its value, null clears it, and `fields` merges by key."""
+    return _write_ad(service, id, body, replace=False)
+
+
+@router.delete("/ads/{id:any_text}", tags=["ads"], **documented(answers.Deleted))
+def delete_ad(service: Here, id: str) -> Response:
+    with _writing_ads(service) as (_, writer):
+        writer.delete([check_id(id, "the ad's id")])
+        if not writer.counts.deleted:
+            raise NotFoundError(f"there is no ad {show(id)}")
+    return reply({"deleted": id})
+
+
+@router.get("/campaigns/{id:any_text}", tags=["campaigns"], **documented(answers.StoredCampaign))
+def read_campaign(service: Here, id: str) -> Response:
+    with service.workspace.database.read() as connection:
+        if campaign := get_campaign(connection, check_id(id, "the campaign's id")):
+            return _campaign_reply(connection, campaign)
+    raise NotFoundError(f"there is no campaign {show(id)}")
+
+
+@router.put("/campaigns/{id:any_text}", tags=["campaigns"], **documented(answers.StoredCampaign, CampaignBody))
+def write_campaign(service: Here, id: str, body: Bytes) -> Response:
+    """Pace or stop all of a campaign's ads. An absent key keeps its value."""
+    values = CampaignBody.model_validate_json(body).model_dump(exclude_unset=True)
+    _check_same(values.pop("id", None), id)
+    with service.workspace.database.write() as connection:
+        campaign = put_campaign(connection, id, **values)
+    service.replica.catch_up()
+    with service.workspace.database.read() as connection:
+        return _campaign_reply(connection, campaign)
+
+
+@router.post("/users", tags=["users"], **documented(answers.AdCounts, BulkUsersBody))
+def change_users(service: Here, body: Bytes) -> Response:
+    """Merge and erase many users, all or nothing."""
+    bulk, counts = BulkUsersBody.model_validate_json(body), Counts()
+    changes = [_user_change(service, record, f"users[{number}]") for number, record in enumerate(bulk.users)]
+    erased = set(bulk.delete)
+    if both := [number for number, change in enumerate(changes) if change.id in erased]:
+        raise InputError(f"the user of users[{both[0]}] is in both users and delete")
+    with service.workspace.database.write() as connection:
+        skipped = merge_users(connection, changes, counts, create=bulk.create)
+        counts.deleted = erase_users(connection, bulk.delete)
+    if erased:
+        service.workspace.database.flush_log()
+    return _counted(counts, skipped)
+
+
+@router.get("/users/{id:any_text}", tags=["users"], **documented(dict[str, Any]))
+def read_user(service: Here, id: str) -> Response:
+    """The stored profile and history, in the form of a request's `user`."""
+    with service.workspace.database.read() as connection:
+        if user := get_users(connection, [check_id(id, "the user's id")]).get(id):
+            return _user_reply(service, id, user)
+    raise NotFoundError("there is no user with that id")
+
+
+@router.put("/users/{id:any_text}", tags=["users"], **documented(dict[str, Any], UserBody))
+def write_user(service: Here, id: str, body: Bytes) -> Response:
+    """Replace the profile and the history."""
+    sent, kept = check_user(parse_json(body)), service.settings.training.history_length
+    _check_same(sent.fields.pop(service.workspace.schema.user_id, None), id)
+    user = User(sent.fields, sent.history[-kept:], sent.times[-kept:])
+    with service.workspace.database.write() as connection:
+        put_user(connection, id, user)
+    return _user_reply(service, id, user)
+
+
+@router.patch("/users/{id:any_text}", tags=["users"], **documented(dict[str, Any], UserBody))
+def patch_user(service: Here, id: str, body: Bytes) -> Response:
+    """Merge: an absent field keeps its value, null clears it, and `history` is replaced whole."""
+    change = _user_change(service, parse_json(body), "user", id)
+    with service.workspace.database.write() as connection:
+        if merge_users(connection, [change], Counts(), create=False):
+            raise NotFoundError("there is no user with that id")
+        user = get_users(connection, [id])[id]
+    return _user_reply(service, id, user)
+
+
+@router.delete("/users/{id:any_text}", tags=["users"], **documented(answers.Deleted))
+def delete_user(service: Here, id: str) -> Response:
+    """Erase the user, known or not, and keep them out of later imports and training."""
+    erase_user(service.workspace.database, check_id(id, "the user's id"))
+    return reply({"deleted": id})
+
+
+@contextlib.contextmanager
+def _writing_ads(service: Service) -> Iterator[tuple[sa.Connection, AdWriter]]:
+    with service.workspace.database.write() as connection:
+        active = service.replica.arms.active.manifest
+        yield connection, AdWriter(connection, active.dim or None, service.workspace.vector_model(active))
+    service.replica.catch_up()
+
+
+def _write_ad(service: Service, ad_id: str, body: bytes, *, replace: bool) -> Response:
+    record = parse_json(body)
+    if isinstance(record, dict):
+        _check_same(record.get("id"), ad_id)
+        record["id"] = ad_id
+    change = check_ad(record, "the body")
+    with _writing_ads(service) as (connection, writer):
+        if not replace:
+            _record(connection, ad_id)
+        writer.merge([change], replace=replace)
+        stored = _record(connection, ad_id)
+    return reply(stored)
+
+
+def _record(connection: sa.Connection, ad_id: str) -> dict[str, Any]:
+    if ad := get_ad(connection, check_id(ad_id, "the ad's id")):
+        return ad.to_record()
+    raise NotFoundError(f"there is no ad {show(ad_id)}")
+
+
+def _check_same(in_body: Any, in_path: str) -> None:
+    check_id(in_path, "the id in the path")
+    if in_body is not None and check_id(in_body, "id") != in_path:
+        raise InputError(f"the id in the body, {show(in_body)}, is not the one in the path, {show(in_path)}")
+
+
+def _counted(counts: Counts, skipped: list[str]) -> Response:
+    return reply(answers.AdCounts(**dataclasses.asdict(counts), skipped=list(dict.fromkeys(skipped))))
+
+
+def _campaign_reply(connection: sa.Connection, campaign: Campaign) -> Response:
+    """A campaign may be set before its ads exist, so one that has none is no error. It is more often mistyped."""
+    ads = count_ads(connection, campaign.id)
+    warnings = [] if ads else [f"no ad is in the campaign {show(campaign.id)}, so its settings affect none yet"]
+    return reply({**campaign._asdict(), "ads": ads, "warnings": warnings})
+
+
+def _user_change(service: Service, record: Any, place: str, in_path: str | None = None) -> UserChange:
+    sent, key, kept = (
+        check_user(record, place),
+        service.workspace.schema.user_id,
+        service.settings.training.history_length,
+    )
+    if in_path is None:
+        user_id = check_id(sent.fields.pop(key if key in sent.fields else "id", None), f"{place}.{key}")
+    else:
+        _check_same(sent.fields.pop(key, None), user_id := in_path)
+    return UserChange(user_id, sent.fields, (sent.history[-kept:], sent.times[-kept:]) if "history" in record else None)
+
+
+def _user_reply(service: Service, user_id: str, user: User) -> Response:
+    entries = zip(user.history, user.times, strict=True)
+    history = [{"ad": ad} if time is None else {"ad": ad, "time": iso_time(time)} for ad, time in entries]
+    return reply({service.workspace.schema.user_id: user_id, **user.fields, "history": history})

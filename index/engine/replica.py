@@ -1,0 +1,286 @@
+"""What one process serves: the active generation and the canary, kept in step with the workspace."""
+
+import gc
+import logging
+import threading
+import time
+import traceback
+import weakref
+import zlib
+from collections.abc import Iterator, Sequence
+from random import random
+from typing import NamedTuple
+
+import numpy as np
+import orjson
+import torch
+
+from index.ads import check_ad, merge
+from index.engine.eligibility import Audience
+from index.engine.freeing import free_slowly
+from index.engine.generation import Generation
+from index.engine.pipeline import Answer, Tally, answer_batch, answer_json
+from index.engine.rankers import RankerCache
+from index.engine.segment import Query, join_queries
+from index.errors import ConflictError, DamagedError, NotFoundError, RejectedError, UnavailableError
+from index.lifecycle import Canary, State
+from index.query.requests import DEFAULT_CANDIDATES, Recommend, Request, Retrieve
+from index.rebuild import failed_gates
+from index.sources.staging import apply_staged
+from index.workspace import Workspace
+from kernels.device import loading
+from kernels.ranking import Precision
+from towers.errors import InputError
+
+log = logging.getLogger("adframe")
+_RETRY_SECONDS = 30
+_BATCH_SECONDS = 0.01  # a swap outwaits the batch under way, so that its own thread frees the old generation
+
+
+class Arms(NamedTuple):
+    active: Generation
+    canary: Generation | None = None
+    share: float = 0.0
+    seed: int = 0
+
+    @classmethod
+    def of(cls, active: Generation, loaded: Generation | None, canary: Canary | None) -> "Arms":
+        return cls(active, loaded, canary.share, canary.seed) if loaded and canary else cls(active)
+
+    def pick(self, request: Request) -> Generation:
+        """The active generation also takes what only it can answer, such as a ranker that the canary lacks."""
+        if self.canary is None or not self._is_for_canary(request):
+            return self.active
+        return self.active if _refuses(self.canary, request) and not _refuses(self.active, request) else self.canary
+
+    def _is_for_canary(self, request: Request) -> bool:
+        """The same key stays on the same arm, and a larger share only adds keys to the canary."""
+        if request.canary is not None:
+            return request.canary
+        key = request.routing_key or (request.user.fields.get(self.active.schema.user_id) if request.user else None)
+        if not (key := "" if key is None else str(key).strip()):
+            return random() < self.share
+        return zlib.crc32(key.encode(), self.seed) * 0x9E3779B1 % 2**32 / 2**32 < self.share
+
+
+def _refuses(generation: Generation, request: Request) -> bool:
+    try:
+        generation.check(request)
+        if request.ranks:
+            generation.ranker(getattr(request, "ranker", None))
+    except InputError:
+        return True
+    return False
+
+
+class Replica:
+    """A swap loads, checks and warms a generation beside the serving one, and then moves the reference `arms`.
+
+    Whoever answers a request reads `arms` once, and so holds one generation throughout.
+    """
+
+    def __init__(self, workspace: Workspace, device: torch.device, precision: Precision = "float32") -> None:
+        self.workspace, self.device = workspace, device
+        self._rankers = RankerCache(device, precision)
+        self._swapping = threading.Lock()
+        # No change is acknowledged between a generation's last replay and its first request.
+        self._publishing = threading.Lock()
+        self._failed: dict[str, float] = {}
+        self.loading: str | None = None
+        self._stuck_since: float | None = None  # since when an outage has kept it from following
+        self.arms = Arms(self._load_first())
+        _rehearse_a_change(self.arms.active)
+        self._current_at = time.monotonic()
+        self.follow()
+
+    def answer(self, generation: Generation, requests: Sequence[Request], tally: Tally) -> list[Answer | InputError]:
+        return answer_batch(generation, requests, tally)
+
+    def may_wait(self, requests: Sequence[Request]) -> bool:
+        """Whether answering may wait on another machine."""
+        key = self.arms.active.schema.user_id if self.workspace.database.remote else None
+        return any(request.user and key in request.user.fields for request in requests)
+
+    def fault(self) -> str | None:
+        """Why this replica can never answer again. Only a group of shards has such a state."""
+        return None
+
+    def catch_up(self) -> None:
+        """Apply the catalogue's changes. Once this returns, no request that starts can miss them."""
+        with self._publishing:
+            started = time.monotonic()
+            for generation in self.generations():
+                generation.overlay.catch_up()
+            self._current_at = started
+
+    def staleness(self) -> float:
+        """Seconds since the moment up to which every change is known to be applied."""
+        return time.monotonic() - min(self._current_at, self._stuck_since or self._current_at)
+
+    def compact(self) -> None:
+        for generation in self.generations():
+            generation.overlay.compact()
+
+    def generations(self) -> list[Generation]:
+        return [generation for generation in self.arms[:2] if isinstance(generation, Generation)]
+
+    def follow(self) -> None:
+        """Serve what the workspace says, which another process may have changed. On failure the old one serves on."""
+        with self._swapping:
+            started = time.monotonic()
+            try:
+                state = self.workspace.lifecycle.state()
+                active = self._try_load(state.active) or self.arms.active
+                canary = self._try_load(state.canary.generation) if state.canary else None
+            except UnavailableError:
+                self._stuck_since = self._stuck_since or started
+                raise
+            self._stuck_since = None
+            arms = Arms.of(active, canary, state.canary)
+            if arms != self.arms:
+                self._publish(arms)
+
+    def swap(self, generation: str, *, force: bool = False) -> None:
+        with self._swapping:
+            check_accepted(self.workspace, generation, force=force)
+            apply_staged(self.workspace, generation)
+            loaded = self._load(generation)
+            self.workspace.lifecycle.swap(generation)
+            self._activate(loaded)
+
+    def activate_build(self, generation: str, began: State, *, scheduled: bool) -> None:
+        with self._swapping:
+            loaded = self._load(generation)
+            self.workspace.lifecycle.activate_build(generation, began, scheduled=scheduled)
+            self._activate(loaded)
+
+    def roll_back(self, expected: str | None = None) -> str:
+        with self._swapping:
+            state = self.workspace.lifecycle.state()
+            if expected not in (None, target := rollback_target(self.workspace, state)):
+                raise ConflictError(f"a rollback now leads to {target}, and not to {expected:.60}")
+            loaded = self._load(target)
+            self.workspace.lifecycle.roll_back(loaded.id, state)
+            self._publish(Arms(loaded))
+            return loaded.id
+
+    def set_canary(self, canary: Canary | None, *, force: bool = False) -> None:
+        with self._swapping:
+            if canary:
+                check_accepted(self.workspace, canary.generation, force=force)
+            loaded = self._load(canary.generation) if canary else None
+            self._publish(Arms.of(self.arms.active, loaded, self.workspace.lifecycle.set_canary(canary)))
+
+    def _activate(self, generation: Generation) -> None:
+        self._publish(Arms(generation) if generation is self.arms.canary else self.arms._replace(active=generation))
+
+    def _publish(self, arms: Arms) -> None:
+        with self._publishing:
+            for generation in (arms.active, arms.canary):
+                if generation:
+                    generation.overlay.catch_up()
+            retired = [weakref.ref(generation) for generation in self.generations() if generation not in arms]
+            before: list[object] = [self.arms]
+            self.arms = arms
+        log.info("serving", extra={"generation": arms.active.id, "canary": arms.canary.id if arms.canary else None})
+        if not retired:
+            return
+        time.sleep(_BATCH_SECONDS)
+        free_slowly(before)
+        if any(reference() for reference in retired):
+            gc.collect()  # a library's dead cycle can hold its callers' frames, and the collector may not run for hours
+
+    def _load(self, generation: str) -> Generation:
+        return next((held for held in self.generations() if held.id == generation), None) or self._load_anew(generation)
+
+    def _load_anew(self, generation: str) -> Generation:
+        self.loading = generation
+        try:
+            return self._open(generation)
+        except (InputError, OSError, MemoryError, torch.OutOfMemoryError) as error:
+            traceback.clear_frames(error.__traceback__)  # or what was loaded would wait for the garbage collector
+            if isinstance(error, ConflictError | NotFoundError):
+                raise
+            raise ConflictError(f"generation {generation} cannot be loaded: {error}") from error
+        finally:
+            self.loading = None
+
+    def _open(self, generation: str) -> Generation:
+        return warmed(Generation(self.workspace, self.workspace.generations.lease(generation), self._rankers))
+
+    def _try_load(self, generation: str | None) -> Generation | None:
+        held = any(loaded.id == generation for loaded in self.generations())
+        if generation is None or (not held and time.monotonic() < self._failed.get(generation, 0)):
+            return None
+        try:
+            return self._load(generation)
+        except InputError as error:
+            self._failed = {generation: time.monotonic() + _RETRY_SECONDS}
+            log.error("%s; generation %s serves on", error, self.arms.active.id)
+            return None
+
+    def _load_first(self) -> Generation:
+        state = self.workspace.lifecycle.state()
+        if state.active is None:
+            raise ConflictError(f"{self.workspace.root} has no generation to serve: run `adframe build` first")
+        faults = []
+        for generation in (state.active, *reversed(state.history)):
+            try:
+                loaded = self._load_anew(generation)
+            except (DamagedError, NotFoundError) as error:
+                faults.append(str(error))
+                continue
+            if faults:
+                log.critical("WARNING: %s. Serving the last good generation, %s, in its place", faults[0], generation)
+                self.workspace.lifecycle.fall_back(state.active, generation)
+            return loaded
+        raise DamagedError(f"{faults[0]}, and no earlier one can serve: run `adframe build`, then `adframe swap`")
+
+
+def warmed(generation: Generation) -> Generation:
+    with loading(generation.device):
+        for answer in answer_batch(generation, list(_warm_up_requests(generation))):
+            if isinstance(answer, dict):
+                answer_json(answer)
+    return generation
+
+
+def check_accepted(workspace: Workspace, generation: str, *, force: bool) -> None:
+    manifest = workspace.generations.manifest(generation)
+    state = workspace.lifecycle.state()
+    if not (manifest.accepted or force or generation in (state.active, *state.history)):
+        raise RejectedError(f"{failed_gates(manifest)}; force overrides them")
+
+
+def rollback_target(workspace: Workspace, state: State) -> str:
+    target = state.previous(workspace.generations.ids())
+    if target is None:
+        raise ConflictError(f"there is no earlier generation than {state.active} to roll back to")
+    return target
+
+
+def _rehearse_a_change(generation: Generation) -> None:
+    """Search a made-up overlay, so that the first real change, rule and filter wait for no compiler."""
+    rule = {"all": [{"field": "a", "in": ["b"]}, {"not": {"field": "c", "gt": 1}}]}
+    ad = merge(
+        None, check_ad({"id": "-", "targeting": rule, "fields": {"a": ["b", "d"], "c": 0}, "features": ["-"]}, "")
+    )
+    query = Query(np.ones(generation.manifest.dim, np.float32), np.zeros(0, np.int64), np.zeros(0, np.float32), {}, 0)
+    with loading(generation.device):
+        segment = generation.maker.segment([ad])
+        for count in (1, 2):
+            mask = segment.eligibility.mask([Audience({"a": "b", "c": 0}, rule, ["x"])] * count, time.time())
+            queries = segment.queries([query] * count, join_queries([query] * count))
+            segment.index.merge_into(segment.index.search(queries, 1, plan="exact"), 1, queries, mask)
+
+
+def _warm_up_requests(generation: Generation) -> Iterator[Request]:
+    """One of each usual kind, so that no caller waits for a compiler or a first allocation."""
+    dim = generation.manifest.dim
+    query = {} if generation.embedder.model else {"vector": [1.0] * dim if dim else None, "features": {"-": 1}}
+    unused = [name for name, ranker in generation.rankers.items() if not ranker.used]  # the others may be serving
+    for plan in ("faiss", "exact"):
+        yield Retrieve.parse(orjson.dumps({**query, "plan": plan}))
+        yield Retrieve.parse(orjson.dumps({**query, "plan": plan, "k": DEFAULT_CANDIDATES}))
+        for ranker in unused:
+            yield Recommend.parse(orjson.dumps({**query, "plan": plan, "ranker": ranker}))

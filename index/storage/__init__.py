@@ -1,0 +1,1 @@
+"""Files and buckets, and the stores of models and generations in them."""

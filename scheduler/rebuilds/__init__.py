@@ -1,0 +1,1 @@
+"""The schedule, the queue of rebuilds, and the subprocess that builds."""
