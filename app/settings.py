@@ -16,8 +16,7 @@ from app.variables import PREFIX, check_variables
 from index.config import Config, Section
 from index.errors import check_format
 from index.workspace import CATALOG, MOVED_CATALOG, Workspace, connect, forget_moved_users
-from scheduler.rebuilds.manager import Rebuilds
-from scheduler.rebuilds.schedule import Schedule
+from scheduler.rebuilds.schedule import Rebuilds, Schedule
 from towers.errors import InputError
 
 FILE = "adframe.toml"

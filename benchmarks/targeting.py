@@ -16,7 +16,8 @@ from benchmarks.retrieval.measure import RECALL_FLOOR, K
 from benchmarks.retrieval.workload import Workload
 from benchmarks.targeting_rules import CHUNK, make_rules, make_users
 from benchmarks.timing import median_seconds
-from index.rules import Targeting, passes
+from index.rules.language import passes
+from index.rules.targeting import Targeting
 from index.search import Hits, Plan, Queries, SearchIndex
 from index.search.arrange import group_into_lists, read_vectors
 from index.search.tuning import tune

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from pydantic_core import from_json, to_json
 
-from index.rules import check_rule, empty_range
+from index.rules.language import check_rule, empty_range
 from towers.errors import InputError
 from towers.times import as_time
 

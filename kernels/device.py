@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
+CPU = torch.device("cpu")
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By the controller's name, which cgroup v2 leaves empty: the limit's file, the use's, and the statistics' prefix.
 _MEMORY_FILES = {

@@ -16,7 +16,7 @@ from index.config import Sources
 from index.engine.pipeline import answer_batch, answer_json
 from index.query import requests
 from index.rebuild import Job
-from index.rules import passes
+from index.rules.language import passes
 from towers.ctr import MODELS
 from towers.encoder import Encoder
 from towers.progress import silent

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from kernels.device import CPU
 from towers import metrics
 from towers.clicks import read_clicks
 from towers.funnel import Funnel
 from towers.holdout import Holdout, Split
 from towers.log import Log
 from towers.moments import Moments
-from towers.options import CPU, DEFAULT_TRAINING, TrainingOptions
+from towers.options import DEFAULT_TRAINING, TrainingOptions
 from towers.progress import Progress, silent
 from towers.samples import DRAWN, drawing_shares, with_drawn_ads
 from towers.training import train

@@ -2,12 +2,9 @@
 
 from dataclasses import dataclass
 
-import torch
-
-from towers.ctr import MODELS
 from towers.errors import InputError
 
-CPU = torch.device("cpu")
+CLICK_MODELS = ("dcn", "dcnv2", "widedeep", "deepfm")  # those of `towers.ctr`, which settings are read without
 
 
 @dataclass(frozen=True)
@@ -27,8 +24,8 @@ class TrainingOptions:
                 raise InputError(f"the training setting {name} is {getattr(self, name)}, and must be at least {least}")
         if self.window_days is not None and not self.window_days > 0:
             raise InputError(f"the training setting window_days is {self.window_days:g}, and must be more than 0")
-        if self.ranker not in MODELS:
-            raise InputError(f"the training setting ranker is {self.ranker!r}: use one of {', '.join(MODELS)}")
+        if self.ranker not in CLICK_MODELS:
+            raise InputError(f"the training setting ranker is {self.ranker!r}: use one of {', '.join(CLICK_MODELS)}")
 
 
 DEFAULT_TRAINING = TrainingOptions()

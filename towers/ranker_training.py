@@ -14,6 +14,7 @@ import pyarrow as pa
 import torch
 from torch import nn
 
+from kernels.device import CPU
 from towers import metrics
 from towers.calibration import check_calibration, shift, sigmoid
 from towers.columns import label_column
@@ -25,7 +26,6 @@ from towers.ctr.trainer import Trainer
 from towers.encoder import UNKNOWN, Encoder
 from towers.encoder.coders import Category, Vocabulary
 from towers.errors import InputError
-from towers.options import CPU
 from towers.position import is_position, position_fields
 from towers.progress import Progress, silent
 from towers.ranker import Ranker, slots_of, split_sides

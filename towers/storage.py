@@ -4,13 +4,14 @@ import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
-import safetensors.torch
-import torch
 
 from towers.errors import InputError
+
+if TYPE_CHECKING:  # settings and manifests are read by processes that load no PyTorch
+    from torch import Tensor
 
 
 def write_document(path: Path, kind: str, version: int, body: Mapping[str, Any]) -> None:
@@ -37,8 +38,10 @@ def read_document(path: Path, kind: str, newest: int) -> dict[str, Any]:
     return document
 
 
-def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
     """Tied weights are written once under each of their names."""
+    import safetensors.torch
+
     copies, seen = {}, set()
     for name, tensor in tensors.items():
         copy = tensor.detach().cpu().contiguous()
@@ -49,8 +52,10 @@ def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
     path.write_bytes(safetensors.torch.save(copies))
 
 
-def read_tensors(path: Path) -> dict[str, torch.Tensor]:
+def read_tensors(path: Path) -> dict[str, "Tensor"]:
     """The tensors are copies, so the file may be replaced or deleted while they are in use."""
+    import safetensors.torch
+
     try:
         return {name: tensor.clone() for name, tensor in safetensors.torch.load_file(path).items()}
     except (OSError, safetensors.SafetensorError) as error:

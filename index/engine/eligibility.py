@@ -12,7 +12,8 @@ import torch
 from index.ads import Ad
 from index.catalog.ads import Campaign
 from index.engine.bits import pack, with_bits
-from index.rules import AdValues, Targeting
+from index.rules.ad_values import AdValues
+from index.rules.targeting import Targeting
 from towers.names import Names
 
 NEGATION = r'"not"\s*:|"exists"\s*:\s*false'  # without one, no further field can make a passing rule fail

@@ -17,8 +17,7 @@ from index.engine.generation import Generation
 from index.engine.segment import Query, Segment, join_queries
 from index.query.requests import Explain
 from index.query.users import user_id
-from index.rules import failing_clause, passes, tested_fields
-from index.rules.language import Rule, texts_of
+from index.rules.language import Rule, failing_clause, passes, tested_fields, texts_of
 
 Reason = tuple[str, str]
 

@@ -18,7 +18,7 @@ from index.engine.listing import RECOMMENDED, RETRIEVED, Listing
 from index.engine.scoring import score
 from index.query.requests import Explain, Recommend, Request, Retrieve, Score
 from index.query.users import resolve_user, stored_users, user_id
-from index.rules import tested_fields
+from index.rules.language import tested_fields
 from index.search import Hits, Plan
 from towers.errors import InputError
 from towers.retrieval.model import Readings

@@ -16,7 +16,8 @@ from index.ads import Ad
 from index.engine.eligibility import Eligibility
 from index.engine.subset import Subset
 from index.generation.embedder import Embedder, join_postings
-from index.rules import AdValues, Targeting
+from index.rules.ad_values import AdValues
+from index.rules.targeting import Targeting
 from index.search import Queries, SearchIndex
 from index.storage.arrays import read_array
 from kernels.jit import jit

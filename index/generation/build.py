@@ -16,7 +16,8 @@ from index.catalog.users import all_users
 from index.errors import RejectedError
 from index.generation.embedder import Embedder, join_postings
 from index.generation.manifest import Manifest, Recipe
-from index.rules import AdValues, Targeting
+from index.rules.ad_values import AdValues
+from index.rules.targeting import Targeting
 from index.search import Queries, build_index
 from index.sources.staging import ads_with, staged_ads, staged_readings
 from index.workspace import Workspace

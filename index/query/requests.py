@@ -19,7 +19,7 @@ from pydantic.json_schema import SkipJsonSchema
 
 from index.ads import MAX_DIM, MAX_FEATURES, MAX_MAGNITUDE, check_id, check_time, check_values, show
 from index.engine.scanner import MAX_HISTORY, lift
-from index.rules import check_rule, empty_range
+from index.rules.language import check_rule, empty_range
 from towers.errors import InputError
 from towers.names import Packed, Texts, pack_texts
 

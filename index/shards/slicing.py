@@ -11,7 +11,8 @@ import scipy.sparse
 import torch
 
 from index.ad_tables import field_table
-from index.rules import AdValues, Targeting
+from index.rules.ad_values import AdValues
+from index.rules.targeting import Targeting
 from index.search import storage
 from index.search.arrange import flat_lists, invert
 from kernels.jit import jit

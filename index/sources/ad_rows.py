@@ -13,7 +13,7 @@ from pydantic_core import to_json
 
 from index.ads import Change, check_ad, check_time, show
 from index.config import Config
-from index.rules import tested_fields
+from index.rules.language import tested_fields
 from towers.errors import InputError
 from towers.inference.ad_parts import find_ad_parts
 from towers.inference.statuses import runs

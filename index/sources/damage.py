@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 from pydantic import BaseModel
 
-from index.rules import texts_of
+from index.rules.language import texts_of
 from index.sources.staging import Update
 from index.workspace import Workspace
 from towers.tables import LineEnds

@@ -7,10 +7,8 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 
 from apscheduler.schedulers.background import BackgroundScheduler
-from pydantic import Field
 
 from index.catalog.database import Fence, fenced
-from index.config import Section
 from index.engine.generation import Generation
 from index.engine.replica import Replica
 from index.errors import ConflictError, DamagedError, UnavailableError
@@ -18,7 +16,7 @@ from index.lifecycle import State
 from index.rebuild import up_to_date
 from scheduler.rebuilds.builder import INTERRUPTED, Order, Outcome, build_apart
 from scheduler.rebuilds.runs import Run, Runs
-from scheduler.rebuilds.schedule import Schedule, ScheduleStore
+from scheduler.rebuilds.schedule import Rebuilds, Schedule, ScheduleStore
 from scheduler.rebuilds.standalone import NoReplica
 from scheduler.repeating import repeating
 from towers.errors import InputError
@@ -27,14 +25,6 @@ log = logging.getLogger("adframe")
 _POLL_SECONDS = 0.2
 _OVERLAY_RETRY_SECONDS = 300
 _NO_TRAINING = "nothing is trained on schedule while there is a pin or a canary"
-
-
-class Rebuilds(Section):
-    here: bool = True  # whether a server may run them; false leaves them to `adframe builder`
-    device: str | None = None  # where builds run; the serving device by default
-    time_limit_seconds: float = Field(default=4 * 3600, gt=0)
-    retries: int = Field(default=3, ge=0)
-    retry_seconds: float = Field(default=30, gt=0)  # doubles with each attempt
 
 
 class Manager:

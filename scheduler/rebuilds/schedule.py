@@ -86,6 +86,14 @@ class Schedule(Section):
         return {"rebuild": rebuild, **({"train": StandardCron(self.train_cron, zone)} if self.train_cron else {})}
 
 
+class Rebuilds(Section):
+    here: bool = True  # whether a server may run them; false leaves them to `adframe builder`
+    device: str | None = None  # where builds run; the serving device by default
+    time_limit_seconds: float = Field(default=4 * 3600, gt=0)
+    retries: int = Field(default=3, ge=0)
+    retry_seconds: float = Field(default=30, gt=0)  # doubles with each attempt
+
+
 class StoredSchedule(BaseModel):
     schedule: Schedule
     configured: Schedule  # what the settings said when `schedule` was stored

@@ -6,7 +6,7 @@ from typer.testing import CliRunner
 
 from app.cli import build_cli
 from index.catalog import tables
-from index.rules import passes
+from index.rules.language import passes
 from index.sources.log import load_log
 from tests.app.servers import build_in_this_process, ok, problem, rebuild, serving
 from tests.workspaces import build, create, ids_of, ignore, opened, write_lines

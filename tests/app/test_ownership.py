@@ -11,7 +11,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
-from index.rules import passes
+from index.rules.language import passes
 from tests.app.servers import build_in_this_process, ok, rebuild, serving
 from tests.workspaces import build, create, ids_of, opened
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from index.catalog.users import look_up_users
-from index.rules import passes
+from index.rules.language import passes
 from index.sources.sync import sync_sources
 from tests.workspaces import ignore, opened
 from towers.progress import silent

@@ -8,9 +8,9 @@ import pytest
 from index.engine.replica import Replica
 from scheduler.rebuilds import manager as manager_module
 from scheduler.rebuilds.builder import Order, Outcome, build_apart
-from scheduler.rebuilds.manager import Manager, Rebuilds
+from scheduler.rebuilds.manager import Manager
 from scheduler.rebuilds.runs import Run, Runs
-from scheduler.rebuilds.schedule import Schedule
+from scheduler.rebuilds.schedule import Rebuilds, Schedule
 from scheduler.rebuilds.standalone import NoReplica
 from tests.app.servers import build_in_this_process
 from tests.workspaces import CPU, build, create, opened, wait_until, write_ads, write_supplied

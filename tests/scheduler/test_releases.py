@@ -22,9 +22,9 @@ from index import rebuild
 from index.engine.replica import rollback_target
 from index.generation.manifest import GateResult
 from index.lifecycle import Canary
-from scheduler.rebuilds.manager import Manager, Rebuilds
+from scheduler.rebuilds.manager import Manager
 from scheduler.rebuilds.runs import Run
-from scheduler.rebuilds.schedule import Schedule
+from scheduler.rebuilds.schedule import Rebuilds, Schedule
 from scheduler.rebuilds.standalone import NoReplica
 from tests import workspaces
 from tests.app.servers import build_in_this_process

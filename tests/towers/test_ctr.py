@@ -6,6 +6,7 @@ import torch
 
 from towers.ctr import DCN, MODELS, DCNv2, FieldEmbeddings, Slot, example_inputs, spool
 from towers.ctr.sparse import Rows, SparseTable
+from towers.options import CLICK_MODELS
 
 SLOTS = [Slot(5), Slot(0, ad=True), Slot(7, 4, ad=True), Slot(0), Slot(6, 3, "sum"), Slot(9, ad=True)]
 BUILDERS = {
@@ -76,3 +77,7 @@ def test_a_spool_gives_each_row_once_from_small_windows(monkeypatch):
     assert ids.tolist() != sorted(ids.tolist()) == list(range(3, 900))
     assert torch.equal(halves, ids / 2) and torch.equal(labels, (ids % 2).float())
     assert all(32 <= len(labels) < 64 for _, labels in batches)
+
+
+def test_the_settings_name_every_model():
+    assert tuple(MODELS) == CLICK_MODELS

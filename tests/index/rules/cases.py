@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from index.rules import Targeting
+from index.rules.targeting import Targeting
 from tests.index.search.brute_force import pack_mask
 
 BIG = 2**53

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 import torch
 
-from index.rules import AdValues
+from index.rules.ad_values import AdValues
 from tests.index.rules.cases import BIG, NUMBERS, WORDS, meets, random_rule, unpacked
 from towers.errors import InputError
 

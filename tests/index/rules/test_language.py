@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from index.rules import MAX_DEPTH, check_rule, failing_clause, passes
-from index.rules.language import MAX_CLAUSES, MAX_TEXT, MAX_VALUES
+from index.rules.language import MAX_CLAUSES, MAX_DEPTH, MAX_TEXT, MAX_VALUES, check_rule, failing_clause, passes
 from index.rules.quantities import FEW, as_quantity, sort_key, sort_keys
 from tests.index.rules.cases import meets, random_rule, random_user
 from towers.errors import InputError

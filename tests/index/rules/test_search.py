@@ -5,7 +5,7 @@ from random import Random
 import numpy as np
 import pyarrow as pa
 
-from index.rules import AdValues
+from index.rules.ad_values import AdValues
 from index.search import SearchIndex, build_index
 from tests.index.rules.cases import NUMBERS, WORDS, compiled, meets, packed, random_rule, random_user
 from tests.index.search.brute_force import check_hits, random_matrix, random_queries, true_scores

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from benchmarks.targeting_rules import make_rules, make_users
-from index.rules import MAX_DEPTH, Targeting, check_rule, jobs, pieces
-from index.rules.language import MAX_CLAUSES
+from index.rules import jobs, pieces
+from index.rules.language import MAX_CLAUSES, MAX_DEPTH, check_rule
+from index.rules.targeting import Targeting
 from kernels.search import threads
 from tests.index.rules.cases import BIG, compiled, meets, packed, random_rule, random_user, unpacked
 from towers.errors import InputError

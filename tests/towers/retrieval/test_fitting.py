@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from kernels.device import CPU
 from towers.errors import InputError
-from towers.options import CPU, TrainingOptions
+from towers.options import TrainingOptions
 from towers.progress import silent
 from towers.retrieval.fitting import RetrievalFit
 from towers.retrieval.quality import full_scores

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from towers.options import CPU, TrainingOptions
+from kernels.device import CPU
+from towers.options import TrainingOptions
 from towers.retrieval import batches, network
 from towers.retrieval.batches import Sampler
 from towers.retrieval.examples import Examples
