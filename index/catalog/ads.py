@@ -1,7 +1,8 @@
 """Ads and campaigns in the catalogue, and the changes to them since a position."""
 
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import sqlalchemy as sa
 
 from index.ads import Ad, Change, check_merged, merge
 from index.catalog import tables
+from index.catalog.bulk import check_bytes, check_count, drafted_write, size_of
 from index.catalog.database import (
     Database,
     chunks,
@@ -26,6 +28,7 @@ UNNAMED_YET = ""  # as a vector's model
 Row = Sequence[Any]
 _WIDTH = len(Ad._fields)
 _WITHDRAWN, _STATUS_AT = _WIDTH, _WIDTH + 1
+_VECTOR = Ad._fields.index("vector")
 _PRESENT = (tables.ads.c.status != DELETED) & ~tables.ads.c.withdrawn
 _ROWS = 20_000
 
@@ -52,6 +55,54 @@ class Counts:
     rewritten: int = 0  # of the updated, those with more than a new status or bid
 
 
+class WrittenAds(NamedTuple):
+    counts: Counts
+    skipped: list[str]  # the ids that `create` left out
+    ads: dict[str, Ad]  # the others that were to be merged, as they are now
+    ids: list[str]  # of those and of the deletes: what a replica must catch up with before the call is answered
+
+
+class _Draft(NamedTuple):
+    """What one call makes of one ad."""
+
+    row: Row | None
+    versions: list[Ad]  # the ad after each change that was not skipped
+    size: int
+
+
+def write_ads(
+    database: Database,
+    changes: Sequence[Change],
+    delete: Sequence[str] = (),
+    *,
+    dim: int | None = None,
+    model: str | None = None,
+    replace: bool = False,
+    create: bool | None = True,
+) -> WrittenAds:
+    """Merge and delete, all or nothing, while other writers wait only for the writing. `AdWriter` has the options."""
+    check_count("ads", len(changes), len(delete))
+    by_id = _by_id(changes)
+    if both := by_id.keys() & set(delete):
+        raise InputError(f"ad {min(both)!r} is in both ads and delete")
+
+    def draft(ad_id: str, row: Row | None) -> _Draft:
+        versions = _versions(row, by_id.get(ad_id, ()), model, replace=replace, create=create)
+        return _Draft(row, versions, max(size_of(row), size_of(versions[-1]) if versions else 0))
+
+    def check(drafts: Mapping[str, _Draft]) -> None:
+        check_bytes("ads", [draft.size for draft in drafts.values()])
+
+    ids = list(dict.fromkeys([*by_id, *delete]))
+    with drafted_write(database, ids, _read_ads, draft, check) as (connection, drafts):
+        writer = AdWriter(connection, dim, model)
+        writer.store((drafts[ad_id].row, drafts[ad_id].versions) for ad_id in by_id)
+        writer.delete(dict.fromkeys(delete))
+    skipped = [ad_id for ad_id, own in by_id.items() if len(drafts[ad_id].versions) < len(own)]
+    ads = {ad_id: draft.versions[-1] for ad_id, draft in drafts.items() if draft.versions}
+    return WrittenAds(writer.counts, skipped, ads, ids)
+
+
 class AdWriter:
     """Changes to ads within one transaction. They all get one position, so readers see all or none."""
 
@@ -71,22 +122,27 @@ class AdWriter:
         """
         skipped = []
         for part in chunks(changes, _ROWS):
-            stored = select_by_id(self.connection, tables.ads, {change["id"] for change in part})
-            written = {}
-            for change in part:
-                row = stored.get(change["id"])
-                if not (create or _is_present(row) or (create is None and row is None and _describes_an_ad(change))):
-                    skipped.append(change["id"])
-                    continue
-                old = kept_ad(row)
-                new = with_vector_model(merge(None if replace else old, change), change, self.model)
-                check_merged(old, new)
-                if change.get("vector") is not None:
+            by_id, merged = _by_id(part), []
+            stored = _read_ads(self.connection, by_id)
+            for ad_id, own in by_id.items():
+                row = stored.get(ad_id)
+                versions = _versions(row, own, self.model, replace=replace, create=create)
+                merged.append((row, versions))
+                if len(versions) < len(own):
+                    skipped.append(ad_id)
+            self.store(merged)
+        return skipped
+
+    def store(self, merged: Iterable[tuple[Row | None, Sequence[Ad]]]) -> None:
+        """Take each stored row through the versions of its ad, and write the last."""
+        written = {}
+        for row, versions in merged:
+            for new in versions:
+                if new.vector is not None and not (row and row[_VECTOR:_WIDTH] == new[_VECTOR:]):
                     self.check_length(new)
                 if made := self.row_for(new, row):
-                    stored[new.id] = written[new.id] = made
-            upsert(self.connection, tables.ads, list(written.values()))
-        return skipped
+                    row = written[new.id] = made
+        upsert(self.connection, tables.ads, list(written.values()))
 
     def delete(self, ids: Iterable[str]) -> None:
         """Also of an ad that has left its source, which then does not return."""
@@ -125,6 +181,31 @@ class AdWriter:
     def _take_position(self) -> int:
         self._position = self._position or next_position(self.connection)
         return self._position
+
+
+def _read_ads(connection: sa.Connection, ids: Collection[str]) -> dict[str, Row]:
+    return select_by_id(connection, tables.ads, ids)
+
+
+def _by_id(changes: Iterable[Change]) -> dict[str, list[Change]]:
+    by_id = defaultdict(list)
+    for change in changes:
+        by_id[change["id"]].append(change)
+    return by_id
+
+
+def _versions(
+    row: Row | None, changes: Iterable[Change], model: str | None, *, replace: bool, create: bool | None
+) -> list[Ad]:
+    """The row's ad after each of these changes, less those that `create` leaves out."""
+    versions: list[Ad] = []
+    old = kept_ad(row)
+    for change in changes:
+        if versions or create or _is_present(row) or (create is None and row is None and _describes_an_ad(change)):
+            new = with_vector_model(merge(None if replace else old, change), change, model)
+            check_merged(old, new)
+            versions.append(old := new)
+    return versions
 
 
 def _describes_an_ad(change: Change) -> bool:

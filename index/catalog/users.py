@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from pydantic_core import from_json, to_json
 from index.ads import MAX_FIELDS
 from index.catalog import profiles, tables
 from index.catalog.ads import Counts
+from index.catalog.bulk import check_bytes, check_count, drafted_write, size_of
 from index.catalog.database import Database, chunks, pages, select_by_id, upsert
 from index.catalog.erasures import erased_among, mark_erased
 from index.catalog.profiles import UserRow, digest_of
@@ -31,6 +32,21 @@ class UserChange(NamedTuple):
     history: History | None = None
 
 
+class WrittenUsers(NamedTuple):
+    counts: Counts
+    skipped: list[str]  # the ids that `create` left out
+    users: dict[str, User]  # the others that were to be merged, as they are now
+
+
+class _Draft(NamedTuple):
+    """What one call makes of one user."""
+
+    row: UserRow
+    user: User | None  # None if nothing is to be merged
+    outcomes: list[str]  # for each change, the name of its count
+    size: int
+
+
 def get_users(connection: sa.Connection, ids: Iterable[str]) -> dict[str, User]:
     return _known(select_by_id(connection, tables.users, ids))
 
@@ -47,29 +63,53 @@ def put_user(connection: sa.Connection, user_id: str, user: User) -> None:
     upsert(connection, tables.users, [row._replace(history=history, erased=erased, written_at=time.time())])
 
 
-def merge_users(
-    connection: sa.Connection, changes: Iterable[UserChange], counts: Counts, *, create: bool | None
-) -> list[str]:
-    """Returns the ids that `create` left out. With None, those are the erased ones."""
-    skipped, now = [], time.time()
-    for part in chunks(changes, _ROWS):
-        ids = {change.id for change in part}
-        rows = {key: UserRow(*row) for key, row in select_by_id(connection, tables.users, ids).items()}
-        erased, written = erased_among(connection, ids), {}
-        for change in part:
-            row = rows.get(change.id) or UserRow(change.id, erased=change.id in erased)
-            is_known = row.profile is not None or row.history is not None
-            if not (is_known or create or (create is None and change.id not in erased)):
-                skipped.append(change.id)
-                continue
-            new = _merged(row, change)._replace(written_at=now)
-            rows[change.id] = written[change.id] = new
-            is_same = is_known and _user(new) == _user(row)
-            counts.created += not is_known
-            counts.updated += is_known and not is_same
-            counts.unchanged += is_same
-        upsert(connection, tables.users, list(written.values()))
-    return skipped
+def write_users(
+    database: Database, changes: Sequence[UserChange], delete: Sequence[str] = (), *, create: bool | None
+) -> WrittenUsers:
+    """Merge and erase, all or nothing, while other writers wait only for the writing.
+
+    A `create` of False leaves out the unknown ids, and one of None the erased ones.
+    """
+    check_count("users", len(changes), len(delete))
+    by_id, erasing = defaultdict(list), set(delete)
+    for number, change in enumerate(changes):
+        if change.id in erasing:
+            raise InputError(f"the user of users[{number}] is in both users and delete")
+        by_id[change.id].append(change)
+
+    def draft(user_id: str, row: UserRow | None) -> _Draft:
+        return _draft(row or UserRow(user_id), by_id.get(user_id, ()), create)
+
+    def check(drafts: Mapping[str, _Draft]) -> None:
+        check_bytes("users", [draft.size for draft in drafts.values()])
+
+    with drafted_write(database, [*by_id, *erasing], _read_users, draft, check) as (connection, drafts):
+        upsert(connection, tables.users, [draft.row for draft in drafts.values() if draft.user])
+        deleted = erase_users(connection, delete)
+    if delete:
+        database.flush_log()
+    outcomes = Counter(outcome for draft in drafts.values() for outcome in draft.outcomes)
+    users = {user_id: draft.user for user_id, draft in drafts.items() if draft.user}
+    return WrittenUsers(Counts(**outcomes, deleted=deleted), [key for key in by_id if key not in users], users)
+
+
+def _read_users(connection: sa.Connection, ids: Collection[str]) -> dict[str, UserRow]:
+    """An erased user who has no row gets an empty one that says so."""
+    rows = {key: UserRow._make(row) for key, row in select_by_id(connection, tables.users, ids).items()}
+    erased = erased_among(connection, [key for key in ids if key not in rows])
+    return rows | {key: UserRow(key, erased=True) for key in erased}
+
+
+def _draft(row: UserRow, changes: Sequence[UserChange], create: bool | None) -> _Draft:
+    size, is_known = size_of(row), row.profile is not None or row.history is not None
+    if not changes or not (is_known or create or (create is None and not row.erased)):
+        return _Draft(row, None, [], size)
+    user, outcomes = _user(row) if is_known else None, []
+    for change in changes:
+        row = _merged(row, change)
+        before, user = user, _user(row)
+        outcomes.append("created" if before is None else "unchanged" if user == before else "updated")
+    return _Draft(row._replace(written_at=time.time()), user, outcomes, max(size, size_of(row)))
 
 
 def _merged(row: UserRow, change: UserChange) -> UserRow:

@@ -8,7 +8,7 @@ segment. Past the cap no more ads are embedded: one that the generation has keep
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -96,8 +96,8 @@ class Overlay:
     def changed(self, ad_id: str) -> Ad | None:
         return entry.change.ad if (entry := self._entries.get(ad_id)) else None
 
-    def catch_up(self) -> None:
-        """Apply every change that was committed before this call."""
+    def catch_up(self, ids: Collection[str] | None = None) -> None:
+        """Apply every change that was committed before this call, or at least those to campaigns and to these ads."""
         with self._updating:
             position = self._database.position()
             if position == self.position:

@@ -7,7 +7,7 @@ import time
 import traceback
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from random import random
 from typing import NamedTuple
 
@@ -83,8 +83,8 @@ class Replica:
         self.workspace, self.device = workspace, device
         self._rankers = RankerCache(device, precision)
         self._swapping = threading.Lock()
-        # No change is acknowledged between a generation's last replay and its first request.
-        self._publishing = threading.Lock()
+        # The generations about to serve. They get every change that is acknowledged after their last replay began.
+        self._incoming: list[Generation] = []
         self._failed: dict[str, float] = {}
         self.loading: str | None = None
         self._stuck_since: float | None = None  # since when an outage has kept it from following
@@ -105,13 +105,16 @@ class Replica:
         """Why this replica can never answer again. Only a group of shards has such a state."""
         return None
 
-    def catch_up(self) -> None:
-        """Apply the catalogue's changes. Once this returns, no request that starts can miss them."""
-        with self._publishing:
-            started = time.monotonic()
-            for generation in self.generations():
-                generation.overlay.catch_up()
-            self._current_at = started
+    def catch_up(self, ids: Collection[str] | None = None) -> None:
+        """Apply the catalogue's changes. Once this returns, no request that starts can miss them.
+
+        With `ids`, only those to campaigns and to these ads are awaited, so no call waits for another's ads.
+        """
+        started = time.monotonic()
+        for generation in dict.fromkeys([*self._incoming, *self.generations()]):  # in this order, as a swap may end
+            generation.overlay.catch_up(ids)
+        if ids is None:
+            self._current_at = max(self._current_at, started)
 
     def staleness(self) -> float:
         """Seconds since the moment up to which every change is known to be applied."""
@@ -175,13 +178,15 @@ class Replica:
         self._publish(Arms(generation) if generation is self.arms.canary else self.arms._replace(active=generation))
 
     def _publish(self, arms: Arms) -> None:
-        with self._publishing:
-            for generation in (arms.active, arms.canary):
-                if generation:
-                    generation.overlay.catch_up()
+        self._incoming = [generation for generation in (arms.active, arms.canary) if generation]
+        try:
+            for generation in self._incoming:
+                generation.overlay.catch_up()
             retired = [weakref.ref(generation) for generation in self.generations() if generation not in arms]
             before: list[object] = [self.arms]
             self.arms = arms
+        finally:
+            self._incoming = []
         log.info("serving", extra={"generation": arms.active.id, "canary": arms.canary.id if arms.canary else None})
         if not retired:
             return

@@ -7,7 +7,7 @@ import logging
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
 import torch
@@ -80,7 +80,7 @@ class _GroupOverlay:
     def __len__(self) -> int:
         return self._length
 
-    def catch_up(self) -> None:
+    def catch_up(self, ids: Collection[str] | None = None) -> None:
         latest = self._latest()
         if latest == self.position:
             return

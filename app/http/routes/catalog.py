@@ -1,8 +1,7 @@
 """The admin routes for ads, campaigns and users. A change is stored, then applied here, and only then answered."""
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import sqlalchemy as sa
@@ -14,15 +13,15 @@ from starlette.responses import Response
 from app import answers
 from app.http.routing import Bytes, Here, documented, parse_json, reply
 from app.service import Service
-from index.ads import MAX_MAGNITUDE, check_ad, check_id, iso_time, show
-from index.catalog.ads import AdWriter, Campaign, Counts, count_ads, get_ad, get_campaign, put_campaign
-from index.catalog.users import UserChange, erase_user, erase_users, get_users, merge_users, put_user
+from index.ads import MAX_MAGNITUDE, Change, check_ad, check_id, iso_time, show
+from index.catalog.ads import Campaign, Counts, WrittenAds, count_ads, get_ad, get_campaign, put_campaign, write_ads
+from index.catalog.bulk import MAX_BULK
+from index.catalog.users import UserChange, erase_user, get_users, put_user, write_users
 from index.errors import NotFoundError
 from index.query.requests import Body, Id, check_user
 from towers.errors import InputError
 from towers.schema import User
 
-MAX_BULK = 100_000
 router = APIRouter(prefix="/admin")
 
 
@@ -82,12 +81,8 @@ def change_ads(service: Here, body: Bytes) -> Response:
     """Merge and delete many ads, all or nothing."""
     bulk = BulkBody.model_validate_json(body)
     changes = [check_ad(record, f"ads[{number}]") for number, record in enumerate(bulk.ads)]
-    if both := {change["id"] for change in changes}.intersection(bulk.delete):
-        raise InputError(f"ad {min(both)!r} is in both ads and delete")
-    with _writing_ads(service) as (_, writer):
-        skipped = writer.merge(changes, create=bulk.create)
-        writer.delete(bulk.delete)
-    return _counted(writer.counts, skipped)
+    written = _write_ads(service, changes, bulk.delete, create=bulk.create)
+    return _counted(written.counts, written.skipped)
 
 
 @router.get("/ads/{id:any_text}", tags=["ads"], **documented(answers.StoredAd))
@@ -110,10 +105,8 @@ def patch_ad(service: Here, id: str, body: Bytes) -> Response:
 
 @router.delete("/ads/{id:any_text}", tags=["ads"], **documented(answers.Deleted))
 def delete_ad(service: Here, id: str) -> Response:
-    with _writing_ads(service) as (_, writer):
-        writer.delete([check_id(id, "the ad's id")])
-        if not writer.counts.deleted:
-            raise NotFoundError(f"there is no ad {show(id)}")
+    if not _write_ads(service, [], [check_id(id, "the ad's id")]).counts.deleted:
+        raise NotFoundError(f"there is no ad {show(id)}")
     return reply({"deleted": id})
 
 
@@ -132,7 +125,7 @@ def write_campaign(service: Here, id: str, body: Bytes) -> Response:
     _check_same(values.pop("id", None), id)
     with service.workspace.database.write() as connection:
         campaign = put_campaign(connection, id, **values)
-    service.replica.catch_up()
+    service.replica.catch_up([])
     with service.workspace.database.read() as connection:
         return _campaign_reply(connection, campaign)
 
@@ -140,17 +133,10 @@ def write_campaign(service: Here, id: str, body: Bytes) -> Response:
 @router.post("/users", tags=["users"], **documented(answers.AdCounts, BulkUsersBody))
 def change_users(service: Here, body: Bytes) -> Response:
     """Merge and erase many users, all or nothing."""
-    bulk, counts = BulkUsersBody.model_validate_json(body), Counts()
+    bulk = BulkUsersBody.model_validate_json(body)
     changes = [_user_change(service, record, f"users[{number}]") for number, record in enumerate(bulk.users)]
-    erased = set(bulk.delete)
-    if both := [number for number, change in enumerate(changes) if change.id in erased]:
-        raise InputError(f"the user of users[{both[0]}] is in both users and delete")
-    with service.workspace.database.write() as connection:
-        skipped = merge_users(connection, changes, counts, create=bulk.create)
-        counts.deleted = erase_users(connection, bulk.delete)
-    if erased:
-        service.workspace.database.flush_log()
-    return _counted(counts, skipped)
+    written = write_users(service.workspace.database, changes, bulk.delete, create=bulk.create)
+    return _counted(written.counts, written.skipped)
 
 
 @router.get("/users/{id:any_text}", tags=["users"], **documented(dict[str, Any]))
@@ -177,11 +163,10 @@ def write_user(service: Here, id: str, body: Bytes) -> Response:
 def patch_user(service: Here, id: str, body: Bytes) -> Response:
     """Merge: an absent field keeps its value, null clears it, and `history` is replaced whole."""
     change = _user_change(service, parse_json(body), "user", id)
-    with service.workspace.database.write() as connection:
-        if merge_users(connection, [change], Counts(), create=False):
-            raise NotFoundError("there is no user with that id")
-        user = get_users(connection, [id])[id]
-    return _user_reply(service, id, user)
+    written = write_users(service.workspace.database, [change], create=False)
+    if written.skipped:
+        raise NotFoundError("there is no user with that id")
+    return _user_reply(service, id, written.users[id])
 
 
 @router.delete("/users/{id:any_text}", tags=["users"], **documented(answers.Deleted))
@@ -191,12 +176,12 @@ def delete_user(service: Here, id: str) -> Response:
     return reply({"deleted": id})
 
 
-@contextlib.contextmanager
-def _writing_ads(service: Service) -> Iterator[tuple[sa.Connection, AdWriter]]:
-    with service.workspace.database.write() as connection:
-        active = service.replica.arms.active.manifest
-        yield connection, AdWriter(connection, active.dim or None, service.workspace.vector_model(active))
-    service.replica.catch_up()
+def _write_ads(service: Service, changes: Sequence[Change], delete: Sequence[str] = (), **options: Any) -> WrittenAds:
+    active = service.replica.arms.active.manifest
+    dim, model = active.dim or None, service.workspace.vector_model(active)
+    written = write_ads(service.workspace.database, changes, delete, dim=dim, model=model, **options)
+    service.replica.catch_up(written.ids)
+    return written
 
 
 def _write_ad(service: Service, ad_id: str, body: bytes, *, replace: bool) -> Response:
@@ -204,13 +189,10 @@ def _write_ad(service: Service, ad_id: str, body: bytes, *, replace: bool) -> Re
     if isinstance(record, dict):
         _check_same(record.get("id"), ad_id)
         record["id"] = ad_id
-    change = check_ad(record, "the body")
-    with _writing_ads(service) as (connection, writer):
-        if not replace:
-            _record(connection, ad_id)
-        writer.merge([change], replace=replace)
-        stored = _record(connection, ad_id)
-    return reply(stored)
+    written = _write_ads(service, [check_ad(record, "the body")], replace=replace, create=replace)
+    if written.skipped:
+        raise NotFoundError(f"there is no ad {show(ad_id)}")
+    return reply(written.ads[ad_id].to_record())
 
 
 def _record(connection: sa.Connection, ad_id: str) -> dict[str, Any]:
@@ -226,7 +208,7 @@ def _check_same(in_body: Any, in_path: str) -> None:
 
 
 def _counted(counts: Counts, skipped: list[str]) -> Response:
-    return reply(answers.AdCounts(**dataclasses.asdict(counts), skipped=list(dict.fromkeys(skipped))))
+    return reply(answers.AdCounts(**dataclasses.asdict(counts), skipped=skipped))
 
 
 def _campaign_reply(connection: sa.Connection, campaign: Campaign) -> Response:

@@ -5,8 +5,7 @@ import json
 
 import pytest
 
-from index.catalog.ads import Counts
-from index.catalog.users import UserChange, get_users, merge_users, put_user
+from index.catalog.users import UserChange, get_users, put_user, write_users
 from index.errors import ConflictError, RejectedError
 from index.sources.staging import apply_staged
 from tests.index.sources.test_sources import catalog
@@ -46,8 +45,7 @@ def profile(workspace, user_id):
 
 
 def patch(workspace, user_id, **fields):
-    with workspace.database.write() as connection:
-        merge_users(connection, [UserChange(user_id, fields)], Counts(), create=None)
+    write_users(workspace.database, [UserChange(user_id, fields)], create=None)
 
 
 def test_a_user_who_leaves_keeps_their_profile_until_a_forced_removal(tmp_path):
