@@ -30,7 +30,11 @@ _WIDTH = len(Ad._fields)
 _WITHDRAWN, _STATUS_AT = _WIDTH, _WIDTH + 1
 _VECTOR = Ad._fields.index("vector")
 _PRESENT = (tables.ads.c.status != DELETED) & ~tables.ads.c.withdrawn
+# Built once, since a replica asks for these after every change.
+_ADS_AFTER = sa.select(tables.ads).where(tables.ads.c.position > sa.bindparam("after"))
+_CAMPAIGNS_AFTER = sa.select(tables.campaigns).where(tables.campaigns.c.position > sa.bindparam("after"))
 _ROWS = 20_000
+_CHANGES = 1_000  # requests wait while a page of them is applied
 
 
 class Campaign(NamedTuple):
@@ -43,6 +47,7 @@ class Changed(NamedTuple):
     """An ad's latest state. One that was deleted, or has left its source, has the status `DELETED`."""
 
     ad: Ad
+    position: int
     content_position: int
 
 
@@ -267,20 +272,22 @@ def all_ads(database: Database) -> Iterator[list[Ad]]:
 
 
 def changed_ads(database: Database, after: int) -> Iterator[list[Changed]]:
-    query = sa.select(tables.ads).where(tables.ads.c.position > after)
     with database.read() as connection:
-        for page in connection.execution_options(yield_per=_ROWS).execute(query).partitions():
-            yield [Changed(_present(row) or Ad(row[0], DELETED), row[-1]) for row in page]
+        rows = connection.execution_options(yield_per=_CHANGES).execute(_ADS_AFTER, {"after": after})
+        for page in rows.partitions():
+            yield [_changed(row) for row in page]
 
 
 def ads_as_changes(database: Database, ids: Iterable[str]) -> Iterator[list[Changed]]:
     """The latest states of these ads. One that was never stored counts as deleted."""
-    for part in chunks(ids, _ROWS):
+    for part in chunks(ids, _CHANGES):
         with database.read() as connection:
             rows = select_by_id(connection, tables.ads, part)
-        yield [
-            Changed(_present(rows.get(key)) or Ad(key, DELETED), rows[key][-1] if key in rows else 0) for key in part
-        ]
+        yield [_changed(rows[key]) if key in rows else Changed(Ad(key, DELETED), 0, 0) for key in dict.fromkeys(part)]
+
+
+def _changed(row: Row) -> Changed:
+    return Changed(_present(row) or Ad(row[0], DELETED), *row[-2:])
 
 
 def ads_changed_since(database: Database, position: int) -> bool:
@@ -292,8 +299,7 @@ def ads_changed_since(database: Database, position: int) -> bool:
 
 def changed_campaigns(database: Database, after: int) -> list[Campaign]:
     with database.read() as connection:
-        rows = connection.execute(sa.select(tables.campaigns).where(tables.campaigns.c.position > after))
-        return [Campaign(*row[:3]) for row in rows]
+        return [Campaign(*row[:3]) for row in connection.execute(_CAMPAIGNS_AFTER, {"after": after})]
 
 
 def get_campaign(connection: sa.Connection, campaign_id: str) -> Campaign | None:

@@ -1,12 +1,14 @@
 """A generation's ads together with every change to the catalogue since it was built.
 
-A new status or bid is written into the ad's row. Any other change retires the row, and the ad goes into a small exact
-segment. Past the cap no more ads are embedded: one that the generation has keeps its old vector under its new rules
-(a patch), and a new one waits for the rebuild.
+A new status or bid is written into the ad's row. Any other change is an edit: the ad goes into a small exact segment,
+and its old row is retired. Past the cap no more ads are embedded: one that the generation has keeps its old vector
+under its new rules (a patch), and a new one waits for the rebuild.
+
+States are applied as soon as they are read. Edits are pending until some thread has embedded them, which no state and
+no small edit waits for. Whatever is made meanwhile is compared with the latest changes when it is put in place.
 """
 
 import threading
-import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,13 +20,16 @@ import torch
 from index.ads import Ad
 from index.catalog.ads import DELETED, Changed, ads_as_changes, changed_ads, changed_campaigns
 from index.catalog.database import Database
+from index.engine import tiers
 from index.engine.eligibility import Eligibility
 from index.engine.segment import Segment, SegmentMaker
 from kernels.device import loading
 
-_SMALL = 128  # a last segment up to this size is made again with the next change, so that single edits do not pile up
-_MOST_PARTS = 8
-_QUIET_SECONDS = 0.5
+# The first two are sums of `tiers.size_of`.
+_FEW = 1_000  # a call with more edits takes turns with other such calls, and not with the small ones
+_STEP = 10_000  # embedded at once, in about 0.3 s. Other processes' pauses are read between steps
+_MOST_PENDING = 100_000  # ads, so that a long replay is not all in memory
+_MOST_PARTS = 8  # until there are more, merging waits for the last step of a large edit
 
 Owns = Callable[[str], bool]
 
@@ -37,10 +42,18 @@ class Patch:
     rows: torch.Tensor
 
 
+Part = Segment | Patch
+
+
 class _Entry(NamedTuple):
     change: Changed
-    part: Segment | Patch
+    part: Part
     row: int
+
+
+class _Edit(NamedTuple):
+    change: Changed
+    base_row: int  # or -1
 
 
 class Overlay:
@@ -58,13 +71,18 @@ class Overlay:
         self.patches: list[Patch] = []
         self.campaigns = {campaign.id: campaign for campaign in changed_campaigns(database, -1)}
         self.waiting: set[str] = set()
-        self.position = position
+        self.position = position  # every change up to here serves
         self._built_at = position
         self._maker, self._database, self._cap, self._owns = maker, database, cap, owns
         self._entries: dict[str, _Entry] = {}
         self._staged: Mapping[str, bytes] = {}
-        self._updating = threading.Lock()
-        self._changed_at = 0.0
+        self._pending: dict[str, _Edit] = {}  # oldest first
+        self._row_sizes: dict[Part, np.ndarray] = {}
+        self._ads_read = self._campaigns_read = position
+        self._read_ahead: dict[str, int] = {}  # the position of each ad that was read in a state after `_ads_read`
+        self._updating = threading.Lock()  # for all of the above. It is never held while ads are embedded
+        self._replaying = threading.Lock()
+        self._embedding_few, self._embedding_many = threading.Lock(), threading.Lock()
         base.eligibility.set_campaigns(list(self.campaigns.values()))
 
     def __len__(self) -> int:
@@ -97,81 +115,111 @@ class Overlay:
         return entry.change.ad if (entry := self._entries.get(ad_id)) else None
 
     def catch_up(self, ids: Collection[str] | None = None) -> None:
-        """Apply every change that was committed before this call, or at least those to campaigns and to these ads."""
-        with self._updating:
-            position = self._database.position()
-            if position == self.position:
-                return
-            campaigns = changed_campaigns(self._database, self.position)
-            with self.lock:
-                self.campaigns |= {campaign.id: campaign for campaign in campaigns}
-                for eligibility in self.eligibilities:
-                    eligibility.set_campaigns(campaigns)
-            for changes in changed_ads(self._database, self.position):
-                own = [change for change in changes if self._owns(change.ad.id)] if self._owns else changes
-                self._add_content(self._apply_states(own))
-            self.position = position
+        """Apply every change that was committed before this call, or only those to campaigns and to these ads."""
+        if ids is None:
+            position = self._replay()
+            with self._updating:
+                pending = list(self._pending)
+            self._embed(pending)
+            self.position = max(self.position, position)
+            return
+        self._apply_campaigns()
+        for changes in ads_as_changes(self._database, filter(self._owns, ids) if self._owns else ids):
+            with self._updating:
+                self._apply_states(self._unseen(changes))
+        self._embed(ids)
 
     def reconcile(self, staged: Mapping[str, bytes]) -> None:
-        """The base holds these ads as a source had them, each with its digests. The catalogue decides what serves."""
-        with self._updating:
-            self._staged = staged
-            for changes in ads_as_changes(self._database, filter(self._owns, staged) if self._owns else staged):
-                self._add_content(self._apply_states(changes))
+        """The base holds these ads as a source had them, each with its digests. The catalogue decides what serves.
+
+        Call it before the first `catch_up`.
+        """
+        self._staged = staged
+        for changes in ads_as_changes(self._database, filter(self._owns, staged) if self._owns else staged):
+            with self._updating:
+                self._apply_states(changes)
+            self._limit_pending()
+        self._embed(staged)
 
     def compact(self) -> None:
-        """Merge the segments, and the patches, once changes pause or there are many: each costs a query some time."""
+        """Merge those segments, and those patches, that `tiers` picks."""
         for parts in (self.segments, self.patches):
             with self._updating:
-                quiet = time.monotonic() - self._changed_at > _QUIET_SECONDS
-                old: list[Segment | Patch] = [*parts]
-                if len(old) < 2 or not (quiet or len(old) > _MOST_PARTS):
+                if len(self._pending) > _FEW and len(parts) <= _MOST_PARTS:
                     continue
-                changes = [entry.change for entry in self._entries.values() if entry.part in old]
-            merged = self._make(changes, patch=parts is self.patches)
-            with self._updating:
-                still = {ad_id: entry for ad_id, entry in self._entries.items() if entry.part in old}
-                merged.eligibility.retire([row for row, change in enumerate(changes) if change.ad.id not in still])
-                kept = [
-                    (row, still[change.ad.id].change) for row, change in enumerate(changes) if change.ad.id in still
-                ]
-                merged.eligibility.set_state([row for row, _ in kept], [change.ad for _, change in kept])
-                entries = {change.ad.id: _Entry(change, merged, row) for row, change in kept}
-                emptied = [(part.eligibility, np.flatnonzero(part.eligibility.present)) for part in old]
-                with self.lock:  # requests wait here, so nothing in it is done ad by ad in Python
-                    for eligibility, rows in emptied:
-                        eligibility.retire(rows)
-                    self._entries |= entries
-                    self._add_part(merged)
+                numbers = tiers.parts_to_merge(self._sizes(parts))
+                changes = [change for number in numbers for change in self._changes_in(parts[number])]
+            if changes:
+                self._install(self._make(changes, patch=parts is self.patches), changes)
 
-    def _apply_states(self, changes: Sequence[Changed]) -> list[tuple[Changed, int]]:
-        """Apply what needs no embedding. Returns the changes with new content, each with its row in the base or -1."""
+    def _replay(self) -> int:
+        """Apply the states, and note the edits, up to the catalogue's position. Returns that."""
+        with self._replaying:
+            position = self._apply_campaigns()
+            if position == self._ads_read:
+                return position
+            for changes in changed_ads(self._database, self._ads_read):
+                own = [change for change in changes if self._owns(change.ad.id)] if self._owns else changes
+                with self._updating:
+                    self._apply_states(self._unseen(own))
+                self._limit_pending()
+            with self._updating:
+                self._ads_read = position
+                self._read_ahead = {ad_id: at for ad_id, at in self._read_ahead.items() if at > position}
+            return position
+
+    def _apply_campaigns(self) -> int:
+        """Returns the position that they were read at."""
+        with self._updating:
+            position = self._database.position()
+            if position == self._campaigns_read:
+                return position
+            if campaigns := changed_campaigns(self._database, self._campaigns_read):
+                with self.lock:
+                    self.campaigns |= {campaign.id: campaign for campaign in campaigns}
+                    for eligibility in self.eligibilities:
+                        eligibility.set_campaigns(campaigns)
+            self._campaigns_read = position
+            return position
+
+    def _unseen(self, changes: Sequence[Changed]) -> list[Changed]:
+        """Threads read the catalogue side by side, so a newer state of an ad may have been applied already."""
+        return [change for change in changes if change.position > self._read_ahead.get(change.ad.id, self._ads_read)]
+
+    def _apply_states(self, changes: Sequence[Changed]) -> None:
+        """Apply what needs no embedding, and note the rest as pending."""
+        if not changes:
+            return
         base = self.base.eligibility
         states: dict[Eligibility, list[tuple[int, Ad]]] = defaultdict(list)
-        content, deleted, entries = [], [], {}
+        deleted, entries = [], {}
         for change, row in zip(changes, base.ids.find([change.ad.id for change in changes]).tolist(), strict=True):
             ad, entry = change.ad, self._entries.get(change.ad.id)
             in_base = row >= 0 and base.present[row]
-            if entry or in_base:
-                states[entry.part.eligibility if entry else base].append((entry.row if entry else row, ad))
-            if entry and isinstance(entry.part, Patch):
-                states[base].append((row, ad))  # the search reads the bid term there
+            self._pending.pop(ad.id, None)
             if ad.status == DELETED:
                 deleted.append((ad.id, row))
-            elif entry and change.content_position == entry.change.content_position:
+                continue
+            if entry and change.content_position == entry.change.content_position:
                 entries[ad.id] = entry._replace(change=change)
             elif not (in_base and self._base_holds(change)):
-                content.append((change, row))
-        # An ad that is also being edited is only stopped here. It starts again with its new rules, never its old.
-        editing = {change.ad.id for change, _ in content}
+                # An ad that is being edited is only stopped here. It starts again with its new rules, never its old.
+                self._pending[ad.id] = _Edit(change, row)
+                if ad.status == "active":
+                    continue
+                if entry:  # or a merge would start it
+                    stopped = entry.change.ad._replace(status=ad.status, bid=ad.bid)
+                    entries[ad.id] = entry._replace(change=entry.change._replace(ad=stopped))
+            if entry:
+                states[entry.part.eligibility].append((entry.row, ad))
+            if in_base or (entry and isinstance(entry.part, Patch)):  # the search reads a patch's bid term in the base
+                states[base].append((row, ad))
         with self.lock:
             for eligibility, pairs in states.items():
-                pairs = [(row, ad) for row, ad in pairs if ad.id not in editing or ad.status != "active"]
                 eligibility.set_state([row for row, _ in pairs], [ad for _, ad in pairs])
             self._entries |= entries
             self._remove(deleted)
-            self._drop_empty()
-        return content
+        self._read_ahead |= {change.ad.id: change.position for change in changes if change.position > self._ads_read}
 
     def _base_holds(self, change: Changed) -> bool:
         """A staged vector serves before the swap too, as one from a file does, so that a canary can try it."""
@@ -181,39 +229,81 @@ class Overlay:
         rules, scores = change.ad.digests()
         return staged.startswith(rules) and (is_older or staged.endswith(scores))
 
-    def _add_content(self, content: Sequence[tuple[Changed, int]]) -> None:
-        if not content:
-            return
-        room = self._cap - sum(int(segment.eligibility.present.sum()) for segment in self.segments)
+    def _embed(self, ids: Iterable[str]) -> None:
+        """Returns once none of these ads has a pending edit."""
+        while True:
+            with self._updating:
+                ids = [ad_id for ad_id in ids if ad_id in self._pending]
+                size = sum(tiers.size_of(edit.change.ad) for edit in self._edits(ids))
+            if not ids:
+                return
+            if size <= _FEW:
+                with self._embedding_few:
+                    self._add_content(ids)
+            else:
+                self._embed_newest()
+                self._replay()
+
+    def _embed_newest(self) -> None:
+        with self._embedding_many:
+            ids, size = [], 0
+            with self._updating:
+                for ad_id, edit in reversed(self._pending.items()):
+                    ids.append(ad_id)
+                    if (size := size + tiers.size_of(edit.change.ad)) >= _STEP:
+                        break
+            self._add_content(ids[::-1])
+
+    def _limit_pending(self) -> None:
+        while len(self._pending) > _MOST_PENDING:
+            self._embed_newest()
+
+    def _edits(self, ids: Iterable[str]) -> list[_Edit]:
+        return [self._pending[ad_id] for ad_id in ids if ad_id in self._pending]
+
+    def _add_content(self, ids: Sequence[str]) -> None:
+        """Put these ads' pending edits in place. One that is edited again meanwhile stays pending."""
+        with self._updating:
+            embedded, patched, waiting = self._sort_out(self._edits(dict.fromkeys(ids)))
+            if waiting:
+                with self.lock:
+                    self._remove((ad_id, -1) for ad_id in waiting)
+                    self.waiting.update(waiting)
+                for ad_id in waiting:
+                    del self._pending[ad_id]
+            edited = set(ids)
+            for changes, parts in ((embedded, self.segments), (patched, self.patches)):
+                if changes and (number := tiers.open_part(self._sizes(parts))) is not None:
+                    changes[:0] = [change for change in self._changes_in(parts[number]) if change.ad.id not in edited]
+        for changes, patch in ((embedded, False), (patched, True)):
+            if changes:
+                self._install(self._make(changes, patch=patch), changes)
+
+    def _sort_out(self, edits: Sequence[_Edit]) -> tuple[list[Changed], list[Changed], list[str]]:
+        """Those to embed, those to patch, and the ids that must wait. A step under way has not taken its room yet."""
+        room = self._cap - sum(np.count_nonzero(segment.eligibility.present) for segment in self.segments)
         embedded, patched, waiting = [], [], []
-        for change, row in content:
+        for change, base_row in edits:
             entry = self._entries.get(change.ad.id)
             has_place = entry is not None and isinstance(entry.part, Segment)
             if self._maker.embedder.fits(change.ad) and (has_place or room > 0):
                 embedded.append(change)
                 room -= not has_place
-            elif row >= 0:
+            elif base_row >= 0:
                 patched.append(change)
             else:
                 waiting.append(change.ad.id)
-        renewed = {change.ad.id for change, _ in content}
-        made = []
-        for changes, parts in ((embedded, self.segments), (patched, self.patches)):
-            if changes:
-                if parts and len(parts[-1].eligibility) < _SMALL:
-                    last = parts[-1].eligibility
-                    ids = last.ids.take(np.flatnonzero(last.present))
-                    changes += [self._entries[ad_id].change for ad_id in ids if ad_id not in renewed]
-                made.append((self._make(changes, patch=parts is self.patches), changes))
-        with self.lock:
-            self._remove([(change.ad.id, row) for change, row in content])
-            self.waiting.update(waiting)
-            for part, changes in made:
-                self._install(part, list(enumerate(changes)))
-            self._drop_empty()
-        self._changed_at = time.monotonic()
+        return embedded, patched, waiting
 
-    def _make(self, changes: Sequence[Changed], *, patch: bool) -> Segment | Patch:
+    def _sizes(self, parts: Sequence[Part]) -> list[tiers.Size]:
+        sizes = ((self._row_sizes[part], part.eligibility.present) for part in parts)
+        return [tiers.Size(int(by_row @ present), int(by_row.sum())) for by_row, present in sizes]
+
+    def _changes_in(self, part: Part) -> list[Changed]:
+        ids = part.eligibility.ids.take(np.flatnonzero(part.eligibility.present))
+        return [self._entries[ad_id].change for ad_id in ids]
+
+    def _make(self, changes: Sequence[Changed], *, patch: bool) -> Part:
         ads = [change.ad for change in changes]
         with loading(self._maker.device):
             if not patch:
@@ -221,22 +311,49 @@ class Overlay:
             rows = torch.from_numpy(self.base.eligibility.ids.find([ad.id for ad in ads]))
             return Patch(self._maker.eligibility(ads), rows.to(self._maker.device))
 
-    def _install(self, part: Segment | Patch, rows: Sequence[tuple[int, Changed]]) -> None:
-        """Make `part` the holder of these ads, in place of whichever held them."""
-        self._remove([(change.ad.id, -1) for _, change in rows])
-        self._entries |= {change.ad.id: _Entry(change, part, row) for row, change in rows}
-        if isinstance(part, Patch):
-            ads = [change.ad for _, change in rows]
-            self.base.eligibility.set_state(self.base.eligibility.ids.find([ad.id for ad in ads]).tolist(), ads)
-        self._add_part(part)
-
-    def _add_part(self, part: Segment | Patch) -> None:
-        part.eligibility.set_campaigns(list(self.campaigns.values()))
-        if isinstance(part, Segment):
-            self.segments.append(part)
-        else:
-            self.patches.append(part)
-        self._drop_empty()
+    def _install(self, part: Part, changes: Sequence[Changed]) -> None:
+        """Make `part` the holder of those of its ads whose content is still wanted, in their latest states."""
+        row_sizes = np.array([tiers.size_of(change.ad) for change in changes])
+        with self._updating:
+            entries: dict[str, _Entry] = {}
+            edits: list[_Edit] = []
+            retired: dict[Eligibility, list[int]] = defaultdict(list)
+            for row, made in enumerate(changes):
+                edit, entry = self._pending.get(made.ad.id), self._entries.get(made.ad.id)
+                is_like = entry is not None and type(entry.part) is type(part)
+                if edit and edit.change.content_position == made.content_position:
+                    entries[made.ad.id] = _Entry(edit.change, part, row)
+                    edits.append(edit)
+                elif entry and is_like and entry.change.content_position == made.content_position:
+                    entries[made.ad.id] = _Entry(entry.change, part, row)
+                else:
+                    retired[part.eligibility].append(row)
+                    continue
+                if entry:
+                    retired[entry.part.eligibility].append(entry.row)
+            ads = [entry.change.ad for entry in entries.values()]
+            part.eligibility.set_state([entry.row for entry in entries.values()], ads)
+            campaigns = self.campaigns.keys() & {ad.campaign for ad in ads}
+            part.eligibility.set_campaigns([self.campaigns[campaign] for campaign in campaigns])
+            from_base = [edit for edit in edits if edit.base_row >= 0]
+            base_rows, base_ads = [edit.base_row for edit in from_base], [edit.change.ad for edit in from_base]
+            if from_base:
+                retired[self.base.eligibility] = base_rows
+            edited = [edit.change.ad.id for edit in edits]
+            self._row_sizes[part] = row_sizes
+            with self.lock:  # requests wait here, so nothing in it goes through a merge's ads in Python
+                for eligibility, rows in retired.items():
+                    eligibility.retire(rows)
+                self._entries |= entries
+                self.waiting.difference_update(edited)
+                if isinstance(part, Segment):
+                    self.segments.append(part)
+                else:
+                    self.patches.append(part)
+                    self.base.eligibility.set_state(base_rows, base_ads)
+                self._drop_empty()
+            for ad_id in edited:
+                del self._pending[ad_id]
 
     def _remove(self, ads: Iterable[tuple[str, int]]) -> None:
         """Retire every row of these ads, each given with its row in the base or -1."""
@@ -249,7 +366,10 @@ class Overlay:
                 rows[self.base.eligibility].append(base_row)
         for eligibility, retired in rows.items():
             eligibility.retire(retired)
+        if rows:
+            self._drop_empty()
 
     def _drop_empty(self) -> None:
         self.segments[:] = [segment for segment in self.segments if segment.eligibility.present.any()]
         self.patches[:] = [patch for patch in self.patches if patch.eligibility.present.any()]
+        self._row_sizes = {part: sizes for part, sizes in self._row_sizes.items() if part.eligibility.present.any()}

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from index.catalog.ads import put_campaign
-from index.engine import overlay as overlay_module
+from index.engine import tiers
 from index.engine.replica import Replica
 from index.generation import build as build_module
 from tests.workspaces import (
@@ -152,8 +152,7 @@ class Catalog(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("small", [0, 128])
 def test_any_history_of_changes(tmp_path_factory, device, monkeypatch, small):
-    monkeypatch.setattr(overlay_module, "_SMALL", small)
-    monkeypatch.setattr(overlay_module, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(tiers, "SMALL", small)
     run_state_machine_as_test(
         lambda: Catalog(tmp_path_factory.mktemp("machine"), device),
         settings=settings(max_examples=6, stateful_step_count=25),
@@ -175,8 +174,7 @@ def change(replica, ads=(), delete=()):
 
 def test_past_the_cap_rules_apply_at_once_and_new_content_waits(small, monkeypatch):
     workspace, replica = small
-    monkeypatch.setattr(overlay_module, "_SMALL", 0)
-    monkeypatch.setattr(overlay_module, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(tiers, "SMALL", 0)
     ads = {ad["id"]: ad for ad in first_ads()}
     fillers = [{"id": f"n{number}", "vector": [1.0, 0, 0, 0]} for number in range(2)]
     change(replica, fillers)
@@ -217,8 +215,7 @@ def test_bids_and_pauses_do_not_count_towards_a_rebuild(small):
 
 def test_a_change_during_a_merge_is_kept(small, monkeypatch):
     _, replica = small
-    monkeypatch.setattr(overlay_module, "_SMALL", 0)
-    monkeypatch.setattr(overlay_module, "_QUIET_SECONDS", 0)
+    monkeypatch.setattr(tiers, "SMALL", 0)
     for name in ("n0", "n1"):
         change(replica, [{"id": name, "vector": [9.0] * 4}])
     overlay = replica.arms.active.overlay
