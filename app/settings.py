@@ -13,9 +13,10 @@ from pydantic_settings.sources import InitSettingsSource
 
 from app.faults import describe_faults
 from app.variables import PREFIX, check_variables
-from index.config import Config, Section
+from index.config import Config
 from index.errors import check_format
 from index.workspace import CATALOG, MOVED_CATALOG, Workspace, connect, forget_moved_users
+from scheduler.batcher import Limits
 from scheduler.rebuilds.schedule import Rebuilds, Schedule
 from towers.errors import InputError
 
@@ -23,15 +24,6 @@ FILE = "adframe.toml"
 BACKUP_FILE = "backup.json"
 FORMAT = 1
 SHARED_SETTINGS = "settings"  # the document in which a fleet's catalogue keeps the text of the file
-
-
-class Limits(Section):
-    body_bytes: int = Field(default=16 * 2**20, ge=1)
-    admin_body_bytes: int = Field(default=64 * 2**20, ge=1)
-    batch: int = Field(default=32, ge=1)
-    queue: int = Field(default=2048, ge=1)
-    wait_seconds: float = Field(default=0.5, gt=0)  # a request that would wait longer is refused at once
-    deadline_seconds: float = Field(default=5, gt=0)  # one that has waited longer is dropped
 
 
 class Settings(BaseSettings, Config):
@@ -42,7 +34,7 @@ class Settings(BaseSettings, Config):
     precision: Literal["float32", "half"] = "float32"
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
-    workers: int = Field(default=1, ge=1)
+    workers: int | None = Field(default=None, ge=1)  # front ends; the default follows the cores
     access_log: bool = False
     admin_token: SecretStr | None = None
     api_token: SecretStr | None = None
@@ -106,11 +98,12 @@ def layered_settings(path: Path, written: dict[str, Any], flags: Mapping[str, An
             return init_settings, env_settings, InitSettingsSource(settings_cls, written)
 
     try:
-        return Layered(**{name: value for name, value in (flags or {}).items() if value is not None})
+        layered = Layered(**{name: value for name, value in (flags or {}).items() if value is not None})
     except ValidationError as error:
         raise InputError(f"{path}, an ADFRAME_ variable or a flag: {describe_faults(error)}") from None
     except SettingsError as error:
         raise InputError(f"an ADFRAME_ variable cannot be read: {error}") from None
+    return Settings.model_construct(layered.model_fields_set, **dict(layered))  # so that it can go to other processes
 
 
 def open_workspace(root: Path, settings: Settings) -> Workspace:

@@ -36,10 +36,7 @@ def render_settings(config: Config) -> str:
     lines = [
         "# A variable such as ADFRAME_PORT or ADFRAME_SCHEDULE__EVERY_SECONDS overrides this file, and a flag both.",
         f"format = {FORMAT}",
-        *(
-            f"# {name} = {_toml(getattr(defaults, name))}"
-            for name in ("device", "precision", "host", "port", "workers")
-        ),
+        *(f"# {name} = {_toml(getattr(defaults, name))}" for name in ("device", "precision", "host", "port")),
     ]
     for name, about in _SECTIONS.items():
         default = _values(getattr(defaults, name))

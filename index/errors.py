@@ -1,5 +1,7 @@
 """What can go wrong above a plain `InputError`. Each class has the stable code that clients see."""
 
+from typing import NamedTuple, Self
+
 from towers.errors import InputError
 
 
@@ -35,12 +37,37 @@ class UnavailableError(RuntimeError):
     code = "unavailable"
 
 
+class OverloadedError(UnavailableError):
+    code = "overloaded"
+
+
 class LeaseLostError(UnavailableError):
     """This process was silent for too long, and another has taken over its work."""
 
 
 class LeftBehindError(UnavailableError):
     """Files that nothing needs any more could not be removed. The work itself was done."""
+
+
+_CROSSING = (  # each comes before the classes that it is a kind of
+    *(ModelMismatchError, DamagedError, RejectedError, ConflictError, NotFoundError, InputError),
+    *(OverloadedError, UnavailableError, RuntimeError),
+)
+
+
+class Fault(NamedTuple):
+    """An error on its way to another process. It holds no traceback, which would keep a generation alive."""
+
+    kind: str
+    detail: str
+
+    @classmethod
+    def of(cls, error: Exception) -> Self:
+        kind = next((kind for kind in _CROSSING if isinstance(error, kind)), RuntimeError)
+        return cls(kind.__name__, repr(error) if kind is RuntimeError else str(error))
+
+    def error(self, prefix: str = "") -> Exception:
+        return next(kind for kind in _CROSSING if kind.__name__ == self.kind)(prefix + self.detail)
 
 
 def check_format(what: object, found: int, known: int) -> None:

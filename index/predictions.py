@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from index.engine.rankers import compile_ranker
-from index.query.requests import MAX_K
+from index.query.messages import MAX_K
 from index.rebuild import Job
 from towers.errors import InputError
 from towers.ranker_files import read_rows

@@ -10,7 +10,7 @@ import torch
 
 from index.search import Queries, SearchIndex, build_index
 from kernels import dpiframe
-from kernels.device import DeviceError
+from kernels.errors import DeviceError
 from towers.ctr import DCN, example_inputs
 from towers.progress import silent
 

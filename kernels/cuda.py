@@ -12,8 +12,9 @@ from typing import Any
 
 import torch
 
-from kernels.device import DeviceError, stream_handle
+from kernels.device import stream_handle
 from kernels.driver import LAUNCH_CONFIG, allow_shared_bytes, check, entered, library, primary_context
+from kernels.errors import DeviceError
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
 _LOCAL_INCLUDE = re.compile(r'^#include "([^"]+)"$', re.MULTILINE)

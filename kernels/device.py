@@ -9,6 +9,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from kernels.errors import DeviceError
+
 CPU = torch.device("cpu")
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By the controller's name, which cgroup v2 leaves empty: the limit's file, the use's, and the statistics' prefix.
@@ -16,10 +18,6 @@ _MEMORY_FILES = {
     "": ("memory.max", "memory.current", ""),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
 }
-
-
-class DeviceError(RuntimeError):
-    """The device that was asked for cannot be used."""
 
 
 def select_device(name: str = "auto") -> torch.device:

@@ -43,10 +43,18 @@ class Ranking:
         else:
             self._for_user.warm(candidates)
 
-    def for_users(self, ids: np.ndarray, numbers: np.ndarray, ads: Encoded, more: Tensor | None = None) -> Tensor:
+    def for_users(
+        self,
+        ids: np.ndarray,
+        numbers: np.ndarray,
+        ads: Encoded,
+        more: Tensor | None = None,
+        counts: np.ndarray | None = None,
+    ) -> Tensor:
         """A probability for each of the ads, of which each user has an equal share.
 
-        `more` are the last columns of the users' numbers, which are on the device already.
+        `more` are the last columns of the users' numbers, which are on the device already. Past a user's `counts`,
+        their share may hold any numbers.
         """
         rows = ads[0].shape[0]
         if self._device.type == "cuda":
@@ -57,7 +65,12 @@ class Ranking:
             return self._for_user(*inputs)
         if rows == len(ids):
             return self.for_rows(*inputs)
-        return torch.cat(list(map(self._for_user, *(part.tensor_split(len(ids)) for part in inputs))))
+        ctr = torch.zeros((len(ids), rows // len(ids)))
+        shares = zip(*(part.tensor_split(len(ids)) for part in inputs), strict=True)
+        for user, (own_ids, own_numbers, ad_ids, ad_numbers) in enumerate(shares):
+            needed = slice(None if counts is None else counts[user])
+            ctr[user, needed] = self._for_user(own_ids, own_numbers, ad_ids[needed], ad_numbers[needed])
+        return ctr.view(-1)
 
     def _repeated(self, ids: np.ndarray, numbers: np.ndarray, more: Tensor | None, rows: int) -> Encoded:
         words = to_kernel(np.concatenate([ids, numbers.view(np.int32)], 1), self._device)

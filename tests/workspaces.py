@@ -9,12 +9,14 @@ import scipy.sparse
 import torch
 
 from app.creation import Hints, create_workspace
+from app.http import bodies
+from app.http.responses import answer_json
 from app.settings import load_settings, open_workspace
 from index.ads import check_ad
 from index.catalog.ads import AdWriter
 from index.config import Sources
-from index.engine.pipeline import answer_batch, answer_json
-from index.query import requests
+from index.engine.timings import Timings
+from index.query.users import stored_users, user_id, with_stored_user
 from index.rebuild import Job
 from index.rules.language import passes
 from towers.ctr import MODELS
@@ -83,15 +85,28 @@ def write_ads(workspace, ads=(), delete=(), replace=False):
 
 
 def ask(replica, route="retrieve", **body):
-    request = getattr(requests, route.title()).parse(json.dumps(body).encode())
-    return sent(answer_batch(replica.arms.pick(request), [request])[0])
-
-
-def sent(answer):
-    """As a caller gets it."""
+    (answer,) = answers(replica, [(route, body)])
     if isinstance(answer, Exception):
         raise answer
-    return json.loads(answer_json(answer))
+    return answer
+
+
+def query_of(replica, route, body):
+    """As a front end makes it, for a caller with the admin token."""
+    query = getattr(bodies, route.title()).parse(json.dumps(body).encode()).query()
+    query.disclosed, columns = None, replica.arms.active.key_columns
+    stored = stored_users(replica.workspace.database, {user_id(query, columns)} - {None})
+    return with_stored_user(query, stored, columns)
+
+
+def answers(replica, asked):
+    """One batch of (route, body), as its callers get it. A refusal comes as its error."""
+    queries = [query_of(replica, route, body) for route, body in asked]
+    results = replica.answer(replica.arms.pick(queries[0]), queries, Timings())
+    return [
+        result.fault.error() if result.fault else json.loads(answer_json(query, result, body.get("fields"), ""))
+        for query, result, (_, body) in zip(queries, results, asked, strict=True)
+    ]
 
 
 def ids_of(reply):

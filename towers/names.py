@@ -1,60 +1,12 @@
 """Finding text among millions of ids or feature names, with no Python object for each."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from kernels.jit import jit
-
-END = 0xFF  # a byte that UTF-8 never holds
-_END_BYTE = bytes([END])
-Packed = np.ndarray
-"""Texts as bytes, each followed by `END`. A request's texts travel so, since Arrow costs more than the search."""
-
-NO_TEXTS = np.zeros(0, np.uint8)
-
-
-def pack_texts(texts: Iterable[str]) -> Packed:
-    """The texts are encoded as one, with NULs between them, unless one holds a NUL itself."""
-    texts = [*texts]
-    joined = bytearray("\0".join(texts) + "\0", "utf-8")
-    if joined.count(0) == len(texts):
-        return np.frombuffer(joined.replace(b"\0", _END_BYTE), np.uint8)
-    return np.frombuffer(bytearray().join(text.encode() + _END_BYTE for text in texts), np.uint8)
-
-
-def unpack_texts(packed: Packed) -> list[str]:
-    return packed.tobytes().decode("utf-8", "surrogateescape").split(chr(0xDC00 + END))[:-1]
-
-
-class Texts(Sequence[str]):
-    """A request's texts, which become Python strings only if someone reads them."""
-
-    def __init__(self, packed: Packed, count: int) -> None:
-        self.packed, self._count = packed, count
-
-    def __len__(self) -> int:
-        return self._count
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.tolist())
-
-    def __getitem__(self, place: Any) -> Any:
-        return self.tolist()[place]
-
-    def tolist(self) -> list[str]:
-        return unpack_texts(self.packed)
-
-
-def join_texts(groups: Iterable[Sequence[str]], prefix: str = "") -> Packed:
-    """All the groups' texts, each after the prefix."""
-    packed = [group.packed if type(group) is Texts else pack_texts(group) for group in groups]
-    joined, start = np.concatenate([NO_TEXTS, *packed]), bytearray(prefix, "utf-8")
-    if not prefix:
-        return joined
-    return np.frombuffer(start + joined.tobytes().replace(_END_BYTE, _END_BYTE + start), np.uint8)[: -len(start)]
+from towers.packed import END, NO_TEXTS, Packed, pack_texts, unpack_texts
 
 
 class Names:

@@ -121,7 +121,7 @@ class Ranker:
         if place is None:
             return self._users.encode_records(records)
         if isinstance(place.coder, Run) and not any(HISTORY in record for record in records):
-            runs = place.coder.encode_histories([user.history for user in users])
+            runs = place.coder.encode_histories([user.history[-place.width :] for user in users])
             if runs is not None:
                 (ids, numbers), first = self._profiles.encode_records(records), place.columns.start
                 return Encoded(np.concatenate([ids[:, :first], runs, ids[:, first:]], 1), numbers)
@@ -129,11 +129,12 @@ class Ranker:
             [{**user.fields, HISTORY: user.history[-place.width :]} if user.history else user.fields for user in users]
         )
 
-    def encode_rows(self, rows: Sequence[Mapping[str, Any]]) -> Inputs:
-        """Raw cells. A history may also be written as a request's is, with each ad under the key `ad`."""
+    def encode_rows(self, rows: Sequence[Mapping[str, Any]], user: User | None = None) -> Inputs:
+        """Raw cells, laid over the user's. A history may be written as a request's is, with each ad under `ad`."""
         if self._reads_history:
-            rows = [{**row, HISTORY: history_ads(row.get(HISTORY))} for row in rows]
-        return Inputs(*self._users.encode_records(rows), *self._ads.encode_records(rows))
+            rows = [{**row, HISTORY: history_ads(row[HISTORY])} if HISTORY in row else row for row in rows]
+        common = {**user.fields, **({HISTORY: user.history} if user.history else {})} if user else {}
+        return Inputs(*self._users.encode_over(common, rows), *self._ads.encode_over(common, rows))
 
     def encode_table(self, table: pa.Table) -> Inputs:
         if self._reads_history and HISTORY in table.column_names:

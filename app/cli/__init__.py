@@ -38,7 +38,7 @@ def main(arguments: list[str] | None = None) -> None:
     except Exception as error:
         from index.errors import UnavailableError
         from index.storage.urls import redact
-        from kernels.device import DeviceError
+        from kernels.errors import DeviceError
         from towers.errors import InputError
 
         expected = isinstance(error, InputError | DeviceError | UnavailableError | OSError)

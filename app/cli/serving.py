@@ -19,16 +19,22 @@ def serve(
     folder: Folder,
     host: Host = None,
     port: Port = None,
-    workers: Annotated[int | None, typer.Option(min=1, help="Processes, each with its own copy; 1 by default.")] = None,
+    workers: Annotated[
+        int | None, typer.Option(min=1, help="Front ends; half of the cores, up to 8, by default.")
+    ] = None,
     device: Device = None,
 ) -> None:
     """Serve the active generation, and run the schedule. Under torchrun, each rank holds a slice of the ads."""
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ["WORLD_SIZE"] != "1":
-        from app.shards import serve as run
-    else:
-        from app.server import serve as run
+    flags = {"host": host, "port": port, "workers": workers, "device": device}
+    sharded = "TORCHELASTIC_RUN_ID" in os.environ and os.environ["WORLD_SIZE"] != "1"
+    if sharded and os.environ["RANK"] != "0":
+        from app.engine.shards import serve_slice
 
-    run(folder, {"host": host, "port": port, "workers": workers, "device": device})
+        serve_slice(folder, flags)
+    else:
+        from app import supervisor
+
+        supervisor.serve(folder, flags, sharded=sharded)
 
 
 def demo(
@@ -38,7 +44,7 @@ def demo(
     device: Device = None,
 ) -> None:
     """Simulate a small ad marketplace, train on it, build, and serve."""
-    from app import server
+    from app import supervisor
     from app.settings import FILE, layered_settings
     from app.tokens import TOKEN_FILE
 
@@ -59,7 +65,7 @@ def demo(
                 flush=True,
             )
 
-        server.serve(root, {"host": host, "port": port, "device": device, "workers": 1}, invite)
+        supervisor.serve(root, {"host": host, "port": port, "device": device}, invite)
 
 
 def _prepare(root: Path, device: str | None) -> None:

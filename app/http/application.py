@@ -1,7 +1,7 @@
-"""The FastAPI application around one `Service`."""
+"""The FastAPI application around one `FrontEnd`."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -9,32 +9,34 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from app import __version__
-from app.http.gate import Gate, GateMiddleware
+from app.front.service import FrontEnd
+from app.http.guard import Guard, GuardMiddleware
 from app.http.problems import problem_response
 from app.http.routes import catalog, health, lifecycle, pages, serving
-from app.service import Service
 
 
 class _Application(FastAPI):
     def openapi(self) -> dict[str, Any]:
-        """With the tokens, which `Gate` checks where FastAPI does not see it."""
+        """With the tokens, which `Guard` checks where FastAPI does not see it."""
         document = super().openapi()
         document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
-        guarded = ("/admin", "/v1") if self.state.service.settings.api_token else ("/admin",)
+        guarded = ("/admin", "/v1") if self.state.front.settings.api_token else ("/admin",)
         for path, operations in document["paths"].items():
             for operation in operations.values() if path.startswith(guarded) else ():
                 operation["security"] = [{"token": []}]
         return document
 
 
-def create_application(service: Service) -> FastAPI:
-    """The service's threads run for as long as the application does."""
-    gate = Gate(service)
+def create_application(
+    front: FrontEnd, patience: float | None = None, on_ready: Callable[[], None] = lambda: None
+) -> FastAPI:
+    """It starts once the engine is there, or after `patience` seconds."""
 
     @contextlib.asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[dict[str, Gate]]:
-        with service:
-            yield {"gate": gate}
+    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        async with front.connected(patience):
+            on_ready()
+            yield
 
     application = _Application(
         title="adframe",
@@ -46,8 +48,8 @@ def create_application(service: Service) -> FastAPI:
         redirect_slashes=False,
         exception_handlers={HTTPException: _no_such_route},
     )
-    application.state.service = service
-    application.add_middleware(GateMiddleware, gate=gate)
+    application.state.front = front
+    application.add_middleware(GuardMiddleware, guard=Guard(front))
     for module in (serving, health, catalog, lifecycle, pages):
         application.include_router(module.router)
     return application

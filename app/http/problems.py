@@ -25,6 +25,10 @@ class UnauthorizedError(InputError):
     code = "unauthorized"
 
 
+class StalledError(InputError):
+    code = "stalled"
+
+
 class TooLargeError(InputError):
     code = "too_large"
 
@@ -33,6 +37,7 @@ _STATUSES: tuple[tuple[type[Exception], int, Mapping[str, str]], ...] = (
     (MalformedError, 400, {}),
     (UnauthorizedError, 401, {"WWW-Authenticate": "Bearer"}),
     (NotFoundError, 404, {}),
+    (StalledError, 408, {"Connection": "close"}),
     (ConflictError, 409, {}),
     (TooLargeError, 413, {}),
     (InputError, 422, {}),
@@ -42,8 +47,7 @@ _STATUSES: tuple[tuple[type[Exception], int, Mapping[str, str]], ...] = (
 
 def problem_response(error: Exception, request_id: str) -> Response:
     if isinstance(error, ValidationError):
-        malformed = error.error_count() == 1 and error.errors(include_input=False)[0]["type"] == "json_invalid"
-        error = (MalformedError if malformed else InputError)(describe_faults(error))
+        error = InputError(describe_faults(error))
     headers: Mapping[str, str]
     status, code, detail, headers = 500, "internal", "the server failed; its log has the cause", {}
     if isinstance(error, HTTPException):

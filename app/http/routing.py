@@ -4,12 +4,12 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request
 from pydantic import BaseModel
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 from starlette.responses import Response
 
 from app.answers import Problem
-from app.http.problems import MEDIA_TYPE, MalformedError
-from app.service import Service
+from app.front.service import FrontEnd
+from app.http.problems import MEDIA_TYPE
 
 _PROBLEM = {"description": "A problem document.", "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
 
@@ -29,27 +29,21 @@ def documented(
     return options
 
 
-def service_of(request: Request) -> Service:
-    return request.app.state.service
+def front_of(request: Request) -> FrontEnd:
+    return request.app.state.front
 
 
-async def _body(request: Request) -> bytes:
-    return await request.body()
+async def read_body(request: Request) -> bytes:
+    """Not Starlette's `body`, which keeps its copy in a request that a cycle may outlive."""
+    return b"".join([part async for part in request.stream()])
 
 
-async def _service(request: Request) -> Service:
-    return service_of(request)
+async def _front(request: Request) -> FrontEnd:
+    return front_of(request)
 
 
-Bytes = Annotated[bytes, Depends(_body)]
-Here = Annotated[Service, Depends(_service)]
-
-
-def parse_json(body: bytes) -> Any:
-    try:
-        return from_json(body)
-    except ValueError as error:
-        raise MalformedError(f"the body is not JSON: {error}") from None
+Bytes = Annotated[bytes, Depends(read_body)]
+Front = Annotated[FrontEnd, Depends(_front)]
 
 
 def reply(value: Any, status: int = 200) -> Response:

@@ -7,7 +7,8 @@ import torch
 
 from benchmarks.ctr import ablations, speed
 from benchmarks.ctr.harness import Harness
-from kernels.device import DeviceError, select_device
+from kernels.device import select_device
+from kernels.errors import DeviceError
 
 PARTS = {
     "grid": (speed.grid, "the paper's 48 cases beside eager PyTorch"),

@@ -17,7 +17,7 @@ _WARM_SECONDS = 0.3
 class Load:
     port: int
     path: str
-    bodies: Sequence[bytes]
+    bodies: Sequence[bytes]  # an empty one is a GET
     seconds: float
     connections: int
     rate: float | None = None  # requests a second; with none, each connection sends as soon as it is answered
@@ -62,9 +62,12 @@ def apply_load(pool: Executor, processes: int, load: Load) -> Result:
 
 
 def _share(load: Load, processes: int, number: int, start: float) -> tuple[np.ndarray, int]:
-    head = b"POST %s HTTP/1.1\r\nHost: load\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
+    head = b"%s %s HTTP/1.1\r\nHost: load\r\nContent-Type: application/json\r\nContent-Length: %d\r\n\r\n"
     requests = itertools.cycle(
-        [head % (load.path.encode(), len(body)) + body for body in load.bodies[number::processes]]
+        [
+            head % (b"POST" if body else b"GET", load.path.encode(), len(body)) + body
+            for body in load.bodies[number::processes]
+        ]
     )
     counted, latencies, errors = start + _WARM_SECONDS, [], [0]
     end = counted + load.seconds

@@ -29,12 +29,16 @@ _TURNS = 5
 @dataclasses.dataclass(frozen=True)
 class Bench:
     market: Path
+    real: Path
     vectors: Path
+    ads: int  # of the market
     device: torch.device
     seconds: float
     workers: Sequence[int]
     pool: Executor
     generators: int
+    callers: int
+    checkout: Path | None
 
     def load(
         self, server: Server, path: str, bodies: Sequence[bytes], connections: int, rate: float | None = None
@@ -72,7 +76,7 @@ def recommend(bench: Bench) -> Iterator[Row]:
                 "host MiB": ours.host_mib(),
                 "over the peer": ratio,
             }
-        stages = ("users", "encode", "search", "rank", "respond")
+        stages = ("encode", "search", "rank", "respond")
         seconds = {stage: ours.metric(f'stage_seconds_sum{{stage="{stage}"}}') for stage in stages}
         count = ours.metric("batch_size_sum")
         print("engine microseconds a request:", {stage: round(1e6 * total / count) for stage, total in seconds.items()})
@@ -84,7 +88,7 @@ def recommend(bench: Bench) -> Iterator[Row]:
             ours.call("POST", "/admin/swap", orjson.dumps({"generation": next(turns)}))
 
         for name, work in (("quiet", lambda: time.sleep(0.1)), ("during swaps", swap)):
-            with _meanwhile(work) as times:
+            with meanwhile(work) as times:
                 result = longer.load(ours, RECOMMEND, bodies["faiss"], 16, rate)
             time.sleep(0.3)
             memory = {"host MiB": ours.host_mib(), "device MiB": ours.metric("device_bytes") / 2**20}
@@ -115,7 +119,7 @@ def building(bench: Bench) -> Iterator[Row]:
 
 
 def retrieve(bench: Bench) -> Iterator[Row]:
-    """`/v1/retrieve` with k = 100 beside an empty route, by workers."""
+    """`/v1/retrieve` with k = 100 beside an empty route, by front ends."""
     bodies = [orjson.dumps(body) for body in orjson.loads((bench.vectors / "bodies.json").read_bytes())[0]]
     with contextlib.ExitStack() as stack:
         empty = stack.enter_context(servers.peer())
@@ -132,7 +136,7 @@ def retrieve(bench: Bench) -> Iterator[Row]:
                 result = bench.load(server, RETRIEVE, bodies, connections)
                 share = {"of the empty route": result.rate / floor.rate} if connections > 1 else {}
                 yield {
-                    "server": f"{count} worker{'s' * (count > 1)}",
+                    "server": f"{count} front end{'s' * (count > 1)}",
                     "connections": connections,
                     **result.columns(),
                     **share,
@@ -147,7 +151,7 @@ def changes(bench: Bench) -> Iterator[Row]:
     bodies = {
         plan: [orjson.dumps({**query, "k": 1000, "plan": plan}) for query in queries] for plan in ("exact", "faiss")
     }
-    copy = shutil.copytree(bench.vectors, bench.vectors.with_name("changed"), copy_function=_link_or_copy)
+    copy = shutil.copytree(bench.vectors, bench.vectors.with_name("changed"), copy_function=link_or_copy)
     try:
         with servers.adframe(copy, bench.device) as ours:
             yield {"what": "adframe serve, until ready", "seconds": ours.wait(), "MiB": ours.host_mib()}
@@ -158,7 +162,7 @@ def changes(bench: Bench) -> Iterator[Row]:
                     ("vectors and features", changed),
                 ):
                     batches = [orjson.dumps({"ads": ads[first : first + 2500]}) for first in range(0, len(ads), 2500)]
-                    with _meanwhile(lambda: ours.call("POST", RETRIEVE, bodies["faiss"][0])) as times:
+                    with meanwhile(lambda: ours.call("POST", RETRIEVE, bodies["faiss"][0])) as times:
                         started = time.monotonic()
                         for batch in batches:
                             ours.call("POST", "/admin/ads", batch)
@@ -188,7 +192,7 @@ def soak(bench: Bench) -> Iterator[Row]:
             ours.call("POST", "/admin/ads", orjson.dumps({"ads": ads}))
             time.sleep(0.25)
 
-        with _meanwhile(change) as times, ThreadPoolExecutor(1) as admin:
+        with meanwhile(change) as times, ThreadPoolExecutor(1) as admin:
             while time.monotonic() < end:
                 build, spells = admin.submit(ours.rebuild), []
                 while not build.done():
@@ -204,7 +208,7 @@ def soak(bench: Bench) -> Iterator[Row]:
 
 
 @contextlib.contextmanager
-def _meanwhile(work: Callable[[], object]) -> Iterator[list[float]]:
+def meanwhile(work: Callable[[], object], pause: float = 0) -> Iterator[list[float]]:
     """Repeats `work` for as long as the block runs, and collects its times."""
     stop, times = threading.Event(), []
 
@@ -213,6 +217,7 @@ def _meanwhile(work: Callable[[], object]) -> Iterator[list[float]]:
             started = time.monotonic()
             work()
             times.append(time.monotonic() - started)
+            stop.wait(pause)
 
     with ThreadPoolExecutor(1) as thread:
         repeating = thread.submit(repeat)
@@ -237,19 +242,14 @@ def _second_generation(root: Path) -> str:
     """A copy of the first under another id. A swap loads it like any other, and no second build is waited for."""
     first, second = root / "generations/g000001", root / "generations/g000002"
     if not second.exists():
-        shutil.copytree(first, second, copy_function=_link_or_copy)
+        shutil.copytree(first, second, copy_function=link_or_copy)
         write_manifest(second, read_manifest(first).model_copy(update={"id": second.name}))
     return second.name
 
 
-def _link_or_copy(source: str, target: str) -> None:
+def link_or_copy(source: str, target: str) -> None:
     """Arrays are never written again."""
     if Path(source).suffix in (".npy", ".npz", ".arrow", ".safetensors"):
         Path(target).hardlink_to(source)
     else:
         shutil.copy(source, target)
-
-
-PARTS: dict[str, Callable[[Bench], Iterator[Row]]] = {
-    part.__name__: part for part in (recommend, retrieve, changes, building, soak)
-}

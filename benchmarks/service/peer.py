@@ -18,7 +18,7 @@ import uvicorn
 from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel
 
-from app.server import SERVER_OPTIONS
+from app.front.main import SERVER_OPTIONS
 from benchmarks.service.workload import ELIGIBLE, ad_bids, ad_table
 from benchmarks.targeting_rules import LISTED, RANGED, make_rules
 from towers.ranker import HISTORY, Ranker

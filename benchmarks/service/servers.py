@@ -44,8 +44,22 @@ class Server:
             raise RuntimeError(f"the rebuild {run['state']}: {run['error']}")
         return run["generation"]
 
+    def post(self, path: str, body: bytes) -> httpx.Response:
+        return self._client.post(path, content=body)
+
     def host_mib(self) -> float:
-        return psutil.Process(self._process.pid).memory_info().rss / 2**20
+        """Of all its processes, with the pages that they share counted once."""
+        return sum(memory.pss for _, memory in self._memory()) / 2**20
+
+    def private_mib(self) -> dict[str, float]:
+        """What each of its processes adds, in the order of their start."""
+        return {f"process {pid}": memory.uss / 2**20 for pid, memory in self._memory()}
+
+    def _memory(self) -> Iterator[tuple[int, Any]]:
+        first = psutil.Process(self._process.pid)
+        for process in (first, *first.children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                yield process.pid, process.memory_full_info()
 
     def metric(self, name: str) -> float:
         lines = self._client.get("/metrics").text.splitlines()
@@ -74,8 +88,18 @@ def running(
             process.terminate()
 
 
-def adframe(root: Path, device: torch.device, workers: int = 1) -> contextlib.AbstractContextManager[Server]:
-    return running("app", "serve", root, "--port", "{port}", "--device", device, "--workers", workers)
+def adframe(
+    root: Path, device: torch.device, workers: int | None = None, checkout: Path | None = None
+) -> contextlib.AbstractContextManager[Server]:
+    flags = ("--port", "{port}", "--device", device, *(("--workers", workers) if workers else ()))
+    return running("app", "serve", root, *flags, variables=environment(checkout), folder=checkout)
+
+
+def environment(checkout: Path | None) -> Mapping[str, str]:
+    """In which another checkout's source comes before the installed one."""
+    if checkout is None:
+        return os.environ
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))}
 
 
 def peer(*root_and_device: object) -> contextlib.AbstractContextManager[Server]:

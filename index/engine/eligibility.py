@@ -1,9 +1,10 @@
 """Which of a fixed set of ads may be shown, to whom, and at what bid."""
 
 import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
+import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,22 +12,18 @@ import torch
 
 from index.ads import Ad
 from index.catalog.ads import Campaign
-from index.engine.bits import pack, with_bits
+from index.engine.auction import NO_ADVERTISER
+from index.engine.bits import clear_bits, pack, read_bits
+from index.query.batches import QueryBatch
+from index.query.messages import Query
 from index.rules.ad_values import AdValues
 from index.rules.targeting import Targeting
-from towers.names import Names
+from kernels.masks import full_mask
+from towers.names import Names, fingerprints
 
-NEGATION = r'"not"\s*:|"exists"\s*:\s*false'  # without one, no further field can make a passing rule fail
+_NEGATION = r'"not"\s*:|"exists"\s*:\s*false'  # without one, no further field can make a passing rule fail
+_ANY_AD: dict[str, Any] = {"all": []}
 _LEAST_BID = 1e-9  # keeps the logarithm of a bid of 0 finite
-
-
-class Audience(NamedTuple):
-    """What decides eligibility in one request."""
-
-    user: Mapping[str, Any]
-    filter: Mapping[str, Any] | None
-    exclude: Sequence[str]
-    partial: bool = False  # the stored profile could not be read, so a field that `user` lacks may have any value
 
 
 class Eligibility:
@@ -40,6 +37,8 @@ class Eligibility:
         self.ads, self.targeting, self.values = ads, targeting, values
         self.ids = Names(ads["id"])
         self.present = np.ones(len(ads), bool)  # false once the ad is deleted, or a newer row stands for it
+        named = ads["advertiser"].is_valid().to_numpy()
+        self.advertisers = np.where(named, fingerprints(ads["advertiser"]), np.uint64(NO_ADVERTISER))
         self._device = device
         self._active = pc.equal(ads["status"], "active").to_numpy().copy()
         self._bids = ads["bid"].to_numpy().copy()
@@ -99,32 +98,59 @@ class Eligibility:
             self._boost = self._send(self._log_bids(slice(None)))
         return self._boost
 
-    def mask(self, audiences: Sequence[Audience], now: float) -> torch.Tensor:
-        """The eligible rows: one mask for each audience, or one for all."""
+    def mask(self, batch: QueryBatch, now: float) -> torch.Tensor:
+        """The eligible rows: one mask for each query, or one for all."""
         self.refresh(now)
-        mask = self.targeting.mask([audience.user for audience in audiences], self._mask)
-        if not any(audience.filter or audience.exclude or audience.partial for audience in audiences):
+        queries = batch.queries
+        mask = self.targeting.mask([query.user for query in queries], self._mask)
+        if not any(query.filter or query.exclude or query.partial for query in queries):
             return mask
-        mask = mask.expand(len(audiences), -1).clone()
-        for query, audience in enumerate(audiences):
-            own = mask[query : query + 1]
-            if self.lacks_fields(audience):
-                own &= self.positive_rules
-            if audience.filter:
-                own &= self.values.mask(audience.filter, self._bids_on_device)
-            if audience.exclude and len(rows := np.setdiff1d(self.ids.find(audience.exclude), -1)):
-                own.copy_(with_bits(own, self._send(rows), own.new_zeros((1, len(rows)))))
+        mask = mask.expand(len(queries), -1).clone(memory_format=torch.contiguous_format)
+        if any(query.filter for query in queries):
+            mask &= self._filtered(queries)
+        for number in (number for number, query in enumerate(queries) if self._lacks_fields(query)):
+            mask[number : number + 1] &= self.positive_rules
+        owners, ids = batch.excluded
+        if len(ids):
+            rows = self.ids.find_packed(ids)
+            clear_bits(mask, owners[rows >= 0], rows[rows >= 0])
         return mask
 
-    def lacks_fields(self, audience: Audience) -> bool:
+    def obstacles(self, query: Query, row: int, now: float) -> list[str]:
+        """Which of the conditions that make up `mask` one present row fails."""
+        self.refresh(now)
+
+        def lacks_row(mask: torch.Tensor) -> bool:
+            return not read_bits(mask, self._send(np.array([row]))).item()
+
+        failed = {
+            "paused": not self._active[row],
+            "campaign_paused": not self._running[self._campaign_of[row]],
+            "not_started": now < self._starts[row],
+            "ended": now >= self._ends[row],
+            "targeting": lacks_row(self.targeting.mask([query.user], full_mask(len(self), self._device))),
+            "filter": query.filter and lacks_row(self._filtered([query])),
+            "excluded": row in self.ids.find(query.exclude),
+            "profile_unavailable": self._lacks_fields(query) and lacks_row(self.positive_rules),
+        }
+        return [code for code, fails in failed.items() if fails]
+
+    def _filtered(self, queries: Sequence[Query]) -> torch.Tensor:
+        """The rows that each query's filter passes. Queries with the same filter share its pass over the ads."""
+        texts = [msgspec.json.encode(query.filter) for query in queries]
+        filters = dict(zip(texts, (query.filter or _ANY_AD for query in queries), strict=True))
+        masks = {text: self.values.mask(rule, self._bids_on_device) for text, rule in filters.items()}
+        return masks[texts[0]] if len(masks) == 1 else torch.cat([masks[text] for text in texts])
+
+    def _lacks_fields(self, query: Query) -> bool:
         """Whether some rule here may test a value that the user has and that is not known."""
-        return audience.partial and not self.targeting.fields <= audience.user.keys()
+        return query.partial and not self.targeting.fields <= query.user.keys()
 
     @functools.cached_property
     def positive_rules(self) -> torch.Tensor:
         """The mask of the rows whose rule has no negation."""
         positive = np.zeros(len(self._live), bool)
-        positive[: len(self)] = ~pc.match_substring_regex(self.ads["targeting"], NEGATION).fill_null(False).to_numpy()
+        positive[: len(self)] = ~pc.match_substring_regex(self.ads["targeting"], _NEGATION).fill_null(False).to_numpy()
         return self._send(pack(positive))[None]
 
     def refresh(self, now: float) -> None:

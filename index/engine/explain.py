@@ -1,73 +1,65 @@
 """Why an ad was, or was not, returned for a request."""
 
-import re
-from collections.abc import Container, Iterator
+import dataclasses
+from collections.abc import Container
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from pydantic_core import from_json
 
 from index.ads import Ad, iso_time
-from index.engine.auction import Columns, Ranked, choose
+from index.engine.auction import Candidates, choose
 from index.engine.bits import read_bits
-from index.engine.candidates import View
-from index.engine.eligibility import NEGATION, Audience
 from index.engine.generation import Generation
-from index.engine.segment import Query, Segment, join_queries
-from index.query.requests import Explain
-from index.query.users import user_id
-from index.rules.language import Rule, failing_clause, passes, tested_fields, texts_of
+from index.engine.segment import Segment, Terms
+from index.engine.view import View
+from index.query.batches import QueryBatch
+from index.query.messages import Query
+from index.rules.language import Rule, failing_clause, tested_fields
+from towers.packed import unpack_texts
 
 Reason = tuple[str, str]
 
 
 def explain(
-    generation: Generation,
-    view: View,
-    request: Explain,
-    query: Query,
-    audience: Audience,
-    places: np.ndarray,
-    ranked: Ranked | None,
+    generation: Generation, view: View, batch: QueryBatch, terms: Terms, candidates: Candidates
 ) -> dict[str, Any]:
-    """`places` are what retrieval found for this request, and `ranked` what the ranker made of them."""
-    current = view.overlay.current(request.ad)
+    """For a batch of one query, given what it found. The masks decide eligibility, and only the words are made here."""
+    (query,) = batch.queries
+    ad_id = query.explained or ""
+    current = view.overlay.current(ad_id)
     if current is None:
-        if request.ad in view.overlay.waiting:
+        if ad_id in view.overlay.waiting:
             return _answer(False, [("awaiting_rebuild", "the overlay cannot take this ad; the next rebuild brings it")])
-        return _answer(False, [("not_found", f"the catalogue has no ad {request.ad!r}")])
-    ad = current[0].stored(current[1])
-    shown = _shown_fields(request, generation)
-    obstacles = list(_obstacles(ad, generation.schema.ad_id, view, audience, shown))
-    if current[0].lacks_fields(audience) and re.search(NEGATION, ad.targeting or ""):
-        obstacles.append(
-            ("profile_unavailable", "its targeting has a negation, and the stored user cannot be read now")
-        )
-    segment, row = view.overlay.searched(request.ad)
+        return _answer(False, [("not_found", f"the catalogue has no ad {ad_id!r}")])
+    segment, row = view.overlay.searched(ad_id)
     place = view.starts[view.segments.index(segment)] + row
-    scores, eligible = all_scores(view, query, audience)
-    body: dict[str, Any] = {"score": float(scores[place]), "parts": _parts(generation, segment, row, query)}
-    if shown is not None and request.vector is None and request.features is None:
+    scores, eligible = all_scores(view, batch, terms)
+    body: dict[str, Any] = {"score": float(scores[place]), "parts": _parts(generation, segment, row, terms)}
+    if query.disclosed is not None and not query.brings_terms:
         body["parts"]["features"] = {}  # the model chose them from the stored profile and history
-    if obstacles:
-        return _answer(False, obstacles, **body)
+    if not eligible[place]:
+        holder, held_row = current
+        ad, codes = holder.stored(held_row), holder.obstacles(query, held_row, view.now)
+        return _answer(False, [(code, _detail(code, ad, query, generation)) for code in codes], **body)
     ahead = (scores > scores[place]) | ((scores == scores[place]) & (torch.arange(len(scores)) < place))
-    position = next(iter(np.flatnonzero(places == place).tolist()), None)
-    return _answer(True, [], **body) | fate(view, request, position, int((ahead & eligible).sum()), ranked)
+    position = next(iter(np.flatnonzero(candidates.places[0] == place).tolist()), None)
+    return _answer(True, [], **body) | outcome(query, candidates, position, int((ahead & eligible).sum()))
 
 
-def fate(view: Columns, request: Explain, position: int | None, ahead: int, ranked: Ranked | None) -> dict[str, Any]:
+def outcome(query: Query, candidates: Candidates, position: int | None, ahead: int) -> dict[str, Any]:
     """What became of an eligible ad: it has a `position` among the candidates, or else is behind `ahead` others."""
     if position is None:
-        rank, limit = ahead + 1, "k" if ranked is None else "candidates"
-        reason = ("outranked", f"its score ranks {rank:,} among the eligible ads, and {limit} is {request.searched:,}")
-        if rank <= request.searched:
+        rank, limit = ahead + 1, "candidates" if query.ranks else "k"
+        reason = ("outranked", f"its score ranks {rank:,} among the eligible ads, and {limit} is {query.candidates:,}")
+        if rank <= query.candidates:
             reason = ("missed", f"its score ranks {rank:,}, but the faiss plan did not propose it; exact finds it")
         return _verdict([reason], rank=rank)
-    if ranked is None:
+    if not query.ranks:
         return _verdict([], rank=position + 1)
-    return _verdict(**_auction(view, request, ranked, position), retrieval_rank=position + 1)
+    return _verdict(**_auction(query, candidates, position), retrieval_rank=position + 1)
 
 
 def _answer(eligible: bool, reasons: list[Reason], **details: Any) -> dict[str, Any]:
@@ -79,19 +71,36 @@ def _verdict(reasons: list[Reason], **details: Any) -> dict[str, Any]:
     return {"returned": not reasons, "reasons": listed, **details}
 
 
-def _shown_fields(request: Explain, generation: Generation) -> set[str] | None:
-    """The user's fields whose values this caller may learn, or None for all. It never tells who is stored."""
-    if request.by_admin or not request.user or user_id(request, generation.schema) is None:
-        return None
-    return {name for name, value in request.user.fields.items() if texts_of(value) and value != ""}
+def _detail(code: str, ad: Ad, query: Query, generation: Generation) -> str:
+    match code:
+        case "paused":
+            return "the ad's status is paused"
+        case "campaign_paused":
+            campaign = generation.overlay.campaigns[ad.campaign or ""]
+            cause = "has a bid_multiplier of 0" if campaign.status == "active" else "is paused"
+            return f"its campaign {campaign.id!r} {cause}"
+        case "not_started":
+            return f"its flight starts at {iso_time(ad.starts_at)} (starts_at)"
+        case "ended":
+            return f"its flight ended at {iso_time(ad.ends_at)} (ends_at)"
+        case "targeting":
+            return _failed_targeting(from_json(ad.targeting or ""), query)
+        case "filter":
+            ids = {"id": ad.id, generation.schema.ad_id: ad.id, "advertiser": ad.advertiser, "campaign": ad.campaign}
+            attributes = {name: value for name, value in ids.items() if value is not None}
+            return failing_clause(query.filter or {}, {**from_json(ad.fields or "{}"), **attributes, "bid": ad.bid})
+        case "excluded":
+            return "the request's exclude names it"
+    return "its targeting has a negation, and the stored user cannot be read now"
 
 
-def _failed_targeting(rule: Rule, audience: Audience, shown: Container[str] | None) -> str:
+def _failed_targeting(rule: Rule, query: Query) -> str:
     """Which clause failed would tell a stored value, so only the clauses that test nothing else may be named."""
-    if shown is None:
-        return failing_clause(rule, audience.user)
-    hidden = ", ".join(sorted({name for name in tested_fields(rule) if name not in shown}))
-    return failing_clause(_without_hidden(rule, shown), audience.user) or (
+    if query.disclosed is None:
+        return failing_clause(rule, query.user)
+    shown = set(query.disclosed)
+    hidden = ", ".join(sorted(set(tested_fields(rule)) - shown))
+    return failing_clause(_without_hidden(rule, shown), query.user) or (
         f"the user fails its rule, which tests {hidden:.200}; the clause and the stored value need the admin token"
     )
 
@@ -102,65 +111,52 @@ def _without_hidden(rule: Rule, shown: Container[str]) -> Rule:
     return rule if all(name in shown for name in tested_fields(rule)) else {"all": []}
 
 
-def _obstacles(ad: Ad, id_name: str, view: View, audience: Audience, shown: Container[str] | None) -> Iterator[Reason]:
-    if ad.status != "active":
-        yield "paused", "the ad's status is paused"
-    campaign = view.overlay.campaigns.get(ad.campaign or "")
-    if campaign and campaign.status != "active":
-        yield "campaign_paused", f"its campaign {campaign.id!r} is paused"
-    elif campaign and not campaign.bid_multiplier:
-        yield "campaign_paused", f"its campaign {campaign.id!r} has a bid_multiplier of 0"
-    if ad.starts_at is not None and view.now < ad.starts_at:
-        yield "not_started", f"its flight starts at {iso_time(ad.starts_at)} (starts_at)"
-    if ad.ends_at is not None and view.now >= ad.ends_at:
-        yield "ended", f"its flight ended at {iso_time(ad.ends_at)} (ends_at)"
-    if ad.targeting and not passes(rule := from_json(ad.targeting), audience.user):
-        yield "targeting", _failed_targeting(rule, audience, shown)
-    attributes = {"id": ad.id, id_name: ad.id, "advertiser": ad.advertiser, "campaign": ad.campaign, "bid": ad.bid}
-    record = from_json(ad.fields or "{}") | {name: value for name, value in attributes.items() if value is not None}
-    if audience.filter and not passes(audience.filter, record):
-        yield "filter", failing_clause(audience.filter, record)
-    if ad.id in audience.exclude:
-        yield "excluded", "the request's exclude names it"
-
-
-def all_scores(view: View, query: Query, audience: Audience) -> tuple[torch.Tensor, torch.Tensor]:
-    scores, eligible, unboosted = [], [], [query._replace(bid_weight=0)]
-    joined = join_queries(unboosted)
+def all_scores(view: View, batch: QueryBatch, terms: Terms) -> tuple[torch.Tensor, torch.Tensor]:
+    """One query's score for every place, and whether that is eligible."""
+    scores, eligible, bid_weight = [], [], _bid_weight(terms)
+    unboosted = terms._replace(queries=dataclasses.replace(terms.queries, boost_weights=None))
     for segment in view.segments:
-        mask = view.mask(segment, [audience])
-        own = segment.index.scores(segment.queries(unboosted, joined))[0]
-        scores.append(own + query.bid_weight * segment.eligibility.boost() if query.bid_weight else own)
+        mask = view.mask(segment, batch)
+        own = segment.index.scores(segment.queries(unboosted))[0]
+        scores.append(own + bid_weight * segment.eligibility.boost() if bid_weight else own)
         eligible.append(read_bits(mask, torch.arange(len(own), device=own.device))[0].bool())
     return torch.cat(scores).cpu(), torch.cat(eligible).cpu()
 
 
-def _parts(generation: Generation, segment: Segment, row: int, query: Query) -> dict[str, Any]:
-    products = query.vector.astype(np.float64) * segment.index.vector(row)
+def _bid_weight(terms: Terms) -> float:
+    return 0.0 if terms.queries.boost_weights is None else terms.queries.boost_weights.item()
+
+
+def _parts(generation: Generation, segment: Segment, row: int, terms: Terms) -> dict[str, Any]:
+    products = terms.queries.vectors[0].astype(np.float64) * segment.index.vector(row)
     split = generation.embedder.model.tower_dim if generation.embedder.model else len(products)
-    columns, weights = segment.features_of(query)
+    columns, weights = segment.features_of(terms), terms.queries.weights
     places = np.flatnonzero((columns >= 0) & (weights != 0))
     matched = places[segment.index.has_features(row, columns[places])]
-    names = [*generation.features.take(query.columns), *query.unknown]
+    names = unpack_texts(terms.names) or generation.features.take(terms.queries.features)
     features = {names[place]: weight for place, weight in zip(matched, weights[matched].tolist(), strict=True)}
     parts = {"towers": float(products[:split].sum()), "ipnn": float(products[split:].sum())}
-    if query.bid_weight:
-        parts["bid"] = query.bid_weight * float(segment.eligibility.boost()[row])
+    if bid_weight := _bid_weight(terms):
+        parts["bid"] = bid_weight * float(segment.eligibility.boost()[row])
     by_size = dict(sorted(features.items(), key=lambda feature: -abs(feature[1])))
     return {**parts, "hitmatch": sum(features.values(), 0.0), "features": by_size}
 
 
-def _auction(view: Columns, request: Explain, ranked: Ranked, position: int) -> dict[str, Any]:
-    """The fate of a candidate. Its rank is its place in the answer, or else its place by value."""
-    value, chosen = float(ranked.bids[position] * ranked.ctr[position]), choose(view, ranked, request).tolist()
-    figures = {"value": value, "ctr": float(ranked.ctr[position]), "bid": float(ranked.bids[position])}
-    if position in chosen:
-        return {"reasons": [], "rank": chosen.index(position) + 1, **figures}
-    rank = ranked.by_value().tolist().index(position) + 1
-    if request.min_value is not None and value < request.min_value:
-        reason = ("min_value", f"its value {value:.6g} is under min_value {request.min_value:g}")
-    elif position not in choose(view, ranked, request.model_copy(update={"k": len(ranked.places)})):
-        reason = ("per_advertiser", f"its advertiser has {request.per_advertiser} ads of higher value (per_advertiser)")
+def _auction(query: Query, candidates: Candidates, position: int) -> dict[str, Any]:
+    """What became of a candidate. Its rank is its place in the answer, or else its place by value."""
+
+    def winners(**changes: Any) -> list[int]:
+        return choose(candidates, QueryBatch([replace(query, **changes)]))[1].tolist()
+
+    value, ctr, bid, _ = candidates.figures(np.array([position]))[0].tolist()
+    figures = {"value": value, "ctr": ctr, "bid": bid}
+    if position in (shown := winners()):
+        return {"reasons": [], "rank": shown.index(position) + 1, **figures}
+    rank = winners(k=query.candidates, min_value=None, per_advertiser=None).index(position) + 1
+    if query.min_value is not None and value < query.min_value:
+        reason = ("min_value", f"its value {value:.6g} is under min_value {query.min_value:g}")
+    elif position not in winners(k=query.candidates):
+        reason = ("per_advertiser", f"its advertiser has {query.per_advertiser} ads of higher value (per_advertiser)")
     else:
-        reason = ("outranked", f"its value ranks {rank:,} among the candidates, and k is {request.k:,}")
+        reason = ("outranked", f"its value ranks {rank:,} among the candidates, and k is {query.k:,}")
     return {"reasons": [reason], "rank": rank, **figures}

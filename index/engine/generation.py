@@ -1,35 +1,33 @@
 """One generation, loaded on a device and following the catalogue."""
 
 import time
-from collections.abc import Collection, Iterator, Sequence
-from itertools import compress, pairwise
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from index.ads import show
 from index.engine.overlay import Overlay, Owns
-from index.engine.rankers import CompiledRanker, RankerCache
-from index.engine.segment import Query, Segment, SegmentMaker, load_segment
+from index.engine.rankers import RankerCache
+from index.engine.segment import Segment, SegmentMaker, Terms, load_segment
 from index.engine.user_tower import shared_tower
 from index.errors import ConflictError, ModelMismatchError
 from index.generation.embedder import Embedder
-from index.query.requests import Request, Retrieve, as_features
+from index.query.batches import QueryBatch
+from index.query.messages import KeyColumns, Query
+from index.search import Queries
 from index.storage.generations import Lease
 from index.workspace import Workspace
 from kernels.device import free_bytes, loading
 from towers.errors import InputError
-from towers.names import Names, unpack_texts
+from towers.names import Names
 from towers.retrieval.model import Readings
-from towers.schema import User
 from towers.storage import read_arrow
 
 _RESIDENT = ("search", "targeting", "encoded")  # the folders that end up in the device's memory
 _HEADROOM = 1.5  # for copies made while loading, and scratch
 _ATTRIBUTES = {"id", "advertiser", "campaign", "bid"}
-_NO_FEATURES = as_features({})
 
 
 class Generation:
@@ -40,6 +38,7 @@ class Generation:
         self.id, self.device = self.manifest.id, rankers.device
         folder, recipe = lease.folder, self.manifest.recipe
         self.schema = recipe.columns
+        self.key_columns = KeyColumns(self.schema.user_id, self.schema.time)
         with loading(self.device):
             self.embedder = Embedder(folder, recipe, self.manifest.dim)
             self._tower = shared_tower(self.embedder.model, self.device) if self.embedder.model else None
@@ -62,38 +61,26 @@ class Generation:
         self._read_by_models = {field.name for field in model_fields}.union(*(r.input_names for r in plain.values()))
         self._read_by_models |= {self.schema.user_id, *([self.schema.time] if self.schema.time else [])}
 
-    def ranker(self, name: str | None) -> tuple[str, CompiledRanker]:
-        """The named ranker; or else `default`, or the only one."""
-        if not self.rankers:
-            raise ConflictError(f"generation {self.id} has no ranker: train or import one, and build again")
-        if name is None:
-            name = next(iter(self.rankers)) if len(self.rankers) == 1 else "default"
-        if name not in self.rankers:
-            raise InputError(f"ranker: there is no {show(name)}; name one of {', '.join(self.rankers)}")
-        return name, self.rankers[name]
-
-    def check(self, request: Request) -> None:
-        """Refuse what this generation cannot answer."""
-        if request.model not in (None, self.manifest.recipe.model):
-            raise ModelMismatchError(f"model: {show(request.model)} was named, but {self.manifest.recipe.model} serves")
-        if not isinstance(request, Retrieve):
-            return
-        if request.vector is not None and len(request.vector) != self.manifest.dim:
-            raise InputError(f"vector has {len(request.vector)} numbers, but the ads' vectors have {self.manifest.dim}")
-        if request.vector is None and request.features is None and not self.embedder.model and self.manifest.embedded:
+    def check(self, query: Query) -> str | None:
+        """Refuse what this generation cannot answer. Returns the name of the query's ranker, if it needs one."""
+        model, dim = self.manifest.recipe.model, self.manifest.dim
+        if query.model not in (None, model):
+            raise ModelMismatchError(f"model: {show(query.model)} was named, but {model} serves")
+        if query.vector is not None and len(query.vector) != 4 * dim:
+            raise InputError(f"vector has {len(query.vector) // 4} numbers, but the ads' vectors have {dim}")
+        if not (query.route == "score" or query.brings_terms or self.embedder.model) and self.manifest.embedded:
             raise InputError("vector or features is needed: the ads bring their own, so no tower here can embed a user")
+        return self._ranker_named(query.ranker) if query.ranks else None
 
-    def queries(self, requests: Sequence[Retrieve], users: Sequence[User]) -> tuple[list[Query], Readings | None]:
-        """A request that brings a vector or features is taken at its word. The user tower makes those of the others.
-
-        If it made them all, its readings come too, for the ranker.
-        """
+    def terms(self, batch: QueryBatch) -> tuple[Terms, Readings | None]:
+        """All of the queries bring their own, or none does. The user tower's readings come too, for the ranker."""
         model = self.embedder.model
-        raw = [model is not None and request.vector is None and request.features is None for request in requests]
-        readings = model.read(list(compress(users, raw)), self._tower) if model and any(raw) else None
-        made = _made_queries(list(compress(requests, raw)), readings)
-        sent = self._sent_queries([request for request, is_raw in zip(requests, raw, strict=True) if not is_raw])
-        return [next(made if is_raw else sent) for is_raw in raw], readings if all(raw) else None
+        if model and not batch.queries[0].brings_terms:
+            readings = model.read(batch.users, self._tower)
+            return Terms(Queries(*readings.queries, batch.bid_weights(trained=True))), readings
+        offsets, names, weights = batch.features()
+        vectors, columns = batch.vectors(self.manifest.dim), self.features.find_packed(names)
+        return Terms(Queries(vectors, offsets, columns, weights, batch.bid_weights(trained=False)), names), None
 
     def unused(self, fields: Collection[str]) -> list[str]:
         """The user fields that no model and no rule reads. Call it under the overlay's lock."""
@@ -140,18 +127,15 @@ class Generation:
             "rankers": {name: {"calibrated": c.ranker.calibrated} for name, c in self.rankers.items()},
         }
 
-    def _sent_queries(self, requests: Sequence[Retrieve]) -> Iterator[Query]:
-        features = [request.features or _NO_FEATURES for request in requests]
-        found = self.features.find_packed(np.concatenate([names for names, _ in features]))
-        all_known, end = not len(found) or found[found.argmin()] >= 0, 0  # a third of the time of `min`
-        for request, (names, weights) in zip(requests, features, strict=True):
-            vector = np.zeros(self.manifest.dim, np.float32) if request.vector is None else request.vector
-            columns, end, unknown = found[end : end + len(weights)], end + len(weights), {}
-            if not all_known and not (known := columns >= 0).all():
-                texts = unpack_texts(names)
-                unknown = {texts[place]: weights.item(place) for place in np.flatnonzero(~known).tolist()}
-                columns, weights = columns[known], weights[known]
-            yield Query(vector, columns, weights, unknown, request.weight_of_bids(trained=False))
+    def _ranker_named(self, name: str | None) -> str:
+        """With no name: `default`, or the only one."""
+        if not self.rankers:
+            raise ConflictError(f"generation {self.id} has no ranker: train or import one, and build again")
+        if name is None:
+            name = next(iter(self.rankers)) if len(self.rankers) == 1 else "default"
+        if name not in self.rankers:
+            raise InputError(f"ranker: there is no {show(name)}; name one of {', '.join(self.rankers)}")
+        return name
 
     def _load_base(self, folder: Path) -> Segment:
         files = (path for name in _RESIDENT for path in (folder / name).iterdir())
@@ -162,10 +146,3 @@ class Generation:
                 f"and {free / 2**20:,.0f} MiB are free"
             )
         return load_segment(folder, list(self.rankers), self.device)
-
-
-def _made_queries(requests: Sequence[Retrieve], readings: Readings | None) -> Iterator[Query]:
-    assert readings
-    vectors, offsets, columns, weights = readings.queries
-    for request, vector, (first, end) in zip(requests, vectors, pairwise(offsets.tolist()), strict=True):
-        yield Query(vector, columns[first:end], weights[first:end], {}, request.weight_of_bids(trained=True))

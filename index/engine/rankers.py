@@ -14,13 +14,13 @@ from index.ad_tables import record_columns
 from index.engine.user_tower import shared_tower
 from index.generation.build import load_ranker
 from index.generation.manifest import Recipe
-from index.query.requests import DEFAULT_CANDIDATES
+from index.query.messages import DEFAULT_CANDIDATES
 from kernels import dpiframe
 from kernels.matching import Terms, match_rows
 from kernels.ranking import WARMED_USERS, Encoded, Precision, Ranking
 from kernels.transfer import to_device
 from towers.ctr import example_inputs
-from towers.ranker import HISTORY, Ranker
+from towers.ranker import Ranker
 from towers.retrieval.model import Readings
 from towers.schema import User
 from towers.stack import AnyRanker, Stack
@@ -41,17 +41,19 @@ class CompiledClassic:
         self._ranking.warm(DEFAULT_CANDIDATES)
 
     def for_users(
-        self, users: Sequence[User], ads: Encoded, readings: Readings | None = None
+        self, users: Sequence[User], ads: Encoded, readings: Readings | None = None, counts: np.ndarray | None = None
     ) -> tuple[torch.Tensor, dict[str, int]]:
-        """The ads' click probabilities, an equal share for each user; and how many values of each field were new."""
+        """The ads' click probabilities, an equal share for each user; and how many values of each field were new.
+
+        Only the first `counts` of each share are needed.
+        """
         ids, numbers = self.ranker.encode_users(users)
         self.used = True
-        return self._ranking.for_users(ids, numbers, ads), self.ranker.count_unknown(ids)
+        return self._ranking.for_users(ids, numbers, ads, counts=counts), self.ranker.count_unknown(ids)
 
     def for_rows(self, user: User, rows: Sequence[Mapping[str, Any]]) -> np.ndarray:
         """Each row's raw cells are laid over the user's."""
-        common = {**user.fields, **({HISTORY: list(user.history)} if user.history else {})}
-        return self._run(self.ranker.encode_rows([{**common, **row} for row in rows]))
+        return self._run(self.ranker.encode_rows(rows, user))
 
     def for_table(self, table: pa.Table) -> np.ndarray:
         return self._run(self.ranker.encode_table(table))
@@ -81,7 +83,7 @@ class CompiledStack:
         self.used = False
 
     def for_users(
-        self, users: Sequence[User], ads: Encoded, readings: Readings | None = None
+        self, users: Sequence[User], ads: Encoded, readings: Readings | None = None, counts: np.ndarray | None = None
     ) -> tuple[torch.Tensor, dict[str, int]]:
         """As `CompiledClassic`'s. `readings` spares the user tower a second run, if they are this ranker's model's."""
         ranker, self.used = self.ranker, True
@@ -91,7 +93,7 @@ class CompiledStack:
         states = self._read(to_device(history, self._device))
         terms = Terms(*readings.queries[1:], readings.offsets, readings.clicks)
         matched = match_rows(terms, ads, ranker.feature_columns)
-        return self._ranking.for_users(ids, numbers, (ads[0], matched), states), ranker.count_unknown(ids)
+        return self._ranking.for_users(ids, numbers, (ads[0], matched), states, counts), ranker.count_unknown(ids)
 
     def for_rows(self, user: User, rows: Sequence[Mapping[str, Any]]) -> np.ndarray:
         names = [field.name for field in self.ranker.fields if field.role == "ad"]

@@ -1,5 +1,6 @@
 """What one process serves: the active generation and the canary, kept in step with the workspace."""
 
+import ctypes
 import gc
 import logging
 import threading
@@ -12,25 +13,25 @@ from random import random
 from typing import NamedTuple
 
 import numpy as np
-import orjson
 import torch
+from msgspec.structs import replace
 
 from index.ads import check_ad, merge
-from index.engine.eligibility import Audience
-from index.engine.freeing import free_slowly
 from index.engine.generation import Generation
-from index.engine.pipeline import Answer, Tally, answer_batch, answer_json
+from index.engine.pipeline import answer
 from index.engine.rankers import RankerCache
-from index.engine.segment import Query, join_queries
+from index.engine.timings import Timings
 from index.errors import ConflictError, DamagedError, NotFoundError, RejectedError, UnavailableError
 from index.lifecycle import Canary, State
-from index.query.requests import DEFAULT_CANDIDATES, Recommend, Request, Retrieve
+from index.query.batches import QueryBatch
+from index.query.messages import DEFAULT_CANDIDATES, Query, Result
 from index.rebuild import failed_gates
 from index.sources.staging import apply_staged
 from index.workspace import Workspace
 from kernels.device import loading
 from kernels.ranking import Precision
 from towers.errors import InputError
+from towers.packed import pack_texts
 
 log = logging.getLogger("adframe")
 _RETRY_SECONDS = 30
@@ -47,27 +48,24 @@ class Arms(NamedTuple):
     def of(cls, active: Generation, loaded: Generation | None, canary: Canary | None) -> "Arms":
         return cls(active, loaded, canary.share, canary.seed) if loaded and canary else cls(active)
 
-    def pick(self, request: Request) -> Generation:
+    def pick(self, query: Query) -> Generation:
         """The active generation also takes what only it can answer, such as a ranker that the canary lacks."""
-        if self.canary is None or not self._is_for_canary(request):
+        if self.canary is None or not self._is_for_canary(query):
             return self.active
-        return self.active if _refuses(self.canary, request) and not _refuses(self.active, request) else self.canary
+        return self.active if _refuses(self.canary, query) and not _refuses(self.active, query) else self.canary
 
-    def _is_for_canary(self, request: Request) -> bool:
+    def _is_for_canary(self, query: Query) -> bool:
         """The same key stays on the same arm, and a larger share only adds keys to the canary."""
-        if request.canary is not None:
-            return request.canary
-        key = request.routing_key or (request.user.fields.get(self.active.schema.user_id) if request.user else None)
-        if not (key := "" if key is None else str(key).strip()):
+        if query.canary is not None:
+            return query.canary
+        if not (key := (query.routing_key or "").strip()):
             return random() < self.share
         return zlib.crc32(key.encode(), self.seed) * 0x9E3779B1 % 2**32 / 2**32 < self.share
 
 
-def _refuses(generation: Generation, request: Request) -> bool:
+def _refuses(generation: Generation, query: Query) -> bool:
     try:
-        generation.check(request)
-        if request.ranks:
-            generation.ranker(getattr(request, "ranker", None))
+        generation.check(query)
     except InputError:
         return True
     return False
@@ -93,13 +91,8 @@ class Replica:
         self._current_at = time.monotonic()
         self.follow()
 
-    def answer(self, generation: Generation, requests: Sequence[Request], tally: Tally) -> list[Answer | InputError]:
-        return answer_batch(generation, requests, tally)
-
-    def may_wait(self, requests: Sequence[Request]) -> bool:
-        """Whether answering may wait on another machine."""
-        key = self.arms.active.schema.user_id if self.workspace.database.remote else None
-        return any(request.user and key in request.user.fields for request in requests)
+    def answer(self, generation: Generation, queries: Sequence[Query], timings: Timings) -> list[Result]:
+        return answer(generation, queries, timings)
 
     def fault(self) -> str | None:
         """Why this replica can never answer again. Only a group of shards has such a state."""
@@ -183,7 +176,7 @@ class Replica:
             for generation in self._incoming:
                 generation.overlay.catch_up()
             retired = [weakref.ref(generation) for generation in self.generations() if generation not in arms]
-            before: list[object] = [self.arms]
+            before = self.arms
             self.arms = arms
         finally:
             self._incoming = []
@@ -191,9 +184,11 @@ class Replica:
         if not retired:
             return
         time.sleep(_BATCH_SECONDS)
-        free_slowly(before)
+        del before
         if any(reference() for reference in retired):
             gc.collect()  # a library's dead cycle can hold its callers' frames, and the collector may not run for hours
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc would keep the gaps that are left
+            trim(0)
 
     def _load(self, generation: str) -> Generation:
         return next((held for held in self.generations() if held.id == generation), None) or self._load_anew(generation)
@@ -244,9 +239,7 @@ class Replica:
 
 def warmed(generation: Generation) -> Generation:
     with loading(generation.device):
-        for answer in answer_batch(generation, list(_warm_up_requests(generation))):
-            if isinstance(answer, dict):
-                answer_json(answer)
+        answer(generation, list(_warm_up_queries(generation)), Timings())
     return generation
 
 
@@ -270,22 +263,27 @@ def _rehearse_a_change(generation: Generation) -> None:
     ad = merge(
         None, check_ad({"id": "-", "targeting": rule, "fields": {"a": ["b", "d"], "c": 0}, "features": ["-"]}, "")
     )
-    query = Query(np.ones(generation.manifest.dim, np.float32), np.zeros(0, np.int64), np.zeros(0, np.float32), {}, 0)
+    query = replace(_any_query(generation), user={"a": "b", "c": 0}, filter=rule, exclude=["-"])
     with loading(generation.device):
         segment = generation.maker.segment([ad])
         for count in (1, 2):
-            mask = segment.eligibility.mask([Audience({"a": "b", "c": 0}, rule, ["x"])] * count, time.time())
-            queries = segment.queries([query] * count, join_queries([query] * count))
+            batch = QueryBatch([query] * count)
+            mask, queries = segment.eligibility.mask(batch, time.time()), segment.queries(generation.terms(batch)[0])
             segment.index.merge_into(segment.index.search(queries, 1, plan="exact"), 1, queries, mask)
 
 
-def _warm_up_requests(generation: Generation) -> Iterator[Request]:
+def _warm_up_queries(generation: Generation) -> Iterator[Query]:
     """One of each usual kind, so that no caller waits for a compiler or a first allocation."""
-    dim = generation.manifest.dim
-    query = {} if generation.embedder.model else {"vector": [1.0] * dim if dim else None, "features": {"-": 1}}
+    retrieve = Query(route="retrieve") if generation.embedder.model else _any_query(generation)
     unused = [name for name, ranker in generation.rankers.items() if not ranker.used]  # the others may be serving
     for plan in ("faiss", "exact"):
-        yield Retrieve.parse(orjson.dumps({**query, "plan": plan}))
-        yield Retrieve.parse(orjson.dumps({**query, "plan": plan, "k": DEFAULT_CANDIDATES}))
+        for k in (100, DEFAULT_CANDIDATES):
+            yield replace(retrieve, plan=plan, k=k, candidates=k, with_records=True)
         for ranker in unused:
-            yield Recommend.parse(orjson.dumps({**query, "plan": plan, "ranker": ranker}))
+            yield replace(retrieve, route="recommend", plan=plan, k=10, candidates=DEFAULT_CANDIDATES, ranker=ranker)
+
+
+def _any_query(generation: Generation) -> Query:
+    """One that brings its own vector and a feature."""
+    vector, weights = (np.ones(size, np.float32).tobytes() for size in (generation.manifest.dim, 1))
+    return Query(route="retrieve", vector=vector, feature_names=pack_texts("-").tobytes(), feature_weights=weights)

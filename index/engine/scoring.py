@@ -1,36 +1,36 @@
-"""Click probabilities of named ads, eligible or not, or of raw rows."""
+"""Click probabilities of named ads, eligible or not."""
 
 import numpy as np
 
+from index.ads import Ad
 from index.catalog.ads import look_up_ad
-from index.engine.candidates import View
 from index.engine.generation import Generation
-from index.query.requests import Score
-from kernels.transfer import to_device
-from towers.schema import User
+from index.engine.view import View
+from index.query.batches import QueryBatch
+from kernels.transfer import to_device, to_host
+from towers.packed import join_texts
 
 
-def score(generation: Generation, view: View, request: Score, user: User, ranker_name: str) -> list[float | None]:
-    """An ad that the catalogue lacks gets None."""
-    ranker = generation.rankers[ranker_name]
-    if request.ads is None:
-        return ranker.for_rows(user, request.rows or ()).tolist()
-    base = view.overlay.base.eligibility
-    places = base.ids.find(request.ads)
-    in_base = np.flatnonzero(places >= 0)
-    in_base = in_base[base.present[places[in_base]]]
-    scores = np.full(len(places), None, object)
-    if len(in_base):
-        encoded = view.encoded(ranker_name, to_device(places[in_base], generation.device))
-        scores[in_base] = ranker.for_users([user], encoded)[0].tolist()
-    changed = {}
-    for position in np.setdiff1d(np.arange(len(places)), in_base).tolist():
-        ad = view.overlay.changed(request.ads[position])
-        if request.ads[position] in view.overlay.waiting:
-            ad = look_up_ad(generation.database, request.ads[position])
-        if ad:
-            changed[position] = ad
-    if changed:
-        encoded = generation.maker.encode(ranker_name, list(changed.values()))
-        scores[list(changed)] = ranker.for_users([user], encoded)[0].tolist()
-    return scores.tolist()
+def score_ads(generation: Generation, view: View, batch: QueryBatch, ranker_name: str) -> np.ndarray:
+    """A row for each query, which starts with its ads' scores. An ad that the catalogue lacks gets NaN."""
+    ranker, lists = generation.rankers[ranker_name], [query.ads or [] for query in batch.queries]
+    asked = np.arange(batch.sizes.max()) < batch.sizes[:, None]
+    places, scores = np.full(asked.shape, -1), np.full(asked.shape, np.nan)
+    places[asked] = view.places(join_texts(lists))
+    if (indexed := places >= 0).any():
+        encoded = view.encoded(ranker_name, to_device(places, generation.device))
+        ctr, _ = ranker.for_users(batch.users, encoded, None, batch.sizes)
+        scores[indexed] = to_host([ctr])[0].reshape(asked.shape)[indexed]
+    others = asked & ~indexed
+    for query in np.flatnonzero(others.any(1)).tolist():
+        found = {at: _unindexed(generation, lists[query][at]) for at in np.flatnonzero(others[query]).tolist()}
+        if ads := {at: ad for at, ad in found.items() if ad}:
+            encoded = generation.maker.encode(ranker_name, list(ads.values()))
+            scores[query, list(ads)] = ranker.for_users([batch.users[query]], encoded)[0].tolist()
+    return scores
+
+
+def _unindexed(generation: Generation, ad_id: str) -> Ad | None:
+    """An ad whose latest fields the overlay had no room to encode."""
+    overlay = generation.overlay
+    return look_up_ad(generation.database, ad_id) if ad_id in overlay.waiting else overlay.changed(ad_id)

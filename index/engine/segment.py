@@ -23,17 +23,15 @@ from index.storage.arrays import read_array
 from kernels.jit import jit
 from kernels.ranking import Encoded
 from towers.names import Names
+from towers.packed import NO_TEXTS, Packed
 from towers.stack import AnyRanker
 
 
-class Query(NamedTuple):
-    """One request's side of the score."""
+class Terms(NamedTuple):
+    """A batch's side of the score, in the generation's numbering of features."""
 
-    vector: np.ndarray
-    columns: np.ndarray  # features that the generation knows
-    weights: np.ndarray
-    unknown: Mapping[str, float]  # features that only a changed ad could have
-    bid_weight: float
+    queries: Queries
+    names: Packed = NO_TEXTS  # of features that callers sent. One that only a changed ad could have is numbered -1
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,40 +42,23 @@ class Segment:
     columns: Subset | None = None  # the generation's features that these ads have; None for all of them
     new_features: Names | None = None  # numbered after `columns`
 
-    def features_of(self, query: Query) -> tuple[np.ndarray, np.ndarray]:
-        """A query's features, the known and then the unknown, in this segment's numbering or -1; and their weights."""
-        if self.columns is None or self.new_features is None:
-            return query.columns, query.weights
-        new = self.new_features.find(list(query.unknown))
-        return (
-            np.concatenate([self.columns.find(query.columns), np.where(new < 0, -1, new + len(self.columns))]),
-            np.concatenate([query.weights, np.array(list(query.unknown.values()), np.float32)]),
-        )
-
-    def queries(self, queries: Sequence[Query], joined: Queries) -> Queries:
-        """In this segment's numbering. `joined` is `join_queries(queries)`, which is made once for all segments."""
+    def features_of(self, terms: Terms) -> np.ndarray:
+        """In this segment's numbering, or -1."""
         if self.columns is None:
-            return joined
-        if self.new_features and any(query.unknown for query in queries):
-            own = [Query(query.vector, *self.features_of(query), {}, query.bid_weight) for query in queries]
-            joined = join_queries(own)
-            columns = joined.features
-        else:
-            columns = self.columns.find(joined.features)
-        offsets, columns, weights = _without_absent(joined.offsets, columns, joined.weights)
-        return Queries(joined.vectors, offsets, columns, weights, joined.boost_weights)
+            return terms.queries.features
+        known = self.columns.find(terms.queries.features)
+        if not (self.new_features and len(terms.names)):
+            return known
+        new = self.new_features.find_packed(terms.names)
+        return np.where(new < 0, known, new + len(self.columns))
 
-
-def join_queries(queries: Sequence[Query]) -> Queries:
-    """As a batch, without the unknown features."""
-    vectors, columns, weights, _, bid_weights = zip(*queries, strict=True)
-    return Queries(
-        np.array(vectors),
-        np.array([0, *itertools.accumulate(map(len, columns))]),
-        np.concatenate(columns),
-        np.concatenate(weights),
-        np.array(bid_weights, np.float32) if any(bid_weights) else None,
-    )
+    def queries(self, terms: Terms) -> Queries:
+        """With only the features that this segment has, in its numbering."""
+        whole = terms.queries
+        if self.columns is None and not len(terms.names):
+            return whole
+        offsets, columns, weights = _without_absent(whole.offsets, self.features_of(terms), whole.weights)
+        return Queries(whole.vectors, offsets, columns, weights, whole.boost_weights)
 
 
 @jit()

@@ -1,41 +1,50 @@
-"""A request's user: what was sent, laid over what is stored."""
+"""A query's user: what was sent, laid over what is stored."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
+
+from msgspec.structs import replace
 
 from index.ads import check_id, check_time
 from index.catalog.database import Database
 from index.catalog.users import look_up_users
 from index.errors import UnavailableError
-from index.query.requests import Request, SentUser
-from towers.schema import Schema, User
+from index.query.messages import KeyColumns, Query
+from towers.schema import User
 
-_NOBODY = SentUser({}, [], [])
-
-
-def user_id(request: Request, schema: Schema) -> str | None:
-    value = request.user.fields.get(schema.user_id) if request.user else None
-    return None if value in (None, "") else check_id(value, f"user.{schema.user_id}")
+_NOBODY = User({})
 
 
-def stored_users(database: Database, ids: Sequence[str | None]) -> dict[str, User] | None:
-    """Read for each batch and never cached, so an erased user is gone from the next request. None if it cannot be."""
-    wanted = {key for key in ids if key is not None}
-    if not wanted:
-        return {}
+def user_id(query: Query, columns: KeyColumns) -> str | None:
+    value = query.user.get(columns.user_id)
+    return None if value in (None, "") else check_id(value, f"user.{columns.user_id}")
+
+
+def stored_users(database: Database, ids: Collection[str]) -> dict[str, User] | None:
+    """Never cached, so an erased user is gone from the next request. None if they cannot be read."""
     try:
-        return look_up_users(database, wanted)
+        return look_up_users(database, ids) if ids else {}
     except UnavailableError:
         return None
 
 
-def resolve_user(request: Request, stored: User | None, schema: Schema) -> User:
-    sent = request.user or _NOBODY
-    now = check_time(sent.fields.get(schema.time), f"user.{schema.time}") if schema.time else None
-    fields = {name: value for name, value in sent.fields.items() if not _is_missing(value)}
-    if stored is None:
-        return User(fields, sent.history, sent.times, now)
-    return User({**stored.fields, **fields}, [*stored.history, *sent.history], [*stored.times, *sent.times], now)
+def with_stored_user(query: Query, stored: Mapping[str, User] | None, columns: KeyColumns) -> Query:
+    """`query` has the user as they were sent, and `stored` is what `stored_users` gave."""
+    key = user_id(query, columns)
+    known = stored.get(key, _NOBODY) if key and stored else _NOBODY
+    sent = {name: value for name, value in query.user.items() if not _is_missing(value)}
+    return replace(
+        query,
+        user={**known.fields, **sent},
+        history=[*known.history, *query.history],
+        times=[*known.times, *query.times],
+        now=check_time(query.user.get(columns.time), f"user.{columns.time}") if columns.time else None,
+        sent_fields=list(query.user),
+        partial=key is not None and stored is None,
+        key_columns=columns,
+        routing_key=query.routing_key or key,
+        disclosed=list(sent) if key and query.disclosed is not None else None,  # it never tells who is stored
+    )
 
 
 def _is_missing(value: Any) -> bool:

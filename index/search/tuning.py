@@ -22,7 +22,7 @@ from kernels.search.launch import ceil_div
 from kernels.search.vectors import Vectors
 from towers.progress import Progress, silent
 
-_RANGES = (10, 100, 1000, MOST_RESULTS)
+K_RANGES = (10, 100, 1000, MOST_RESULTS)
 _FLAT_PROBES = (128, 512, MOST_PROBES, MOST_PROBES)  # well past k, so that a mask can take most and leave enough
 _QUERIES = 48  # to tune on, and as many again to measure on
 _DEPTHS = (1, 3, 10, 30, 100, 300, 1000, 2000, 4000, MOST_RESULTS)
@@ -44,16 +44,16 @@ def tune(
     queries = sample if sample is not None and len(sample) else _make_up(index.contents.vectors)
     half = min(_QUERIES, ceil_div(len(queries), 2))
     tuning, measuring = queries.part(0, half), queries.part(half, 2 * half) if len(queries) > 1 else queries
-    progress("tuning", 0, len(_RANGES))
+    progress("tuning", 0, len(K_RANGES))
     probes = _flat_probes(lists) if lists.flat else _list_probes(index, lists, tuning, floor)
     truth = index.search_with(None, measuring, min(MOST_RESULTS, index.size)).scores
     settings, measured = [], []
-    for k, probe in zip(_RANGES, probes, strict=True):
+    for k, probe in zip(K_RANGES, probes, strict=True):
         probe, recall, share = _verify(index, measuring, truth, min(k, index.size), probe, floor)
         settings.append(Setting(k, probe))
         how = {"plan": "faiss", "nprobe": probe.lists, "margin": probe.margin} if probe else {"plan": "exact"}
         measured.append({"k": k, **how, "recall": recall, "scanned_share": share})
-        progress("tuning", len(settings), len(_RANGES))
+        progress("tuning", len(settings), len(K_RANGES))
     return settings, measured
 
 
@@ -91,13 +91,13 @@ def _flat_probes(lists: Lists) -> list[Probe | None]:
     """A flat index needs no margin: no row that Faiss left out has a greater product than its last."""
     counts = (min(count, len(lists)) for count in _FLAT_PROBES)
     return [
-        Probe(count, 0.0) if count >= min(k, len(lists)) else None for k, count in zip(_RANGES, counts, strict=True)
+        Probe(count, 0.0) if count >= min(k, len(lists)) else None for k, count in zip(K_RANGES, counts, strict=True)
     ]
 
 
 def _list_probes(index: SearchIndex, lists: Lists, queries: Queries, floor: float) -> list[Probe | None]:
     if floor >= 1:
-        return [None] * len(_RANGES)
+        return [None] * len(K_RANGES)
     kept = 1 - (1 - floor) / 2  # half of the allowed loss is left for queries unlike these
     bare = dataclasses.replace(queries, offsets=np.zeros_like(queries.offsets))
     cases = [_needs(index, lists, queries, None)] + ([_needs(index, lists, bare, None)] if queries.offsets[-1] else [])
@@ -106,7 +106,7 @@ def _list_probes(index: SearchIndex, lists: Lists, queries: Queries, floor: floa
         cases.append(_needs(index, lists, bare, mask))
 
     probes: list[Probe | None] = []
-    for least, k in zip((0, *_RANGES), _RANGES, strict=False):
+    for least, k in zip((0, *K_RANGES), K_RANGES, strict=False):
         held = int(cases[0][0][:, :k].float().quantile(_HELD_SHARE)) + 1
         enough = max(_LEAST_PROBES, ceil_div(4 * k * len(lists), index.size))
         count = min(max(enough, min(held, int(_PROBED_SHARE * len(lists)))), len(lists), MOST_PROBES)

@@ -8,15 +8,13 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from pydantic_core import from_json, to_json
+from msgspec.json import decode, encode
 
-from index.errors import ConflictError, DamagedError, ModelMismatchError, NotFoundError, UnavailableError
+from index.errors import Fault, UnavailableError
 from index.shards.slicing import Shard
-from towers.errors import InputError
 
 _FOREVER = timedelta(days=36_500)
 _JOINING = timedelta(minutes=10)
-_ERRORS = (ModelMismatchError, DamagedError, ConflictError, NotFoundError, InputError, UnavailableError, RuntimeError)
 
 
 class Channel(enum.IntEnum):
@@ -46,7 +44,7 @@ class Group:
         with self._locks[channel]:
             if channel in self._ended:
                 raise UnavailableError("the group is stopping")
-            text = _encode(order)
+            text = encode(order)
             for rank in others:
                 self._send(channel, rank, text)
             try:
@@ -54,17 +52,17 @@ class Group:
             finally:
                 replies = [self._receive(channel, rank) for rank in others]
         for rank, reply in zip(others, replies, strict=True):
-            if "error" in reply:
-                raise unpack_error(reply, f"rank {rank}: ")
+            if "fault" in reply:
+                raise Fault(*reply["fault"]).error(f"rank {rank}: ")
         return [first, *(reply["result"] for reply in replies)]
 
     def obey(self, channel: Channel, carry_out: Callable[[Any], Any]) -> None:
         """On another rank: answer one channel's calls until rank 0 closes the group."""
         while (order := self._receive(channel, 0)) is not None:
             try:
-                text = _encode({"result": carry_out(order)})
+                text = encode({"result": carry_out(order)})
             except Exception as error:
-                text = _encode(pack_error(error))
+                text = encode({"fault": Fault.of(error)})
             self._send(channel, 0, text)
 
     def close(self) -> None:
@@ -83,7 +81,7 @@ class Group:
     def _receive(self, channel: Channel, rank: int) -> Any:
         length = self._move(self._gloo.recv, torch.zeros(1, dtype=torch.int64), channel, rank)
         text = self._move(self._gloo.recv, torch.empty(int(length), dtype=torch.uint8), channel, rank)
-        return from_json(text.numpy().tobytes())
+        return decode(text.numpy().tobytes())
 
     def _move(
         self, start: Any, tensor: torch.Tensor, channel: Channel, rank: int, limit: timedelta | None = None
@@ -95,16 +93,3 @@ class Group:
             except RuntimeError:
                 self.fault = self.fault or f"rank {rank} of {self.shard.size} was lost; the group needs a restart"
         raise UnavailableError(self.fault)
-
-
-def pack_error(error: Exception) -> dict[str, str]:
-    kind = next((kind for kind in _ERRORS if isinstance(error, kind)), RuntimeError)
-    return {"error": kind.__name__, "detail": repr(error) if kind is RuntimeError else str(error)}
-
-
-def unpack_error(packed: dict[str, str], prefix: str = "") -> Any:
-    return next(kind for kind in _ERRORS if kind.__name__ == packed["error"])(prefix + packed["detail"])
-
-
-def _encode(message: Any) -> bytes:
-    return to_json(message, fallback=lambda array: array.tolist())

@@ -10,21 +10,21 @@ from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self
 
+import msgspec
 import torch
 
 from index.engine.generation import Generation
 from index.engine.overlay import Overlay
-from index.engine.pipeline import Answer, Tally
 from index.engine.replica import Replica
+from index.engine.timings import Timings
 from index.errors import ConflictError, UnavailableError
-from index.query.requests import Explain, Request
+from index.query.messages import Query, Result
 from index.shards.group import Channel, Group
-from index.shards.member import Member, pack_request
+from index.shards.member import Member
 from index.shards.merge import merge, merge_fields
-from index.shards.part import Part
+from index.shards.part import Part, Share
 from index.workspace import Workspace
 from kernels.ranking import Precision
-from towers.errors import InputError
 
 log = logging.getLogger("adframe")
 _PULSE_SECONDS = 0.25
@@ -94,23 +94,22 @@ class _GroupGeneration(Generation):
     """Rank 0's slice, seen as the whole. Every rank frees its own once the last reference to this is dropped."""
 
     def __init__(self, own: Part, ask: Ask) -> None:
-        vars(self).update(vars(own))
+        self.id, self.manifest, self.device, self.key_columns = own.id, own.manifest, own.device, own.key_columns
+        self.embedder, self.maker, self.features, self.rankers = own.embedder, own.maker, own.features, own.rankers
         self.overlay = _GroupOverlay(own.overlay, own.database.position, ask)  # type: ignore[assignment]
         self._ask = ask
 
-    def answer(self, requests: Sequence[Request], tally: Tally) -> list[Answer | InputError]:
-        by_rank = self._ask(Channel.QUERY, "shares", [pack_request(request) for request in requests], tally=tally)
-        answers = [
-            merge(request, shares, self._count_ahead) for request, *shares in zip(requests, *by_rank, strict=True)
-        ]
-        tally.lap("respond")
-        return answers
+    def answer(self, queries: Sequence[Query], timings: Timings) -> list[Result]:
+        by_rank = msgspec.convert(self._ask(Channel.QUERY, "shares", queries, timings=timings), list[list[Share]])
+        results = [merge(query, shares, self._count_ahead) for query, *shares in zip(queries, *by_rank, strict=True)]
+        timings.lap("respond")
+        return results
 
     def describe_fields(self) -> dict[str, Any]:
         return merge_fields(self._ask(Channel.QUERY, "describe_fields"))
 
-    def _count_ahead(self, request: Explain, score: float, order: int) -> int:
-        return sum(self._ask(Channel.QUERY, "count_ahead", pack_request(request), score, order))
+    def _count_ahead(self, query: Query, score: float, order: int) -> int:
+        return sum(self._ask(Channel.QUERY, "count_ahead", query, score, order))
 
 
 class _GroupReplica(Replica):
@@ -119,12 +118,9 @@ class _GroupReplica(Replica):
         self._handles = itertools.count()
         super().__init__(workspace, device)
 
-    def answer(self, generation: Generation, requests: Sequence[Request], tally: Tally) -> list[Answer | InputError]:
+    def answer(self, generation: Generation, queries: Sequence[Query], timings: Timings) -> list[Result]:
         assert isinstance(generation, _GroupGeneration)
-        return generation.answer(requests, tally)
-
-    def may_wait(self, requests: Sequence[Request]) -> bool:
-        return True
+        return generation.answer(queries, timings)
 
     def fault(self) -> str | None:
         return self._group.fault

@@ -1,20 +1,19 @@
 """What every rank does at rank 0's order."""
 
 import logging
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
-import numpy as np
+import msgspec
 import torch
 
-from index.engine.pipeline import Tally
 from index.engine.rankers import RankerCache
 from index.engine.replica import warmed
+from index.engine.timings import Timings
 from index.errors import ConflictError, UnavailableError
-from index.query.requests import Explain, Features, Recommend, Request, Retrieve, Score, SentUser, as_vector
+from index.query.messages import Query
 from index.shards.group import Channel, Group
-from index.shards.part import Part
+from index.shards.part import Part, Share
 from index.shards.slicing import Shard
 from index.workspace import Workspace
 from kernels.device import check_alive
@@ -22,12 +21,6 @@ from kernels.ranking import Precision
 from towers.errors import InputError
 
 log = logging.getLogger("adframe")
-_KINDS: dict[str, type[Request]] = {kind.__name__: kind for kind in (Retrieve, Recommend, Explain, Score)}
-_REMADE: dict[str, Callable[[Any], Any]] = {  # from the lists that they travel as
-    "user": SentUser._make,
-    "vector": as_vector,
-    "features": lambda parts: Features(np.array(parts[0], np.uint8), as_vector(parts[1])),
-}
 _COMPACT_SECONDS = 0.1
 
 
@@ -67,11 +60,11 @@ class Member:
         overlay.catch_up()
         return overlay.position, len(overlay), len(overlay.waiting)
 
-    def shares(self, handle: int, requests: list[Any], tally: Tally | None = None) -> list[dict[str, Any]]:
-        return self.parts[handle].shares([_unpack(request) for request in requests], tally)
+    def shares(self, handle: int, queries: Any, timings: Timings | None = None) -> list[Share]:
+        return self.parts[handle].shares(msgspec.convert(queries, list[Query]), timings or Timings())
 
-    def count_ahead(self, handle: int, request: Any, score: float, order: int) -> int:
-        return self.parts[handle].count_ahead(_unpack(request), score, order)
+    def count_ahead(self, handle: int, query: Any, score: float, order: int) -> int:
+        return self.parts[handle].count_ahead(msgspec.convert(query, Query), score, order)
 
     def describe_fields(self, handle: int) -> dict[str, Any]:
         return self.parts[handle].describe_fields()
@@ -101,14 +94,3 @@ def follow(group: Group, member: Member) -> None:
                 log.exception("compact will be tried again")
     for channel in channels:
         channel.result()
-
-
-def pack_request(request: Request) -> list[Any]:
-    return [type(request).__name__, vars(request)]
-
-
-def _unpack(packed: list[Any]) -> Any:
-    """Rank 0 has checked it."""
-    kind, fields = packed
-    remade = {name: make(fields[name]) for name, make in _REMADE.items() if fields.get(name) is not None}
-    return _KINDS[kind].model_construct(**fields | remade)

@@ -1,82 +1,79 @@
-"""From every rank's share to the answer that one process would give."""
+"""From every rank's share to the result that one engine would give."""
 
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
-from index.engine.auction import Ranked, choose
-from index.engine.explain import fate
-from index.engine.listing import RECOMMENDED, RETRIEVED, Listing
-from index.engine.pipeline import Answer
-from index.query.requests import Explain, Recommend, Request, Retrieve
-from index.shards.group import unpack_error
-from towers.errors import InputError
-from towers.names import pack_texts
+from index.engine.auction import Candidates, choose
+from index.engine.explain import outcome
+from index.query.batches import QueryBatch
+from index.query.messages import RECOMMENDED, RETRIEVED, Query, Result
+from index.shards.part import Share
+from towers.packed import pack_texts, unpack_texts
 
-CountAhead = Callable[[Explain, float, int], int]
-_OF_THE_SLICE = ("value", "ctr", "bid", "retrieval_rank", "warnings")  # what only the merged list can tell
-
-
-class _Candidates:
-    """All ranks' ads, one rank after another. `places` are those of the best overall."""
-
-    def __init__(self, shares: Sequence[Answer], count: int) -> None:
-        self._columns = {name: list(chain.from_iterable(s["ads"][name] for s in shares)) for name in shares[0]["ads"]}
-        self.places = np.lexsort((self._columns["order"], -np.array(self._columns["score"])))[:count]
-
-    def column(self, name: str, places: np.ndarray) -> list[Any]:
-        return [self._columns[name][place] for place in places.tolist()]
-
-    def ranked(self) -> Ranked:
-        figures = (np.array(self._columns[name])[self.places] for name in ("score", "ctr", "bid"))
-        return Ranked(self.places, *figures)
-
-    def ads(self, places: np.ndarray, names: tuple[str, ...]) -> Listing:
-        figures = np.column_stack([np.array(self.column(name, places), np.float64) for name in names])
-        fields = self.column("fields", places) if self._columns["fields"] else None
-        return Listing(pack_texts(self.column("id", places)), names, figures, fields)
+CountAhead = Callable[[Query, float, int], int]
+_OF_THE_SLICE = ("value", "ctr", "bid", "retrieval_rank")  # what only the merged list can tell
 
 
-def merge(request: Request, shares: Sequence[Answer], count_ahead: CountAhead) -> Answer | InputError:
-    if refusal := next((share for share in shares if "error" in share), None):
-        return unpack_error(refusal)
-    if not isinstance(request, Retrieve):
-        by_ad = zip(*(share["scores"] for share in shares), strict=True)
-        body = {**shares[0], "scores": [next((s for s in scores if s is not None), None) for scores in by_ad]}
-    else:
-        candidates = _Candidates(shares, request.searched)
-        if isinstance(request, Explain):
-            body = _explained(request, shares, candidates, count_ahead)
-        elif isinstance(request, Recommend):
-            chosen = choose(candidates, candidates.ranked(), request)
-            body = {**shares[0], "ads": candidates.ads(candidates.places[chosen], RECOMMENDED)}
-        else:
-            body = {**shares[0], "ads": candidates.ads(candidates.places, RETRIEVED)}
-        body["plan"] = "faiss" if any(share["plan"] == "faiss" for share in shares) else "exact"
-    body.pop("warnings", None)
-    return {**body, "warnings": warnings} if (warnings := _warnings(shares)) else body
+def merge(query: Query, shares: Sequence[Share], count_ahead: CountAhead) -> Result:
+    results = [share.result for share in shares]
+    if refusal := next((result for result in results if result.fault), None):
+        return refusal
+    merged = replace(
+        results[0],
+        unused_fields=_on_every_rank([result.unused_fields for result in results]),
+        unheld_fields=_on_every_rank([result.unheld_fields for result in results]),
+    )
+    if query.route == "score":
+        return replace(merged, figures=np.fmax.reduce([np.frombuffer(own.figures) for own in results]).tobytes())
+    merged.plan = "faiss" if any(result.plan == "faiss" for result in results) else "exact"
+    candidates, ids = _best_overall(query, shares), unpack_texts(b"".join(result.ids for result in results))
+    if query.explained is not None:
+        found = [ids[place] for place in candidates.places[0].tolist()]
+        explanation = _explanation(query, shares, candidates, found, count_ahead)
+        return replace(merged, ids=b"", figures=b"", records=[], explanation=explanation)
+    _, cells = choose(candidates, QueryBatch([query]))
+    places, records = candidates.places.take(cells).tolist(), [*chain(*(result.records for result in results))]
+    merged.ids = pack_texts(ids[place] for place in places).tobytes()
+    merged.figures = candidates.figures(cells).tobytes()
+    merged.records = [records[place] for place in places] if records else []
+    return merged
 
 
-def _explained(request: Explain, shares: Sequence[Answer], candidates: _Candidates, count_ahead: CountAhead) -> Answer:
+def _on_every_rank(lists: Sequence[list[str]]) -> list[str]:
+    common = set(lists[0]).intersection(*lists)
+    return [name for name in lists[0] if name in common]
+
+
+def _best_overall(query: Query, shares: Sequence[Share]) -> Candidates:
+    """Places number all ranks' ads, one rank after another."""
+    names = RECOMMENDED if query.ranks else RETRIEVED
+    figures = np.frombuffer(b"".join(share.result.figures for share in shares)).reshape(-1, len(names))
+    columns = dict(zip(names, figures.T, strict=True))
+    orders = np.frombuffer(b"".join(share.orders for share in shares), np.int64)
+    places = np.lexsort((orders, -columns["score"]))[None, : query.candidates]
+    candidates = Candidates(np.array([places.size]), places, columns["score"][places])
+    if not query.ranks:
+        return candidates
+    advertisers = np.frombuffer(b"".join(share.advertisers for share in shares), np.uint64)
+    return candidates._replace(ctr=columns["ctr"][places], bids=columns["bid"][places], advertisers=advertisers[places])
+
+
+def _explanation(
+    query: Query, shares: Sequence[Share], candidates: Candidates, ids: list[str], count_ahead: CountAhead
+) -> dict[str, Any]:
     """The ad's own rank knows whether it is eligible, and its score."""
-    account, order = next(share["account"] for share in shares if "account" in share)
+    owner = next(share for share in shares if share.result.explanation)
+    account = owner.result.explanation
     if not account["eligible"]:
         return account
-    ids = candidates.column("id", candidates.places)
-    position = ids.index(request.ad) if request.ad in ids else None
-    ranked = candidates.ranked() if request.ranks else None
+    position = ids.index(query.explained) if query.explained in ids else None
+    ahead = 0 if position is not None else count_ahead(query, account["score"], owner.explained_order)
     own = {name: value for name, value in account.items() if name not in _OF_THE_SLICE}
-    ahead = 0 if position is not None else count_ahead(request, account["score"], int(order[0]))
-    return own | fate(candidates, request, position, ahead, ranked)
-
-
-def _warnings(shares: Sequence[Answer]) -> list[str]:
-    """A user's field was ignored only if every rank ignored it."""
-    lists = [share.get("warnings", ()) for share in shares]
-    distinct = dict.fromkeys(chain.from_iterable(lists))
-    return [text for text in distinct if not text.startswith("user.") or all(text in texts for texts in lists)]
+    return own | outcome(query, candidates, position, ahead)
 
 
 def merge_fields(descriptions: Sequence[dict[str, Any]]) -> dict[str, Any]:

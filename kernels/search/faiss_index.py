@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kernels.device import DeviceError
+from kernels.errors import DeviceError
 
 MOST_PROBES = 2048  # the most results that Faiss gives on a GPU
 _SCRATCH_BYTES = 32 << 20  # a batch's distances to the most centroids; Faiss would reserve 1.5 GiB

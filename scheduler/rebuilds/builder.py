@@ -18,7 +18,8 @@ from index.generation.manifest import GateResult
 from index.rebuild import Job, failed_gates
 from index.storage.urls import redact
 from index.workspace import Workspace
-from kernels.device import DeviceError, select_device
+from kernels.device import select_device
+from kernels.errors import DeviceError
 from scheduler.rebuilds.runs import RunState
 from towers.errors import InputError
 from towers.progress import silent

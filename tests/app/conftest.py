@@ -3,7 +3,6 @@ import threading
 
 import pytest
 
-from app import engine
 from app.cli import main
 from index.engine.replica import Replica
 from tests.app.servers import serving
@@ -38,7 +37,6 @@ def blocked(monkeypatch):
         return real(*arguments)
 
     monkeypatch.setattr(Replica, "answer", held)
-    monkeypatch.setattr(engine, "_QUICK_SECONDS", 0)
     return entered, release
 
 

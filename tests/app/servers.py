@@ -6,16 +6,21 @@ import os
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 
 import httpx
 import uvicorn
 
+from app.engine.service import Service
+from app.front.main import SERVER_OPTIONS
+from app.front.service import FrontEnd
 from app.http.application import create_application
-from app.server import SERVER_OPTIONS
-from app.service import Service
 from app.settings import load_settings
+from app.supervisor import admin_token
+from app.wire import Addresses
+from kernels.device import select_device
 from scheduler.rebuilds import builder, manager
 from tests.workspaces import wait_until
 
@@ -30,20 +35,30 @@ def client_of(port, token=TOKEN):
 
 @contextlib.contextmanager
 def serving(root, **flags):
-    """Yields a client that holds the admin token, with the `service` as an attribute."""
+    """Yields a client that holds the admin token, with the engine's `service` and the `front` end as attributes."""
     limits = {"deadline_seconds": 120, "wait_seconds": 120, **flags.pop("limits", {})}
-    service = Service(root, load_settings(root, {"device": "cpu", "admin_token": TOKEN, "limits": limits, **flags}))
-    server = uvicorn.Server(uvicorn.Config(create_application(service), **SERVER_OPTIONS))
-    with socket.create_server(("127.0.0.1", 0)) as listener, client_of(listener.getsockname()[1]) as client:
-        thread = threading.Thread(target=server.run, args=([listener],))
-        thread.start()
-        try:
-            wait_until(lambda: server.started)
-            client.service = service
-            yield client
-        finally:
-            server.should_exit = True
-            thread.join()
+    settings = load_settings(root, {"device": "cpu", "admin_token": TOKEN, "limits": limits, **flags})
+    with halves(root, settings) as (service, front):
+        server = uvicorn.Server(uvicorn.Config(create_application(front), **SERVER_OPTIONS))
+        with socket.create_server(("127.0.0.1", 0)) as listener, client_of(listener.getsockname()[1]) as client:
+            thread = threading.Thread(target=server.run, args=([listener],))
+            thread.start()
+            try:
+                wait_until(lambda: server.started)
+                client.service, client.front = service, front
+                yield client
+            finally:
+                server.should_exit = True
+                thread.join()
+
+
+@contextlib.contextmanager
+def halves(root, settings):
+    """An engine that runs on threads of this process, and a front end for it."""
+    with tempfile.TemporaryDirectory() as folder:
+        addresses, token = Addresses.within(folder), admin_token(root, settings)
+        with Service(root, settings, addresses, select_device(settings.device)) as service:
+            yield service, FrontEnd(root, settings, token, addresses)
 
 
 def build_in_this_process(monkeypatch):

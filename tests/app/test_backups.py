@@ -138,7 +138,7 @@ def test_a_backup_under_changes_is_of_one_instant_and_holds_what_was_acknowledge
 def test_a_restored_workspace_answers_as_it_did_and_keeps_its_pin(trained, tmp_path, monkeypatch):
     def state():
         answer = ok(client.post("/v1/recommend", json={"user": {"user_id": "u5"}}))
-        return answer["model"], answer["ads"], ok(client.get("/admin/generations")), client.service.admin_token
+        return answer["model"], answer["ads"], ok(client.get("/admin/generations")), client.front.admin_token
 
     build_in_this_process(monkeypatch)
     (trained / "admin_token").write_text("a-test-token\n")

@@ -158,3 +158,12 @@ def test_a_full_overlay_starts_a_rebuild(supplied, monkeypatch):
         wait_until(lambda: ok(client.get("/readyz"))["ads"] == 210)
         assert [run["trigger"] for run in ok(client.get("/admin/rebuilds"))["rebuilds"]] == ["overlay"]
         assert len(client.service.replica.arms.active.overlay) == 0
+
+
+def test_a_stored_user_is_found_by_the_generations_id_column_after_the_settings_rename_it(supplied):
+    with serving(supplied[0], columns={"user_id": "visitor"}) as client:
+        ok(client.put("/admin/users/u1", json={"customer": True}))
+        ok(client.put("/admin/ads/a0", json={"targeting": {"not": {"field": "customer", "exists": True}}}))
+        for user, shown in (("u1", False), ("u2", True)):
+            found = ok(client.post("/v1/retrieve", json={"user": {"user_id": user}, "features": {}, "k": 200}))
+            assert ("a0" in [ad["id"] for ad in found["ads"]]) is shown

@@ -11,9 +11,9 @@ import torch
 
 from app import client as module
 from app.client import Client, ServiceError
+from app.http import bodies
 from app.http.routes.catalog import CampaignBody
 from app.http.routes.lifecycle import ScheduleBody
-from index.query import requests
 from tests.app.servers import REPOSITORY, TOKEN, build_in_this_process, ok, serving
 
 USER = {"user_id": "u5", "placement": "search"}
@@ -87,10 +87,10 @@ def test_every_route_has_a_method_whose_answer_holds_all_that_was_sent(market, m
 @pytest.mark.parametrize(
     ("options", "body", "others"),
     [
-        (module.RetrieveOptions, requests.Retrieve, {"user"}),
-        (module.RecommendOptions, requests.Recommend, {"user"}),
-        (module.ExplainOptions, requests.Explain, {"user", "ad", "by_admin"}),
-        (module.ScoreOptions, requests.Score, {"user"}),
+        (module.RetrieveOptions, bodies.Retrieve, {"user"}),
+        (module.RecommendOptions, bodies.Recommend, {"user"}),
+        (module.ExplainOptions, bodies.Explain, {"user", "ad"}),
+        (module.ScoreOptions, bodies.Score, {"user"}),
         (module.CampaignOptions, CampaignBody, {"id"}),
         (module.ScheduleOptions, ScheduleBody, {"next_runs", "next_trainings"}),
     ],

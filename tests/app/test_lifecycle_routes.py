@@ -2,7 +2,6 @@
 
 import gc
 import itertools
-import json
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -14,10 +13,9 @@ import scipy.sparse
 
 from app import answers
 from index.errors import ConflictError
-from index.query.requests import Retrieve
 from kernels.device import used_bytes
 from tests.app.servers import build_in_this_process, ok, problem, rebuild, serving, traffic
-from tests.workspaces import assert_top, build, ids_of, job_for, numbered_ranker, opened, wait_until
+from tests.workspaces import assert_top, build, ids_of, job_for, numbered_ranker, opened, query_of, wait_until
 
 ONLY_FIRST = {"features": {"0": 1.0}, "k": 10}
 
@@ -237,9 +235,9 @@ def test_a_scheduled_rebuild_mends_a_damaged_generation_only_from_the_same_input
 
 def test_each_canary_picks_its_own_users_and_no_id_is_no_key(client):
     def picked(users):
-        bodies = (json.dumps(ONLY_FIRST | {"user": {"user_id": user}}).encode() for user in users)
-        arms = client.service.replica.arms
-        return np.array([arms.pick(Retrieve.parse(body)) is arms.canary for body in bodies])
+        replica = client.service.replica
+        queries = (query_of(replica, "retrieve", ONLY_FIRST | {"user": {"user_id": user}}) for user in users)
+        return np.array([replica.arms.pick(query) is replica.arms.canary for query in queries])
 
     chosen = []
     for _ in range(3):

@@ -5,9 +5,9 @@ import time
 from collections import Counter
 
 from app.http.application import create_application
-from app.service import Service
 from app.settings import load_settings
 from index.engine.replica import Replica
+from tests.app.servers import halves
 
 COST_SECONDS = 0.004
 
@@ -49,8 +49,13 @@ def test_a_flood_is_refused_at_once_and_leaves_under_a_second_of_work(supplied, 
 
     monkeypatch.setattr(Replica, "answer", slow)
     settings = load_settings(supplied[0], {"device": "cpu", "limits": {"deadline_seconds": 120}})
-    with Service(supplied[0], settings) as service:
-        statuses, backlog, after = asyncio.run(flood(create_application(service)))
+
+    async def connected(front):
+        async with front.connected(None):
+            return await flood(create_application(front))
+
+    with halves(supplied[0], settings) as (_, front):
+        statuses, backlog, after = asyncio.run(connected(front))
     assert set(statuses) == {200, 503}
     assert 0 < backlog * COST_SECONDS < 1
     assert after == 200

@@ -1,4 +1,4 @@
-"""`adframe serve` as a process: real build subprocesses, workers and signals."""
+"""`adframe serve` as a process: real build subprocesses and signals."""
 
 import json
 import signal
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from tests.app.servers import client_of, command, environment, ok, server_process, traffic
+from tests.app.servers import command, environment, ok, server_process, traffic
 from tests.workspaces import assert_top, wait_until
 
 
@@ -46,29 +46,6 @@ def test_a_new_matrix_is_swapped_in_on_schedule_while_requests_succeed_and_sigte
         assert client.process.wait(60) == 0
 
 
-def test_workers_share_changes_rebuilds_and_metrics(supplied):
-    def answers(client):
-        """From fresh connections, until both workers have answered."""
-        by_worker = {}
-
-        def both():
-            with client_of(client.base_url.port) as fresh:
-                reply = ok(fresh.post("/v1/retrieve", json={"features": {"new": 1}, "k": 1}))
-            by_worker[reply["request_id"].split("-")[0]] = (reply["generation"], reply["ads"][0]["id"])
-            return len(by_worker) == 2
-
-        wait_until(both)
-        return set(by_worker.values())
-
-    with server_process(supplied[0], "--workers", 2, ADFRAME_SCHEDULE__EVERY_SECONDS="1") as client:
-        wait_until(lambda: sum(entry["message"] == "ready" for entry in client.log()) == 2)
-        ok(client.put("/admin/ads/fresh", json={"features": ["new"]}))
-        wait_until(lambda: answers(client) == {("g000002", "fresh")}, 240)
-        wait_until(lambda: ok(client.get("/admin/rebuilds"))["rebuilds"][0]["state"] == "skipped")
-        assert 'adframe_builds_total{state="succeeded"} 1.0' in client.get("/metrics").text
-    assert json.loads((supplied[0] / "audit.log").read_text())["path"] == "/admin/ads/fresh"
-
-
 def test_a_port_in_use_is_named_with_no_traceback(supplied):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         arguments = command("serve", supplied[0], "--port", taken.getsockname()[1])
@@ -96,3 +73,11 @@ def test_a_real_sticky_error_fails_health(supplied):
     arguments = [sys.executable, "-c", POISONED, supplied[0]]
     result = subprocess.run(arguments, env=environment(), capture_output=True, text=True, check=False)
     assert "unhealthy" in result.stdout, result.stderr
+
+
+def test_an_engine_that_cannot_start_ends_the_command_with_its_cause(supplied):
+    arguments = command("serve", supplied[0], "--port", 0, "--device", "cuda:99")
+    result = subprocess.run(arguments, env=environment(), capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert result.stderr.splitlines()[-1].startswith("error: device cuda:99 was asked for")
+    assert "Traceback" not in result.stderr

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from app import engine
+from app.engine import loop
 from index.engine.replica import Replica
 from tests.app.servers import TOKEN, client_of, ok, problem, serving
 from tests.workspaces import wait_until
@@ -67,58 +67,21 @@ def test_a_body_past_the_limit_is_refused_at_once(supplied):
         ok(client.post("/v1/retrieve", content=json.dumps(ANY).ljust(10_000)))
 
 
-def test_only_quick_batches_run_on_the_event_loop(supplied, monkeypatch):
-    threads, real = [], Replica.answer
-
-    def noting(*arguments):
-        threads.append(threading.current_thread().name == "adframe_engine")
-        return real(*arguments)
-
-    monkeypatch.setattr(Replica, "answer", noting)
-    monkeypatch.setattr(engine, "_QUICK_SECONDS", 1000)
-    with serving(supplied[0]) as client:
-
-        def on_the_worker(route="retrieve", **body):
-            ok(client.post(f"/v1/{route}", json=ANY | body))
-            return threads[-1]
-
-        known = {"user": {"user_id": "u1"}}
-        assert [on_the_worker(), on_the_worker(), on_the_worker(**known)] == [True, False, False]
-        assert on_the_worker(k=10_000) and on_the_worker("explain", ad="a1")
-        assert on_the_worker(filter={"all": [{"field": "id", "in": ["a1"]}] * 500})
-        assert on_the_worker(user={"tags": list(range(10_000))}) and on_the_worker(fields=["a"] * 100)
-        with monkeypatch.context() as fleet:
-            fleet.setattr(type(client.service.workspace.database), "remote", True)
-            assert [on_the_worker(), on_the_worker(**known)] == [False, True]
-        monkeypatch.setattr(engine, "_QUICK_SECONDS", 1e-9)
-        assert on_the_worker()
-
-
-def test_quick_retrievals_say_nothing_of_ranking(trained, monkeypatch):
-    threads, real = [], Replica.answer
-    monkeypatch.setattr(Replica, "answer", lambda *given: threads.append(threading.current_thread()) or real(*given))
-    monkeypatch.setattr(engine, "_QUICK_SECONDS", 1000)
-    with serving(trained) as client:
-        for route in ("retrieve", "retrieve", "recommend", "recommend"):
-            ok(client.post(f"/v1/{route}", json={}))
-    assert [thread.name == "adframe_engine" for thread in threads] == [True, False, True, False]
-
-
 def test_a_fault_of_the_engine_is_answered_and_the_next_request_is_served(supplied, monkeypatch):
     with serving(supplied[0]) as client:
         with monkeypatch.context() as broken:
-            broken.setattr(engine, "Tally", None)
+            broken.setattr(loop, "Timings", None)
             problem(client.post("/v1/retrieve", json=ANY), 500)
         ok(client.post("/v1/retrieve", json=ANY))
 
 
 def test_overload_is_refused_without_waiting_and_service_resumes(supplied, blocked):
     entered, release = blocked
-    with serving(supplied[0], limits={"queue": 3}) as client, ThreadPoolExecutor(4) as pool:
+    with serving(supplied[0], limits={"queue": 4}) as client, ThreadPoolExecutor(4) as pool:
         admitted = [pool.submit(client.post, "/v1/retrieve", json=ANY)]
         entered.wait(60)
         admitted += [pool.submit(client.post, "/v1/retrieve", json=ANY) for _ in range(3)]
-        wait_until(lambda: client.service.engine.depth() == 3)
+        wait_until(lambda: client.front.dispatcher.unanswered == 4)
         for _ in range(40):
             refused = client.post("/v1/retrieve", json=ANY)
             assert (problem(refused, 503)["code"], refused.headers["retry-after"]) == ("overloaded", "1")
@@ -134,7 +97,7 @@ def test_a_request_past_its_deadline_is_dropped(supplied, blocked):
         first = pool.submit(client.post, "/v1/retrieve", json=ANY)
         entered.wait(60)
         late = pool.submit(client.post, "/v1/retrieve", json=ANY)
-        wait_until(client.service.engine.depth)
+        wait_until(lambda: client.front.dispatcher.unanswered == 2)
         threading.Timer(1.1, release.set).start()
         ok(first.result())
         problem(late.result(), 503, "deadline")
@@ -146,12 +109,16 @@ def test_health_fails_with_the_device_and_with_the_worker_thread(supplied, monke
 
     with serving(supplied[0]) as client:
         with monkeypatch.context() as broken:
-            broken.setattr(engine, "check_alive", sticky)
+            broken.setattr(loop, "check_alive", sticky)
             broken.setattr(Replica, "answer", sticky)
             for response in (client.post("/v1/retrieve", json=ANY), client.get("/healthz"), client.get("/readyz")):
                 problem(response, 503, "illegal memory access")
-        client.service.engine.stop()
-        problem(client.get("/healthz"), 503, "thread")
+        wait_until(lambda: client.get("/healthz").is_success)
+        ok(client.post("/v1/retrieve", json=ANY))
+        monkeypatch.setattr(threading, "excepthook", lambda _: None)
+        monkeypatch.setattr(loop, "check_alive", None)
+        wait_until(lambda: not client.get("/healthz").is_success)
+        problem(client.get("/healthz"), 503, "thread adframe_batches")
 
 
 def test_metrics_count_what_happened(market):

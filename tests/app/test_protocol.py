@@ -1,4 +1,4 @@
-"""The direct way, against FastAPI's own and over bare sockets."""
+"""HTTP over bare sockets."""
 
 import contextlib
 import http.client
@@ -6,8 +6,7 @@ import json
 import socket
 import threading
 
-from app.http.gate import GateMiddleware
-from tests.app.servers import ok, serving
+from tests.app.servers import client_of, ok, serving
 from tests.workspaces import wait_until
 
 
@@ -28,32 +27,6 @@ def read(stream):
     """The status, and how many ads came."""
     status, headers = int(stream.readline().split()[1]), http.client.parse_headers(stream)
     return status, len(json.loads(stream.read(int(headers.get("content-length", 0))) or "{}").get("ads", ()))
-
-
-def test_both_ways_give_the_same_response(market, monkeypatch):
-    through_asgi, real = [], GateMiddleware.__call__
-
-    async def noting(self, scope, *rest):
-        through_asgi.append(scope["path"])
-        await real(self, scope, *rest)
-
-    monkeypatch.setattr(GateMiddleware, "__call__", noting)
-    cases = [
-        ("retrieve", b'{"user": {"country": "DE"}}', 200),
-        ("recommend", b'{"k": 3, "fields": ["advertiser"]}', 200),
-        ("score", b'{"ads": ["a1", "gone"]}', 200),
-        ("retrieve", b"", 400),
-        ("retrieve", b'{"k": 0}', 422),
-        ("recommend", b'{"model": "another"}', 409),
-    ]
-    for route, body, status in cases:
-        direct, chunked = (
-            market.post(f"/v1/{route}", content=content, headers={"X-Request-ID": "same"})
-            for content in (body, iter([body]))
-        )
-        assert (direct.status_code, chunked.status_code, direct.content) == (status, status, chunked.content)
-        assert {**direct.headers, "date": bool(direct.headers["date"])} == {**chunked.headers, "date": True}
-    assert through_asgi == [f"/v1/{route}" for route, _, _ in cases]
 
 
 def test_requests_are_answered_in_order_however_their_bytes_are_cut(supplied):
@@ -85,7 +58,7 @@ def test_a_caller_who_leaves_harms_no_other(supplied, blocked, caplog):
                 raw.sendall(request)
                 entered.wait(60)
         staying.sendall(post(3))
-        wait_until(lambda: client.service.engine.depth() == 2)
+        wait_until(lambda: client.front.dispatcher.unanswered == 3)
         release.set()
         assert read(stream) == (200, 3)
         ok(client.get("/healthz"))
@@ -101,3 +74,39 @@ def test_a_server_that_stops_answers_what_has_begun(supplied, blocked):
             entered.wait(60)
             threading.Timer(0.5, release.set).start()
         assert (read(stream), stream.read()) == ((200, 2), b"")
+
+
+def test_an_offer_of_http2_is_passed_over(supplied):
+    offer = ("Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABkAAQCAAAAAAIAAAAA")
+    with serving(supplied[0]) as client, connected(client) as (raw, stream):
+        for k in (2, 3):
+            raw.sendall(post(k, *offer))
+            assert read(stream) == (200, k)
+
+
+def test_a_head_without_end_and_a_stalled_body_are_given_up(supplied):
+    with serving(supplied[0], limits={"body_seconds": 0.2}) as client:
+        with connected(client) as (raw, stream):
+            raw.sendall(post(1, "Cookie: " + "a" * 60_000))
+            assert read(stream) == (200, 1)
+            raw.sendall(b"POST /v1/retrieve HTTP/1.1\r\nCookie: " + b"a" * 66_000)
+            assert stream.readline().split()[1] == b"400"
+        with connected(client) as (raw, stream):
+            raw.sendall(post(1)[:-3])
+            assert (read(stream), stream.read()) == ((408, 0), b"")
+
+
+def test_large_bodies_are_refused_while_too_many_are_held(supplied):
+    large = json.dumps({"features": {}}).ljust(99_000)
+    head = b"POST /v1/retrieve HTTP/1.1\r\nHost: test\r\nContent-Length: 100000\r\n\r\n"
+    with (
+        serving(supplied[0], limits={"body_bytes": 100_000}) as client,
+        client_of(client.base_url.port, None) as caller,
+    ):
+        with contextlib.ExitStack() as stack:
+            for _ in range(13):
+                stack.enter_context(connected(client))[0].sendall(head + b" " * 60_000)
+            wait_until(lambda: caller.post("/v1/retrieve", content=large).status_code == 503)
+            ok(caller.post("/v1/retrieve", json={"features": {}}))
+            ok(client.post("/v1/retrieve", content=large))
+        wait_until(lambda: caller.post("/v1/retrieve", content=large).is_success)

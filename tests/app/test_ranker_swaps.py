@@ -32,17 +32,17 @@ def swap(client, generation):
 
 
 def test_a_generation_has_answered_on_both_plans_before_it_serves(trained, second, monkeypatch):
-    rehearsed, answer_batch = set(), replica_module.answer_batch
+    rehearsed, answer_batch = set(), replica_module.answer
     with serving(trained) as client:
 
         def noting(generation, requests, *others):
             if generation is not client.service.replica.arms.active:
-                rehearsed.update((generation.id, type(request).__name__, request.plan) for request in requests)
+                rehearsed.update((generation.id, request.route, request.plan) for request in requests)
             return answer_batch(generation, requests, *others)
 
-        monkeypatch.setattr(replica_module, "answer_batch", noting)
+        monkeypatch.setattr(replica_module, "answer", noting)
         ok(swap(client, second))
-    assert rehearsed >= {(second, route, plan) for route in ("Retrieve", "Recommend") for plan in ("faiss", "exact")}
+    assert rehearsed >= {(second, route, plan) for route in ("retrieve", "recommend") for plan in ("faiss", "exact")}
 
 
 def test_no_answer_mixes_two_rankers_and_none_is_left_behind(trained, second, device):

@@ -10,11 +10,9 @@ PROGRAM = """
 import gc, json, sys
 from pathlib import Path
 from numba.core.dispatcher import Dispatcher
-from index.engine import pipeline as batch
-from index.query import requests
 from index.engine import replica
 from kernels.device import select_device
-from tests.workspaces import opened, sent, write_ads
+from tests.workspaces import answers, opened, write_ads
 
 def compiled():
     functions = [own for own in gc.get_objects() if type(own).__mro__[1:2] == (Dispatcher,)]
@@ -23,8 +21,7 @@ def compiled():
 def ask():
     for size in (1, 3):
         for route, body in json.loads(sys.argv[3]):
-            asked = [getattr(requests, route).parse(json.dumps(body).encode())] * size
-            [sent(answer) for answer in batch.answer_batch(served.arms.active, asked)]
+            assert all(type(answer) is dict for answer in answers(served, [(route, body)] * size))
 
 workspace = opened(Path(sys.argv[1]))
 served = replica.Replica(workspace, select_device(sys.argv[2]))

@@ -52,7 +52,7 @@ def test_a_moved_workspace_answers_as_it_did(trained, variables, tmp_path, monke
         assert everything(client) == before
         problem(client.get("/admin/users/u6"), 404)
     with serving(trained, admin_token=None) as client:
-        assert client.service.admin_token == "the-old-token"
+        assert client.front.admin_token == "the-old-token"
         client.headers["Authorization"] = "Bearer the-old-token"
         run = rebuild(client)
         assert (run["id"], run["generation"]) == ("r2", "g000003")

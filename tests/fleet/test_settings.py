@@ -84,7 +84,7 @@ def test_one_machine_needs_none_of_the_fleets_libraries(tmp_path):
 import sys
 sys.modules.update(dict.fromkeys(["psycopg", "s3fs", "botocore", "aiobotocore"]))
 from pathlib import Path
-import app.builder, app.fleet, app.server
+import app.builder, app.fleet, app.supervisor, app.engine.main, app.front.main
 from tests.workspaces import create, opened
 create(root := Path({str(tmp_path)!r}))
 opened(root, database_url="never-reached")

@@ -16,7 +16,6 @@ from towers import metrics
 from towers.ctr import MODELS, FieldEmbeddings, count_columns, example_inputs
 from towers.encoder import UNKNOWN, Encoder
 from towers.errors import InputError
-from towers.names import Texts, pack_texts
 from towers.ranker import Ranker, slots_of
 from towers.ranker_files import read_rows
 from towers.ranker_training import RankerOptions, fit_ranker, train_flat
@@ -172,9 +171,8 @@ def test_packed_histories_encode_as_a_table_does(odd):
     histories = [random.choice(np.array([*known, odd], object), length).tolist() for length in (0, 1, 3, 4, 4, 0)]
     histories += [[odd], ["b"] * 9 + known]
     expected = encoder.encode_table(pa.table({"a": ["x"] * 8, "history": histories, "z": [2.0] * 8}))
-    for given in (histories, [Texts(pack_texts(history), len(history)) for history in histories]):
-        found = ranker.encode_users([User({"a": "x", "z": 2}, history) for history in given])
-        assert [part.tolist() for part in found] == [part.tolist() for part in expected]
+    found = ranker.encode_users([User({"a": "x", "z": 2}, history) for history in histories])
+    assert [part.tolist() for part in found] == [part.tolist() for part in expected]
 
 
 def test_a_history_may_be_written_as_in_a_request(ranker):

@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 
 from kernels.jit import jit
 from towers.columns import list_column, number_column, text_column
-from towers.names import END, Names, join_texts
+from towers.names import Names
+from towers.packed import END, join_texts
 from towers.schema import Field
 from towers.tables.arrays import list_lengths
 from towers.values import RESPELLED, as_list, as_number, as_text, decode_list

@@ -120,6 +120,15 @@ class Encoder:
             np.array(numbers, np.float32).reshape(len(records), self.number_width),
         )
 
+    def encode_over(self, common: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -> Encoded:
+        """`encode_records` of each record laid over `common`, whose values are encoded once however long they are."""
+        encoded, shared = self.encode_records(records), self.encode_records([common])
+        for place in self.places:
+            if (source := place.coder.source) in common:
+                lacking = [number for number, record in enumerate(records) if source not in record]
+                encoded[place.size == 0][lacking, place.columns] = shared[place.size == 0][0, place.columns]
+        return encoded
+
     @cached_property
     def _steps(self) -> tuple[list[_Step], list[_Step]]:
         """For the ids and for the numbers. Categories that follow one another are one step."""

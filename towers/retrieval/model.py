@@ -13,10 +13,9 @@ import scipy.sparse
 import torch
 
 from towers import storage
-from towers.clicks import spans
 from towers.encoder import Encoder
 from towers.errors import InputError
-from towers.names import join_texts
+from towers.packed import join_texts
 from towers.retrieval.crosses import Histories, Latest, Links, newest_first
 from towers.retrieval.features import AdFeatures
 from towers.retrieval.host import UserQueries, UserSide
@@ -37,12 +36,6 @@ class Readings(NamedTuple):
     queries: UserQueries
     offsets: np.ndarray
     clicks: np.ndarray
-
-    def take(self, users: np.ndarray) -> "Readings":
-        vectors, offsets, features, weights = self.queries
-        (offsets, entries), (ends, clicks) = _rows_of(offsets, users), _rows_of(self.offsets, users)
-        queries = UserQueries(vectors[users], offsets, features[entries], weights[entries])
-        return Readings(self.model, queries, ends, self.clicks[clicks])
 
 
 class RetrievalModel:
@@ -83,6 +76,8 @@ class RetrievalModel:
         """What `user_side` takes."""
         inputs, field = self.inputs, self.inputs.history_field
         clicks = [_with_listed(user, field) if field else (user.history, user.times) for user in users]
+        latest = slice(-self.history_length, None)
+        clicks = [(own[latest], moments[latest] if len(moments) == len(own) else ()) for own, moments in clicks]
         ads = inputs.features.names.find_packed(join_texts([own for own, _ in clicks], f"{self.ad_id}="))
         times = [
             np.asarray(moments, np.float64) if len(moments) == len(own) else np.full(len(own), np.nan)
@@ -92,7 +87,7 @@ class RetrievalModel:
         histories = Histories(
             ads,
             np.concatenate([np.empty(0), *times]),
-            np.maximum(offsets[:-1], offsets[1:] - self.history_length),
+            offsets[:-1],
             offsets[1:],
             np.array([user.now for user in users], np.float64),
             np.full(len(users), inputs.longest_pause),
@@ -153,12 +148,6 @@ class RetrievalModel:
         model = cls(inputs, network)
         model.embed_users([User({})])
         return model
-
-
-def _rows_of(offsets: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The offsets and the entries of some compressed rows."""
-    starts, ends = offsets[rows], offsets[rows + 1]
-    return np.append(0, (ends - starts).cumsum()), spans(starts, ends)
 
 
 def _with_listed(user: User, field: Field) -> tuple[Sequence[str], Sequence[float | None]]:

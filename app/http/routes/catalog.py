@@ -1,24 +1,26 @@
-"""The admin routes for ads, campaigns and users. A change is stored, then applied here, and only then answered."""
+"""The admin routes for ads, campaigns and users. A change is stored, then applied, and only then answered."""
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import sqlalchemy as sa
+from anyio import from_thread
 from fastapi import APIRouter
 from pydantic import Field, StrictBool
 from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.responses import Response
 
 from app import answers
-from app.http.routing import Bytes, Here, documented, parse_json, reply
-from app.service import Service
+from app.front.service import FrontEnd
+from app.http.bodies import Body, Id, at_most, check_user, parse_json
+from app.http.routing import Bytes, Front, documented, reply
 from index.ads import MAX_MAGNITUDE, Change, check_ad, check_id, iso_time, show
 from index.catalog.ads import Campaign, Counts, WrittenAds, count_ads, get_ad, get_campaign, put_campaign, write_ads
 from index.catalog.bulk import MAX_BULK
 from index.catalog.users import UserChange, erase_user, get_users, put_user, write_users
 from index.errors import NotFoundError
-from index.query.requests import Body, Id, check_user
+from index.workspace import Workspace
 from towers.errors import InputError
 from towers.schema import User
 
@@ -52,7 +54,7 @@ class BulkBody(Body):
     ads: list[Any] = Field(
         default=[], max_length=MAX_BULK, description="Ads to merge, each as in PATCH, with its `id`."
     )
-    delete: list[Id] = Field(default=[], max_length=MAX_BULK)
+    delete: Annotated[list[Id], at_most(MAX_BULK)] = Field(default=[])
     create: StrictBool | None = Field(default=None, description="Whether an unknown or a deleted id is created.")
 
 
@@ -60,7 +62,7 @@ class BulkUsersBody(Body):
     users: list[Any] = Field(
         default=[], max_length=MAX_BULK, description="Users to merge, each as in PATCH, with its id."
     )
-    delete: list[Id] = Field(default=[], max_length=MAX_BULK)
+    delete: Annotated[list[Id], at_most(MAX_BULK)] = Field(default=[])
     create: StrictBool | None = Field(default=None, description="Whether an unknown or an erased id is created.")
 
 
@@ -77,119 +79,134 @@ class UserBody(Body, extra="allow"):
 
 
 @router.post("/ads", tags=["ads"], **documented(answers.AdCounts, BulkBody))
-def change_ads(service: Here, body: Bytes) -> Response:
+def change_ads(front: Front, body: Bytes) -> Response:
     """Merge and delete many ads, all or nothing."""
-    bulk = BulkBody.model_validate_json(body)
-    changes = [check_ad(record, f"ads[{number}]") for number, record in enumerate(bulk.ads)]
-    written = _write_ads(service, changes, bulk.delete, create=bulk.create)
-    return _counted(written.counts, written.skipped)
+    answer, ids = front.in_bulk(_store_ads, body)
+    from_thread.run(front.apply_changes, ids)
+    return reply(answer)
 
 
 @router.get("/ads/{id:any_text}", tags=["ads"], **documented(answers.StoredAd))
-def read_ad(service: Here, id: str) -> Response:
-    with service.workspace.database.read() as connection:
+def read_ad(front: Front, id: str) -> Response:
+    with front.workspace.database.read() as connection:
         return reply(_record(connection, id))
 
 
 @router.put("/ads/{id:any_text}", tags=["ads"], **documented(answers.StoredAd, AdBody))
-def put_ad(service: Here, id: str, body: Bytes) -> Response:
+def put_ad(front: Front, id: str, body: Bytes) -> Response:
     """Create the ad, or replace it whole."""
-    return _write_ad(service, id, body, replace=True)
+    return _write_ad(front, id, body, replace=True)
 
 
 @router.patch("/ads/{id:any_text}", tags=["ads"], **documented(answers.StoredAd, AdBody))
-def patch_ad(service: Here, id: str, body: Bytes) -> Response:
+def patch_ad(front: Front, id: str, body: Bytes) -> Response:
     """Merge: an absent key keeps its value, null clears it, and `fields` merges by key."""
-    return _write_ad(service, id, body, replace=False)
+    return _write_ad(front, id, body, replace=False)
 
 
 @router.delete("/ads/{id:any_text}", tags=["ads"], **documented(answers.Deleted))
-def delete_ad(service: Here, id: str) -> Response:
-    if not _write_ads(service, [], [check_id(id, "the ad's id")]).counts.deleted:
+def delete_ad(front: Front, id: str) -> Response:
+    if not _write_ads(front, [], [check_id(id, "the ad's id")]).counts.deleted:
         raise NotFoundError(f"there is no ad {show(id)}")
     return reply({"deleted": id})
 
 
 @router.get("/campaigns/{id:any_text}", tags=["campaigns"], **documented(answers.StoredCampaign))
-def read_campaign(service: Here, id: str) -> Response:
-    with service.workspace.database.read() as connection:
+def read_campaign(front: Front, id: str) -> Response:
+    with front.workspace.database.read() as connection:
         if campaign := get_campaign(connection, check_id(id, "the campaign's id")):
             return _campaign_reply(connection, campaign)
     raise NotFoundError(f"there is no campaign {show(id)}")
 
 
 @router.put("/campaigns/{id:any_text}", tags=["campaigns"], **documented(answers.StoredCampaign, CampaignBody))
-def write_campaign(service: Here, id: str, body: Bytes) -> Response:
+def write_campaign(front: Front, id: str, body: Bytes) -> Response:
     """Pace or stop all of a campaign's ads. An absent key keeps its value."""
-    values = CampaignBody.model_validate_json(body).model_dump(exclude_unset=True)
+    values = CampaignBody.parse(body).model_dump(exclude_unset=True)
     _check_same(values.pop("id", None), id)
-    with service.workspace.database.write() as connection:
+    with front.workspace.database.write() as connection:
         campaign = put_campaign(connection, id, **values)
-    service.replica.catch_up([])
-    with service.workspace.database.read() as connection:
+    from_thread.run(front.apply_changes, [])
+    with front.workspace.database.read() as connection:
         return _campaign_reply(connection, campaign)
 
 
 @router.post("/users", tags=["users"], **documented(answers.AdCounts, BulkUsersBody))
-def change_users(service: Here, body: Bytes) -> Response:
+def change_users(front: Front, body: Bytes) -> Response:
     """Merge and erase many users, all or nothing."""
-    bulk = BulkUsersBody.model_validate_json(body)
-    changes = [_user_change(service, record, f"users[{number}]") for number, record in enumerate(bulk.users)]
-    written = write_users(service.workspace.database, changes, bulk.delete, create=bulk.create)
-    return _counted(written.counts, written.skipped)
+    return reply(front.in_bulk(_store_users, body))
 
 
 @router.get("/users/{id:any_text}", tags=["users"], **documented(dict[str, Any]))
-def read_user(service: Here, id: str) -> Response:
+def read_user(front: Front, id: str) -> Response:
     """The stored profile and history, in the form of a request's `user`."""
-    with service.workspace.database.read() as connection:
+    with front.workspace.database.read() as connection:
         if user := get_users(connection, [check_id(id, "the user's id")]).get(id):
-            return _user_reply(service, id, user)
+            return _user_reply(front, id, user)
     raise NotFoundError("there is no user with that id")
 
 
 @router.put("/users/{id:any_text}", tags=["users"], **documented(dict[str, Any], UserBody))
-def write_user(service: Here, id: str, body: Bytes) -> Response:
+def write_user(front: Front, id: str, body: Bytes) -> Response:
     """Replace the profile and the history."""
-    sent, kept = check_user(parse_json(body)), service.settings.training.history_length
-    _check_same(sent.fields.pop(service.workspace.schema.user_id, None), id)
+    sent, kept = check_user(parse_json(body)), front.settings.training.history_length
+    _check_same(sent.fields.pop(front.workspace.schema.user_id, None), id)
     user = User(sent.fields, sent.history[-kept:], sent.times[-kept:])
-    with service.workspace.database.write() as connection:
+    with front.workspace.database.write() as connection:
         put_user(connection, id, user)
-    return _user_reply(service, id, user)
+    return _user_reply(front, id, user)
 
 
 @router.patch("/users/{id:any_text}", tags=["users"], **documented(dict[str, Any], UserBody))
-def patch_user(service: Here, id: str, body: Bytes) -> Response:
+def patch_user(front: Front, id: str, body: Bytes) -> Response:
     """Merge: an absent field keeps its value, null clears it, and `history` is replaced whole."""
-    change = _user_change(service, parse_json(body), "user", id)
-    written = write_users(service.workspace.database, [change], create=False)
+    change = _user_change(front.workspace, parse_json(body), "user", id)
+    written = write_users(front.workspace.database, [change], create=False)
     if written.skipped:
         raise NotFoundError("there is no user with that id")
-    return _user_reply(service, id, written.users[id])
+    return _user_reply(front, id, written.users[id])
 
 
 @router.delete("/users/{id:any_text}", tags=["users"], **documented(answers.Deleted))
-def delete_user(service: Here, id: str) -> Response:
+def delete_user(front: Front, id: str) -> Response:
     """Erase the user, known or not, and keep them out of later imports and training."""
-    erase_user(service.workspace.database, check_id(id, "the user's id"))
+    erase_user(front.workspace.database, check_id(id, "the user's id"))
     return reply({"deleted": id})
 
 
-def _write_ads(service: Service, changes: Sequence[Change], delete: Sequence[str] = (), **options: Any) -> WrittenAds:
-    active = service.replica.arms.active.manifest
-    dim, model = active.dim or None, service.workspace.vector_model(active)
-    written = write_ads(service.workspace.database, changes, delete, dim=dim, model=model, **options)
-    service.replica.catch_up(written.ids)
+def _store_ads(workspace: Workspace, body: bytes) -> tuple[answers.AdCounts, list[str]]:
+    """Also returns the ids to apply."""
+    bulk = BulkBody.parse(body)
+    changes = [check_ad(record, f"ads[{number}]") for number, record in enumerate(bulk.ads)]
+    written = _store(workspace, changes, bulk.delete, create=bulk.create)
+    return _counted(written.counts, written.skipped), list(written.ids)
+
+
+def _store_users(workspace: Workspace, body: bytes) -> answers.AdCounts:
+    bulk = BulkUsersBody.parse(body)
+    changes = [_user_change(workspace, record, f"users[{number}]") for number, record in enumerate(bulk.users)]
+    written = write_users(workspace.database, changes, bulk.delete, create=bulk.create)
+    return _counted(written.counts, written.skipped)
+
+
+def _store(workspace: Workspace, changes: Sequence[Change], delete: Sequence[str], **options: Any) -> WrittenAds:
+    active = workspace.active_manifest()
+    dim, model = (active.dim or None) if active else None, workspace.vector_model(active)
+    return write_ads(workspace.database, changes, delete, dim=dim, model=model, **options)
+
+
+def _write_ads(front: FrontEnd, changes: Sequence[Change], delete: Sequence[str] = (), **options: Any) -> WrittenAds:
+    written = _store(front.workspace, changes, delete, **options)
+    from_thread.run(front.apply_changes, list(written.ids))
     return written
 
 
-def _write_ad(service: Service, ad_id: str, body: bytes, *, replace: bool) -> Response:
+def _write_ad(front: FrontEnd, ad_id: str, body: bytes, *, replace: bool) -> Response:
     record = parse_json(body)
     if isinstance(record, dict):
         _check_same(record.get("id"), ad_id)
         record["id"] = ad_id
-    written = _write_ads(service, [check_ad(record, "the body")], replace=replace, create=replace)
+    written = _write_ads(front, [check_ad(record, "the body")], replace=replace, create=replace)
     if written.skipped:
         raise NotFoundError(f"there is no ad {show(ad_id)}")
     return reply(written.ads[ad_id].to_record())
@@ -207,8 +224,8 @@ def _check_same(in_body: Any, in_path: str) -> None:
         raise InputError(f"the id in the body, {show(in_body)}, is not the one in the path, {show(in_path)}")
 
 
-def _counted(counts: Counts, skipped: list[str]) -> Response:
-    return reply(answers.AdCounts(**dataclasses.asdict(counts), skipped=skipped))
+def _counted(counts: Counts, skipped: list[str]) -> answers.AdCounts:
+    return answers.AdCounts(**dataclasses.asdict(counts), skipped=skipped)
 
 
 def _campaign_reply(connection: sa.Connection, campaign: Campaign) -> Response:
@@ -218,12 +235,8 @@ def _campaign_reply(connection: sa.Connection, campaign: Campaign) -> Response:
     return reply({**campaign._asdict(), "ads": ads, "warnings": warnings})
 
 
-def _user_change(service: Service, record: Any, place: str, in_path: str | None = None) -> UserChange:
-    sent, key, kept = (
-        check_user(record, place),
-        service.workspace.schema.user_id,
-        service.settings.training.history_length,
-    )
+def _user_change(workspace: Workspace, record: Any, place: str, in_path: str | None = None) -> UserChange:
+    sent, key, kept = check_user(record, place), workspace.schema.user_id, workspace.config.training.history_length
     if in_path is None:
         user_id = check_id(sent.fields.pop(key if key in sent.fields else "id", None), f"{place}.{key}")
     else:
@@ -231,7 +244,7 @@ def _user_change(service: Service, record: Any, place: str, in_path: str | None 
     return UserChange(user_id, sent.fields, (sent.history[-kept:], sent.times[-kept:]) if "history" in record else None)
 
 
-def _user_reply(service: Service, user_id: str, user: User) -> Response:
+def _user_reply(front: FrontEnd, user_id: str, user: User) -> Response:
     entries = zip(user.history, user.times, strict=True)
     history = [{"ad": ad} if time is None else {"ad": ad, "time": iso_time(time)} for ad, time in entries]
-    return reply({service.workspace.schema.user_id: user_id, **user.fields, "history": history})
+    return reply({front.workspace.schema.user_id: user_id, **user.fields, "history": history})

@@ -3,16 +3,17 @@
 import re
 from typing import Annotated, Any
 
+from anyio import from_thread
 from fastapi import APIRouter, Query
 from pydantic import Field
 from starlette.responses import Response
 
 from app import answers
-from app.http.routing import Bytes, Here, documented, reply
+from app.front.service import FrontEnd
+from app.http.bodies import Body
+from app.http.routing import Bytes, Front, documented, reply
 from app.listing import list_generations, list_replicas
 from index.ads import iso_time, show
-from index.lifecycle import Canary
-from index.query.requests import Body
 from scheduler.rebuilds.runs import Run
 from scheduler.rebuilds.schedule import StoredSchedule
 from towers.errors import InputError
@@ -52,83 +53,88 @@ class ScheduleBody(Body):
 
 
 @router.post("/rebuilds", **documented(answers.Rebuild, RebuildBody, status=202, required=False))
-def start_rebuild(service: Here, body: Bytes) -> Response:
+def start_rebuild(front: Front, body: Bytes) -> Response:
     """Queue a rebuild. It builds even if nothing has changed."""
-    asked = RebuildBody.model_validate_json(body or b"{}")
-    service.workspace.generations.check_reachable()
-    return reply(_rebuild(service.manager.runs.add(Run(**asked.model_dump()))), 202)
+    asked = RebuildBody.parse(body or b"{}")
+    front.workspace.generations.check_reachable()
+    return reply(_rebuild(front.runs.add(Run(**asked.model_dump()))), 202)
 
 
 @router.get("/rebuilds", **documented(answers.Rebuilds))
-def list_rebuilds(service: Here, limit: Annotated[str, Query(description="How many, at most.")] = "200") -> Response:
+def list_rebuilds(front: Front, limit: Annotated[str, Query(description="How many, at most.")] = "200") -> Response:
     """The history, newest first."""
     if not re.fullmatch("[1-9][0-9]{0,8}", limit):
         raise InputError(f"limit must be a whole number from 1 up, not {show(limit)}")
-    return reply({"rebuilds": [_rebuild(run) for run in service.manager.runs.latest(int(limit))]})
+    return reply({"rebuilds": [_rebuild(run) for run in front.runs.latest(int(limit))]})
 
 
 @router.get("/rebuilds/{id}", **documented(answers.Rebuild))
-def read_rebuild(service: Here, id: str) -> Response:
-    return reply(_rebuild(service.manager.runs.get(id)))
+def read_rebuild(front: Front, id: str) -> Response:
+    return reply(_rebuild(front.runs.get(id)))
 
 
 @router.get("/generations", **documented(answers.Generations))
-def generations(service: Here) -> Response:
-    """`active` is what this process serves."""
-    active = service.replica.arms.active.id
-    return reply(list_generations(service.workspace).model_copy(update={"active": active}))
+def generations(front: Front) -> Response:
+    """`active` is what this server serves."""
+    active = _call(front, "active")
+    return reply(list_generations(front.workspace).model_copy(update={"active": active}))
 
 
 @router.get("/replicas", **documented(answers.Replicas))
-def replicas(service: Here) -> Response:
+def replicas(front: Front) -> Response:
     """Every process on this catalogue, with what it serves, as it last reported."""
-    return reply(list_replicas(service.workspace))
+    return reply(list_replicas(front.workspace))
 
 
 @router.post("/swap", **documented(answers.Activated, SwapBody))
-def swap(service: Here, body: Bytes) -> Response:
+def swap(front: Front, body: Bytes) -> Response:
     """Serve this generation, and lift the pin. If it cannot be loaded, the old one serves on."""
-    asked = SwapBody.model_validate_json(body)
-    service.replica.swap(asked.generation, force=asked.force)
+    asked = SwapBody.parse(body)
+    _call(front, "swap", **asked.model_dump())
     return reply(answers.Activated(active=asked.generation, generation=asked.generation, pinned=False))
 
 
 @router.post("/rollback", **documented(answers.Activated, RollbackBody, required=False))
-def roll_back(service: Here, body: Bytes) -> Response:
+def roll_back(front: Front, body: Bytes) -> Response:
     """Serve the previous generation, and pin its models, vectors and matrix."""
-    generation = service.replica.roll_back(RollbackBody.model_validate_json(body or b"{}").generation)
+    generation = _call(front, "roll_back", expected=RollbackBody.parse(body or b"{}").generation)
     return reply(answers.Activated(active=generation, generation=generation, pinned=True))
 
 
 @router.get("/canary", **documented(answers.Canary))
-def read_canary(service: Here) -> Response:
-    canary = service.workspace.lifecycle.state().canary
+def read_canary(front: Front) -> Response:
+    canary = front.workspace.lifecycle.state().canary
     return reply(answers.Canary(generation=canary.generation if canary else None, share=canary.share if canary else 0))
 
 
 @router.put("/canary", **documented(answers.Canary, CanaryBody))
-def set_canary(service: Here, body: Bytes) -> Response:
+def set_canary(front: Front, body: Bytes) -> Response:
     """Send a share of the requests to a second generation."""
-    asked = CanaryBody.model_validate_json(body)
-    service.replica.set_canary(Canary(generation=asked.generation, share=asked.share), force=asked.force)
-    return read_canary(service)
+    asked = CanaryBody.parse(body)
+    _call(front, "set_canary", **asked.model_dump())
+    return read_canary(front)
 
 
 @router.delete("/canary", **documented(answers.Canary))
-def end_canary(service: Here) -> Response:
-    service.replica.set_canary(None)
-    return read_canary(service)
+def end_canary(front: Front) -> Response:
+    _call(front, "end_canary")
+    return read_canary(front)
 
 
 @router.get("/schedule", **documented(answers.Schedule))
-def read_schedule(service: Here) -> Response:
-    return reply(_schedule(service.manager.schedule.read()))
+def read_schedule(front: Front) -> Response:
+    return reply(_schedule(front.schedule.read()))
 
 
 @router.put("/schedule", **documented(answers.Schedule, ScheduleBody))
-def set_schedule(service: Here, body: Bytes) -> Response:
-    changes = ScheduleBody.model_validate_json(body).model_dump(exclude_unset=True)
-    return reply(_schedule(service.manager.schedule.update(changes)))
+def set_schedule(front: Front, body: Bytes) -> Response:
+    changes = ScheduleBody.parse(body).model_dump(exclude_unset=True)
+    return reply(_schedule(front.schedule.update(changes)))
+
+
+def _call(front: FrontEnd, method: str, **arguments: Any) -> Any:
+    """From the thread that FastAPI runs a route on."""
+    return from_thread.run(lambda: front.call(method, **arguments))
 
 
 def _rebuild(run: Run) -> dict[str, Any]:

@@ -15,7 +15,7 @@ import torch
 
 from index.search import Queries, SearchIndex, build_index
 from index.search.arrange import FLAT_ROWS
-from kernels.device import DeviceError
+from kernels.errors import DeviceError
 from kernels.search.faiss_index import load_faiss
 from tests.index.search.brute_force import check_hits, random_matrix, random_queries, true_scores
 from towers.errors import InputError

@@ -1,7 +1,6 @@
 """A group whose ranks are threads of this process, joined by Gloo on loopback."""
 
 import contextlib
-import json
 import os
 import socket
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +9,12 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from index.engine.pipeline import Tally
-from index.query import requests
 from index.shards.group import Group
 from index.shards.leader import Leader
 from index.shards.member import Member, follow
 from index.shards.slicing import Shard
-from tests.workspaces import CPU, sent
+from tests import workspaces
+from tests.workspaces import CPU
 
 
 @contextlib.contextmanager
@@ -36,9 +34,7 @@ def group_of(size, workspace, patience=60, others=None):
 
 def answers(replica, asked):
     """One batch of (route, body). A refusal comes as its class and its message."""
-    batch = [getattr(requests, route.title()).parse(json.dumps(body).encode()) for route, body in asked]
-    results = replica.answer(replica.arms.pick(batch[0]), batch, Tally())
-    return [[type(result), str(result)] if isinstance(result, Exception) else sent(result) for result in results]
+    return [[type(own), str(own)] if isinstance(own, Exception) else own for own in workspaces.answers(replica, asked)]
 
 
 def nearly(value):

@@ -1,29 +1,38 @@
 """What every request passes: its id, its token, the limit on its body, the logs and the metrics."""
 
+import asyncio
+import contextlib
 import hmac
 import itertools
 import logging
 import re
 import secrets
 import time
+import traceback
 from collections.abc import Mapping
 
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from app.http.problems import TooLargeError, UnauthorizedError, problem_response
-from app.service import Service
+from app.front.service import FrontEnd
+from app.http.problems import StalledError, TooLargeError, UnauthorizedError, problem_response
+from index.errors import OverloadedError
 
 log, audit = logging.getLogger("adframe"), logging.getLogger("adframe.audit")
 _CALLERS_ID = re.compile(rb"[A-Za-z0-9_.:-]{1,128}")
 _ADMIN, _USERS = "/admin", "/admin/users/"
+_BULK = ("/admin/ads", "/admin/users")
+_RECORD_BYTES = 16 * 2**20  # the body of any other admin call, which the front end parses itself
+_BODIES_HELD = 8  # of the largest size. Past that, only small ones and an admin's are taken
+_SMALL_BYTES = 1 << 16
 
 
-class Gate:
-    def __init__(self, service: Service) -> None:
-        self.service, self._settings = service, service.settings
-        self._admin_token = service.admin_token.encode()
+class Guard:
+    def __init__(self, front: FrontEnd) -> None:
+        self._metrics, self._settings, self.limits = front.metrics, front.settings, front.settings.limits
+        self.held_bytes = 0  # of the bodies of the requests under way
+        self._admin_token = front.admin_token.encode()
         self._api_token = self._settings.api_token.get_secret_value().encode() if self._settings.api_token else None
         self._prefix, self._numbers = secrets.token_hex(6), itertools.count()
 
@@ -33,10 +42,12 @@ class Gate:
 
     def admit(self, path: str, headers: Mapping[bytes, bytes]) -> int:
         """Check the token and the stated size, before any of the body is read. Returns the limit on the body."""
-        admin, limits = path.startswith(_ADMIN), self._settings.limits
+        admin, limits = path.startswith(_ADMIN), self.limits
         if admin or (self._api_token and path.startswith("/v1")):
             self._check_token(headers.get(b"authorization", b""), admin=admin)
         limit = limits.admin_body_bytes if admin else limits.body_bytes
+        if admin and path not in _BULK:
+            limit = min(limit, _RECORD_BYTES)
         _check_size(int(headers.get(b"content-length", 0)), limit)
         return limit
 
@@ -50,7 +61,7 @@ class Gate:
         return response
 
     def record(self, scope: Scope, route: str, status: int, seconds: float) -> None:
-        self.service.metrics.request(route, status, scope.get("arm", ""), seconds)
+        self._metrics.request(route, status, scope.get("arm", ""), seconds)
         path = scope["path"]
         audited = path.startswith(_ADMIN) and (scope["method"] != "GET" or path.startswith(_USERS) or status == 401)
         if audited or self._settings.access_log or 400 <= status < 500:
@@ -71,24 +82,47 @@ class Gate:
             raise UnauthorizedError(f"send the {'admin' if admin else 'API'} token as `Authorization: Bearer TOKEN`")
 
 
-class GateMiddleware:
-    """Leads an ASGI application's requests through a gate."""
+class _Intake:
+    """One request's body as it arrives, within the limits on its size, its pauses and the memory of all bodies."""
 
-    def __init__(self, app: ASGIApp, gate: Gate) -> None:
-        self._app, self._gate = app, gate
+    def __init__(self, guard: Guard, receive: Receive, limit: int, *, by_admin: bool) -> None:
+        self._guard, self._receive, self._limit, self._by_admin = guard, receive, limit, by_admin
+        self._received = 0
+        self._whole = False
+
+    async def receive(self) -> Message:
+        if self._whole:
+            return await self._receive()
+        limits = self._guard.limits
+        try:
+            async with asyncio.timeout(limits.body_seconds):
+                message = await self._receive()
+        except TimeoutError:
+            raise StalledError(f"no more of the body came for {limits.body_seconds:g} s") from None
+        size, self._whole = len(message.get("body", b"")), not message.get("more_body")
+        self._received += size
+        self._guard.held_bytes += size
+        _check_size(self._received, self._limit)
+        too_many = self._guard.held_bytes > _BODIES_HELD * limits.body_bytes
+        if too_many and self._received > _SMALL_BYTES and not self._by_admin:
+            raise OverloadedError("too many large bodies are being read; try again shortly")
+        return message
+
+    def close(self) -> None:
+        self._guard.held_bytes -= self._received
+
+
+class GuardMiddleware:
+    """Leads an ASGI application's requests past a guard."""
+
+    def __init__(self, app: ASGIApp, guard: Guard) -> None:
+        self._app, self._guard = app, guard
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, headers, gate = time.perf_counter(), dict(scope["headers"]), self._gate
-        scope["request_id"], status, received = gate.request_id(headers), 0, 0
-
-        async def counted() -> Message:
-            nonlocal received
-            message = await receive()
-            received += len(message.get("body", b""))
-            _check_size(received, limit)
-            return message
+        started, headers, guard = time.perf_counter(), dict(scope["headers"]), self._guard
+        scope["request_id"], scope["by_admin"], status = guard.request_id(headers), guard.is_admin(headers), 0
 
         async def marked(message: Message) -> None:
             nonlocal status
@@ -98,17 +132,26 @@ class GateMiddleware:
             await send(message)
 
         try:
-            limit = gate.admit(scope["path"], headers)
-            scope["by_admin"] = gate.is_admin(headers)
-            await self._app(scope, counted, marked)
-        except ClientDisconnect:
-            return None
+            intake = _Intake(guard, receive, guard.admit(scope["path"], headers), by_admin=scope["by_admin"])
+            with contextlib.closing(intake):
+                await self._app(scope, intake.receive, marked)
         except Exception as error:
-            response = gate.problem(error, scope)
+            response = None if isinstance(error, ClientDisconnect) else guard.problem(error, scope)
+            _forget_frames(error)
+            if response is None:
+                return None
             if not status:
                 await response(scope, receive, marked)
         route = getattr(scope.get("route"), "path_format", "other")
-        return gate.record(scope, route, status, time.perf_counter() - started)
+        return guard.record(scope, route, status, time.perf_counter() - started)
+
+
+def _forget_frames(error: BaseException) -> None:
+    """They hold the body and, often, the error itself: a cycle that would keep both until the next collection."""
+    if error.__context__:
+        _forget_frames(error.__context__)
+    traceback.clear_frames(error.__traceback__)
+    error.__traceback__ = error.__context__ = error.__cause__ = None
 
 
 def _bears(header: bytes, *accepted: bytes) -> bool:

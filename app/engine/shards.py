@@ -1,10 +1,10 @@
-"""`adframe serve` under `torchrun`: rank 0 speaks HTTP, and every rank holds a slice of the ads."""
+"""`adframe serve` under `torchrun`: rank 0 runs a whole server, and every rank holds a slice of the ads."""
 
 import contextlib
 import os
 import signal
 import socket
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,31 +12,23 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from app import server
+from app.engine.service import MakeReplica
 from app.logs import configure_logging
 from app.process import tune_allocators, tune_interpreter
-from app.settings import load_settings, open_workspace
+from app.settings import Settings, load_settings, open_workspace
 from index.shards.group import Group
 from index.shards.leader import Leader
 from index.shards.member import Member, follow
 from index.shards.slicing import Shard
 from kernels.device import select_device
 from scheduler.rebuilds.builder import THREADS, THREADS_ARE_A_SHARE
-from towers.errors import InputError
 
 
-def serve(root: Path, flags: Mapping[str, Any]) -> None:
+def serve_slice(root: Path, flags: Mapping[str, Any]) -> None:
+    """The life of every rank but the first."""
     settings = load_settings(root, flags)
     settings.check_guarded()
-    if settings.workers > 1:
-        raise InputError(f"workers is {settings.workers}, and under torchrun each rank is one process: use --workers 1")
-    device = _own_device(settings.device)
-    group = _join()
-    if group.shard.rank == 0:
-        _mark_torchruns_threads()
-        with Leader(group) as leader:
-            server.serve(root, {**flags, "device": str(device)}, make_replica=leader.replica)
-        return
+    device, group = _own_device(settings.device), _join()
     for number in (signal.SIGTERM, signal.SIGINT):  # torchrun signals all at once, and rank 0 has requests to finish
         signal.signal(number, signal.SIG_IGN)
     configure_logging(root)
@@ -44,6 +36,15 @@ def serve(root: Path, flags: Mapping[str, Any]) -> None:
         tune_allocators()
         tune_interpreter()
         follow(group, Member(workspace, device, settings.precision, group.shard))
+
+
+@contextlib.contextmanager
+def lead(settings: Settings) -> Iterator[tuple[torch.device, MakeReplica]]:
+    """In rank 0's engine, which takes that rank's place in the group."""
+    _mark_torchruns_threads()
+    device = _own_device(settings.device)
+    with Leader(_join()) as leader:
+        yield device, leader.replica
 
 
 def _mark_torchruns_threads() -> None:

@@ -1,30 +1,30 @@
-"""One serving process: its replica, its engine, and the threads that keep them current."""
+"""The engine: its replica, and the threads that answer from it and keep it current."""
 
 import contextlib
-import logging
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
 import torch
+import zmq
 
 from app import __version__
-from app.engine import Engine
-from app.metrics import Metrics
+from app.engine.control import Control, answer_calls
+from app.engine.loop import BatchLoop
+from app.engine.metrics import EngineMetrics
 from app.settings import Settings, open_workspace
-from app.tokens import stored_token
+from app.wire import Addresses
 from index.catalog.sweeper import Sweeper
 from index.engine.replica import Replica
 from index.errors import UnavailableError
 from index.presence import Presence, Report
 from index.workspace import Workspace
-from kernels.device import describe_device, select_device
+from kernels.device import describe_device
 from kernels.ranking import Precision
 from scheduler.rebuilds.manager import Manager
 from scheduler.repeating import repeating
 
-log = logging.getLogger("adframe")
 _POLL_SECONDS = 0.1
 MakeReplica = Callable[[Workspace, torch.device, Precision], Replica]
 
@@ -32,16 +32,20 @@ MakeReplica = Callable[[Workspace, torch.device, Precision], Replica]
 class Service:
     """Loading happens on construction, and the threads run inside a `with` block."""
 
-    def __init__(self, root: Path, settings: Settings, make_replica: MakeReplica = Replica) -> None:
-        self.settings = settings
-        device = select_device(settings.device)
+    def __init__(
+        self,
+        root: Path,
+        settings: Settings,
+        addresses: Addresses,
+        device: torch.device,
+        make_replica: MakeReplica = Replica,
+    ) -> None:
+        self.settings, self._addresses = settings, addresses
         with contextlib.ExitStack() as on_failure:
             self.workspace = on_failure.enter_context(open_workspace(root, settings))
             self.replica = make_replica(self.workspace, device, settings.precision)
-            token = settings.admin_token
-            self.admin_token = token.get_secret_value() if token else stored_token(self.workspace)
-            self.metrics: Metrics = Metrics(self.replica, lambda: self.engine.depth())
-            self.engine: Engine = Engine(self.replica, settings.limits, self.metrics.batch)
+            self.metrics: EngineMetrics = EngineMetrics(self.replica, lambda: len(self.loop.batcher))
+            self.loop: BatchLoop = BatchLoop(self.replica, settings.limits, self.metrics.batch)
             self.manager = Manager(self.replica, settings.schedule, settings.rebuilds, self.metrics.build)
             on_failure.pop_all()
         self.presence, self._device_name = Presence(self.workspace.database), describe_device(device)
@@ -49,30 +53,42 @@ class Service:
         self._sweeper = Sweeper(self.workspace.database, self.workspace.lease("sweep"), self._stopping)
         steps = (self.replica.catch_up, self.replica.follow, self.replica.compact, self._sweeper.sweep, self.report)
         # Each has a thread, so that a pause never waits behind a swap or a merge.
-        self._followers = [repeating(step, _POLL_SECONDS, self._stopping) for step in steps]
+        self._threads = [repeating(step, _POLL_SECONDS, self._stopping) for step in steps]
 
     def __enter__(self) -> Self:
-        self.engine.start()
+        self.replica.catch_up()
+        self._context = zmq.Context[zmq.Socket[bytes]]()
+        for option in (zmq.LINGER, zmq.SNDHWM, zmq.RCVHWM):  # at a high-water mark, answers would be dropped
+            self._context.setsockopt(option, 0)
+        queries, calls = self._context.socket(zmq.ROUTER), self._context.socket(zmq.ROUTER)
+        self._sockets = (queries, calls)  # one that its thread lets go of would close, and hide why
+        queries.bind(self._addresses.queries)
+        calls.bind(self._addresses.control)
+        control = Control(self.replica, self, self.metrics)
+        self._threads += [
+            threading.Thread(None, self.loop.answer_queries, "adframe_batches", (queries, self._stopping), daemon=True),
+            threading.Thread(None, answer_calls, "adframe_calls", (control, calls, self._stopping), daemon=True),
+        ]
         self.manager.start()
-        for thread in self._followers:
+        for thread in self._threads:
             thread.start()
-        log.info("ready", extra=self.describe())
         return self
 
     def __exit__(self, *_: object) -> None:
+        """The front ends have drained by now."""
         self._stopping.set()
-        self.engine.stop()
         self.manager.stop()
-        for thread in self._followers:
+        for thread in self._threads:
             thread.join()
+        self._context.destroy()
         with contextlib.suppress(UnavailableError):
             self._sweeper.sweep()
         self.presence.leave()
         self.workspace.database.close()
 
     def fault(self) -> str | None:
-        dead = [thread.name for thread in (*self._followers, *self.manager.threads) if not thread.is_alive()]
-        return self.engine.fault() or (f"the thread {dead[0]} has ended" if dead else None)
+        dead = [thread.name for thread in (*self._threads, *self.manager.threads) if not thread.is_alive()]
+        return self.loop.fault() or (f"the thread {dead[0]} has ended" if dead else None)
 
     def obstacle(self) -> str | None:
         """Why requests should go to another replica, if they should."""

@@ -1,0 +1,1 @@
+"""A process that speaks HTTP, and hands its queries to the engine. It imports neither PyTorch nor Numba."""

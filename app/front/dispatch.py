@@ -1,0 +1,105 @@
+"""A query's way to the engine: admission, its stored user, and one message for all that are waiting."""
+
+import asyncio
+import contextlib
+import secrets
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from app.front.link import Link
+from index.catalog.database import Database
+from index.query.messages import KeyColumns, Query, Result
+from index.query.users import stored_users, user_id, with_stored_user
+from scheduler.batcher import Limits, Load
+from towers.errors import InputError
+
+# Each raw row may be another user, whom the ranker must read anew. Others' requests are answered between the parts.
+_ROWS_A_PART, _VALUES_A_PART = 256, 50_000
+
+_Unsent = tuple[Query, asyncio.Future[Result]]
+
+
+class Dispatcher:
+    def __init__(self, link: Link[Query, Result], database: Database, columns: KeyColumns, limits: Limits) -> None:
+        self._link, self._database, self._columns, self._limits = link, database, columns, limits
+        self._unsent: list[_Unsent] = []
+        self._sending: asyncio.Task[None] | None = None
+        self.unanswered = 0
+
+    async def ask(self, query: Query) -> Result:
+        """`query` has the user as they were sent. One that would wait too long is refused now, cheaply."""
+        (self._link.news or Load()).admit(self.unanswered, self._limits)
+        self.unanswered += 1
+        try:
+            return await (self._ask_in_parts(query) if query.rows else self._ask(query))
+        finally:
+            self.unanswered -= 1
+
+    async def _ask(self, query: Query) -> Result:
+        query.arrived = time.monotonic()
+        while True:
+            future: asyncio.Future[Result] = asyncio.get_running_loop().create_future()
+            self._unsent.append((query, future))
+            self._sending = self._sending or asyncio.create_task(self._send())
+            result = await future
+            if result.key_columns is None:
+                return result
+            self._columns = result.key_columns  # the settings have renamed one since that generation was built
+
+    async def _ask_in_parts(self, query: Query) -> Result:
+        """All of the scores come from one generation: after a swap, it starts again."""
+        if not (query.routing_key or user_id(query, self._columns)):
+            query.routing_key = secrets.token_hex(8)  # so that the parts go to one arm
+        parts, results = list(_parts(query.rows or [])), list[Result]()
+        while len(results) < len(parts):
+            result = await self._ask(replace(query, rows=parts[len(results)]))
+            if result.fault:
+                return result
+            results = [] if results and results[0].generation != result.generation else [*results, result]
+        return replace(results[0], figures=b"".join(result.figures for result in results))
+
+    async def _send(self) -> None:
+        """Those that arrive while it waits for the database go together next."""
+        while self._unsent:
+            items, self._unsent = self._unsent, []
+            try:
+                await self._link.send(await self._with_users(items))
+            except Exception as error:
+                for _, future in items:
+                    _refuse(future, error)
+        self._sending = None
+
+    async def _with_users(self, items: list[_Unsent]) -> list[_Unsent]:
+        columns, ids = self._columns, set[str]()
+        for query, _ in items:
+            with contextlib.suppress(InputError):  # it is raised again below
+                if key := user_id(query, columns):
+                    ids.add(key)
+        if ids and self._database.remote:
+            stored = await asyncio.to_thread(stored_users, self._database, ids)
+        else:
+            stored = stored_users(self._database, ids)
+        resolved = []
+        for query, future in items:
+            try:
+                resolved.append((with_stored_user(query, stored, columns), future))
+            except InputError as error:
+                _refuse(future, error)
+        return resolved
+
+
+def _refuse(future: asyncio.Future[Result], error: Exception) -> None:
+    if not future.done():
+        future.set_exception(error)
+
+
+def _parts(rows: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+    first = values = 0
+    for end, row in enumerate(rows, 1):
+        values += sum(len(value) if type(value) is list else 1 for value in row.values())
+        if end - first == _ROWS_A_PART or values >= _VALUES_A_PART or end == len(rows):
+            yield rows[first:end]
+            first, values = end, 0

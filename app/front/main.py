@@ -1,0 +1,40 @@
+"""The life of a front end's process."""
+
+import threading
+from typing import Any
+
+import uvicorn
+
+from app.front.service import FrontEnd
+from app.http.application import create_application
+from app.process import Child, tune_allocators, tune_interpreter
+
+SERVER_OPTIONS: dict[str, Any] = {
+    "log_config": None,
+    "access_log": False,
+    "server_header": False,
+    "proxy_headers": False,
+    # httptools is quicker, but it takes a head of any size, and loses the body of a request that offers HTTP/2.
+    "http": "h11",
+    "h11_max_incomplete_event_size": 1 << 16,
+    "ws": "none",
+    "timeout_keep_alive": 75,  # longer than proxies keep an idle connection, so that they close it first
+    "timeout_graceful_shutdown": 30,
+}
+_REPLACEMENT_PATIENCE = 1.0  # if the engine is away too, callers are told so
+
+
+def run(child: Child) -> None:
+    orders = child.orders
+    tune_allocators()
+    front = FrontEnd(orders.root, orders.settings, orders.admin_token, orders.addresses)
+    application = create_application(front, _REPLACEMENT_PATIENCE if child.replaces else None, child.ready)
+    server = uvicorn.Server(uvicorn.Config(application, **SERVER_OPTIONS))
+    tune_interpreter()
+
+    def stop_when_told() -> None:
+        child.stopping.wait()
+        server.should_exit = True
+
+    threading.Thread(target=stop_when_told, daemon=True).start()
+    server.run([orders.listener])

@@ -1,0 +1,244 @@
+"""The bodies of the `/v1` routes, with their limits, and the query that each becomes."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+import numpy as np
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainValidator,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
+from pydantic_core import from_json, to_json
+
+from app.faults import describe_faults
+from app.http.problems import MalformedError
+from index.ads import MAX_DIM, MAX_FEATURES, MAX_MAGNITUDE, check_id, check_time, check_values, show
+from index.query.messages import DEFAULT_CANDIDATES, MAX_K, Query
+from index.rules.language import check_rule, empty_range
+from towers.errors import InputError
+from towers.packed import pack_texts
+
+MAX_EXCLUDED = 100_000
+MAX_HISTORY = 10_000
+MAX_NAME_BYTES = 8 * 2**20  # that the names in `fields` may add to an answer
+_NAME_OVERHEAD = len(":null,")
+_KEYS_NAMED = 100  # pydantic makes a finding of every unknown key, which costs many times what parsing it does
+_BID_WEIGHT = "Adds this times ln(bid) to every ad's score."
+
+
+def parse_json(body: bytes) -> Any:
+    try:
+        return from_json(body)
+    except ValueError as error:
+        raise MalformedError(f"the body is not JSON: {error}") from None
+
+
+class SentUser(NamedTuple):
+    fields: dict[str, Any]
+    history: list[str]
+    times: list[float | None]
+
+
+def check_user(value: Any, place: str = "user") -> SentUser:
+    if not isinstance(value, dict):
+        raise InputError(f"{place} must be an object of raw fields, not {show(value)}")
+    fields = value.copy()
+    entries = fields.pop("history", None)
+    entries = [] if entries is None else entries
+    if not isinstance(entries, list) or len(entries) > MAX_HISTORY:
+        raise InputError(f"{place}.history must be a list of at most {MAX_HISTORY} entries, not {show(entries)}")
+    user = SentUser(check_values(fields, place), [], [])
+    for number, entry in enumerate(entries):
+        if not isinstance(entry, dict) or len(entry) != 1 + ("time" in entry) or "ad" not in entry:
+            raise InputError(f'{place}.history[{number}] must be {{"ad": ID}}, with "time" if known, not {show(entry)}')
+        try:
+            user.history.append(check_id(entry["ad"], "ad"))
+            user.times.append(check_time(entry.get("time"), "time"))
+        except InputError as error:
+            raise InputError(f"{place}.history[{number}].{error}") from None
+    return user
+
+
+def at_most(length: int) -> Any:
+    """For a list. Its check ends at the first entry at fault, so that a refusal costs no more than parsing."""
+    return Field(max_length=length, fail_fast=True)
+
+
+def _checked(check: Callable[[Any], Any], schema: dict[str, Any]) -> tuple[Any, ...]:
+    return PlainValidator(check), WithJsonSchema(schema)
+
+
+def _rule(value: Any) -> dict[str, Any]:
+    check_rule(value, "filter")
+    if fault := empty_range(value, "filter"):
+        raise InputError(fault)
+    return value
+
+
+def _few_features(value: Any) -> Any:
+    """pydantic counts a dictionary's entries only once it has checked them all."""
+    if isinstance(value, dict) and len(value) > MAX_FEATURES:
+        raise InputError(f"features may have at most {MAX_FEATURES} entries, and has {len(value):,}")
+    return value
+
+
+Id = Annotated[str, *_checked(lambda value: check_id(value, "an id"), {"type": ["string", "integer"]})]
+Number = Annotated[float, Field(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE, allow_inf_nan=False)]
+BidWeight = Annotated[float, Field(ge=0, le=1e6)]
+Vector = Annotated[list[Number], at_most(MAX_DIM), Field(min_length=1)]
+Weights = Annotated[dict[str, Number], Field(max_length=MAX_FEATURES), BeforeValidator(_few_features)]
+UserBody = Annotated[SentUser, *_checked(check_user, {"type": "object", "description": "Raw fields and `history`."})]
+Rule = Annotated[dict[str, Any], *_checked(_rule, {"type": "object", "description": "A rule over the ad's fields."})]
+Row = Annotated[Any, AfterValidator(lambda row: check_values(row, "a row")), WithJsonSchema({"type": "object"})]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        given = parse_json(body)
+        if not isinstance(given, dict):
+            raise InputError(f"the body must be an object, not {show(given)}")
+        if len(given) > _KEYS_NAMED:
+            first = next(key for key in given if key not in cls.model_fields)
+            raise InputError(f"{first:.80}: unknown key, among the body's {len(given):,}")
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            raise InputError(describe_faults(error)) from None
+
+
+class Request(Body):
+    user: UserBody | None = None
+    model: str | None = Field(default=None, description="The model that `vector` was made for. 409 if another serves.")
+    routing_key: Id | None = Field(default=None, description="Picks the canary's arm; the user's id does by default.")
+    canary: bool | None = Field(default=None, description="Picks the arm outright.")
+
+    def query(self) -> Query:
+        """With the user as they were sent."""
+        query = Query(route="score", model=self.model, routing_key=self.routing_key, canary=self.canary)
+        if self.user:
+            query.user, query.history, query.times = self.user
+        return query
+
+
+def _example(**body: Any) -> ConfigDict:
+    return ConfigDict(json_schema_extra={"examples": [{"user": {"user_id": "u5", "country": "DE"}, **body}]})
+
+
+class Retrieve(Request):
+    model_config = _example(k=5)
+
+    vector: Vector | None = None
+    features: Weights | None = Field(default=None, description="Name to weight.")
+    k: int = Field(default=100, ge=1, le=MAX_K)
+    filter: Rule | None = None
+    exclude: Annotated[list[Id], at_most(MAX_EXCLUDED)] | None = None
+    plan: Literal["faiss", "exact"] = "faiss"
+    fields: Annotated[list[str], at_most(1_000)] | None = Field(default=None, description="The ad fields to return.")
+    bid_weight: BidWeight | None = Field(default=0, description=_BID_WEIGHT)
+
+    @model_validator(mode="after")
+    def _bound_answer(self) -> Self:
+        """Every ad of the answer repeats every name, so a small body could ask for hundreds of megabytes."""
+        if self.fields:
+            size = self.k * sum(len(to_json(name)) + _NAME_OVERHEAD for name in set(self.fields))
+            if size > MAX_NAME_BYTES:
+                raise InputError(
+                    f"fields: with k = {self.k:,} the names alone would take {size:,} bytes of the answer, and may "
+                    f"take {MAX_NAME_BYTES:,}; ask for fewer ads or fields"
+                )
+        return self
+
+    def query(self) -> Query:
+        query = super().query()
+        query.route = "retrieve"
+        query.k = query.candidates = self.k
+        query.plan = self.plan
+        query.bid_weight = self.bid_weight
+        query.filter = self.filter
+        query.exclude = self.exclude or []
+        query.with_records = self.fields is not None
+        if self.vector is not None:
+            query.vector = np.array(self.vector, np.float32).tobytes()
+        if self.features is not None:
+            query.feature_names = pack_texts(self.features).tobytes()
+            query.feature_weights = np.fromiter(self.features.values(), np.float32).tobytes()
+        return query
+
+
+class Recommend(Retrieve):
+    k: int = Field(default=10, ge=1, le=MAX_K)
+    candidates: int | None = Field(
+        default=None, ge=1, le=MAX_K, description="1,000 by default, or `k` if that is more."
+    )
+    ranker: str | None = None
+    per_advertiser: int | None = Field(default=None, ge=1)
+    min_value: Number | None = None
+    bid_weight: BidWeight | None = Field(
+        default=None,
+        description=f"{_BID_WEIGHT} By default it is 1 for a recommendation whose score comes from the trained "
+        "retrieval model, and otherwise 0.",
+    )
+
+    def query(self) -> Query:
+        query = super().query()
+        query.route = "recommend"
+        query.candidates = self.candidates or max(DEFAULT_CANDIDATES, self.k)
+        query.ranker = self.ranker
+        query.per_advertiser = self.per_advertiser
+        query.min_value = self.min_value
+        return query
+
+
+class Explain(Recommend):
+    model_config = _example(ad="a17")
+
+    ad: Id
+    k: int = Field(default=100, ge=1, le=MAX_K, description="That of the route explained, by default.")
+    route: Literal["retrieve", "recommend"] | None = Field(
+        default=None, description="`recommend` by default if the body has a key that only that route takes."
+    )
+
+    def query(self) -> Query:
+        """It discloses none of what is stored about the user."""
+        ranking = self.model_fields_set & {"candidates", "ranker", "per_advertiser", "min_value"}
+        if self.route == "recommend" or (self.route is None and ranking):
+            query = super().query()
+            query.k = self.k if "k" in self.model_fields_set else Recommend.model_fields["k"].default
+        else:
+            query = Retrieve.query(self)
+        query.explained = self.ad
+        query.disclosed = []
+        return query
+
+
+class Score(Request):
+    model_config = _example(ads=["a17"])
+
+    ads: Annotated[list[Id], at_most(MAX_K)] | None = None
+    rows: Annotated[list[Row], at_most(MAX_K)] | None = Field(
+        default=None, description="Raw fields, laid over those of `user`."
+    )
+    ranker: str | None = None
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if (self.ads is None) == (self.rows is None):
+            raise InputError("send either ads (ids, with user) or rows (raw fields)")
+        return self
+
+    def query(self) -> Query:
+        query = super().query()
+        query.ads = self.ads
+        query.rows = self.rows
+        query.ranker = self.ranker
+        return query

@@ -1,0 +1,42 @@
+"""What front ends and the engine send each other, over two ZeroMQ sockets in a folder that only they can read.
+
+Queries have a socket of their own, so that a health check or a pause never waits behind a batch. Each item has its
+sender's number, and the answers may come in any order and grouping. Messages are JSON, since a field may hold an
+integer of any size.
+"""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from index.errors import Fault
+from index.query.messages import Query, Result
+from scheduler.batcher import Load
+
+
+class Addresses(NamedTuple):
+    queries: str
+    control: str
+
+    @classmethod
+    def within(cls, folder: Path) -> "Addresses":
+        return cls(f"ipc://{folder}/queries", f"ipc://{folder}/control")
+
+
+class Call(Struct):
+    """Of a method of `app.engine.control.Control`."""
+
+    method: str
+    arguments: dict[str, Any]
+
+
+class Return(Struct):
+    value: Any = None
+    fault: Fault | None = None
+
+
+Queries = list[tuple[int, Query]]
+Results = tuple[list[tuple[int, Result]], Load]
+Calls = list[tuple[int, Call]]
+Returns = tuple[list[tuple[int, Return]], None]

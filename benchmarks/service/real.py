@@ -1,0 +1,125 @@
+"""Requests as callers send them, while ads change, beside another checkout of adframe."""
+
+import contextlib
+import shutil
+import sqlite3
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import orjson
+
+from benchmarks.report import Row
+from benchmarks.service import servers, workload
+from benchmarks.service.parts import RECOMMEND, RETRIEVE, Bench, link_or_copy, meanwhile
+from benchmarks.service.servers import Server
+
+_USERS, _ADVERTISERS, _FILTERED = 256, 5_000, "ad4"
+_CHANGE_SECONDS = 0.05
+_STAGES = ("encode", "search", "rank", "respond")
+
+
+def real(bench: Bench) -> Iterator[Row]:
+    """A stored user, a filter, 50 exclusions, a cap and two fields, with 20 new bids and 2 new ads every 50 ms."""
+    bodies, plain = real_requests(bench.ads), workload.recommendations("faiss")
+    with contextlib.ExitStack() as stack:
+        rivals = {"adframe": stack.enter_context(serving_a_copy(bench, "ours"))}
+        if bench.checkout:
+            rivals["checkout"] = stack.enter_context(serving_a_copy(bench, "theirs", bench.checkout))
+        lone = bench.in_turns(RECOMMEND, [(server, bodies) for server in rivals.values()])
+        for (name, server), alone in zip(rivals.items(), lone, strict=True):
+            yield {"server": name, "requests": "real, alone", **alone.columns()}
+            yield {
+                "server": name,
+                "requests": "no options",
+                **bench.load(server, RECOMMEND, plain, bench.callers).columns(),
+            }
+            before = _engine_seconds(server)
+            with meanwhile(_Changes(server, bench.ads)) as times:
+                result = bench.load(server, RECOMMEND, bodies, bench.callers)
+            *seconds, count = _engine_seconds(server) - before
+            print(
+                name, "engine µs a request:", dict(zip(_STAGES, (1e6 * np.array(seconds) / count).round(), strict=True))
+            )
+            changes = {"changes/s": len(times) / sum(times), "host MiB": server.host_mib()}
+            yield {"server": name, "requests": "real, while ads change", **result.columns(), **changes}
+        ours = rivals["adframe"]
+        small = [orjson.dumps({"features": {}, "k": 1})]
+        for what, path, sent in (("the smallest retrieval", RETRIEVE, small), ("/healthz", "/healthz", [b""])):
+            yield {"server": "adframe", "requests": what, **bench.load(ours, path, sent, 1).columns()}
+        for role, mib in ours.private_mib().items():
+            yield {"server": f"adframe: {role}", "host MiB": mib}
+
+
+def real_requests(ads: int) -> list[bytes]:
+    """Each filter lists other values of one field, until it keeps half of the ads."""
+    random = np.random.default_rng(4)
+    shares = np.bincount(workload.ad_table(min(ads, 100_000))[_FILTERED].to_numpy()) / min(ads, 100_000)
+    bodies = []
+    for user in range(_USERS):
+        values = random.permutation(len(shares))
+        kept = values[: np.searchsorted(shares[values].cumsum(), 0.5) + 1]
+        options = {
+            "filter": {"field": _FILTERED, "in": kept.tolist()},
+            "exclude": random.integers(0, min(ads, 5_000), 50).astype(str).tolist(),
+            "per_advertiser": 2,
+            "fields": ["ad0", "ad1"],
+        }
+        bodies.append(orjson.dumps({"user": {"user_id": f"u{user}"}, "k": 10, "candidates": 1000, **options}))
+    return bodies
+
+
+def prepare_real(bench: Bench) -> None:
+    """The other checkout makes the workspace, since it may not open a newer one's. Its ads then get advertisers."""
+    with contextlib.suppress(FileNotFoundError):
+        shutil.rmtree(scratch := bench.real.with_name("preparing"))
+    options = ("--prepare", "--folder", scratch, "--ads", bench.ads, "--device", bench.device)
+    command = [sys.executable, "-m", "benchmarks", "service", *map(str, options)]
+    subprocess.run(command, cwd=bench.checkout, env=servers.environment(bench.checkout), check=True)
+    root = scratch / bench.market.name
+    with contextlib.closing(sqlite3.connect(root / "catalog.db")) as catalog, catalog:
+        catalog.execute(f"UPDATE ads SET advertiser = 'v' || (id % {_ADVERTISERS})")
+    with servers.adframe(root, bench.device, 1, bench.checkout) as server:
+        server.wait()
+        for number, user in enumerate(workload.people(_USERS, 2)):
+            server.call("PUT", f"/admin/users/u{number}", orjson.dumps(user))
+        server.rebuild(b'{"force": true}')
+    root.rename(bench.real)
+    shutil.rmtree(scratch)
+
+
+@contextlib.contextmanager
+def serving_a_copy(bench: Bench, name: str, checkout: Path | None = None) -> Iterator[Server]:
+    """Another checkout gets the first of `--workers`, and this one its default."""
+    copy = shutil.copytree(bench.real, bench.real.with_name(name), copy_function=link_or_copy)
+    try:
+        with servers.adframe(copy, bench.device, bench.workers[0] if checkout else None, checkout) as server:
+            server.wait()
+            yield server
+    finally:
+        shutil.rmtree(copy)
+
+
+class _Changes:
+    def __init__(self, server: Server, ads: int) -> None:
+        self._server, self._ads, self._random = server, ads, np.random.default_rng(5)
+        self._records = workload.ad_table(1_000).drop_columns("ad_id").to_pylist()
+
+    def __call__(self) -> None:
+        due, random = time.monotonic() + _CHANGE_SECONDS, self._random
+        bids = [{"id": int(ad), "bid": round(random.lognormal(0, 0.5), 2)} for ad in random.integers(0, self._ads, 20)]
+        new = [
+            {"id": f"new{number}", "advertiser": f"v{number % _ADVERTISERS}", "fields": self._records[number % 1_000]}
+            for number in random.integers(0, 10**12, 2).tolist()
+        ]
+        self._server.call("POST", "/admin/ads", orjson.dumps({"ads": bids + new}))
+        time.sleep(max(0, due - time.monotonic()))
+
+
+def _engine_seconds(server: Server) -> np.ndarray:
+    """Of each stage so far, and then the requests."""
+    seconds = (server.metric(f'stage_seconds_sum{{stage="{stage}"}}') for stage in _STAGES)
+    return np.array([*seconds, server.metric("batch_size_sum")])

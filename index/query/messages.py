@@ -1,0 +1,93 @@
+"""One request and its result, as they travel between a front end and the engine."""
+
+from typing import Any, Literal, NamedTuple
+
+from msgspec import Struct
+
+from index.errors import Fault
+
+MAX_K = 10_000
+DEFAULT_CANDIDATES = 1_000
+RETRIEVED = ("score",)
+RECOMMENDED = ("value", "ctr", "bid", "score")
+
+Record = tuple[str | None, str | None, str | None]
+"""What an ad's `fields` are picked from: its fields as JSON text, its advertiser and its campaign."""
+
+
+class KeyColumns(NamedTuple):
+    """The names of the user's fields that hold their id and the time."""
+
+    user_id: str
+    time: str | None
+
+
+class Query(Struct, kw_only=True, omit_defaults=True):
+    """A checked request. It holds raw values and no model's ids, so any generation can answer it."""
+
+    route: Literal["retrieve", "recommend", "score"]
+    model: str | None = None
+    canary: bool | None = None
+    routing_key: str | None = None
+    arrived: float = 0.0  # by the monotonic clock, which all of a machine's processes share
+
+    user: dict[str, Any] = {}
+    history: list[str] = []
+    times: list[float | None] = []
+    now: float | None = None
+    sent_fields: list[str] = []  # the names in the request's own `user`
+    partial: bool = False  # the stored user could not be read, so a field that `user` lacks may have any value
+    key_columns: KeyColumns | None = None  # those by which the stored user was found
+
+    vector: bytes | None = None  # float32
+    feature_names: bytes | None = None  # packed
+    feature_weights: bytes = b""  # float32
+    bid_weight: float | None = None
+    plan: Literal["faiss", "exact"] = "faiss"
+    filter: dict[str, Any] | None = None
+    exclude: list[str] = []
+    candidates: int = 1  # how many ads retrieval must find
+    k: int = 1
+    with_records: bool = False
+
+    ranker: str | None = None
+    per_advertiser: int | None = None
+    min_value: float | None = None
+    ads: list[str] | None = None
+    rows: list[dict[str, Any]] | None = None
+
+    explained: str | None = None  # an ad to account for, in place of an answer
+    disclosed: list[str] | None = None  # the user's fields whose values that account may tell; None for all
+
+    @property
+    def ranks(self) -> bool:
+        return self.route != "retrieve"
+
+    @property
+    def brings_terms(self) -> bool:
+        """Whether it has a vector or features of its own, and so does not go through the user tower."""
+        return self.vector is not None or self.feature_names is not None
+
+    @property
+    def size(self) -> int:
+        """The ads that it finds or scores, which its cost follows."""
+        return len(self.ads or self.rows or ()) if self.route == "score" else self.candidates
+
+
+class Result(Struct, kw_only=True, omit_defaults=True):
+    fault: Fault | None = None
+    key_columns: KeyColumns | None = None  # the generation's, if the query must be sent again with them
+    arm: str = ""
+    generation: str = ""
+    model: str = ""
+    plan: str = ""
+    calibrated: bool = False
+
+    ids: bytes = b""  # packed
+    figures: bytes = b""  # float64: each ad's `RETRIEVED` or `RECOMMENDED`, or its score with NaN for an unknown ad
+    records: list[Record] = []
+    explanation: dict[str, Any] = {}
+
+    partial: bool = False  # as its query's
+    unused_fields: list[str] = []  # of the user: no model or rule reads them
+    unheld_fields: list[str] = []  # of the filter: no ad has them

@@ -1,0 +1,82 @@
+"""Who goes into the next batch, and who is refused. No tensor is in sight here."""
+
+from collections import Counter, deque
+from typing import NamedTuple
+
+from pydantic import Field
+
+from index.config import Section
+from index.errors import OverloadedError
+from index.query.messages import DEFAULT_CANDIDATES, Query
+
+
+class Limits(Section):
+    body_bytes: int = Field(default=16 * 2**20, ge=1)
+    admin_body_bytes: int = Field(default=64 * 2**20, ge=1)
+    body_seconds: float = Field(default=30, gt=0)  # a body that brings nothing for this long is given up
+    batch: int = Field(default=32, ge=1)
+    queue: int = Field(default=2048, ge=1)
+    wait_seconds: float = Field(default=0.5, gt=0)  # a request that would wait longer is refused at once
+    deadline_seconds: float = Field(default=5, gt=0)  # one that has waited longer is dropped
+
+
+class Load(NamedTuple):
+    """What the engine tells a front end with each batch's results."""
+
+    others: int = 0  # queries of other front ends that are waiting
+    seconds: float = 0.0  # that a query has lately taken
+
+    def admit(self, unanswered: int, limits: Limits) -> None:
+        """The front end refuses, since the engine could not until its batch had ended.
+
+        With nothing `unanswered` it would hear no more of the engine, so it then takes one request in any case.
+        """
+        depth = unanswered + self.others
+        too_slow = depth >= limits.batch and depth * self.seconds > limits.wait_seconds
+        if unanswered and (depth >= limits.queue or too_slow):
+            raise OverloadedError(f"{depth} requests are waiting already; try again shortly")
+
+
+class Waiting(NamedTuple):
+    sender: bytes
+    number: int
+    query: Query
+
+
+class Batcher:
+    """The engine's queue. A batch is whatever has arrived, so a lone request never waits for company."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._queue: deque[Waiting] = deque()
+        self._by_sender: Counter[bytes] = Counter()
+        self._seconds = 0.0
+
+    def __len__(self) -> int:
+        return len(self._queue)
+
+    def add(self, sender: bytes, queries: list[tuple[int, Query]]) -> None:
+        self._queue += [Waiting(sender, number, query) for number, query in queries]
+        self._by_sender[sender] += len(queries)
+
+    def take(self, now: float) -> tuple[list[Waiting], list[Waiting]]:
+        """The next batch, and those whose deadline has passed. Large queries fill a batch sooner."""
+        batch: list[Waiting] = []
+        late = []
+        room = self._limits.batch * DEFAULT_CANDIDATES
+        while self._queue and len(batch) < self._limits.batch and room > 0:
+            item = self._queue.popleft()
+            self._by_sender[item.sender] -= 1
+            if now - item.query.arrived > self._limits.deadline_seconds:
+                late.append(item)
+            else:
+                batch.append(item)
+                room -= item.query.size
+        return batch, late
+
+    def record(self, answered: int, seconds: float) -> None:
+        if answered:
+            self._seconds += min(0.5, 0.02 * answered) * (seconds / answered - self._seconds)
+
+    def load(self, sender: bytes) -> Load:
+        return Load(len(self._queue) - self._by_sender[sender], self._seconds)

@@ -1,0 +1,118 @@
+"""No request may cost the others: each heavy kind is refused early, or done in parts."""
+
+import gc
+import json
+import threading
+import tracemalloc
+
+import numpy as np
+import pytest
+
+from app.front import dispatch, service
+from app.http import bodies
+from index.engine.replica import Replica
+from tests.app.servers import ok, problem, serving
+from tests.workspaces import build, ids_of
+from towers.errors import InputError
+
+
+def test_refused_bodies_are_freed_without_the_collector(supplied):
+    padding = " " * 2**21
+    refused = [
+        ("/v1/retrieve", "{" + padding, 400),
+        ("/v1/retrieve", '{"k": 0}' + padding, 422),
+        ("/v1/retrieve", json.dumps({"features": {}, "user": {"user_id": [1]}}) + padding, 422),
+        ("/v1/retrieve", '{"model": "another"}' + padding, 409),
+        ("/v1/retrieve", json.dumps({"exclude": [padding]}), 422),
+        ("/admin/ads", json.dumps({"ads": [padding]}), 422),
+        ("/admin/swap", json.dumps({"generation": [padding]}), 422),
+    ]
+    with serving(supplied[0]) as client:
+
+        def send_all():
+            for path, body, status in refused:
+                problem(client.post(path, content=iter([body.encode()])), status)
+
+        send_all()
+        gc.disable()
+        tracemalloc.start()
+        try:
+            for _ in range(3):
+                send_all()
+            ok(client.get("/healthz"))
+            held = tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+            gc.enable()
+    assert held < 2.5 * len(padding)  # a thread of a pool may keep its last
+
+
+@pytest.mark.parametrize(
+    ("kind", "body", "words"),
+    [
+        (bodies.Retrieve, {"k": 5, **dict.fromkeys(range(5000))}, "0: unknown key, among the body's 5,001"),
+        (bodies.Retrieve, {"exclude": [None] * 5000}, "exclude[0]: an id must be"),
+        (bodies.Retrieve, {"vector": [None] * 4000}, "vector[0]"),
+        (bodies.Retrieve, {"fields": [None] * 1000}, "fields[0]"),
+        (bodies.Retrieve, {"features": dict.fromkeys(range(10_001))}, "at most 10000 entries, and has 10,001"),
+        (bodies.Retrieve, {"k": 10_000, "fields": ["n" * 30_000]}, "fields: with k = 10,000 the names alone"),
+        (bodies.Score, {"rows": [None] * 5000}, "rows[0]"),
+        (bodies.Score, [1], "the body must be an object"),
+    ],
+)
+def test_a_refusal_stops_at_the_first_fault(kind, body, words):
+    with pytest.raises(InputError) as refusal:
+        kind.parse(json.dumps(body).encode())
+    assert words in str(refusal.value) and " more" not in str(refusal.value)
+
+
+def test_a_long_body_is_checked_off_the_event_loop(supplied, monkeypatch):
+    entered, release, check = threading.Event(), threading.Event(), bodies.check_time
+
+    def held(*arguments):
+        entered.set()
+        assert release.wait(60)
+        return check(*arguments)
+
+    monkeypatch.setattr(bodies, "check_time", held)
+    body = {"features": {}, "user": {"history": [{"ad": "a1", "time": "3 March 2026"}] * 1000}}
+    with serving(supplied[0]) as client:
+        slow = threading.Thread(target=lambda: ok(client.post("/v1/retrieve", json=body)))
+        slow.start()
+        assert entered.wait(60)
+        ok(client.post("/v1/retrieve", json={"features": {}}, timeout=30))
+        release.set()
+        slow.join()
+
+
+def test_many_rows_are_scored_in_parts_that_all_come_from_one_generation(market, monkeypatch):
+    rows = [{"country": country, "ad_id": f"a{ad}"} for ad in range(10) for country in ("DE", "FR")]
+    rows[1]["interests"] = ["x"] * 50
+    body = {"user": {"user_id": "u5"}, "rows": rows}
+    whole = ok(market.post("/v1/score", json=body))
+    second, parts, answer = build(market.service.workspace), [], Replica.answer
+
+    def swap_midway(replica, generation, queries, timings):
+        parts.append((generation.id, len(queries[0].rows)))
+        if len(parts) == 2:
+            replica.swap(second)
+        return answer(replica, generation, queries, timings)
+
+    monkeypatch.setattr(Replica, "answer", swap_midway)
+    monkeypatch.setattr(dispatch, "_ROWS_A_PART", 8)
+    monkeypatch.setattr(dispatch, "_VALUES_A_PART", 50)
+    in_parts = ok(market.post("/v1/score", json=body))
+    assert parts[-4:] == [(second, 2), (second, 8), (second, 8), (second, 2)]
+    assert in_parts["generation"] == second
+    np.testing.assert_allclose(in_parts["scores"], whole["scores"], atol=1e-6)
+    assert len(set(whole["scores"])) > 10
+
+
+def test_a_very_large_bulk_call_runs_in_a_process_of_its_own(supplied, monkeypatch):
+    monkeypatch.setattr(service, "_APART_BYTES", 10)
+    monkeypatch.setattr(bodies, "from_json", lambda body: json.loads(body) if b"features" in body else 1 / 0)
+    with serving(supplied[0]) as client:
+        problem(client.post("/admin/ads", json={"ads": [{"id": "a1", "bid": -1}]}), 422, "ads[0]", "negative")
+        assert ok(client.post("/admin/ads", json={"delete": ["a1"]}))["deleted"] == 1
+        assert "a1" not in ids_of(ok(client.post("/v1/retrieve", json={"features": {}, "k": 200})))
+        problem(client.put("/admin/ads/a2", content=" " * (2**24 + 1)), 413)

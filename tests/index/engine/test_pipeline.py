@@ -1,0 +1,54 @@
+"""Queries with any options share a batch, and each gets what it would get alone."""
+
+import random
+
+from index.engine.replica import Replica
+from index.engine.view import View
+from tests.index.shards.groups import nearly
+from tests.workspaces import answers, ask, opened, write_ads
+
+ADS = [f"a{number}" for number in range(300)] + ["new0", "new1", "gone"]
+
+
+def any_request(draw):
+    route = draw.choice(["retrieve", "recommend", "recommend", "score"])
+    user = {"user_id": f"u{draw.randrange(200)}", "age": draw.randrange(10, 60), "unheard": 2**70}
+    if route == "score":
+        return route, {"user": user, "ads": draw.choices(ADS, k=draw.randrange(12))}
+    options = {
+        "k": draw.randrange(1, 120),
+        "filter": draw.choice([{"field": "bid", "gt": draw.random()}, {"field": "id", "in": draw.sample(ADS, 90)}]),
+        "exclude": draw.choices(ADS, k=150),
+        "fields": draw.sample(["brand", "advertiser", "campaign", "nothing"], 2),
+        "bid_weight": draw.random(),
+        "features": {"brand=b1": 1, "fresh": draw.random()},
+    }
+    if route == "recommend":
+        options |= {"candidates": draw.randrange(1, 400), "per_advertiser": draw.randrange(1, 3), "min_value": 0.02}
+    return route, {"user": user, "plan": "exact"} | {key: own for key, own in options.items() if draw.random() < 0.5}
+
+
+def test_company_changes_no_answer(trained, device):
+    draw = random.Random(0)
+    with opened(trained) as workspace:
+        replica = Replica(workspace, device)
+        advertiser = ask(replica, k=1, fields=["advertiser"])["ads"][0]["fields"]["advertiser"]
+        new = [{"id": f"new{n}", "bid": 9 + n, "advertiser": advertiser, "features": ["fresh"]} for n in range(2)]
+        write_ads(workspace, [*new, {"id": "a7", "fields": {"brand": "b1"}}], delete=["a8"])
+        replica.catch_up()
+        for _ in range(6):
+            asked = [any_request(draw) for _ in range(32)]
+            assert answers(replica, asked) == nearly([ask(replica, route, **body) for route, body in asked])
+
+
+def test_options_cost_a_batch_no_further_search(trained, device, monkeypatch):
+    asked = [
+        ("recommend", {"k": n, "candidates": 200 + n, "exclude": [f"a{n}"], "filter": {"field": "bid", "gt": n / 99}})
+        for n in range(1, 20)
+    ]
+    searched, search = [], View.search
+    with opened(trained) as workspace:
+        replica = Replica(workspace, device)
+        monkeypatch.setattr(View, "search", lambda *given: searched.append(len(given[1])) or search(*given))
+        assert [len(answer["ads"]) for answer in answers(replica, asked)] == list(range(1, 20))
+    assert searched == [19]
