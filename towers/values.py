@@ -7,7 +7,7 @@ from typing import Any
 from towers.lists import decode_list as decode_list
 
 _WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
-NUMBER = re.compile(r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")  # digits match one way: linear time
 _BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 RESPELLED = (".0", *_BOOLEANS)
 """`as_text` leaves alone any text that is not empty and holds none of these."""

@@ -21,7 +21,7 @@ from app.faults import describe_faults
 from app.http.problems import MalformedError
 from index.ads import MAX_DIM, MAX_FEATURES, MAX_MAGNITUDE, check_id, check_time, check_values, show
 from index.query.messages import DEFAULT_CANDIDATES, MAX_K, Query
-from index.rules.language import check_rule, empty_range
+from index.rules.filters import check_filter
 from towers.errors import InputError
 from towers.packed import pack_texts
 
@@ -76,9 +76,7 @@ def _checked(check: Callable[[Any], Any], schema: dict[str, Any]) -> tuple[Any, 
 
 
 def _rule(value: Any) -> dict[str, Any]:
-    check_rule(value, "filter")
-    if fault := empty_range(value, "filter"):
-        raise InputError(fault)
+    check_filter(value, "filter")
     return value
 
 

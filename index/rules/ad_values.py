@@ -1,9 +1,9 @@
 """The ads' raw values, tested by a request's filter on a device."""
 
 import functools
-import math
+import itertools
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,19 +12,18 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from index.rules.language import COMPARISONS, Rule, bounds_of, text_of, texts_of
+from index.rules.bid_tests import BID, BidTests
+from index.rules.filters import AnyOf, merged
+from index.rules.language import Rule, bounds_of, texts_of
 from index.rules.pieces import join_numbered, number_distinct
 from index.rules.quantities import sort_key, sort_keys
 from index.rules.rare_values import RARE, RareValues
 from index.rules.records import RecordFile, write_records
-from kernels.masks import CodeColumn, full_mask, pack_mask
+from kernels.masks import CodeColumn, full_mask
 from towers.columns import text_column
 from towers.names import Names
 from towers.storage import read_document, write_document
 from towers.tables.arrays import is_list, list_lengths, plain
-from towers.values import as_number
-
-BID = "bid"
 
 _KIND, _VERSION = "table of ad values", 1
 _ARRAYS = {
@@ -78,24 +77,21 @@ class AdValues:
 
     def mask(self, rule: Rule, bids: Callable[[], Tensor]) -> Tensor:
         """A new mask [1, words] of the rows that meet a checked rule. `bids` is called only if the rule tests one."""
-        return self._mask(rule, functools.cache(bids))
+        whole = merged(rule)
+        tests_bids = any(field == BID for field, _ in whole.passes())
+        return self._mask(whole, BidTests(whole, bids()) if tests_bids else None)
 
-    def _mask(self, rule: Rule, bids: Callable[[], Tensor]) -> Tensor:
-        if "field" in rule:
-            mask = self._test(rule, bids)
-            return mask if rule.get("exists", True) else self._invert(mask)
-        ((key, members),) = rule.items()
-        if key == "not":
-            return self._invert(self._mask(members, bids))
-        if not members:
-            return self._invert(self._nothing()) if key == "all" else self._nothing()
-        combine = Tensor.bitwise_and_ if key == "all" else Tensor.bitwise_or_
-        return functools.reduce(combine, (self._mask(member, bids) for member in members))
+    def _mask(self, clause: AnyOf, bids: BidTests | None) -> Tensor:
+        masks = itertools.chain(
+            (self._pass(field, tests, bids) for field, tests in clause.tests.items()),
+            (self._mask(member, bids) for member in clause.members),
+        )
+        mask = functools.reduce(Tensor.bitwise_or_, masks) if clause.tests or clause.members else self._nothing()
+        return self._invert(mask) if clause.negated else mask
 
-    def _test(self, test: Rule, bids: Callable[[], Tensor]) -> Tensor:
-        field = test["field"]
-        if field == BID:
-            return pack_mask(_test_bids(test, bids()))
+    def _pass(self, field: str, tests: Sequence[Rule], bids: BidTests | None) -> Tensor:
+        if bids and field == BID:
+            return bids.test(tests)
         if field not in self.fields:
             return self._nothing()
         if field not in self._columns:
@@ -103,7 +99,7 @@ class AdValues:
                 if field not in self._columns:
                     read = self._readers.get(field) or functools.partial(_encode, [*self._rare.of(field)], self._size)
                     self._columns[field] = _Column(read(), self._size, self._device)
-        return self._columns[field].test(test)
+        return self._columns[field].test(tests)
 
     def _nothing(self) -> Tensor:
         return torch.zeros((1, -(-self._size // 32)), dtype=torch.int32, device=self._device)
@@ -118,30 +114,30 @@ class _Column:
         self._keys = record["keys"].view(np.complex128)
         self._codes = CodeColumn.from_arrays(size, record["codes"], record["rows"], device)
 
-    def test(self, test: Rule) -> Tensor:
-        if "exists" in test:
-            return self._codes.between(0, len(self._texts))
-        if "in" in test:
-            codes = self._texts.find(texts_of(test["in"]))
+    def test(self, tests: Sequence[Rule]) -> Tensor:
+        """The rows that meet any of these, in one pass."""
+        runs = [self._run(test) for test in tests if "in" not in test]
+        if len(runs) == len(tests) == 1:
+            return self._codes.between(*runs[0])
+        codes = self._texts.find([text for test in tests for text in texts_of(test.get("in"))])
+        if not runs:
             return self._codes.among(codes[codes >= 0])
+        wanted, reached = np.zeros(len(self._texts) + 1, bool), 0  # with one to spare, so that it is never empty
+        wanted[codes[codes >= 0]] = True
+        for low, end in sorted(runs):
+            wanted[max(low, reached) : end] = True
+            reached = max(reached, end)
+        return self._codes.flagged(wanted)
+
+    def _run(self, test: Rule) -> tuple[int, int]:
+        """The first code that a range or `exists` holds, and the end of those codes."""
+        if "exists" in test:
+            return 0, len(self._texts)
         low, end = 0, len(self._keys)
         for key, bound in bounds_of(test).items():
             edge = int(self._keys.searchsorted(sort_key(bound), side="right" if key in ("gt", "lte") else "left"))
             low, end = (max(low, edge), end) if key in ("gt", "gte") else (low, min(end, edge))
-        return self._codes.between(low, end)
-
-
-def _test_bids(test: Rule, bids: Tensor) -> Tensor:
-    if "in" in test:
-        spelled = [bid for text in texts_of(test["in"]) if text_of(bid := as_number(text)) == text]
-        return torch.isin(bids, torch.tensor(spelled, dtype=torch.float64, device=bids.device))
-    low, high = math.nextafter(-math.inf, 0), math.nextafter(math.inf, 0)
-    for key, bound in bounds_of(test).items():
-        edge, inward = float(bound), math.inf if key in ("gt", "gte") else -math.inf
-        if not COMPARISONS[key](edge, bound):
-            edge = math.nextafter(edge, inward)
-        low, high = (max(low, edge), high) if inward > 0 else (low, min(high, edge))
-    return (bids >= low) & (bids <= high)
+        return low, end
 
 
 def _encode(chunks: Chunks, size: int) -> Record:

@@ -3,7 +3,9 @@
 import json
 import operator
 import re
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Mapping
+from math import inf
 from typing import Any
 
 from index.rules.quantities import Quantity, as_quantity
@@ -14,6 +16,7 @@ MAX_DEPTH = 32
 MAX_CLAUSES = 5_000
 MAX_VALUES = 100_000
 MAX_TEXT = 4_096
+MAX_DIGITS = 512  # of a listed integer: the time to spell one grows as their square
 
 Rule = Mapping[str, Any]
 
@@ -24,6 +27,7 @@ _GROUPS = ("all", "any", "not")
 _KEYS = frozenset((*_GROUPS, "field", "in", "exists", *COMPARISONS))
 _FORMS = "a rule has one of all, any and not, or a field with in, exists, or some of gt, gte, lt and lte"
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
+_LARGEST = 10**MAX_DIGITS - 1
 _SHOWN_VALUES = 8
 _SHOWN_CHARACTERS = 60
 
@@ -131,6 +135,8 @@ def _check_test(test: Rule, where: str, values_left: int) -> int:
             raise InputError(f"{where}.exists must be true or false, not {_show(test['exists'])}")
     elif keys and all(key in COMPARISONS for key in keys):
         for key in keys:
+            if isinstance(test[key], str) and (fault := _text_fault(test[key])):
+                raise InputError(f"{where}.{key} {fault}")
             if quantity_of(test[key]) is None:
                 raise InputError(f"{where}.{key} must be a finite number, not {_show(test[key])}")
     else:
@@ -144,6 +150,10 @@ def _check_values(values: Any, where: str, values_left: int) -> int:
     if len(values) > values_left:
         raise InputError(f"{where} makes the rule too large: it may list at most {MAX_VALUES:,} values in all")
     for number, value in enumerate(values):
+        if type(value) is int:
+            if abs(value) > _LARGEST:
+                raise InputError(f"{where}[{number}] has more than {MAX_DIGITS} digits: write it as text")
+            continue
         text = text_of(value)
         if text is None:
             raise InputError(
@@ -163,42 +173,70 @@ def _text_fault(text: str) -> str | None:
 
 def passes(rule: Rule | None, record: Mapping[str, Any]) -> bool:
     """Whether a record meets a checked rule. Everything meets no rule."""
-    if rule is None:
-        return True
-    if "all" in rule:
-        return all(passes(member, record) for member in rule["all"])
-    if "any" in rule:
-        return any(passes(member, record) for member in rule["any"])
-    if "not" in rule:
-        return not passes(rule["not"], record)
-    texts = texts_of(record.get(rule["field"]))
-    if "exists" in rule:
-        return bool(texts) == bool(rule["exists"])
-    if "in" in rule:
-        return not set(texts).isdisjoint(map(text_of, rule["in"]))
-    bounds = bounds_of(rule).items()
-    numbers = (number for number in map(as_quantity, texts) if number is not None)
-    return any(all(COMPARISONS[key](number, bound) for key, bound in bounds) for number in numbers)
+    return rule is None or _Trial(record).passes(rule)
 
 
 def failing_clause(rule: Rule, record: Mapping[str, Any], *, place: str = "") -> str:
     """Why the record fails: the clause, its path after `place`, and the value seen. Empty if the record passes."""
-    return "" if passes(rule, record) else _blame(rule, record, place, wanted=True)
+    trial = _Trial(record)
+    return "" if trial.passes(rule) else _blame(rule, trial, place, wanted=True)
 
 
-def _blame(rule: Rule, record: Mapping[str, Any], where: str, wanted: bool) -> str:
+class _Trial:
+    """One record against one rule. Each field is read and each clause judged once, so their costs add."""
+
+    def __init__(self, record: Mapping[str, Any]) -> None:
+        self.record = record
+        self._texts: dict[str, set[str]] = {}
+        self._numbers: dict[str, list[Quantity]] = {}
+        self._verdicts: dict[int, bool] = {}
+
+    def texts(self, field: str) -> set[str]:
+        if field not in self._texts:
+            self._texts[field] = set(texts_of(self.record.get(field)))
+        return self._texts[field]
+
+    def numbers(self, field: str) -> list[Quantity]:
+        """In order."""
+        if field not in self._numbers:
+            self._numbers[field] = sorted(n for n in map(as_quantity, self.texts(field)) if n is not None)
+        return self._numbers[field]
+
+    def passes(self, rule: Rule) -> bool:
+        if id(rule) not in self._verdicts:
+            self._verdicts[id(rule)] = self._judge(rule)
+        return self._verdicts[id(rule)]
+
+    def _judge(self, rule: Rule) -> bool:
+        if "all" in rule:
+            return all(map(self.passes, rule["all"]))
+        if "any" in rule:
+            return any(map(self.passes, rule["any"]))
+        if "not" in rule:
+            return not self.passes(rule["not"])
+        if "exists" in rule:
+            return bool(self.texts(rule["field"])) == bool(rule["exists"])
+        if "in" in rule:
+            return not self.texts(rule["field"]).isdisjoint(map(text_of, rule["in"]))
+        numbers, bounds = self.numbers(rule["field"]), bounds_of(rule)
+        first = max(bisect_right(numbers, bounds.get("gt", -inf)), bisect_left(numbers, bounds.get("gte", -inf)))
+        end = min(bisect_left(numbers, bounds.get("lt", inf)), bisect_right(numbers, bounds.get("lte", inf)))
+        return first < end
+
+
+def _blame(rule: Rule, trial: _Trial, where: str, wanted: bool) -> str:
     """`rule` did not come out as `wanted`."""
     if "field" in rule:
-        return f"{where or 'the rule'} needs {_demand(rule, wanted)}, but {_seen(rule, record)}"
+        return f"{where or 'the rule'} needs {_demand(rule, wanted)}, but {_seen(rule, trial)}"
     (key,) = rule
     inside = f"{where}.{key}" if where else key
     if key == "not":
-        return _blame(rule[key], record, inside, not wanted)
-    culprits = [number for number, member in enumerate(rule[key]) if passes(member, record) != wanted]
+        return _blame(rule[key], trial, inside, not wanted)
+    culprits = [number for number, member in enumerate(rule[key]) if trial.passes(member) != wanted]
     if not culprits:
         return f"{inside} is empty, so it is always {'false' if wanted else 'true'}"
     shown = 1 if (key == "all") == wanted else 3
-    reasons = [_blame(rule[key][number], record, f"{inside}[{number}]", wanted) for number in culprits[:shown]]
+    reasons = [_blame(rule[key][number], trial, f"{inside}[{number}]", wanted) for number in culprits[:shown]]
     if shown == 1 or len(culprits) == 1:
         return reasons[0]
     if len(culprits) > shown:
@@ -216,13 +254,12 @@ def _demand(test: Rule, wanted: bool) -> str:
     return f"{test['field']} {'to be' if wanted else 'not to be'} {condition}"
 
 
-def _seen(test: Rule, record: Mapping[str, Any]) -> str:
-    value = record.get(test["field"])
-    texts = texts_of(value)
-    if not texts:
+def _seen(test: Rule, trial: _Trial) -> str:
+    value = trial.record.get(test["field"])
+    if not trial.texts(test["field"]):
         return "it is missing"
     seen = f"it is {_show_values(value) if isinstance(value, list | tuple) else _show(value)}"
-    if bounds_of(test) and all(as_quantity(text) is None for text in texts):
+    if bounds_of(test) and not trial.numbers(test["field"]):
         return f"{seen}, which is not a number"
     return seen
 
@@ -236,6 +273,7 @@ def _show(value: Any) -> str:
     """Short and safe to send, whatever the value holds."""
     if isinstance(value, list | dict):
         return "a list" if isinstance(value, list) else "an object"
+    value = value[:_SHOWN_CHARACTERS] if isinstance(value, str) else value
     try:
         text = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
     except (TypeError, ValueError):

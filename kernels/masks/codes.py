@@ -36,6 +36,10 @@ class CodeColumn:
         np.bitwise_or.at(table, (codes - low) >> 3, (1 << ((codes - low) & 7)).astype(np.uint8))
         return self._match(low, high - low + 1, table)
 
+    def flagged(self, flags: np.ndarray) -> Tensor:
+        """The rows with a code whose flag is set. There must be at least one flag."""
+        return self._match(0, len(flags), np.packbits(flags, bitorder="little"))
+
     def _match(self, low: int, span: int, table: np.ndarray | None) -> Tensor:
         codes, rows, device = self._codes, self._rows, self._codes.device
         mask = (torch.empty if rows is None else torch.zeros)((1, self._words), dtype=torch.int32, device=device)

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from index.rules import language
 from index.rules.language import MAX_CLAUSES, MAX_DEPTH, MAX_TEXT, MAX_VALUES, check_rule, failing_clause, passes
 from index.rules.quantities import FEW, as_quantity, sort_key, sort_keys
 from tests.index.rules.cases import meets, random_rule, random_user
@@ -53,6 +54,8 @@ REFUSALS = {
     '.in[0] must be text, a finite number or a boolean, not ""': {"field": "a", "in": [""]},
     ".in[0] must be text, a finite number or a boolean, not a list": {"field": "a", "in": [[1]]},
     ".in[0] is too long": {"field": "a", "in": ["x" * (MAX_TEXT + 1)]},
+    ".in[1] has more than 512 digits": {"field": "a", "in": [10**512 - 1, -(10**512)]},
+    ".gt is too long": {"field": "a", "gt": "0." + "1" * MAX_TEXT},
     ".all[1].gte must be a finite number, not NaN": {"all": [ADULT, {"field": "a", "gte": float("nan")}]},
     ".lt must be a finite number, not true": {"field": "a", "lt": True},
     '.lt must be a finite number, not "007"': {"field": "a", "lt": "007"},
@@ -123,6 +126,22 @@ def test_a_large_failure_is_explained_briefly():
     sentence = failing_clause(rule, {"postcode": "x" * 1000})
     assert sentence.startswith("no clause of any holds (any[0] needs") and sentence.endswith("and 47 more)")
     assert len(sentence) < 600
+
+
+def test_a_long_rule_and_a_long_list_are_each_read_once(monkeypatch):
+    read, as_text = [], language.as_text
+    monkeypatch.setattr(language, "as_text", lambda value: read.append(value) or as_text(value))
+    rule = {"any": [{"field": "a", "in": [-1 - n]} if n % 2 else {"field": "a", "lt": -n} for n in range(500)]}
+    for _ in range(MAX_DEPTH - 2):
+        rule = {"all": [rule]}
+    assert failing_clause(rule, {"a": list(range(1_000))}).endswith("and 497 more)")
+    assert len(read) < 1_510
+
+
+@pytest.mark.timeout(60)
+def test_a_long_run_of_digits_is_read_in_one_way():
+    """A pattern that could split the run anywhere would take hours."""
+    assert not passes(ADULT, {"age": "1" * 1_000_000 + "x"})
 
 
 @given(st.lists(st.text("0019.-+e x", min_size=1, max_size=6) | st.integers(-(2**110), 2**110).map(str), max_size=30))
