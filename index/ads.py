@@ -2,9 +2,10 @@
 
 import functools
 import hashlib
+import itertools
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
@@ -17,11 +18,15 @@ from towers.times import as_time
 
 MAX_ID_LENGTH = 512
 MAX_FIELDS = 1_000
+MAX_LIST = 10_000  # values in one field
+MAX_LISTED = 20_000  # in all the lists of one ad or user
+MAX_FIELD_BYTES = 512 << 10  # of one ad's or user's fields, as JSON
 MAX_FEATURES = 10_000
 MAX_DIM = 4_096
 MAX_MAGNITUDE = 1e15  # of a vector's component, a weight or a bid: products and sums then stay finite in float32
 _LAST_TIME = datetime(9999, 12, 31, 23, 59, 59, tzinfo=UTC).timestamp()
 _FIRST_TIME = datetime(1, 1, 2, tzinfo=UTC).timestamp()
+_LONGEST_TIME, _SHOWN = 200, 60  # characters
 
 Change = dict[str, Any]
 """A checked, partial ad. An absent key keeps its value and None clears it. `fields` is still a dict."""
@@ -88,6 +93,8 @@ def check_id(value: Any, place: str) -> str:
 
 
 def check_time(value: Any, place: str, *, end_of_day: bool = False) -> float | None:
+    if isinstance(value, list | dict) or (isinstance(value, str) and len(value) > _LONGEST_TIME):
+        raise InputError(f"{place}: {show(value)} is not a time")
     try:
         seconds = as_time(value, end_of_day=end_of_day)
     except InputError as error:
@@ -101,15 +108,66 @@ def check_values(fields: Any, place: str) -> dict[str, Any]:
     """Raw fields: text, finite numbers, booleans, nulls, and lists of those."""
     if not isinstance(fields, dict) or len(fields) > MAX_FIELDS:
         raise InputError(f"{place} must be an object of at most {MAX_FIELDS} fields, not {show(fields)}")
+    listed = size = 0  # the JSON is at least this size, so a huge value is refused before it is spelled out
     for name, value in fields.items():
+        size += len(name)
         if type(value) is str:
+            size += len(value)
             continue
+        if isinstance(value, list):
+            listed += len(value)
+            _check_lists(len(value), listed, place, name)
         for element in value if isinstance(value, list) else (value,):
-            if not (element is None or isinstance(element, str | int) or _is_finite(element)):
+            if isinstance(element, str):
+                size += len(element)
+            elif isinstance(element, int):
+                size += element.bit_length() // 4
+            elif not (element is None or _is_finite(element)):
                 raise InputError(
-                    f"{place}.{name} must be text, a finite number, a boolean or a list of those, not {show(value)}"
+                    f"{place}.{name:.100} must be text, a finite number, a boolean or a list of those, "
+                    f"not {show(value)}"
                 )
+    if size > MAX_FIELD_BYTES or len(to_json(fields)) > MAX_FIELD_BYTES:
+        raise InputError(f"{place} is too large: its values may take at most {MAX_FIELD_BYTES >> 10} KiB as JSON")
     return fields
+
+
+def _check_lists(length: int, listed: int, place: str, name: str) -> None:
+    if length > MAX_LIST:
+        raise InputError(f"{place}.{name:.100} has {length:,} values, and a field may have at most {MAX_LIST:,}")
+    if listed > MAX_LISTED:
+        raise InputError(f"{place} has {listed:,} values or more in its lists, and may have at most {MAX_LISTED:,}")
+
+
+def may_be_oversized(text: str | None) -> bool:
+    """Whether fields with this JSON could pass a limit on their values. Nearly all are far too short to."""
+    return len(text or "") > 2 * MAX_LIST
+
+
+def oversized(fields: Mapping[str, Any]) -> set[str]:
+    """The fields without which the rest are within the limits on values and bytes. The largest go first."""
+    lengths = {name: len(value) for name, value in fields.items() if isinstance(value, list)}
+    names = {name for name, length in lengths.items() if length > MAX_LIST}
+    names |= _largest({name: length for name, length in lengths.items() if name not in names}, MAX_LISTED)
+    sizes = {name: len(to_json({name: value})) - 1 for name, value in fields.items() if name not in names}
+    return names | _largest(sizes, MAX_FIELD_BYTES - 1)
+
+
+def _largest(sizes: Mapping[str, int], limit: int) -> set[str]:
+    """The fewest names without which the sizes add up to `limit` at most."""
+    names = sorted(sizes, key=sizes.__getitem__)
+    totals = itertools.accumulate(sizes[name] for name in names)
+    return {name for name, total in zip(names, totals, strict=True) if total > limit}
+
+
+def check_merged_values(before: Mapping[str, Any], after: Mapping[str, Any], place: str) -> None:
+    """A field that was stored past the limits does not count while it stays as it is, so the others can change."""
+    spared = {name for name in oversized(before) if after.get(name) == before[name]}
+    if names := oversized({name: value for name, value in after.items() if name not in spared}):
+        raise InputError(
+            f"{place} would have no room for {show(min(names))}: together they may list {MAX_LISTED:,} values, "
+            f"and take {MAX_FIELD_BYTES >> 10} KiB as JSON"
+        )
 
 
 def check_vector(value: Any, place: str) -> bytes:
@@ -185,9 +243,13 @@ def check_merged(old: Ad | None, new: Ad) -> None:
     old = old or _BLANK
     if (new.starts_at, new.ends_at) != (old.starts_at, old.ends_at):
         check_flight(new)
-    is_long = len(new.fields or "") > MAX_FIELDS and new.fields != old.fields
-    if is_long and (count := len(from_json(new.fields or ""))) > max(MAX_FIELDS, len(from_json(old.fields or "{}"))):
-        raise InputError(f"ad {new.id!r}: fields would number {count:,}, and an ad may have at most {MAX_FIELDS}")
+    if len(new.fields or "") <= MAX_FIELDS or new.fields == old.fields:
+        return
+    before, after = from_json(old.fields or "{}"), from_json(new.fields or "")
+    if len(after) > max(MAX_FIELDS, len(before)):
+        raise InputError(f"ad {new.id!r}: fields would number {len(after):,}, and an ad may have at most {MAX_FIELDS}")
+    if may_be_oversized(new.fields):
+        check_merged_values(before, after, f"ad {new.id!r}: fields")
 
 
 def check_flight(ad: Ad) -> None:
@@ -216,8 +278,32 @@ def difference(old: Ad, new: Ad) -> Change:
 
 def show(value: Any) -> str:
     """A value as an error message quotes it."""
-    text = "nothing" if value is None else repr(value)
-    return text if len(text) <= 60 else text[:57] + "..."
+    text = ""
+    for piece in ("nothing",) if value is None else _pieces(value):
+        text += piece
+        if len(text) > _SHOWN:
+            return text[: _SHOWN - 3] + "..."
+    return text
+
+
+def _pieces(value: Any) -> Iterator[str]:
+    """The start of `repr(value)`, as far as it is asked for."""
+    if isinstance(value, list):
+        yield "["
+        for number, element in enumerate(value):
+            yield ", " if number else ""
+            yield from _pieces(element)
+        yield "]"
+    elif isinstance(value, dict):
+        yield "{"
+        for number, (key, element) in enumerate(value.items()):
+            yield ", " if number else ""
+            yield from _pieces(key)
+            yield ": "
+            yield from _pieces(element)
+        yield "}"
+    else:
+        yield repr(value[:_SHOWN] if isinstance(value, str | bytes) else value)
 
 
 def _is_finite(value: Any) -> bool:

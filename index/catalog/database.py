@@ -107,10 +107,13 @@ class Database:
         """
         return functools.partial(self._fetch, str(query.compile(self._engine, compile_kwargs={"literal_binds": True})))
 
-    def look_up(self, table: sa.Table, ids: Collection[str]) -> dict[str, Any]:
-        """`select_by_id` for the thread that answers requests: it fails rather than wait for a server."""
+    def look_up(self, table: sa.Table, ids: Collection[str], columns: str | None = None) -> dict[str, Any]:
+        """`select_by_id` for the thread that answers requests: it fails rather than wait for a server.
+
+        `columns` is SQL for a part of each row, and starts with the id.
+        """
         parts = chunks(ids, _IDS_A_QUERY)
-        return {row[0]: row for part in parts for row in self._fetch(_in_ids_query(table, len(part)), *part)}
+        return {row[0]: row for part in parts for row in self._fetch(_in_ids_query(table, len(part), columns), *part)}
 
     def position(self) -> int:
         """The sequence number of the latest change to an ad or a campaign."""
@@ -283,13 +286,17 @@ def select_by_id(connection: sa.Connection, table: sa.Table, ids: Iterable[str])
     return found
 
 
-def _in_ids_query(table: sa.Table, count: int) -> str:
-    return f"SELECT {', '.join(table.columns.keys())} FROM {table.name} WHERE id IN ({', '.join('?' * count)})"
+def _in_ids_query(table: sa.Table, count: int, columns: str | None = None) -> str:
+    return f"{_select(table, columns)} WHERE id IN ({', '.join('?' * count)})"
 
 
-def by_id_query(table: sa.Table) -> str:
+def by_id_query(table: sa.Table, columns: str | None = None) -> str:
     """For PostgreSQL, which takes the ids as one array."""
-    return f"SELECT {', '.join(table.columns.keys())} FROM {table.name} WHERE id = ANY(%s::text[])"
+    return f"{_select(table, columns)} WHERE id = ANY(%s::text[])"
+
+
+def _select(table: sa.Table, columns: str | None) -> str:
+    return f"SELECT {columns or ', '.join(table.columns.keys())} FROM {table.name}"
 
 
 def pages(database: Database, table: sa.Table, *conditions: Any, rows: int) -> Iterator[Sequence[Any]]:

@@ -4,12 +4,13 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 from pydantic_core import from_json, to_json
 
-from index.ads import MAX_FIELDS
+from index.ads import MAX_FIELD_BYTES, MAX_FIELDS, check_merged_values, may_be_oversized, oversized
 from index.catalog import profiles, tables
 from index.catalog.ads import Counts
 from index.catalog.bulk import check_bytes, check_count, drafted_write, size_of
@@ -22,6 +23,15 @@ from towers.schema import User
 History = tuple[Sequence[str], Sequence[float | None]]
 Span = tuple[float, float]
 _ROWS = 5_000
+_LONGEST_READ = 2 * MAX_FIELD_BYTES  # characters. A request reads nothing of a longer profile
+_LOOKED_UP = f"id, substr(profile, 1, {_LONGEST_READ + 1}), history"
+
+
+@dataclass(frozen=True)
+class StoredUser(User):
+    """A user as a request reads them."""
+
+    partial: bool = False  # fields were left out, so the user may have any value in a field that seems to be missing
 
 
 class UserChange(NamedTuple):
@@ -48,12 +58,27 @@ class _Draft(NamedTuple):
 
 
 def get_users(connection: sa.Connection, ids: Iterable[str]) -> dict[str, User]:
-    return _known(select_by_id(connection, tables.users, ids))
+    rows = select_by_id(connection, tables.users, ids)
+    return {key: _user(row) for key, row in rows.items() if row[1] is not None or row[2] is not None}
 
 
-def look_up_users(database: Database, ids: Collection[str]) -> dict[str, User]:
-    """For the thread that answers requests: it fails rather than wait for a database that is down."""
-    return _known(database.look_up(tables.users, ids))
+def look_up_users(database: Database, ids: Collection[str]) -> dict[str, StoredUser]:
+    """For the thread that answers requests: it fails rather than wait for a database that is down.
+
+    A file, or an earlier release, may have stored fields past the limits. Those are left out.
+    """
+    rows = database.look_up(tables.users, ids, _LOOKED_UP).values()
+    return {key: _within_limits(profile, history) for key, profile, history in rows if profile or history}
+
+
+def _within_limits(profile: str | None, history: str | None) -> StoredUser:
+    ads, times = from_json(history) if history else ([], [])
+    if len(profile or "") > _LONGEST_READ:
+        return StoredUser({}, ads, times, partial=True)
+    fields = from_json(profile or "{}")
+    if may_be_oversized(profile) and (left_out := oversized(fields)):
+        return StoredUser({name: fields[name] for name in fields if name not in left_out}, ads, times, partial=True)
+    return StoredUser(fields, ads, times)
 
 
 def put_user(connection: sa.Connection, user_id: str, user: User) -> None:
@@ -118,6 +143,8 @@ def _merged(row: UserRow, change: UserChange) -> UserRow:
     if len(fields) > max(MAX_FIELDS, len(before)):
         raise InputError(f"a user's fields would number {len(fields):,}, and a user may have at most {MAX_FIELDS}")
     row = profiles.written(row, fields, change.fields)
+    if may_be_oversized(row.profile):
+        check_merged_values(before, fields, "a user's fields")
     return row if change.history is None else row._replace(history=to_json(change.history).decode())
 
 
@@ -198,10 +225,6 @@ def _splice(stored: History, source: History, length: int, rotated: Sequence[Spa
         *(entry for entry in timed if entry[1] > last),
     ][-length:]
     return [ad for ad, _ in entries], [time for _, time in entries]
-
-
-def _known(rows: Mapping[str, Sequence[Any]]) -> dict[str, User]:
-    return {key: _user(row) for key, row in rows.items() if row[1] is not None or row[2] is not None}
 
 
 def _user(row: Sequence[Any]) -> User:

@@ -7,12 +7,11 @@ from msgspec.structs import replace
 
 from index.ads import check_id, check_time
 from index.catalog.database import Database
-from index.catalog.users import look_up_users
+from index.catalog.users import StoredUser, look_up_users
 from index.errors import UnavailableError
 from index.query.messages import KeyColumns, Query
-from towers.schema import User
 
-_NOBODY = User({})
+_NOBODY = StoredUser({})
 
 
 def user_id(query: Query, columns: KeyColumns) -> str | None:
@@ -20,7 +19,7 @@ def user_id(query: Query, columns: KeyColumns) -> str | None:
     return None if value in (None, "") else check_id(value, f"user.{columns.user_id}")
 
 
-def stored_users(database: Database, ids: Collection[str]) -> dict[str, User] | None:
+def stored_users(database: Database, ids: Collection[str]) -> dict[str, StoredUser] | None:
     """Never cached, so an erased user is gone from the next request. None if they cannot be read."""
     try:
         return look_up_users(database, ids) if ids else {}
@@ -28,7 +27,7 @@ def stored_users(database: Database, ids: Collection[str]) -> dict[str, User] | 
         return None
 
 
-def with_stored_user(query: Query, stored: Mapping[str, User] | None, columns: KeyColumns) -> Query:
+def with_stored_user(query: Query, stored: Mapping[str, StoredUser] | None, columns: KeyColumns) -> Query:
     """`query` has the user as they were sent, and `stored` is what `stored_users` gave."""
     key = user_id(query, columns)
     known = stored.get(key, _NOBODY) if key and stored else _NOBODY
@@ -40,7 +39,7 @@ def with_stored_user(query: Query, stored: Mapping[str, User] | None, columns: K
         times=[*known.times, *query.times],
         now=check_time(query.user.get(columns.time), f"user.{columns.time}") if columns.time else None,
         sent_fields=list(query.user),
-        partial=key is not None and stored is None,
+        partial=known.partial or (key is not None and stored is None),
         key_columns=columns,
         routing_key=query.routing_key or key,
         disclosed=list(sent) if key and query.disclosed is not None else None,  # it never tells who is stored

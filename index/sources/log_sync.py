@@ -55,6 +55,7 @@ def sync_log(update: Update, progress: Progress, warn: Warn) -> None:
     only_new = sum(_was_cut(update, title, watch, warn) for title, watch in watches.items()) > 0
     changed, columns = ChangedProfiles(workspace), {name for latest in users.values() for name in latest.columns}
     changed.add(profiles(_merged(users, schema.user_id), schema.user_id), only_new=only_new)
+    changed.warn_of_sizes(source, warn)
     if not update.reading.forced:
         changed.check_columns(source, columns)
     if not (sources.ads or sources.ad_ids):

@@ -6,6 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
+from index.ads import MAX_FIELD_BYTES, MAX_LIST, MAX_LISTED, may_be_oversized, oversized, show
 from index.catalog import tables
 from index.catalog.database import chunks, select_by_id
 from index.catalog.profiles import UserRow, digest_of
@@ -20,6 +21,7 @@ from towers.errors import InputError
 from towers.progress import Progress
 
 _ROWS = 5_000
+_NAMED_FIELDS = 5
 _ADVICE = "so nothing of it was applied; force the rebuild if that is meant"
 
 
@@ -29,6 +31,7 @@ class ChangedProfiles:
     def __init__(self, workspace: Workspace) -> None:
         self.texts: dict[str, str] = {}
         self._cleared: dict[str, frozenset[str]] = {}
+        self._oversized: Counter[str] = Counter()  # the users who have too much in each field
         self._workspace = workspace
 
     def add(self, given: Iterable[tuple[str, dict[str, Any]]], *, only_new: bool = False) -> None:
@@ -38,6 +41,8 @@ class ChangedProfiles:
             for user_id, fields in part:
                 text, row = to_json(fields).decode(), stored.get(user_id)
                 self.drop(user_id)
+                if may_be_oversized(text):
+                    self._oversized.update(oversized(fields))
                 if row is None or (row := UserRow(*row)).profile_digest is None:
                     self.texts[user_id] = text
                 elif not only_new and (row.profile_digest != digest_of(text) or row.absent or not row.knows_source):
@@ -62,6 +67,15 @@ class ChangedProfiles:
         ignored = {name for name, field in self._workspace.config.fields.items() if field.role == "ignore"}
         return Counter(name for names in self._cleared.values() for name in names - ignored)
 
+    def warn_of_sizes(self, source: str, warn: Warn) -> None:
+        """To stop the whole source would leave every other user with an older profile."""
+        for name, count in self._oversized.most_common(_NAMED_FIELDS):
+            warn(
+                f"{source}: {show(name)} is too large for {count:,} users. A field may list {MAX_LIST:,} values, and a "
+                f"user's fields {MAX_LISTED:,} in {MAX_FIELD_BYTES >> 10} KiB. These users are stored whole, but "
+                "requests read only a part of them or nothing, and leave out the ads that may exclude them"
+            )
+
     def check_columns(self, source: str, columns: Container[str]) -> None:
         for name, count in self.cleared().items():
             if name not in columns:
@@ -83,6 +97,7 @@ def sync_users(update: Update, progress: Progress, warn: Warn) -> None:
         columns.update(table.column_names)
         changed.add(profiles(rows_of(table), key))
         progress("reading users", rows := rows + len(table), 0)
+    changed.warn_of_sizes(source, warn)
     if rows > len(present):
         warn(f"{source}: {rows - len(present):,} rows repeat an earlier {key}; the last row of each is used")
     watch.now.repeats = rows - len(present)
