@@ -1,6 +1,7 @@
 """Lists and objects that were written into one cell of text: as JSON, or by Python, NumPy, Spark or PostgreSQL."""
 
 import ast
+import json
 import re
 from contextlib import suppress
 from typing import Any
@@ -15,8 +16,12 @@ _LONGEST = 1 << 20  # for Python's parser, whose tree takes far more memory than
 _QUOTED = r""""(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'"""
 _NUMBER = r"-?(?:0|[1-9][0-9]*+)(?:\.[0-9]*+)?(?:e[-+][0-9]++)?(?!\w)"
 _VALUE_END = rf"[ub]?(?:{_QUOTED})|{_NUMBER}|None|True|False|np\.(?:True|False)_|nan|<NA>|[\])}}]"
-# The end of a value, with any space that stands for a comma; a call, as in `array(`; its `dtype=`; or punctuation.
-_TOKEN = re.compile(rf"({_VALUE_END})(\s++(?![,:\])}}]))?|[A-Za-z][\w.]*+\(|\w++=\w*+|[\[({{,:\s]")
+_CALL = r"(?:array|set|frozenset|Timestamp|Decimal|UUID|(?:np|datetime)\.\w++)(?=\()"
+_KEYWORDS = rf"(?:,\s*+\w++=(?:\w++|{_QUOTED}))++(?=\))"  # such as `dtype=object`
+# The end of a value, with any space that stands for a comma, or what a call puts around a value.
+_TOKEN = re.compile(rf"({_VALUE_END})(\s++(?![,:\])}}]))?|({_CALL}|{_KEYWORDS})")
+_LITERAL = re.compile(rf"(?:{_VALUE_END}|{_CALL}|{_KEYWORDS}|[\[({{,:\s])*+")  # re fails on groups under `*+`
+_CONSTANTS = {"nan": "None", "<NA>": "None", "np.True_": "True", "np.False_": "False"}
 _BARE = r"""[\s\{0}]*+("(?:[^"\\]|\\.)*+"|[^,\{0}\{1}"]*+)[\s\{1}]*+(?:,|\Z)"""
 _ELEMENTS = {ends: _BARE.format(*ends) for ends in ("{}", "[]")}  # of PostgreSQL's arrays, and of Spark's
 
@@ -50,8 +55,8 @@ def decode_literal(text: str) -> Any:
     except ValueError as error:
         failure = error
     with suppress(SyntaxError, RecursionError, MemoryError, TypeError, ValueError):
-        if len(text) <= _LONGEST and re.fullmatch(f"(?:{_TOKEN.pattern})*+", text := text.strip()):
-            return _value(ast.parse(_TOKEN.sub(_as_python, text), mode="eval").body)
+        if len(text) <= _LONGEST and _LITERAL.fullmatch(text := text.strip()):
+            return from_json(json.dumps(ast.literal_eval(_TOKEN.sub(_as_python, text)), default=_as_json))
     raise failure
 
 
@@ -64,26 +69,11 @@ def flat_list(values: list[Any]) -> list[Any]:
 
 def _as_python(token: re.Match[str]) -> str:
     """With the comma that NumPy leaves out, without which Python would join two texts into one."""
-    return ("None" if token[1] in ("nan", "<NA>") else token[0]) + "," * bool(token[2])
+    return "" if token[3] else _CONSTANTS.get(token[1], token[0]) + "," * bool(token[2])
 
 
-def _value(node: ast.expr | None) -> Any:
-    match node:
-        case ast.List(elts) | ast.Tuple(elts) | ast.Set(elts):
-            return [_value(element) for element in elts]
-        case ast.Dict(keys, values):
-            return {_value(key): _value(value) for key, value in zip(keys, values, strict=True)}
-        case ast.Call(args=args) if len(args) <= 1:  # array([1]), np.str_('a'), Timestamp('2026-01-31'), set()
-            return _value(args[0]) if args else []
-        case ast.Attribute(attr="True_" | "False_" as name):
-            return name == "True_"
-        case ast.UnaryOp(ast.USub(), operand):
-            return -_value(operand)
-        case ast.Constant(bytes() as value):
-            return value.decode()
-        case ast.Constant(str() | int() | float() | None as value):
-            return value
-    raise ValueError(node)
+def _as_json(value: bytes | set[Any]) -> Any:
+    return value.decode() if isinstance(value, bytes) else sorted(value, key=str)
 
 
 def _bare_element(text: str) -> str | None:

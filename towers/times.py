@@ -1,6 +1,5 @@
 """One reading of a time, for files and requests alike. Requests come through here, so ISO 8601 and numbers go first."""
 
-import math
 import re
 from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta, timezone, tzinfo
@@ -29,50 +28,39 @@ _DEFAULTS = (datetime(2000, 1, 1, 0), datetime(2004, 3, 2, 1))
 _MONTH_NAME = re.compile(r"jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.IGNORECASE)
 
 
-class AmbiguousDateError(InputError):
-    """A date reads both day first and month first."""
-
-
 def as_time(value: Any, *, end_of_day: bool = False, day_first: bool | None = None) -> float | None:
     """Epoch seconds, or None if the value is missing. A time with no zone is UTC.
 
     A date alone is its first moment, or with `end_of_day` the next midnight. `day_first` settles `01/02/2024`.
     """
-    if value is None or value != value:
+    if value is None or value != value or (isinstance(value, str) and not value.strip()):
         return None
     try:
         if isinstance(value, str):
-            if not (text := value.strip()):
-                return None
-            value = _read_text(text, day_first)
+            value = _read_text(value.strip(), day_first)
         elif isinstance(value, int | float) and not isinstance(value, bool):
             value = _read_number(float(value))
-    except AmbiguousDateError:
-        raise
-    except (ValueError, OverflowError):
-        raise _unreadable(value) from None
-    if isinstance(value, float):
-        return value
-    if isinstance(value, datetime):
-        return (value if value.tzinfo else value.replace(tzinfo=UTC)).timestamp()
-    if isinstance(value, date):
-        return datetime(value.year, value.month, value.day, tzinfo=UTC).timestamp() + DAY * end_of_day
-    raise _unreadable(value)
+        if isinstance(value, float):
+            return value
+        if isinstance(value, datetime):
+            return (value if value.tzinfo else value.replace(tzinfo=UTC)).timestamp()
+        if isinstance(value, date):
+            return datetime(value.year, value.month, value.day, tzinfo=UTC).timestamp() + DAY * end_of_day
+    except (ValueError, OverflowError) as error:
+        if isinstance(error, InputError):
+            raise
+    raise InputError(f"{value!r:.80} is not a time: write ISO 8601, such as 2026-01-31T09:30:00Z, or epoch seconds")
 
 
-def as_iso(text: str, day_first: bool | None = None) -> str | None:
-    """A date such as `31/01/2024 9:30 PM` in ISO 8601, with a clock and zone only if it has them; else None."""
+def as_iso(text: str, day_first: bool | None = None) -> str:
+    """A date such as `31/01/2024 9:30 PM` in ISO 8601, with a clock and zone only if it has them. Other text stays."""
     with suppress(ValueError, OverflowError):
         return _read_spelled(text, day_first).isoformat()
-    return None
-
-
-def _unreadable(value: Any) -> InputError:
-    return InputError(f"{value!r:.80} is not a time: write ISO 8601, such as 2026-01-31T09:30:00Z, or epoch seconds")
+    return text
 
 
 def _read_number(number: float) -> float | date:
-    if not math.isfinite(number) or abs(number) >= EPOCH_UNITS[-1][0]:
+    if abs(number) >= EPOCH_UNITS[-1][0]:
         raise ValueError(number)
     for low, high in COMPACT_RANGES:
         if low <= number < high and number.is_integer():
@@ -121,19 +109,16 @@ def _parse(text: str, day_first: bool | None) -> date:
 def _numeric_day(match: re.Match[str], day_first: bool | None) -> date:
     """Not left to dateutil, which swaps the day and the month of any date that does not fit the order it is given."""
     first, mark, second, third, _ = match.groups()
-    a, b, year = int(first), int(second), int(third)
+    a, b = int(first), int(second)
     if len(first) == 4:
-        return date(a, b, year)
-    if len(first) > 2 or len(third) not in (2, 4):
-        raise ValueError(match[0])
-    if len(third) == 2:
-        year += 2000 if year < 69 else 1900  # POSIX's pivot
+        return date(a, b, int(third))
     if day_first is None and a != b and 0 < a <= 12 and 0 < b <= 12 and mark != ".":  # points put the day first
-        raise AmbiguousDateError(
+        raise InputError(
             f"{match.string[: match.end(4)]!r} could have the day or the month first: write it year first, such as "
             "2026-01-31, or for a file set read.day_first to true or false"
         )
-    return date(year, b, a) if (b <= 12 if day_first is None else day_first) else date(year, a, b)
+    order = "%d %m" if (b <= 12 if day_first is None else day_first) else "%m %d"
+    return datetime.strptime(f"{first} {second} {third}", f"{order} {'%y' if len(third) == 2 else '%Y'}").date()
 
 
 def _zone(name: str | None, offset: int | None) -> tzinfo | None:

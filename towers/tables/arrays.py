@@ -17,12 +17,10 @@ SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))
 
 def whole(column: Column) -> pa.Array:
     """One array, with any dictionary, run-end or extension encoding undone."""
-    if isinstance(column, pa.ChunkedArray):
-        if types.is_dictionary(column.type):
-            column = column.cast(column.type.value_type)
-        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if types.is_dictionary(column.type):
-        return whole(column.dictionary_decode())
+        return whole(column.cast(column.type.value_type))
+    if isinstance(column, pa.ChunkedArray):
+        column = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
     if types.is_run_end_encoded(column.type):
         return whole(pc.run_end_decode(column))
     if isinstance(column, pa.ExtensionArray):
@@ -39,17 +37,15 @@ def plain(column: Column) -> pa.Array:
     if types.is_floating(kind):
         return array.cast(pa.float64())
     if types.is_decimal(kind):
-        text = map_distinct(array, lambda value: format(value, "f"))
+        text = array.cast(pa.string())
         return text if kind.scale <= 0 else text.cast(pa.float64())  # a whole decimal is often an id beyond 64 bits
     if types.is_timestamp(kind):
         utc = array.cast(pa.timestamp(kind.unit)).cast(pa.string())
         return pc.replace_substring_regex(pc.replace_substring(utc, " ", "T"), r"(\.0+)?$", "Z", max_replacements=1)
     if types.is_duration(kind):
         return array.cast(pa.int64())
-    if types.is_binary(kind) or types.is_large_binary(kind) or types.is_fixed_size_binary(kind):
-        return map_distinct(array, _bytes_text)
-    if types.is_binary_view(kind):
-        return plain(array.cast(pa.binary()))
+    if kind in (pa.binary(), pa.large_binary(), pa.binary_view()) or types.is_fixed_size_binary(kind):
+        return map_distinct(array.cast(pa.binary()), _bytes_text)
     if types.is_null(kind) or types.is_large_string(kind) or types.is_string_view(kind) or types.is_temporal(kind):
         return array.cast(pa.string())
     return array
@@ -111,21 +107,22 @@ def shortest_floats(column: Column) -> Column:
     return column.cast(pa.string()).cast(pa.float64()) if types.is_float32(column.type) else column
 
 
-def python_values(column: Column) -> list[Any]:
-    """The cells as JSON could hold them."""
+def python_values(column: Column, null_keys: bool = True) -> list[Any]:
+    """The cells as JSON could hold them. A struct has the keys of all its rows, unless `null_keys` is false."""
     array = plain(shortest_floats(column))
     if types.is_string(array.type):
         return array.to_numpy(zero_copy_only=False).tolist()
     if types.is_struct(array.type):
-        names = [child.name for child in array.type]
-        rows: list[Any] = [
-            dict(zip(names, row, strict=True)) for row in zip(*map(python_values, array.flatten()), strict=True)
-        ]
+        rows: list[Any] = [{} for _ in range(len(array))]
+        for key, child in zip(array.type.names, array.flatten(), strict=True):
+            for row, value in zip(rows, python_values(child, null_keys), strict=True):
+                if null_keys or value is not None:
+                    row[key] = value
     elif types.is_map(array.type):
         pairs = python_values(array.cast(pa.list_(pa.struct([array.type.key_field, array.type.item_field]))))
         return [row if row is None else {str(key): value for key, value in map(dict.values, row)} for row in pairs]
     elif is_list(array.type):
-        elements = iter(python_values(array.flatten()))
+        elements = iter(python_values(array.flatten(), null_keys))
         rows = [list(islice(elements, length)) for length in list_lengths(array)]
     else:
         return array.to_pylist()

@@ -4,7 +4,6 @@ import codecs
 import io
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 
 import webencodings
 
@@ -34,7 +33,10 @@ def text_blocks(stream: io.BufferedReader, name: str, encoding: str | None, ends
         while data := stream.read(BLOCK_BYTES) + stream.readline(BLOCK_BYTES):
             text = decoder.decode(data)
             if decoder.encoding is fallback and codec.name != "utf-8":
-                _refuse_utf8(data, text, f"{name}: is UTF-8, which {codec.name} would garble: {_ADVICE}")
+                # Most code pages decode any bytes at all, so a setting meant for another file would pass unnoticed.
+                utf8 = data.decode(errors="surrogateescape")
+                if utf8 != text and not re.search("[\0\udc80-\udcff]", utf8):
+                    raise InputError(f"{name}: is UTF-8, which {codec.name} would garble: {_ADVICE}")
             is_last = not stream.peek()
             block = rest + newlines.decode(text, is_last).replace("\ufeff", "")  # joined files have marks inside
             end = block.rfind("\n") + 1
@@ -51,10 +53,3 @@ def text_blocks(stream: io.BufferedReader, name: str, encoding: str | None, ends
             f"{name}, line {line}: byte 0x{error.object[error.start]:02x} is not {decoder.encoding.name.upper()}: "
             f"save the file as UTF-8, or {_ADVICE}. Excel writes cp1252 in Western Europe and the Americas"
         ) from None
-
-
-def _refuse_utf8(data: bytes, text: str, message: str) -> None:
-    """Most code pages decode any bytes at all, so a setting that was meant for another file would pass unnoticed."""
-    with suppress(UnicodeDecodeError):
-        if b"\0" not in data and data.decode() != text:
-            raise InputError(message)

@@ -42,41 +42,37 @@ def delimited_batches(
     head = [line + "\n" for line in text[: text.find("\n", _HEAD_CHARACTERS) + 1 or None].split("\n")[:-1]]
     separator = separator or _find_separator(head, quotes, name)
     reader = _head_rows(head, separator, quotes)
-    ends: list[tuple[int, list[str]]] = [(0, []), *((reader.line_num, row) for row in islice(reader, HEAD_ROWS))]
-    rows = [row for _, row in ends[1:]]
-    if not any(cell.strip() for row in rows for cell in row):
+    numbered = [(reader.line_num, row) for row in islice(reader, HEAD_ROWS)]  # with the line on which each ends
+    if not any(cell.strip() for _, row in numbered for cell in row):
         return
-    layout = find_layout(rows, name, options, note, separator)
-    above, mark = ends[layout.body][0], re.escape(_mark(separator))
-    if layout.body and "\n" in "".join(rows[layout.body - 1]):
-        start = ends[layout.body - 1][0]
-        _check_quotes(
-            "".join(head[start:above]).replace(separator, _mark(separator)), mark, f"{name}, line {line + start}"
-        )
+    ends, rows = zip(*numbered, strict=True)
+    names, body = find_layout(rows, name, options, note, separator)
+    top, above = (0, 0, *ends)[body : body + 2]  # the lines of the last row above the body
+    if body and "\n" in "".join(rows[body - 1]):
+        _check_quotes("".join(head[top:above]), separator, f"{name}, line {line + top}")
     text, line, rest = text[sum(map(len, head[:above])) :], line + above, ""
-    is_aligned = separator == " " and _is_aligned(head[above:])
+    is_aligned, mark = separator == " " and _is_aligned(head[above:]), re.escape(_mark(separator))
     for block in chain([text], blocks):
         block = rest + block.replace(separator, _mark(separator))
         if is_aligned:
             block = re.sub(rf"(?m)({_QUOTED})|^ +| +(?= |$)", r"\1", block)
-        elif quotes and not keep_text and ' "' in block and re.search(f'{mark} +"(?!"[^"{mark}\n])', block):
+        elif quotes and not keep_text and '"' in block and re.search(f'{mark} +"(?!"[^"{mark}\n])', block):
             block = re.sub(f"(?m)(^|{mark}) *({_QUOTED})", r"\1\2", block)  # Arrow sees no quote behind a space
-        columns, lines, rest = _read_block(block, len(layout.names), separator, quotes, name, line)
-        line += block.count("\n") - rest.count("\n")
+        columns, lines, rest = _read_block(block, len(names), separator, quotes, name, line)
+        line = lines[-1]
         if len(rest) > _LONGEST_CELL:
             break
-        yield replace(body_batch(columns, layout, f"{name}, line", lines, keep_text, note), separator=separator)
+        yield replace(body_batch(columns, names, f"{name}, line", lines[:-1], keep_text, note), separator=separator)
     if rest:
-        _check_quotes(rest, mark, f"{name}, line {line}")
+        _check_quotes(rest, separator, f"{name}, line {line}")
 
 
 def _with_doubled_quotes(blocks: Iterator[str]) -> Iterator[str]:
     """Spark and MySQL put a backslash before a quote inside a cell. Arrow's `escape_char` would also make N of \\N."""
     escapes = False
     for block in blocks:
-        escapes = escapes or (
-            '\\"' in block and bool(_ESCAPED_QUOTE.search(block)) and not _DOUBLED_QUOTE.search(block)
-        )
+        if not escapes and "\\" in block and _ESCAPED_QUOTE.search(block):
+            escapes = not _DOUBLED_QUOTE.search(block)
         yield re.sub(r'(\\[\\"])', lambda escape: '""' if escape[0] == '\\"' else "\\", block) if escapes else block
 
 
@@ -87,8 +83,7 @@ def _mark(separator: str) -> str:
 def _head_rows(head: list[str], separator: str, quotes: bool) -> Any:
     """Rows of any length, as titles are, which Arrow does not give."""
     lines = (line.replace(separator, _mark(separator)) for line in head)
-    quoting: Any = csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE
-    return csv.reader(lines, delimiter=_mark(separator), quoting=quoting, skipinitialspace=True)
+    return csv.reader(lines, delimiter=_mark(separator), quotechar='"' if quotes else None, skipinitialspace=True)
 
 
 def _find_separator(head: list[str], quotes: bool, name: str) -> str:
@@ -119,7 +114,7 @@ def _is_aligned(head: list[str]) -> bool:
 def _read_block(
     block: str, width: int, separator: str, quotes: bool, name: str, first_line: int
 ) -> tuple[list[pa.Array], np.ndarray, str]:
-    """The columns, the line on which each row starts, and the text of a last row whose quoted cell runs on."""
+    """The columns, the line on which each row and then the next starts, and a last row whose quoted cell runs on."""
     mark, size = _mark(separator), block.count("\n")
     table, odd = _cells(block + "\n", width, mark, quotes)  # only a cell that is still open takes in the extra line
     heights = np.ones(len(table) + len(odd), np.int64)
@@ -131,7 +126,7 @@ def _read_block(
     lines = block.split("\n") if len(heights) <= size or odd else []
     for row in np.flatnonzero(heights[:-1] > 1):
         text = "\n".join(lines[starts[row] : starts[row + 1]])
-        _check_quotes(text, re.escape(mark), f"{name}, line {first_line + starts[row]}")
+        _check_quotes(text, separator, f"{name}, line {first_line + starts[row]}")
     padded, padding = {}, re.compile(f'(?:{re.escape(mark)} *(?:"")?)*')
     for row in odd:
         if row.number == len(heights) or _NO_ROW.fullmatch(row.text) or padding.fullmatch(row.text):
@@ -148,11 +143,11 @@ def _read_block(
     if padded:  # rows with empty cells beyond the header's
         rows = np.append(rows, list(padded))
         table = pa.concat_tables([table, _cells("".join(padded.values()), width, mark, quotes)[0]]).take(rows.argsort())
-    rows = np.sort(rows[rows < len(heights) - 1])
+    rows = np.sort(rows[rows < len(heights) - 1], kind="stable")
     columns = [column[: len(rows)].combine_chunks() for column in table.columns]
     if mark != separator:
         columns = [pc.replace_substring(column, mark, separator) for column in columns]
-    return columns, first_line + starts[rows], "\n".join(lines[starts[-1] :])
+    return columns, first_line + starts[np.append(rows, -1)], "\n".join(lines[starts[-1] :])
 
 
 def _cells(text: str, width: int, mark: str, quotes: bool) -> tuple[pa.Table, list[pyarrow.csv.InvalidRow]]:
@@ -173,8 +168,9 @@ def _cells(text: str, width: int, mark: str, quotes: bool) -> tuple[pa.Table, li
     return table, list(odd.values())
 
 
-def _check_quotes(row: str, mark: str, place: str) -> None:
+def _check_quotes(row: str, separator: str, place: str) -> None:
     """A stray quote swallows every line up to the next one, so a row of several lines must be quoted properly."""
+    row, mark = row.replace(separator, _mark(separator)), re.escape(_mark(separator))
     cell = f'(?: *{_QUOTED}|(?!")[^{mark}\n]*+)'
     if not re.fullmatch(f"{cell}(?:{mark}{cell})*+\n?", row):
         raise InputError(

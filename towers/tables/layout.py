@@ -3,7 +3,6 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from functools import reduce
 
 import numpy as np
@@ -24,21 +23,15 @@ _VALUE = re.compile(r"[-+$€£(]?[0-9.][-+0-9.,:/ TZe%)]*")
 _TOTAL = r"(?i)(grand |sub)?totals?(:.*)?|sum|summe|gesamt(summe|ergebnis)?|total général|totale"
 
 
-@dataclass(frozen=True)
-class Layout:
-    names: tuple[str, ...]  # "" where the header has no name
-    body: int  # the index of the first row of data
-
-
 def find_layout(
     rows: Sequence[Row], name: str, options: ReadOptions, note: Callable[[str], None], separator: str = ", "
-) -> Layout:
-    """The layout of a table whose first rows are `rows`, of which some have a value."""
+) -> tuple[Row, int]:
+    """The columns' names, with "" for none, and the index of the first row of data. Some of `rows` have a value."""
     rows = [[cell.strip() for cell in row] for row in rows]
     first = top = next(i for i, row in enumerate(rows) if any(row))
     if not options.header and not options.column_names and (names := _criteo_names(rows[first:])):
         note(f"{name}: has no header, and was given Criteo's names: label, I1 to I13, C1 to C26")
-        return Layout(names, first)
+        return names, first
     if options.header is not False and options.skip_rows is None and not options.column_names:
         top = _below_title(rows, first)
     header, has_header = rows[top], options.header
@@ -73,7 +66,7 @@ def find_layout(
     if has_header and _is_units(rows[top + 1 :]):
         top += 1
         note(f"{name}: skipped the row of units below the header")
-    return Layout(names, top + bool(has_header))
+    return names, top + bool(has_header)
 
 
 def is_wordy(row: Row) -> bool:
@@ -81,16 +74,16 @@ def is_wordy(row: Row) -> bool:
 
 
 def body_batch(
-    columns: list[pa.Array], layout: Layout, where: str, lines: np.ndarray, keep_text: bool, note: Callable[[str], None]
+    columns: list[pa.Array], names: Row, where: str, lines: np.ndarray, keep_text: bool, note: Callable[[str], None]
 ) -> Batch:
     """Named columns of text, without the rows that hold no data. `keep_text` changes the cells, but not the rows."""
     written, trimmed = {}, {}
-    for i, (name, column) in enumerate(zip(layout.names, columns, strict=True)):
+    for i, (name, column) in enumerate(zip(names, columns, strict=True)):
         cells = _empty_as_null(pc.utf8_trim(column, SPACES + "\0"))
         if name or cells.null_count < len(cells):
             trimmed[name or f"column_{i + 1}"] = cells
             written[name or f"column_{i + 1}"] = _empty_as_null(column) if keep_text else cells
-    batch = _data_rows(Batch(pa.table(trimmed), where, lines), layout, note)
+    batch = _data_rows(Batch(pa.table(trimmed), where, lines), names, note)
     if keep_text:
         return Batch(pa.table(written), where, lines).without(np.flatnonzero(~np.isin(lines, batch.lines)))
     return batch
@@ -101,7 +94,7 @@ def _empty_as_null(column: pa.Array) -> pa.Array:
     return pc.if_else(empty, NO_TEXT, column) if pc.any(empty).as_py() else column
 
 
-def _data_rows(batch: Batch, layout: Layout, note: Callable[[str], None]) -> Batch:
+def _data_rows(batch: Batch, names: Row, note: Callable[[str], None]) -> Batch:
     """Without empty rows, repeats of the header (where files were joined), and totals."""
     if not batch.table.num_columns:
         return batch.cut(0, 0)
@@ -111,7 +104,7 @@ def _data_rows(batch: Batch, layout: Layout, note: Callable[[str], None]) -> Bat
             others = f", and {len(empty) - 1:,} more after it" if len(empty) > 1 else ""
             note(f"{batch.place(empty[0])}: skipped a row whose cells are all empty{others}")
         batch = batch.without(empty)
-    heads = [name for name in layout.names if name][:3]
+    heads = [name for name in names if name][:3]
     if len(heads) < 2 or not len(batch.lines):
         return batch
     batch = batch.without(_where(reduce(pc.and_, [pc.equal(batch.table[name], name) for name in heads])))
@@ -177,7 +170,7 @@ def _totals(batch: Batch) -> list[int]:
     candidates = _where(matching(batch.table.column(0), _TOTAL)).tolist()
     if not 0 < len(candidates) <= 10:
         return []
-    others = replace(batch, table=batch.table.remove_column(0)).without(candidates).table
+    others = batch.without(candidates).table.remove_column(0)
     totals = []
     for row in candidates:
         cells = [(batch.table[name][row].as_py(), others[name]) for name in others.column_names]

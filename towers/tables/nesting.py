@@ -1,7 +1,6 @@
 """Columns with structure: `{"user": {"id": 7}}` gives the column `user.id`, and a header may state a column's type."""
 
 from collections.abc import Collection, Iterable
-from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -19,13 +18,6 @@ def whole_objects(named: Iterable[str]) -> frozenset[str]:
     """The keys of the objects that stay one column. To name `bid.value` is to ask for the parts of `bid`."""
     names = {*_AD_PARTS, *named}
     return frozenset(name_key(name) for name in names if not any(other.startswith(f"{name}.") for other in names))
-
-
-def stay_as_they_are(records: list[dict[str, Any]], whole: Collection[str]) -> bool:
-    """Whether none has an object that `flat_record` would open. This is much quicker than that."""
-    nested = {key for record in records for key, value in record.items() if type(value) is dict}
-    fields = (own.values() for record in records if type(own := record.get("fields")) is dict)
-    return all(name_key(key) in whole for key in nested) and dict not in map(type, chain.from_iterable(fields))
 
 
 def flat_record(

@@ -1,18 +1,14 @@
 """The settings that settle what a file leaves open."""
 
-import codecs
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from pydantic import NonNegativeInt
 
 from towers.errors import InputError
 from towers.values import as_list, decode_list
 
-_CHOICES = {
-    "decimal": (".", ","),
-    "format": ("csv", "jsonl", "parquet", "excel"),
-    "compression": ("gzip", "bz2", "xz", "zstd", "zip", "none"),
-}
-SOURCES = ("ads", "users", "events", "interactions")
 _SEPARATOR_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 
 
@@ -22,15 +18,15 @@ class ReadOptions:
 
     separator: str | None = None  # the characters, or a name: tab, comma, semicolon, pipe, space
     encoding: str | None = None
-    decimal: str | None = None  # "." or ","; the other one then groups thousands
+    decimal: Literal[".", ","] | None = None  # the other one then groups thousands
     header: bool | None = None
     column_names: Sequence[str] | str | None = None
     sheet: str | None = None  # a name, or a number from 1
     day_first: bool | None = None
-    skip_rows: int | None = None  # lines above the header
+    skip_rows: NonNegativeInt | None = None  # lines above the header
     quotes: bool | None = None  # false if `"` is an ordinary character
-    format: str | None = None
-    compression: str | None = None  # where the name does not end in .gz or the like
+    format: Literal["csv", "jsonl", "parquet", "excel"] | None = None
+    compression: Literal["gzip", "bz2", "xz", "zstd", "zip", "none"] | None = None  # or else as the name ends
     as_written: Sequence[str] | str | None = None  # objects that stay one column, and headers that keep their `:type`
     ads: "ReadOptions | None" = None  # what differs for this source
     users: "ReadOptions | None" = None
@@ -45,25 +41,18 @@ class ReadOptions:
             object.__setattr__(self, "separator", separator)
         if self.encoding is not None:
             try:
-                "".encode(codecs.lookup(self.encoding).name)
+                "".encode(self.encoding)
             except LookupError:
                 raise InputError(f"read.encoding is {self.encoding!r}: give one such as utf-8 or cp1252") from None
-        for key, choices in _CHOICES.items():
-            if getattr(self, key) not in (None, *choices):
-                raise InputError(f"read.{key} is {getattr(self, key)!r}: give one of {', '.join(map(repr, choices))}")
         for key in ("column_names", "as_written"):
             if (names := getattr(self, key)) is not None:
                 object.__setattr__(self, key, tuple(str(name).strip() for name in as_list(decode_list(names), ",")))
-        if self.skip_rows is not None and self.skip_rows < 0:
-            raise InputError(f"read.skip_rows is {self.skip_rows}: give the number of lines above the header")
 
     def of(self, source: str | None, named: Iterable[str] = ()) -> "ReadOptions":
-        """The options for one of `SOURCES`, or for some other table. Columns that a setting has `named` stay whole."""
-        options = {key: value for key, value in asdict(self).items() if key not in SOURCES}
-        if source and (own := getattr(self, source)):
-            options |= {key: getattr(own, key) for key in options if getattr(own, key) is not None}
-        options["as_written"] = (*(options["as_written"] or ()), *named)
-        return ReadOptions(**options)
+        """The options for a source such as `ads`, or for another table. Columns that a setting `named` stay whole."""
+        own = vars(getattr(self, source) or DETECT) if source else {}
+        options = replace(self, **{key: value for key, value in own.items() if value is not None})
+        return replace(options, as_written=(*(options.as_written or ()), *named))
 
 
 DETECT = ReadOptions()

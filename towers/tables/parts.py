@@ -14,13 +14,12 @@ from typing import IO, Any
 from urllib.parse import unquote
 
 import fsspec
-import pyarrow as pa
 from fsspec.compression import compr
 from fsspec.implementations.local import LocalFileSystem
 
 from towers.errors import InputError
 
-HEAD_BYTES = 1 << 16
+_HEAD_BYTES = 1 << 16
 _SILENT_SECONDS = 120  # a server may take any time for a file, but not for its next bytes
 _NOT_DATA = re.compile(r"[_.].*|~\$.*|readme.*|licen[cs]e.*|thumbs\.db|desktop\.ini|.*(\.md|\.crc|_\$folder\$)", re.I)
 _SHEET = re.compile(r"(.*\.(?:xls[xmb]?|ods))#(.+)", re.I)
@@ -45,17 +44,20 @@ def list_parts(source: str | Path) -> list[Part]:
     name = re.sub(r"(?<=://)[^/@]*@|\?.*", "", url) if "://" in url else url
     if not url:
         raise InputError("the name of a file is empty")
-    try:
+    with _failure_as(f"{name}: cannot be read"):
         filesystem, path = fsspec.core.url_to_fs(url, **web_options() if _is_web(url) else {})
         filesystem.invalidate_cache()
         info = filesystem.info(path) if filesystem.exists(path) else None
         if info and info["type"] != "directory":
             return [Part(name, path, filesystem, info, sheet=sheet)]
-        root, found = (path, filesystem.find(path, detail=True)) if info else _expand(filesystem, path, name)
-    except InputError:
-        raise
-    except Exception as error:  # each file system has errors of its own
-        raise InputError(f"{name}: cannot be read: {_cause(error)}") from None
+        if not info and _is_web(url):
+            raise InputError(f"{name}: the server cannot be reached, or does not give this file")
+        found: dict[str, Any] = {}
+        for place, about in ({path: info} if info else filesystem.glob(path, detail=True)).items():
+            found |= filesystem.find(place, detail=True) if about["type"] == "directory" else {place: about}
+    if not info and not found:
+        raise InputError(f"{name}: {'no file matches' if '*' in path else 'no such file or folder'}")
+    root = path if info else _glob_root(path)
     parts = []
     for path in sorted(found, key=_natural_order):
         steps = path[len(root) :].strip("/").split("/")
@@ -77,33 +79,24 @@ def fingerprint(source: str | Path) -> str:
         digest.update(ascii((part.path.rpartition("/")[2], part.partition, part.info.get("size"), stamps)).encode())
         if not stamps:
             with open_part(part, "none") as stream:
-                while block := stream.read(1 << 20):
-                    digest.update(block)
+                hashlib.file_digest(stream, lambda: digest)
     return digest.hexdigest()[:32]
 
 
 @contextmanager
 def open_part(part: Part, compression: str | None) -> Iterator[io.BufferedReader]:
     """The part's bytes, unpacked as `compression` or else its name says. Any failure is reported as the part's."""
-    compression = compression or ("zstd" if part.name.endswith(".zst") else fsspec.utils.infer_compression(part.name))
-    fault = "cannot be read"
-    try:
-        with ExitStack() as stack:
-            is_local = isinstance(part.filesystem, LocalFileSystem)  # whose own files cannot be pipes
-            file = stack.enter_context((io.FileIO if is_local else part.filesystem.open)(part.path))
-            fault = "is damaged or cut short"
-            if compression == "zstd":  # for which fsspec needs one more package
-                file = stack.enter_context(pa.CompressedInputStream(file, "zstd"))
-            elif compression == "zip":
-                file = _only_member(zipfile.ZipFile(stack.enter_context(random_access(part, file))), part.name)
-            elif compression not in (None, "none"):
-                fault += f", or is not {compression} (see read.compression)"
-                file = stack.enter_context(compr[compression](file, mode="rb"))
-            yield stack.enter_context(io.BufferedReader(file, HEAD_BYTES))
-    except InputError:
-        raise
-    except Exception as error:  # each file system and each format has errors of its own
-        raise InputError(f"{part.name}: {fault}: {_cause(error)}") from None
+    compression = compression or fsspec.utils.infer_compression(part.name) or "none"
+    with _failure_as(f"{part.name}: cannot be read"):
+        is_local = isinstance(part.filesystem, LocalFileSystem)  # whose own files cannot be pipes
+        file = io.FileIO(part.path) if is_local else part.filesystem.open(part.path)
+    fault = f"{part.name}: is damaged or cut short, or packed otherwise than its name says (see read.compression)"
+    with file, _failure_as(fault), ExitStack() as stack:
+        if compression == "zip":
+            file = _only_member(zipfile.ZipFile(stack.enter_context(random_access(part, file))), part.name)
+        elif compression != "none":
+            file = compr[compression](file, mode="rb")
+        yield stack.enter_context(io.BufferedReader(file, _HEAD_BYTES))
 
 
 @contextmanager
@@ -125,19 +118,6 @@ def _only_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
     if len(members) != 1:
         raise InputError(f"{name}: holds {len(members)} files, not one: unpack it, and name the file or its folder")
     return archive.open(members[0])
-
-
-def _expand(filesystem: Any, pattern: str, name: str) -> tuple[str, dict[str, Any]]:
-    if _is_web(name):
-        raise InputError(f"{name}: the server cannot be reached, or does not give this file")
-    if not re.search(r"[*?[]", pattern):
-        raise InputError(f"{name}: no such file or folder")
-    found: dict[str, Any] = {}
-    for path, info in filesystem.glob(pattern, detail=True).items():
-        found |= filesystem.find(path, detail=True) if info["type"] == "directory" else {path: info}
-    if not found:
-        raise InputError(f"{name}: no file matches")
-    return _glob_root(pattern), found
 
 
 def _glob_root(pattern: str) -> str:
@@ -164,5 +144,12 @@ def web_options() -> dict[str, Any]:
     return {"block_size": 0, "client_kwargs": {"timeout": timeout}}
 
 
-def _cause(error: Exception) -> str:
-    return getattr(error, "strerror", None) or re.sub(r"\?\S+", "", str(error)) or type(error).__name__
+@contextmanager
+def _failure_as(fault: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # each file system and each format has errors of its own
+        cause = getattr(error, "strerror", None) or re.sub(r"\?\S+", "", str(error)) or type(error).__name__
+        raise InputError(f"{fault}: {cause}") from None

@@ -1,7 +1,7 @@
 """Where each row came from, so that a message can name the file and line, and what the reader decided on the way."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,6 +18,7 @@ class Batch:
     where: str  # such as "ads.csv, line"
     lines: np.ndarray
     separator: str | None = None  # of a text file, which hints at its locale
+    fractions: Collection[str] = ()  # a workbook's columns of true fractions, whose decimal mark is beyond doubt
 
     @property
     def file(self) -> str:
@@ -57,7 +58,7 @@ def place_of(table: pa.Table, row: int, source: str) -> str:
 
 
 def notes_of(table: pa.Table) -> list[str]:
-    """What the reader guessed or left out, such as an encoding or a row of totals."""
+    """What the reader guessed or left out, such as a decimal mark or a row of totals."""
     return _origin(table).get("notes", [])
 
 

@@ -2,6 +2,7 @@
 
 import io
 import re
+import sys
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from itertools import chain
@@ -24,17 +25,16 @@ from towers.tables.options import DETECT, ReadOptions
 from towers.tables.parts import Part, list_parts, open_part, random_access
 from towers.tables.places import Batch, with_origin
 from towers.tables.spelling import Speller, with_iso_dates
-from towers.tables.workbook import workbook_batch
+from towers.tables.workbook import workbook_batches
 
-_MAGIC = {b"PAR1\x15": "parquet", b"PK\x03\x04": "excel", b"\xd0\xcf\x11\xe0": "excel"}
+_PARQUET, _WORKBOOK = rb"(?s)PAR1(\x15|.*\0)", rb"PK\x03\x04|\xd0\xcf\x11\xe0"  # how such a file starts
 _PARQUET_ROWS, _PARQUET_BUFFER = 65_536, 1 << 20
 _MOST_NOTES = 20
 
 
 def read_table(source: str | Path, options: ReadOptions = DETECT, *, keep_text: bool = False) -> pa.Table:
     """The whole table. Text formats give text, with null for an empty cell; `keep_text` rewrites no cell at all."""
-    reading = _Reading(source, options, keep_text)
-    return _join(list(reading.batches()), reading.notes)
+    return next(read_batches(source, options, sys.maxsize, keep_text=keep_text))
 
 
 def read_batches(
@@ -76,7 +76,8 @@ def read_records(
     for part, piece in reading.pieces():
         if isinstance(piece, Batch):
             where, lines, names = piece.where, piece.lines.tolist(), piece.table.column_names
-            columns = [_record_values(piece.table[name], name) for name in names]
+            # In a rule or a history, a null is a key that this row never had. In `fields` it clears a value.
+            columns = [python_values(piece.table[name], null_keys=name == "fields") for name in names]
             records: Any = (dict(zip(names, row, strict=False)) for row in zip(*columns, strict=True))
         else:
             where, lines, records = piece
@@ -105,10 +106,9 @@ class _Reading:
         for part, piece in self.pieces():
             if not isinstance(piece, Batch):
                 where, lines, records = piece
-                table = records_table(records)
-                if records and not table.num_columns:
+                if records and not any(records):
                     raise InputError(f"{where} {lines[0]}: the objects from here on have no keys")
-                piece = self._aligned(Batch(table, where, np.array(lines, np.int64)))
+                piece = self._aligned(Batch(records_table(records, self._names), where, np.array(lines, np.int64)))
             table = piece.table
             for name, value in part.partition.items():
                 if find_column(table.column_names, name) is None and table.num_columns:
@@ -126,44 +126,32 @@ class _Reading:
             raise InputError(f"{self._parts[0].name}: is empty")
 
     def _read(self, part: Part, stream: io.BufferedReader) -> Iterator[Batch | Records]:
-        options, head = self._options, stream.peek()
-        form = options.format or next((form for magic, form in _MAGIC.items() if head.startswith(magic)), None)
+        options, head = replace(self._options, sheet=part.sheet or self._options.sheet), stream.peek()
         if not head:
             return
-        if form == "parquet" or (head.startswith(b"PAR1") and b"\0" in head):
+        if options.format == "parquet" or re.match(_PARQUET, head):
             with random_access(part, stream) as file:
                 yield from _parquet_batches(file, part.name, self._whole)
-        elif form == "excel":
+        elif options.format == "excel" or (not options.format and re.match(_WORKBOOK, head)):
             with random_access(part, stream) as file:
-                options = replace(options, sheet=part.sheet or options.sheet)
-                sheet = workbook_batch(file, part.name, options, self._keep_text, self._note)
-            if sheet:
-                yield self._spelled(*sheet)
+                yield from map(self._spelled, workbook_batches(file, part.name, options, self._keep_text, self._note))
         else:
-            blocks = text_blocks(stream, part.name, options.encoding, self._ends)
-            first = next(blocks, "")
-            if not first.strip():
-                return
-            named_json = re.search(r"\.(nd)?jsonl?(\.\w+)?$", part.name, re.IGNORECASE)
-            if form == "jsonl" or (form is None and (named_json or looks_like_json(first))):
-                yield from json_records(chain([first], blocks), part.name, self._whole)
-                return
-            for batch in delimited_batches(chain([first], blocks), part.name, options, self._keep_text, self._note):
-                yield self._spelled(batch)
+            text = text_blocks(stream, part.name, options.encoding, self._ends)
+            text = chain([first := next(text, "")], text)
+            if options.format == "jsonl" or (not options.format and looks_like_json(part.name, first)):
+                yield from json_records(text, part.name, self._whole)
+            else:
+                yield from map(self._spelled, delimited_batches(text, part.name, options, self._keep_text, self._note))
 
-    def _spelled(self, batch: Batch, fractions: Collection[str] = ()) -> Batch:
+    def _spelled(self, batch: Batch) -> Batch:
         batch = replace(batch, table=without_types(batch.table, self._options.as_written or (), not self._keep_text))
-        return batch if self._keep_text else self._speller.rewrite(batch, fractions)
+        return batch if self._keep_text else self._speller.rewrite(batch)
 
     def _aligned(self, batch: Batch, must_share: bool = False) -> Batch:
         """With each column named as the first part that had it names it."""
-        own = batch.table.column_names
+        own = [name.strip() for name in batch.table.column_names]
         absent = [name for name in self._names if name not in own]
-        names: list[str] = []
-        for name in own:
-            known = None if name in self._names else find_column(absent, name.strip())
-            known = known or name.strip()
-            names.append(name if known in names or known in own else known)
+        names = [name if name in self._names else find_column(absent, name) or name for name in own]
         if len(set(names)) < len(names):
             raise InputError(f"{batch.file}: two of its columns have the same name")
         if must_share and self._names and set(names).isdisjoint(self._names):
@@ -197,31 +185,17 @@ def _parquet_batches(file: Any, name: str, whole: Collection[str]) -> Iterator[B
         row += len(records)
 
 
-def _record_values(column: pa.ChunkedArray, name: str) -> list[Any]:
-    values = python_values(column)
-    # A struct has the keys of all its rows, so in a rule or a history a null is a key that this row never had.
-    return _without_nulls(values) if column.type.num_fields and name != "fields" else values
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return [_without_nulls(inner) for inner in value] if isinstance(value, list) else value
-
-
 def _join(batches: list[Batch], notes: list[str]) -> pa.Table:
-    tables = [batch.table for batch in batches]
+    tables = [dict(zip(batch.table.column_names, batch.table.columns, strict=True)) for batch in batches]
+    blanks = [pa.chunked_array([pa.nulls(len(batch.lines))]) for batch in batches]
     columns = {}
-    for name in dict.fromkeys(chain.from_iterable(table.column_names for table in tables)):
-        pieces = [table[name] if name in table.column_names else pa.nulls(len(table)) for table in tables]
-        kinds = {piece.type for piece in pieces if piece.null_count < len(piece)}
-        kinds = kinds or {next((piece.type for piece in pieces if piece.type != pa.null()), pa.null())}
-        if len(kinds) > 1:
+    for name in dict.fromkeys(chain.from_iterable(tables)):
+        pieces = [table.get(name, blank) for table, blank in zip(tables, blanks, strict=True)]
+        kind, *others = {piece.type for piece in pieces} - {pa.null()} or {pa.null()}
+        if others:
             columns[name] = json_array(list(chain.from_iterable(map(python_values, pieces))))
         else:
-            kind = kinds.pop()
-            chunks = (p.chunks if p.type == kind != pa.null() else [pa.nulls(len(p), kind)] for p in pieces)
-            columns[name] = pa.chunked_array(list(chain.from_iterable(chunks)), kind)
+            columns[name] = pa.chunked_array([chunk for piece in pieces for chunk in piece.cast(kind).chunks], kind)
     parents = {name[:i] for name in columns for i, character in enumerate(name) if character == "."}
     absent = [name for name in parents & set(columns) if columns[name].null_count == len(columns[name])]  # "user": null
     return with_origin(pa.table(columns).drop_columns(absent), batches, notes)

@@ -7,10 +7,11 @@ the order of a date, but a decimal mark only where the file's separator goes wit
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import datetime, timedelta
 from functools import lru_cache, partial
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
@@ -28,9 +29,7 @@ MISSING_WORDS = r"(?i)n/?a|nan|null|none|unknown|-+|\?|\\N|#[a-z/0!?]+"
 
 _SAMPLE = 500
 _CURRENCY = r"[$€£¥₹₩₽]|R\$|US\$|USD|EUR|GBP|CHF"
-_TYPESET = "\N{MINUS SIGN}\N{RIGHT SINGLE QUOTATION MARK}\N{FULLWIDTH FULL STOP}"
-_TYPED = str.maketrans(_TYPESET, "-'.")
-_LOOSE_NUMBER = rf"[-+(\pS]?(?:{_CURRENCY})?[-\pZ]?[.,]?\p{{Nd}}[-+\p{{Nd}}\pZ.,'eE{_TYPESET}]*(?:{_CURRENCY})?\)?"
+_TYPED = str.maketrans("\N{MINUS SIGN}\N{RIGHT SINGLE QUOTATION MARK}", "-'")
 _DRESSED = re.compile(rf"([-+(]?)({_CURRENCY})? ?(-?)([0-9.,][0-9.,' ]*?(?:[eE][-+]?[0-9]+)?) ?({_CURRENCY})?([-)]?)")
 _DIGITS = {
     point: re.compile(
@@ -54,34 +53,40 @@ class Speller:
         """`again` reads the source afresh, for when the first rows leave the order of day and month open."""
         self._options, self._note, self._again = options, note, again
         self._marks: dict[str, str] = {}
-        self._others: set[str] = set()
+        self._kinds: dict[str, str] = {}
         self._voted: set[tuple[str, str]] = set()
         self._day_first: dict[str, bool | None] = {}
-        self._dates: dict[str, bool] = {}
         self._serials: dict[str, bool] = {}
 
-    def rewrite(self, batch: Batch, fractions: Collection[str] = ()) -> Batch:
-        """`fractions` names the columns that are known to use a decimal point."""
+    def rewrite(self, batch: Batch) -> Batch:
         texts = [column.name for column in batch.table.schema if column.type == pa.string()]
         columns = {name: _composed(whole(batch.table[name]), name) for name in texts}
-        numbers = {name: column for name, column in columns.items() if self._holds_numbers(column, name)}
+        filled = {name: column for name, column in columns.items() if column.null_count < len(column)}
+        for name, column in filled.items():
+            # Once a column has shown itself to be something else, such as lists of ids, it stays so.
+            if self._kinds.get(name, "numbers") == "numbers":
+                self._kinds[name] = _kind(_sample(column), name)
+        numbers = {name: column for name, column in filled.items() if self._kinds[name] == "numbers"}
         for name, column in numbers.items():
-            if (batch.file, name) not in self._voted and name not in fractions and (mark := _decimal_mark(column)):
+            is_settled = (batch.file, name) in self._voted or name in batch.fractions
+            if not is_settled and (mark := _decimal_mark(column)):
                 self._marks[name] = mark
                 self._voted.add((batch.file, name))
         for name, column in numbers.items():
-            mark = "." if name in fractions else self._settle_mark(column, name, batch)
+            mark = "." if name in batch.fractions else self._settle_mark(column, name, batch)
             if mark == "," or parse_floats(column) is None:
-                columns[name] = self._rewrite_numbers(column, name, mark, batch)
+                columns[name] = pc.coalesce(map_distinct(column, partial(_respell, mark=mark)), column)
+                if not columns[name].equals(column):
+                    self._note(f"{batch.file}, column {name}: read as numbers with {mark!r} before the decimals")
             if name not in self._serials:
                 self._serials[name] = _holds_serials(columns[name], name)
             if self._serials[name]:
                 self._note(f"{batch.file}, column {name}: read as dates that a spreadsheet counts in days")
                 columns[name] = map_distinct(columns[name], _serial_date)
-        dates = {name: column for name, column in columns.items() if self._holds_dates(column, name)}
+        dates = {name: column for name, column in filled.items() if self._kinds[name] == "dates"}
         for name in dates:
             day_first = self._settle_order(name, dates, batch)
-            columns[name] = map_distinct(dates[name], partial(_iso_date, day_first=day_first))
+            columns[name] = map_distinct(dates[name], partial(as_iso, day_first=day_first))
         return replace(batch, table=pa.table({name: batch.table[name] for name in batch.table.column_names} | columns))
 
     def _settle_mark(self, column: pa.Array, name: str, batch: Batch) -> str:
@@ -109,35 +114,13 @@ class Speller:
             "set read.decimal to '.' or ',', whichever comes before decimals in this file"
         )
 
-    def _rewrite_numbers(self, column: pa.Array, name: str, mark: str, batch: Batch) -> pa.Array:
-        rewritten = map_distinct(column, lambda cell: _respell(cell, mark) or cell)
-        if not rewritten.equals(column):
-            self._note(f"{batch.file}, column {name}: read as numbers with {mark!r} before the decimals")
-        return rewritten
-
-    def _holds_numbers(self, column: pa.Array, name: str) -> bool:
-        """Once a column has shown itself to be something else, such as lists of ids, it stays so."""
-        if name not in self._others and (names_a_code(name) or names_a_list(name) or not _are_numbers(column)):
-            self._others.add(name)
-        return name not in self._others and column.null_count < len(column)
-
-    def _holds_dates(self, column: pa.Array, name: str) -> bool:
-        if name not in self._dates and len(sample := _sample(column)):
-            self._dates[name] = is_most(count(matching(sample, _YEAR_LAST)), len(sample)) and not names_a_code(name)
-        return self._dates.get(name, False)
-
     def _settle_order(self, name: str, dates: dict[str, pa.Array], batch: Batch) -> bool | None:
         if self._options.day_first is not None:
             return self._options.day_first
         if name not in self._day_first:
-            order = day_order(dates[name])
-            if order is None:
-                order = day_order(pa.concat_arrays(list(dates.values())))
-            if order is None:
-                later = (
-                    day_order(whole(each.table[name])) for each in self._again() if name in each.table.column_names
-                )
-                order = next((order for order in later if order is not None), None)
+            later = (whole(each.table[name]) for each in self._again() if name in each.table.column_names)
+            orders = map(day_order, chain([dates[name], pa.concat_arrays(list(dates.values()))], later))
+            order = next((order for order in orders if order is not None), None)
             if order is not None:
                 self._note(f"{batch.file}, column {name}: read as dates with the {'day' if order else 'month'} first")
             self._day_first[name] = order
@@ -160,7 +143,7 @@ def day_order(dates: pa.Array) -> bool | None:
 def with_iso_dates(record: dict[str, Any], day_first: bool) -> dict[str, Any]:
     """For a row of JSON or Parquet, whose text is respelled only where `read.day_first` asks for it."""
     return {
-        key: _iso_date(value, day_first) if isinstance(value, str) and _names_a_moment(key) else value
+        key: as_iso(value, day_first) if isinstance(value, str) and _names_a_moment(key) else value
         for key, value in record.items()
     }
 
@@ -168,10 +151,6 @@ def with_iso_dates(record: dict[str, Any], day_first: bool) -> dict[str, Any]:
 def _shows_order(dates: pa.Array, day_first: bool) -> pa.Array:
     day, month = "(1[3-9]|2[0-9]|3[01])", "(0?[1-9]|1[0-2])"
     return matching(dates, "{}[-/.] ?{}[-/.].*".format(*((day, month) if day_first else (month, day))))
-
-
-def _iso_date(cell: str, day_first: bool | None) -> str:
-    return as_iso(cell, day_first) or cell
 
 
 def _composed(column: pa.Array, name: str) -> pa.Array:
@@ -191,13 +170,16 @@ def is_most(part: int, total: int) -> bool:
     return part >= min(0.8 * total, max(total - 1, 2))
 
 
-def _are_numbers(column: pa.Array) -> bool:
-    """Whether it could be a column of numbers in one currency. Ranges, versions and lists of numbers are not."""
-    if parse_floats(column) is not None:
-        return True
-    sample = _sample(column)
-    if not is_most(count(matching(sample, _LOOSE_NUMBER)), len(sample)):
-        return False
+def _kind(sample: pa.Array, name: str) -> str:
+    if names_a_code(name):
+        return "text"
+    if len(sample) and is_most(count(matching(sample, _YEAR_LAST)), len(sample)):
+        return "dates"
+    return "numbers" if not names_a_list(name) and _are_numbers(sample) else "text"
+
+
+def _are_numbers(sample: pa.Array) -> bool:
+    """Whether it could be of a column of numbers in one currency. Ranges, versions and lists of numbers are not."""
     others = sample.filter(pc.invert(matching(sample, NUMBER.pattern))).to_pylist()
     unread = [cell for cell in others if not (_respell(cell, ".") or _respell(cell, ","))]
     currencies = set(re.findall(_CURRENCY, " ".join(others)))

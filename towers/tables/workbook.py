@@ -3,14 +3,16 @@
 import re
 import warnings
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from dataclasses import replace
 from datetime import date, datetime, time
-from functools import partial
+from itertools import zip_longest
 from typing import IO, Any
 
 import numpy as np
 import pyarrow as pa
+from python_calamine import CalamineWorkbook, SheetTypeEnum, SheetVisibleEnum
 
 from towers.errors import InputError
 from towers.tables.layout import HEAD_ROWS, body_batch, find_layout
@@ -23,57 +25,52 @@ Sheet = list[list[Any]]
 _NOT_DATA = re.compile(r"notes?|read ?me|info|about|instructions|cover|legend|help|summary|metadata", re.IGNORECASE)
 
 
-def workbook_batch(
+def workbook_batches(
     file: IO[bytes], name: str, options: ReadOptions, keep_text: bool, note: Callable[[str], None]
-) -> tuple[Batch, set[str]] | None:
-    """The table, and the columns that hold true fractions, whose decimal mark is beyond doubt. None if it is empty."""
-    members = zipfile.ZipFile(file).namelist() if zipfile.is_zipfile(file) else []
-    if members and {"[Content_Types].xml", "mimetype"}.isdisjoint(members):
-        raise InputError(f"{name}: is an archive, and not a workbook: set read.compression to zip")
-    file.seek(0)
-    read = _read_xlsx if "xl/workbook.xml" in members else _read_other
-    sheets = read(file, partial(_chosen, wanted=options.sheet, name=name))
-    sheets = {title: rows for title, rows in sheets.items() if any(_filled(row) for row in rows)}
-    if not sheets:
-        return None
-    title = _data_sheet(sheets, name)
-    if len(sheets) > 1:
+) -> Iterator[Batch]:
+    """One batch, or none if the workbook is empty."""
+    with warnings.catch_warnings(action="ignore"):  # about styles, merged cells and other things that are not read
+        sheets = _read_sheets(file, name, options.sheet)
+    if not (titles := [title for title, rows in sheets.items() if any(map(_filled, rows))]):
+        return
+    title = _data_sheet(titles, sheets, name)
+    if len(titles) > 1:
         note(f"{name}: read the sheet {title!r}; set read.sheet for another")
-    cells = sheets[title][(top := options.skip_rows or 0) :]
-    if not (used := [i for row in cells for i, cell in enumerate(row) if cell not in (None, "")]):
-        return None
-    left, right = min(used), max(used) + 1
-    top += next(i for i, row in enumerate(cells) if _filled(row))
-    cells = [[*row, *[None] * (right - len(row))][left:right] for row in sheets[title][top:]]
-    rows = [[_text(cell) for cell in row] for row in cells]
-    layout = find_layout(rows[:HEAD_ROWS], name, options, note)
-    lines = np.arange(layout.body, len(rows)) + top + 1
-    columns = [pa.array(column[layout.body :], pa.string()) for column in zip(*rows, strict=True)]
-    fractions = {layout.names[i] for row in cells for i, cell in enumerate(row) if type(cell) is float and cell % 1}
-    return body_batch(columns, layout, f"{name}, sheet {title}, row", lines, keep_text, note), fractions
+    top = next((i for i, row in enumerate(sheets[title]) if i >= (options.skip_rows or 0) and _filled(row)), None)
+    if top is None:
+        return
+    cells = list(zip_longest(*sheets[title][top:]))
+    used = [i for i, column in enumerate(cells) if any(map(_text, column))]
+    cells = cells[used[0] : used[-1] + 1]
+    texts = [list(map(_text, column)) for column in cells]
+    names, body = find_layout(list(zip(*(column[:HEAD_ROWS] for column in texts), strict=True)), name, options, note)
+    columns = [pa.array(column[body:], pa.string()) for column in texts]
+    lines = np.arange(top + body, len(sheets[title])) + 1
+    fractions = {names[i] for i, column in enumerate(cells) if any(type(cell) is float and cell % 1 for cell in column)}
+    batch = body_batch(columns, names, f"{name}, sheet {title}, row", lines, keep_text, note)
+    yield replace(batch, fractions=fractions)
 
 
-def _chosen(is_visible: dict[str, bool], wanted: str | None, name: str) -> list[str]:
-    titles = list(is_visible)
-    if wanted is None:
-        return [title for title in titles if is_visible[title]]
-    if title := find_column(titles, wanted) or {str(i): title for i, title in enumerate(titles, 1)}.get(wanted):
-        return [title]
-    raise InputError(f"{name}: has no sheet {wanted!r} of cells: set read.sheet to one of {', '.join(titles)}")
+def _read_sheets(file: IO[bytes], name: str, wanted: str | None) -> dict[str, Sheet]:
+    """The `wanted` sheet, or else the visible ones."""
+    book = CalamineWorkbook.from_filelike(file)
+    is_xlsx = zipfile.is_zipfile(file) and "xl/workbook.xml" in zipfile.ZipFile(file).namelist()
+    sheets = {s.name: s for s in book.sheets_metadata if s.typ == SheetTypeEnum.WorkSheet or not is_xlsx}
+    titles = [title for title, sheet in sheets.items() if sheet.visible == SheetVisibleEnum.Visible]
+    if wanted is not None:
+        title = find_column(list(sheets), wanted) or {str(i): title for i, title in enumerate(sheets, 1)}.get(wanted)
+        if title is None:
+            raise InputError(f"{name}: has no sheet {wanted!r} of cells: set read.sheet to one of {', '.join(sheets)}")
+        titles = [title]
+    if not is_xlsx:
+        return {title: book.get_sheet_by_name(title).to_python(skip_empty_area=False) for title in titles}
+    import openpyxl  # since calamine does not give the formats that show an id with its zeros
 
-
-def _read_xlsx(file: IO[bytes], choose: Callable[[dict[str, bool]], list[str]]) -> dict[str, Sheet]:
-    """Through openpyxl, which unlike calamine shows error cells, and the formats that give ids their zeros."""
-    import openpyxl
-
-    with (
-        warnings.catch_warnings(action="ignore"),  # about styles and extensions that it would not write back
-        closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book,
-    ):
-        sheets: list[Any] = [book[t] for t in choose({s.title: s.sheet_state == "visible" for s in book.worksheets})]
-        for sheet in sheets:
+    with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as xlsx:
+        chosen: list[Any] = [xlsx[title] for title in titles]
+        for sheet in chosen:
             sheet.reset_dimensions()  # some writers state a size of one cell
-        return {sheet.title: [[_as_shown(cell) for cell in row] for row in sheet.iter_rows()] for sheet in sheets}
+        return {sheet.title: [[_as_shown(cell) for cell in row] for row in sheet.iter_rows()] for sheet in chosen}
 
 
 def _as_shown(cell: Any) -> Any:
@@ -85,20 +82,12 @@ def _as_shown(cell: Any) -> Any:
     return value
 
 
-def _read_other(file: IO[bytes], choose: Callable[[dict[str, bool]], list[str]]) -> dict[str, Sheet]:
-    from python_calamine import CalamineWorkbook, SheetVisibleEnum
-
-    book = CalamineWorkbook.from_filelike(file)
-    titles = choose({sheet.name: sheet.visible == SheetVisibleEnum.Visible for sheet in book.sheets_metadata})
-    return {title: book.get_sheet_by_name(title).to_python(skip_empty_area=False) for title in titles}
-
-
 def _filled(row: list[Any]) -> int:
     return sum(bool(_text(cell).strip()) for cell in row)
 
 
-def _data_sheet(sheets: dict[str, Sheet], name: str) -> str:
-    titles = [title for title in sheets if not _NOT_DATA.fullmatch(title)] or list(sheets)
+def _data_sheet(titles: list[str], sheets: dict[str, Sheet], name: str) -> str:
+    titles = [title for title in titles if not _NOT_DATA.fullmatch(title)] or titles
     titles = [title for title in titles if sum(_filled(row) > 1 for row in sheets[title][:HEAD_ROWS]) > 1] or titles
     if len(titles) > 1:
         raise InputError(

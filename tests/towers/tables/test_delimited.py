@@ -4,6 +4,7 @@ import io
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import TypeAdapter, ValidationError
 
 from towers.columns import conform
 from towers.errors import InputError
@@ -80,6 +81,7 @@ def test_the_encoding_setting_garbles_no_utf8_file(read, encoding):
         ('id,size\n1,"small\n2,big\n', "t.csv, line 2: a quote opens"),
         ('id,size\n1,"small\n2,big\n3,"huge"\n', "t.csv, line 2: a quote opens"),
         ('id,"size\n1,small\n2,big\n', "t.csv, line 1: a quote opens"),
+        ('id,"size\n', "t.csv, line 1: a quote opens"),
         ("id,city,id\n1,a,2\n", "columns 1 and 3 are both named 'id'"),
         ("1,Bonn,2\n2,Ulm,3\n", "no header.*read.column_names"),
         ("1::Lamp::Home|Light\n2::Desk::Home|Wood\n", "no header.*'1::Lamp::Home.Light'.* 3 columns"),
@@ -134,8 +136,9 @@ def test_layouts(read, content, options, columns):
     "options", [{"separator": "\n"}, {"encoding": "klingon"}, {"decimal": ";"}, {"skip_rows": -1}, {"format": "xml"}]
 )
 def test_a_wrong_setting_is_named(options):
-    with pytest.raises(InputError, match=f"read.{next(iter(options))} is"):
-        ReadOptions(**options)
+    with pytest.raises(ValidationError) as caught:
+        TypeAdapter(dict[str, ReadOptions]).validate_python({"read": options})
+    assert f"read.{next(iter(options))}" in str(caught.value)
 
 
 def test_criteo_needs_no_header(read):

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from towers.columns import id_column
 from towers.errors import InputError
 from towers.tables import ReadOptions, read_batches, read_records, read_table
+from towers.tables.places import place_of
 
 ADS = [
     {"id": 7, "bid": 1, "fields": {"tags": ["x"]}, "ends_at": None},
@@ -103,6 +104,15 @@ def test_an_object_that_is_a_map_names_the_flag_that_leaves_it_out(read):
     with pytest.raises(InputError, match="--ignore scores"):
         read(content)
     assert list(read(content, as_written=["scores"])) == ["id", "scores"]
+
+
+def test_json_columns_do_not_depend_on_where_their_types_change(save):
+    early = {"n": 1, "id": 2**53 + 1, "tags": [], "late": None}
+    late = {"n": 0.5, "id": 0.5, "tags": ["a"], "late": True, "new": [1]}
+    path = save("// log\n" + (json.dumps(early) + "\n\n") * 1_000 + json.dumps(late) + "\n", "t.jsonl")
+    table = read_table(path)
+    assert table.take([0, 1_000]).to_pylist() == [early | {"id": str(2**53 + 1), "new": None}, late | {"id": "0.5"}]
+    assert place_of(table, 1_000, "t") == f"{path}, line 2002"
 
 
 def test_the_setting_settles_a_date_in_json(save):
