@@ -9,9 +9,9 @@ import sqlalchemy as sa
 from index.catalog.database import Database
 from towers.errors import InputError
 
-# Each of these holds SQLite's write lock for about half a second among a million ads, nearly all of it in the writing.
-MAX_BULK = 10_000
-MAX_BULK_BYTES = 32 << 20
+# Among a million ads, 5,000 scattered ones hold SQLite's write lock for 0.6 s and 10,000 for 1.4 s, mostly on the disk.
+MAX_BULK = 5_000
+MAX_BULK_BYTES = 8 << 20
 _TRIES = 3
 
 Stored = TypeVar("Stored")
