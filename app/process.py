@@ -23,6 +23,7 @@ from index.errors import UnavailableError
 from kernels.errors import DeviceError
 from towers.errors import InputError
 
+BACKLOG = 2048  # of connections that wait for a front end
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # glibc's numbers for them
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from app.logs import configure_logging
 from app.metrics import SHARED_FOLDER
-from app.process import Orders, live
+from app.process import BACKLOG, Orders, live
 from app.settings import Settings, load_settings, open_workspace, url_of
 from app.tokens import stored_token
 from index.errors import UnavailableError
@@ -27,6 +27,7 @@ _POLL_SECONDS = 0.1
 _LONGEST_PAUSE = 30  # before a process that keeps failing to start is tried again
 _STOP_SECONDS = 40  # a front end drains for up to 30
 _MOST_WORKERS = 8
+_MEMORY = "/dev/shm"
 
 
 class _Supervised:
@@ -93,7 +94,7 @@ def serve(
     settings = load_settings(root, flags)
     settings.check_guarded()
     configure_logging(root)
-    with _bind(settings) as listener, tempfile.TemporaryDirectory(prefix="adframe-") as folder, _signals() as signals:
+    with _bind(settings) as listener, _shared_folder() as folder, _signals() as signals:
         url, workers = url_of(*listener.getsockname()[:2]), settings.workers or default_workers()
         log.info("starting", extra={"url": url, "workers": workers})
         os.environ[SHARED_FOLDER] = folder
@@ -106,7 +107,7 @@ def serve(
             stack.callback(listener.close)  # so that new callers are refused once the front ends drain
             fronts.extend(_Supervised(f"front end {number + 1}", _FRONT_END, orders) for number in range(workers))
             if _wait_until_ready([engine, *fronts], signals):
-                listener.listen()
+                listener.listen(BACKLOG)
                 log.info("ready", extra=engine.description)
                 on_ready(url)
                 _keep_running([engine, *fronts], engine if sharded else None, signals)
@@ -116,6 +117,11 @@ def default_workers() -> int:
     """Half of the cores, which leaves the engine and the builds theirs."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(cores // 2, _MOST_WORKERS))
+
+
+def _shared_folder() -> tempfile.TemporaryDirectory[str]:
+    """In memory: the metrics are mapped files, and writing one on a full disk would end the process."""
+    return tempfile.TemporaryDirectory(prefix="adframe-", dir=_MEMORY if os.access(_MEMORY, os.W_OK) else None)
 
 
 def admin_token(root: Path, settings: Settings) -> str:

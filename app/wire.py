@@ -8,10 +8,10 @@ integer of any size.
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from index.errors import Fault
-from index.query.messages import Query, Result
+from index.query.messages import Result
 from scheduler.batcher import Load
 
 
@@ -36,7 +36,7 @@ class Return(Struct):
     fault: Fault | None = None
 
 
-Queries = list[tuple[int, Query]]
+Queries = list[tuple[int, Raw]]  # each is decoded alone, so that one which cannot be read harms no other
 Results = tuple[list[tuple[int, Result]], Load]
 Calls = list[tuple[int, Call]]
 Returns = tuple[list[tuple[int, Return]], None]

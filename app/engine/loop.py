@@ -17,6 +17,7 @@ from index.errors import Fault, OverloadedError, UnavailableError
 from index.query.messages import Query, Result
 from kernels.device import check_alive
 from scheduler.batcher import Batcher, Limits, Waiting
+from towers.errors import InputError
 
 log = logging.getLogger("adframe")
 _POLL_MILLISECONDS = 100
@@ -29,7 +30,8 @@ class BatchLoop:
     def __init__(self, replica: Replica, limits: Limits, observe: Callable[[int, float, Timings], None]) -> None:
         self._replica, self._observe = replica, observe
         self.batcher = Batcher(limits)
-        self._decode = msgspec.json.Decoder(wire.Queries).decode
+        self._decode_message = msgspec.json.Decoder(wire.Queries).decode
+        self._decode_query = msgspec.json.Decoder(Query).decode
         self._heartbeat = self._checked_at = time.monotonic()
         self._device_fault: str | None = None
 
@@ -50,8 +52,7 @@ class BatchLoop:
 
     def _step(self, socket: zmq.Socket[bytes]) -> None:
         while socket.poll(0):
-            sender = socket.recv()
-            self.batcher.add(sender, self._decode(socket.recv()))
+            self._receive(socket)
         batch, late = self.batcher.take(time.monotonic())
         try:
             results = self._run(batch) if batch else []
@@ -62,8 +63,22 @@ class BatchLoop:
         for item, result in zip([*batch, *late], results + [Result(fault=_LATE)] * len(late), strict=True):
             by_sender[item.sender].append((item.number, result))
         for sender, own in by_sender.items():
-            socket.send(sender, zmq.SNDMORE)
-            socket.send(msgspec.json.encode((own, self.batcher.load(sender))))
+            self._send(socket, sender, own)
+
+    def _receive(self, socket: zmq.Socket[bytes]) -> None:
+        sender, queries = socket.recv(), []
+        for number, text in self._decode_message(socket.recv()):
+            try:
+                queries.append((number, self._decode_query(text)))
+            except msgspec.DecodeError as error:  # an integer of thousands of digits
+                fault = Fault.of(InputError(f"a value of the request or of its stored user cannot be used: {error}"))
+                self._send(socket, sender, [(number, Result(fault=fault))])
+        self.batcher.add(sender, queries)
+
+    def _send(self, socket: zmq.Socket[bytes], sender: bytes, results: list[tuple[int, Result]]) -> None:
+        message = msgspec.json.encode((results, self.batcher.load(sender)))
+        socket.send(sender, zmq.SNDMORE)
+        socket.send(message)
 
     def _run(self, batch: Sequence[Waiting]) -> list[Result]:
         started, arms, timings = time.monotonic(), self._replica.arms, Timings()

@@ -1,6 +1,7 @@
 """The life of the engine's process."""
 
 import contextlib
+import faulthandler
 import logging
 import os
 import time
@@ -12,6 +13,7 @@ from kernels.device import select_device
 
 log = logging.getLogger("adframe")
 _POLL_SECONDS = 0.5
+_FROZEN_SECONDS = 120  # a call that hangs with the GIL stops this loop too, and the timer needs none
 _FAULT_SECONDS = 5  # for so long callers and health checks are told the cause, and a passing fault can clear
 
 
@@ -30,7 +32,9 @@ def run(child: Child) -> None:
         stack.enter_context(service)
         child.ready(service.describe())
         well_at = time.monotonic()
+        stack.callback(faulthandler.cancel_dump_traceback_later)
         while not child.stopping.wait(_POLL_SECONDS):
+            faulthandler.dump_traceback_later(_FROZEN_SECONDS, exit=True)
             if not (fault := service.fault()):
                 well_at = time.monotonic()
             elif time.monotonic() > well_at + _FAULT_SECONDS:

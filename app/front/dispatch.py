@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import secrets
 import time
 from collections.abc import Iterator
@@ -11,14 +12,18 @@ from msgspec.structs import replace
 
 from app.front.link import Link
 from index.catalog.database import Database
+from index.errors import Fault, UnavailableError
 from index.query.messages import KeyColumns, Query, Result
 from index.query.users import stored_users, user_id, with_stored_user
 from scheduler.batcher import Limits, Load
 from towers.errors import InputError
+from towers.schema import User
 
 # Each raw row may be another user, whom the ranker must read anew. Others' requests are answered between the parts.
 _ROWS_A_PART, _VALUES_A_PART = 256, 50_000
+_ATTEMPTS = 3
 
+log = logging.getLogger("adframe")
 _Unsent = tuple[Query, asyncio.Future[Result]]
 
 
@@ -51,15 +56,22 @@ class Dispatcher:
 
     async def _ask_in_parts(self, query: Query) -> Result:
         """All of the scores come from one generation: after a swap, it starts again."""
-        if not (query.routing_key or user_id(query, self._columns)):
+        key = user_id(query, self._columns)
+        if not (query.routing_key or key or "").strip():
             query.routing_key = secrets.token_hex(8)  # so that the parts go to one arm
-        parts, results = list(_parts(query.rows or [])), list[Result]()
-        while len(results) < len(parts):
-            result = await self._ask(replace(query, rows=parts[len(results)]))
-            if result.fault:
-                return result
-            results = [] if results and results[0].generation != result.generation else [*results, result]
-        return replace(results[0], figures=b"".join(result.figures for result in results))
+        user = with_stored_user(query, await self._stored({key} if key else set()), self._columns).user
+        parts = list(_parts(query.rows or [], _count_values(user)))
+        for _ in range(_ATTEMPTS):
+            results: list[Result] = []
+            for rows in parts:
+                results.append(result := await self._ask(replace(query, rows=rows)))
+                if result.fault:
+                    return result
+                if result.generation != results[0].generation:
+                    break
+            else:
+                return replace(results[0], figures=b"".join(result.figures for result in results))
+        raise UnavailableError("the generation kept changing while the rows were scored; try again")
 
     async def _send(self) -> None:
         """Those that arrive while it waits for the database go together next."""
@@ -68,9 +80,15 @@ class Dispatcher:
             try:
                 await self._link.send(await self._with_users(items))
             except Exception as error:
+                log.exception("some requests could not be sent to the engine")
                 for _, future in items:
                     _refuse(future, error)
         self._sending = None
+
+    async def _stored(self, ids: set[str]) -> dict[str, User] | None:
+        if ids and self._database.remote:
+            return await asyncio.to_thread(stored_users, self._database, ids)
+        return stored_users(self._database, ids)
 
     async def _with_users(self, items: list[_Unsent]) -> list[_Unsent]:
         columns, ids = self._columns, set[str]()
@@ -78,10 +96,7 @@ class Dispatcher:
             with contextlib.suppress(InputError):  # it is raised again below
                 if key := user_id(query, columns):
                     ids.add(key)
-        if ids and self._database.remote:
-            stored = await asyncio.to_thread(stored_users, self._database, ids)
-        else:
-            stored = stored_users(self._database, ids)
+        stored = await self._stored(ids)
         resolved = []
         for query, future in items:
             try:
@@ -92,14 +107,20 @@ class Dispatcher:
 
 
 def _refuse(future: asyncio.Future[Result], error: Exception) -> None:
+    """Not as the error itself: whoever answers one clears its frames, and the task that sends must run on."""
     if not future.done():
-        future.set_exception(error)
+        future.set_result(Result(fault=Fault.of(error)))
 
 
-def _parts(rows: list[dict[str, Any]]) -> Iterator[list[dict[str, Any]]]:
+def _parts(rows: list[dict[str, Any]], common_values: int) -> Iterator[list[dict[str, Any]]]:
+    """Each row is laid over the user's values, which so count for each."""
     first = values = 0
     for end, row in enumerate(rows, 1):
-        values += sum(len(value) if type(value) is list else 1 for value in row.values())
+        values += common_values + _count_values(row)
         if end - first == _ROWS_A_PART or values >= _VALUES_A_PART or end == len(rows):
             yield rows[first:end]
             first, values = end, 0
+
+
+def _count_values(fields: dict[str, Any]) -> int:
+    return sum(len(value) if type(value) is list else 1 for value in fields.values())

@@ -7,7 +7,8 @@ import uvicorn
 
 from app.front.service import FrontEnd
 from app.http.application import create_application
-from app.process import Child, tune_allocators, tune_interpreter
+from app.http.guard import HEAD_BYTES
+from app.process import BACKLOG, Child, tune_allocators, tune_interpreter
 
 SERVER_OPTIONS: dict[str, Any] = {
     "log_config": None,
@@ -16,7 +17,8 @@ SERVER_OPTIONS: dict[str, Any] = {
     "proxy_headers": False,
     # httptools is quicker, but it takes a head of any size, and loses the body of a request that offers HTTP/2.
     "http": "h11",
-    "h11_max_incomplete_event_size": 1 << 16,
+    "h11_max_incomplete_event_size": HEAD_BYTES,
+    "backlog": BACKLOG,
     "ws": "none",
     "timeout_keep_alive": 75,  # longer than proxies keep an idle connection, so that they close it first
     "timeout_graceful_shutdown": 30,

@@ -16,12 +16,13 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from app.front.service import FrontEnd
-from app.http.problems import StalledError, TooLargeError, UnauthorizedError, problem_response
+from app.http.problems import MalformedError, StalledError, TooLargeError, UnauthorizedError, problem_response
 from index.errors import OverloadedError
 
 log, audit = logging.getLogger("adframe"), logging.getLogger("adframe.audit")
 _CALLERS_ID = re.compile(rb"[A-Za-z0-9_.:-]{1,128}")
 _ADMIN, _USERS = "/admin", "/admin/users/"
+HEAD_BYTES = 1 << 16
 _BULK = ("/admin/ads", "/admin/users")
 _RECORD_BYTES = 16 * 2**20  # the body of any other admin call, which the front end parses itself
 _BODIES_HELD = 8  # of the largest size. Past that, only small ones and an admin's are taken
@@ -40,8 +41,11 @@ class Guard:
         sent = headers.get(b"x-request-id")
         return sent.decode() if sent and _CALLERS_ID.fullmatch(sent) else f"{self._prefix}-{next(self._numbers):x}"
 
-    def admit(self, path: str, headers: Mapping[bytes, bytes]) -> int:
-        """Check the token and the stated size, before any of the body is read. Returns the limit on the body."""
+    def admit(self, scope: Scope, headers: Mapping[bytes, bytes]) -> int:
+        """Check the token and the sizes, before any of the body is read. Returns the limit on the body."""
+        path, sent = scope["path"], itertools.chain.from_iterable(scope["headers"])
+        if len(path) + len(scope["query_string"]) + sum(map(len, sent)) > HEAD_BYTES:  # h11 counts only between reads
+            raise MalformedError(f"the request's line and headers are larger than the limit of {HEAD_BYTES:,} bytes")
         admin, limits = path.startswith(_ADMIN), self.limits
         if admin or (self._api_token and path.startswith("/v1")):
             self._check_token(headers.get(b"authorization", b""), admin=admin)
@@ -132,7 +136,7 @@ class GuardMiddleware:
             await send(message)
 
         try:
-            intake = _Intake(guard, receive, guard.admit(scope["path"], headers), by_admin=scope["by_admin"])
+            intake = _Intake(guard, receive, guard.admit(scope, headers), by_admin=scope["by_admin"])
             with contextlib.closing(intake):
                 await self._app(scope, intake.receive, marked)
         except Exception as error:

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from pydantic_core import from_json
 
 from index.query.messages import RECOMMENDED, RETRIEVED, Query, Record, Result
 from towers.packed import unpack_texts
@@ -63,7 +64,7 @@ def _ads(kind: type, figures: Sequence[str], result: Result, fields: Sequence[st
 def _picked(names: Sequence[str], record: Record) -> dict[str, Any]:
     """With null for a field that the ad lacks."""
     text, advertiser, campaign = record
-    values = msgspec.json.decode(text) if text else {}
+    values = from_json(text) if text else {}
     for name, value in (("advertiser", advertiser), ("campaign", campaign)):
         if value is not None:
             values[name] = value

@@ -25,7 +25,7 @@ from towers.errors import InputError
 from towers.progress import silent
 
 THREADS = "OMP_NUM_THREADS"
-THREADS_ARE_A_SHARE = "_ADFRAME_THREADS_ARE_A_SHARE"  # that number is one worker's or rank's, and does not bind a build
+THREADS_ARE_A_SHARE = "_ADFRAME_THREADS_ARE_A_SHARE"  # that number is one rank's, and does not bind a build
 _NICENESS = 5  # requests come first, yet a build still gets a quarter of a busy core
 
 

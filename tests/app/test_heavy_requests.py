@@ -87,7 +87,7 @@ def test_a_long_body_is_checked_off_the_event_loop(supplied, monkeypatch):
 
 def test_many_rows_are_scored_in_parts_that_all_come_from_one_generation(market, monkeypatch):
     rows = [{"country": country, "ad_id": f"a{ad}"} for ad in range(10) for country in ("DE", "FR")]
-    rows[1]["interests"] = ["x"] * 50
+    rows[1]["interests"] = ["x"] * 200
     body = {"user": {"user_id": "u5"}, "rows": rows}
     whole = ok(market.post("/v1/score", json=body))
     second, parts, answer = build(market.service.workspace), [], Replica.answer
@@ -100,12 +100,30 @@ def test_many_rows_are_scored_in_parts_that_all_come_from_one_generation(market,
 
     monkeypatch.setattr(Replica, "answer", swap_midway)
     monkeypatch.setattr(dispatch, "_ROWS_A_PART", 8)
-    monkeypatch.setattr(dispatch, "_VALUES_A_PART", 50)
+    monkeypatch.setattr(dispatch, "_VALUES_A_PART", 200)
     in_parts = ok(market.post("/v1/score", json=body))
     assert parts[-4:] == [(second, 2), (second, 8), (second, 8), (second, 2)]
     assert in_parts["generation"] == second
     np.testing.assert_allclose(in_parts["scores"], whole["scores"], atol=1e-6)
     assert len(set(whole["scores"])) > 10
+
+    ok(market.patch("/admin/users/u5", json={"tags": ["x"] * 100}))
+    ok(market.put("/admin/canary", json={"generation": "g000001", "share": 0.5}))
+    del parts[2:]
+    ok(market.post("/v1/score", json=body | {"routing_key": " "}))
+    assert [size for _, size in parts[2:]] == [2] * 10
+
+
+def test_a_request_that_cannot_reach_the_engine_harms_no_other(supplied, monkeypatch):
+    longest = "-" + "9" * 4300  # Python's parsers differ on whether this is an integer
+    with serving(supplied[0]) as client:
+        problem(client.post("/v1/retrieve", content=f'{{"features": {{}}, "user": {{"a": {longest}}}}}'), 422, "user")
+        ok(client.put("/admin/ads/a0", content=f'{{"fields": {{"n": {longest}}}}}'))
+        assert longest in client.post("/v1/retrieve", json={"features": {}, "k": 200, "fields": ["n"]}).text
+        with monkeypatch.context() as broken:
+            broken.setattr(dispatch, "stored_users", None)
+            problem(client.post("/v1/retrieve", json={"features": {}}), 500)
+        ok(client.post("/v1/retrieve", json={"features": {}}))
 
 
 def test_a_very_large_bulk_call_runs_in_a_process_of_its_own(supplied, monkeypatch):

@@ -89,6 +89,7 @@ def test_a_head_without_end_and_a_stalled_body_are_given_up(supplied):
         with connected(client) as (raw, stream):
             raw.sendall(post(1, "Cookie: " + "a" * 60_000))
             assert read(stream) == (200, 1)
+            assert client.get("/healthz", headers={"Cookie": "a" * 66_000}).status_code == 400
             raw.sendall(b"POST /v1/retrieve HTTP/1.1\r\nCookie: " + b"a" * 66_000)
             assert stream.readline().split()[1] == b"400"
         with connected(client) as (raw, stream):

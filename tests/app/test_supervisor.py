@@ -93,6 +93,7 @@ def test_any_process_may_be_killed_and_no_acknowledged_pause_is_lost(supplied, d
 
         children = psutil.Process(server.process.pid).children(recursive=True)
         folder = Path(psutil.Process(processes(server)["the engine"]).environ()["PROMETHEUS_MULTIPROC_DIR"])
+        assert folder.parent == Path("/dev/shm")  # a full disk cannot reach it
         assert folder.stat().st_mode & 0o777 == 0o700
         server.process.kill()
         wait_until(lambda: all(map(has_ended, children)), 30)

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from app import shards
 from app.cli import main
+from app.engine import shards
 from app.settings import load_settings
 from scheduler.rebuilds.builder import THREADS, child_environment
 from tests.workspaces import create
