@@ -19,6 +19,7 @@ from towers import metrics
 from towers.calibration import check_calibration, shift, sigmoid
 from towers.columns import label_column
 from towers.ctr import MODELS, ClickModel, Slot, count_columns
+from towers.ctr.factor_fitting import FactorFit
 from towers.ctr.layers import fold_batch_norm
 from towers.ctr.models import Shifted
 from towers.ctr.spool import Spool
@@ -164,6 +165,11 @@ class RankerFit:
         ids = self._positions.encode_table(table).ids
         terms = [weights[column] for weights, column in zip(self._position_weights, ids.T, strict=True)]
         return (np.sum(terms, 0) - self._served_term).astype(np.float32)
+
+    def factor_fit(self) -> FactorFit:
+        """A factor model of the same rows and inputs. Finish it before this fit, which then discards the rows."""
+        positions = [Slot(coder.size) for coder in self._positions.coders]
+        return FactorFit(self._spool, self.unseen.slots, positions, self._held, self._options.seed, self._progress)
 
     def finish(self) -> Ranker:
         """The ranker of all the rows: the best epoch is run again, with the held rows in it."""

@@ -53,6 +53,11 @@ class Rows(nn.Module):
         weights = torch.cat([user_ids != 0, user_numbers, ad_ids != 0, ad_numbers], 1).index_select(1, self.columns)
         return ids + self.offsets, weights
 
+    def pooled(self, weights: Tensor) -> Tensor:
+        """The columns' weights, divided so that they sum to 1 in each field that is pooled by its mean."""
+        lengths = weights.new_zeros(len(weights), len(self.sizes)).index_add_(1, self.fields, weights)
+        return weights / lengths.where(self.averaged, 1).clamp(min=1).index_select(1, self.fields)
+
     def count(self, inputs: Sequence[Tensor]) -> None:
         rows, times = self(*inputs)[0].unique(return_counts=True)
         self.counts[rows] += times
@@ -88,8 +93,7 @@ class SparseTable(nn.Module):
         rows, weights = self.rows(user_ids, user_numbers, ad_ids, ad_numbers)  # [n, columns]
         (n, columns), fields = rows.shape, len(self.rows.sizes)
         if columns > fields and not self.summed:
-            lengths = weights.new_zeros(n, fields).index_add_(1, self.rows.fields, weights)
-            weights = weights / lengths.where(self.rows.averaged, 1).clamp(min=1).index_select(1, self.rows.fields)
+            weights = self.rows.pooled(weights)
         table = self.weight
         if self.training:
             touched, rows, times = rows.unique(return_inverse=True, return_counts=True)

@@ -23,7 +23,7 @@ def weigh_by_candidates(stack: Stack, held: Moments, random: np.random.Generator
 
     Each half of the users judges the weights of the other half. The scores are scaled to sum to about 1 over all ads.
     """
-    scorer, prior = stack.module, prior_of(stack.module, retrieval=1.0, click_model=0.0)
+    scorer, prior = stack.module, prior_of(stack.module, retrieval=1.0)
     weights, improves = prior.means.clone(), False
     if len(held):
         signals, offsets = _draw(stack, held, random, progress)

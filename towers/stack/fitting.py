@@ -15,6 +15,7 @@ import pyarrow as pa
 import torch
 
 from towers.clicks import Clicks, Joiner, spans
+from towers.ctr.factors import FactorModel
 from towers.funnel import judge_funnel
 from towers.moments import Moments
 from towers.options import TrainingOptions
@@ -129,7 +130,10 @@ class _Models:
         self._widths = fit_widths(retrieval.inputs)
         self._sequence_fit = SequenceFit(fit.clicks, ends, retrieval.inputs, self._widths, *settings)
         self._typical = np.random.default_rng(fit.options.seed).choice(fit.clicks.ads, _TYPICAL_CLICKS)
-        self.unseen = self._stack(retrieval, self._sequence_fit.unseen, click_fit.unseen if click_fit else None)
+        self._factor_fit = click_fit.factor_fit() if click_fit else None
+        clicks = click_fit.unseen if click_fit else None
+        factors = self._factor_fit.unseen if self._factor_fit else None
+        self.unseen = self._stack(retrieval, self._sequence_fit.unseen, clicks, factors)
 
     def finish(
         self, judged: Moments, weights: torch.Tensor, not_calibrated: str | None, clicks: Moments | None = None
@@ -138,7 +142,8 @@ class _Models:
         before = judge_funnel(self.unseen.retrieval, self.unseen, judged, clicks=clicks)
         retrieval = self._retrieval_fit.finish()
         reader = self._sequence_fit.finish(retrieval.inputs)
-        stack = self._stack(retrieval, reader, self._click_fit.finish() if self._click_fit else None)
+        factors = self._factor_fit.finish() if self._factor_fit else None
+        stack = self._stack(retrieval, reader, self._click_fit.finish() if self._click_fit else None, factors)
         stack.module.depths.copy_(self.unseen.module.depths)
         stack.module.weights.copy_(weights)
         stack.calibrated = not_calibrated is None
@@ -148,8 +153,10 @@ class _Models:
         optimism = {name: after[name] - value for name, value in before.items() if name not in _COUNTS}
         return Fitted(stack, figures, optimism, not_calibrated)
 
-    def _stack(self, retrieval: RetrievalModel, reader: Reader, clicks: Ranker | None) -> Stack:
-        stack = Stack(retrieval, reader, self._widths, clicks)
+    def _stack(
+        self, retrieval: RetrievalModel, reader: Reader, clicks: Ranker | None, factors: FactorModel | None
+    ) -> Stack:
+        stack = Stack(retrieval, reader, self._widths, clicks, factors)
         rows = lay_out(known_features(retrieval.inputs)[self._typical], retrieval.inputs, self._widths)[1]
         stack.module.centre.copy_(torch.cat(stack.module.ad_side(torch.from_numpy(rows)), 1).mean(0))
         return stack

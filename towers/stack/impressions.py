@@ -29,8 +29,8 @@ def weigh_by_impressions(
     clicked, counts = torch.from_numpy(moments.clicked), torch.from_numpy(stands_for).float()
     signals = _signals(stack, moments, progress)
     scorer.fit_depths(signals)
-    prior = prior_of(scorer, retrieval=0.25, click_model=0.5)
-    prior.means.view_as(scorer.weights)[ALWAYS, ONE] = 0.5 * signals[:, CLICK_MODEL].mean()
+    prior = prior_of(scorer, retrieval=0.25, click_model=0.1, factors=0.7)
+    prior.means.view_as(scorer.weights)[ALWAYS, ONE] = 0.2 * signals[:, CLICK_MODEL].mean()
     signs = torch.where(clicked, 1.0, -1.0)[:, None]
     terms, offsets = terms_of(scorer, signals) * signs, torch.from_numpy(position_terms[rows])[:, None] * signs
     choices = Choices(torch.stack([terms, torch.zeros_like(terms)], 1), functional.pad(offsets, (0, 1)), counts)

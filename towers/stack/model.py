@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from towers import storage
 from towers.ctr import count_columns
+from towers.ctr.factors import FactorModel
 from towers.encoder import Encoded
 from towers.errors import InputError
 from towers.ranker import HISTORY, Ranker
@@ -25,6 +26,7 @@ from towers.times import as_time
 from towers.values import as_text, decode_list, history_ads
 
 DOCUMENT = "stack.json"
+_FACTORS = "factors.safetensors"
 _VERSION = 1
 _ROWS_AT_ONCE = 4096
 
@@ -41,14 +43,20 @@ class Stack:
     """It holds the retrieval model and computes that score again, so its answer depends on the user and the ad alone:
     not on the bid, the search, or a vector that a request or an ad brings.
 
-    `clicks` is the click model, where the log had non-clicks. `module` and `reader` are on the CPU, in eval mode.
+    Where the log had non-clicks, `clicks` is the click model, and `factors` the factor model of the same inputs.
+    `module` and `reader` are on the CPU, in eval mode.
     """
 
     def __init__(
-        self, retrieval: RetrievalModel, reader: Reader, widths: Sequence[int], clicks: Ranker | None = None
+        self,
+        retrieval: RetrievalModel,
+        reader: Reader,
+        widths: Sequence[int],
+        clicks: Ranker | None,
+        factors: FactorModel | None,
     ) -> None:
         self.retrieval, self.reader, self.widths, self.clicks = retrieval, reader, list(widths), clicks
-        self.module = Scorer(retrieval.network, reader, widths, clicks.module if clicks else None).eval()
+        self.module = Scorer(retrieval.network, reader, widths, clicks.module if clicks else None, factors).eval()
         self.calibrated, self._places = False, reader.places.numpy()
         self.coders = (*retrieval.inputs.encoder.coders, *(clicks.coders if clicks else ()))
         own = (*retrieval.user_fields, Field(retrieval.ad_id, "categorical", "ad"), *retrieval.ad_fields)
@@ -138,7 +146,7 @@ class Stack:
                     *own,
                     [functional.embedding(rows, side) for side in sides],
                     matched[part],
-                    clicks.view(*rows.shape, 1),
+                    clicks.view(*rows.shape, -1),
                 )
             )
         return torch.cat(found)
@@ -147,6 +155,8 @@ class Stack:
         self.retrieval.save(folder / "retrieval")
         if self.clicks:
             self.clicks.save(folder / "clicks")
+        if self.module.factors:
+            storage.write_tensors(folder / _FACTORS, self.module.factors.state_dict())
         storage.write_tensors(folder / "sequence.safetensors", self.reader.state_dict())
         storage.write_tensors(folder / "weights.safetensors", dict(self._fitted()))
         body = {"calibrated": self.calibrated, "widths": self.widths, "click_model": bool(self.clicks)}
@@ -162,7 +172,8 @@ class Stack:
             reader = Reader(body, sequence["table"], sequence["clicked"], sequence["places"])
             reader.load_state_dict(sequence, assign=True)
             clicks = Ranker.load(folder / "clicks") if document["click_model"] else None
-            stack = cls(retrieval, reader.eval().requires_grad_(False), document["widths"], clicks)
+            factors = FactorModel.of(clicks.slots, storage.read_tensors(folder / _FACTORS)) if clicks else None
+            stack = cls(retrieval, reader.eval().requires_grad_(False), document["widths"], clicks, factors)
             stack.calibrated = document["calibrated"]
             for name, tensor in stack._fitted().items():
                 tensor.copy_(weights[name].view_as(tensor))

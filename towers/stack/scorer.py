@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from towers.ctr import ClickModel
+from towers.ctr.factors import FactorModel
 from towers.retrieval.network import Network
 from towers.stack.sequence import PADDING, WIDTH, Reader
 from towers.stack.slots import columns_of
@@ -18,14 +19,14 @@ _SHARPNESS = (3.0, 12.0)  # of each head: one averages over like clicks, and one
 _FADING = (0.1, 0.03)  # of each head's attention, for each later click
 
 # The signals, which HitMatch's share of the score for each kind of feature follows.
-ONE, RETRIEVAL, SEQUENCE, CLICK_MODEL, APPEAL, IPNN, SEQUENCE_BIAS, ATTENTION = range(8)
+ONE, RETRIEVAL, SEQUENCE, CLICK_MODEL, FACTORS, APPEAL, IPNN, SEQUENCE_BIAS, ATTENTION = range(9)
 HITS = ATTENTION + len(_SHARPNESS)
 # What their weights depend on: nothing, how many clicks the user has, and whether one was on this ad.
 ALWAYS, DEPTH, REPEAT = range(3)
 
 
 class Scorer(ClickModel):
-    """Beside the inputs of the click model, if there is one, which come first in each:
+    """Beside the inputs of the click model, if there is one, which the factor model shares and which come first:
 
     - `user_ids`: the places of the latest `ATTENDED` clicks in the sequence model's vocabulary, oldest first;
     - `user_numbers`: retrieval's vector, the log of the number of clicks, and the sequence model's vector;
@@ -43,10 +44,18 @@ class Scorer(ClickModel):
     depths: Tensor
     weights: Tensor
 
-    def __init__(self, retrieval: Network, reader: Reader, widths: Sequence[int], clicks: nn.Module | None) -> None:
+    def __init__(
+        self,
+        retrieval: Network,
+        reader: Reader,
+        widths: Sequence[int],
+        clicks: nn.Module | None,
+        factors: FactorModel | None,
+    ) -> None:
         """It starts with no weights. Scores are counted from those of `centre`, a typical ad."""
         super().__init__()
-        self.clicks, self.ad_tower = clicks, copy.deepcopy(retrieval.ad_tower)
+        self.clicks, self.factors = clicks, factors
+        self.ad_tower = copy.deepcopy(retrieval.ad_tower)
         self.shape, self.columns, self.slots = retrieval.shape, columns_of(widths), sum(widths)
         self.sizes = [2, self.shape.tower_dim - 1, self.shape.dim - self.shape.tower_dim, WIDTH]
         some = (torch.arange(len(reader.table)) > 0)[:, None]
@@ -78,14 +87,20 @@ class Scorer(ClickModel):
         return [biases, self.ad_tower(fields), ipnn, sequence]
 
     def click_logits(self, user_ids: Tensor, user_numbers: Tensor, ad_ids: Tensor, ad_numbers: Tensor) -> Tensor:
-        """[n, 1]. Zero where there is no click model."""
-        if not isinstance(self.clicks, ClickModel):
-            return torch.zeros_like(ad_numbers[:, -1:])
+        """[n, 2]: the click model's and the factor model's. Zero where the log had no non-clicks."""
+        if not isinstance(self.clicks, ClickModel) or self.factors is None:
+            return torch.zeros_like(ad_numbers[:, -2:])
         users = user_ids[:, :-ATTENDED], user_numbers[:, : -self.shape.dim - 1 - WIDTH]
-        return self.clicks.logits(*users, ad_ids[:, : -2 * self.slots], ad_numbers[:, : -self.slots - 1])[:, None]
+        ads = ad_ids[:, : -2 * self.slots], ad_numbers[:, : -self.slots - 1]
+        return torch.stack([self.clicks.logits(*users, *ads), self.factors.logits(*users, *ads)], 1)
 
     def signals(
-        self, user_ids: Tensor, user_numbers: Tensor, ad_side: Sequence[Tensor], ad_numbers: Tensor, click_logit: Tensor
+        self,
+        user_ids: Tensor,
+        user_numbers: Tensor,
+        ad_side: Sequence[Tensor],
+        ad_numbers: Tensor,
+        click_logits: Tensor,
     ) -> Tensor:
         """[..., signals + 2]. The last two are the log of the number of clicks, and whether the ad is a repeat.
 
@@ -104,7 +119,7 @@ class Scorer(ClickModel):
             torch.ones_like(repeat),
             appeal + tower + ipnn + _total(hits),
             sequence + bias,
-            click_logit,
+            click_logits,
             appeal,
             ipnn,
             bias,
@@ -123,9 +138,9 @@ class Scorer(ClickModel):
         return [torch.minimum(torch.maximum(signals[..., -2:-1], least), most) - mean, signals[..., -1:]]
 
     def logits(self, user_ids: Tensor, user_numbers: Tensor, ad_ids: Tensor, ad_numbers: Tensor) -> Tensor:
-        click_logit = self.click_logits(user_ids, user_numbers, ad_ids, ad_numbers)
+        click_logits = self.click_logits(user_ids, user_numbers, ad_ids, ad_numbers)
         ad_side = self.ad_side(ad_ids[:, -self.slots :])
-        return self.weigh(self.signals(user_ids, user_numbers, ad_side, ad_numbers, click_logit))
+        return self.weigh(self.signals(user_ids, user_numbers, ad_side, ad_numbers, click_logits))
 
     def intercept(self) -> Tensor:
         return self.weights[ALWAYS, ONE]

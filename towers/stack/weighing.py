@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from towers.stack.scorer import ALWAYS, CLICK_MODEL, DEPTH, HITS, ONE, REPEAT, RETRIEVAL, SEQUENCE, Scorer
+from towers.stack.scorer import ALWAYS, CLICK_MODEL, DEPTH, FACTORS, HITS, ONE, REPEAT, RETRIEVAL, SEQUENCE, Scorer
 
 _MOST_STEPS = 30
 _LEAST_GAIN = 0.01  # of the log of the posterior
@@ -40,12 +40,16 @@ def terms_of(scorer: Scorer, signals: Tensor) -> Tensor:
     return torch.cat([own, *(condition * own for condition in scorer.conditions(signals))], -1)
 
 
-def prior_of(scorer: Scorer, retrieval: float, click_model: float) -> Prior:
-    """The three models' scores and HitMatch's shares may move freely from these weights. The rest need evidence."""
+def prior_of(scorer: Scorer, retrieval: float, click_model: float = 0.0, factors: float = 0.0) -> Prior:
+    """Three models' scores and HitMatch's shares may move freely from these weights. The rest need evidence.
+
+    So does the click model: it stopped at its best epoch on the very rows that judge it here.
+    """
     means, spreads = torch.zeros_like(scorer.weights), torch.full_like(scorer.weights, 0.1)
-    means[ALWAYS, RETRIEVAL], means[ALWAYS, CLICK_MODEL] = retrieval, click_model
+    means[ALWAYS, [RETRIEVAL, CLICK_MODEL, FACTORS]] = torch.tensor([retrieval, click_model, factors])
     spreads[ALWAYS] = 0.2
-    spreads[ALWAYS, [RETRIEVAL, SEQUENCE, CLICK_MODEL]] = spreads[ALWAYS, HITS:] = 0.4
+    spreads[ALWAYS, [RETRIEVAL, SEQUENCE, FACTORS]] = spreads[ALWAYS, HITS:] = 0.4
+    spreads[ALWAYS, CLICK_MODEL] = 0.1
     spreads[ALWAYS, ONE], spreads[DEPTH, ONE], spreads[REPEAT, ONE] = 10.0, 0.5, 2.0
     return Prior(means.flatten(), spreads.flatten())
 
