@@ -134,7 +134,7 @@ class FactorFit:
         model = FactorModel.of(self._slots, weights | {"bias": torch.tensor([intercept])})
         batches = self._spool.batches(self._held, _READ_AT_ONCE, _CPU)
         scored = [torch.stack([model.logits(*inputs[:4]), labels]) for inputs, labels in batches]
-        model.bias += shift(*torch.cat([torch.empty(2, 0), *scored], 1))
+        model.intercept().data += shift(*torch.cat([torch.empty(2, 0), *scored], 1))
         return model
 
 
