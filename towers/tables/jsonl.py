@@ -1,9 +1,11 @@
 """JSON Lines, and JSON files that hold an array of rows."""
 
 import json
+import operator
 import re
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
+from functools import reduce
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -21,7 +23,7 @@ _NO_ROW = re.compile(r"\s*+(?:(?://|#|```).*)?")
 _WRAPPER = re.compile(r'\s*\{\s*"(ads|users|events|rows|records|items|data)"\s*:\s*\[\s*[{\]]')
 _ENCODER = json.JSONEncoder(ensure_ascii=False, check_circular=False)  # spaced as the stored values of objects are
 _MOST_KEYS = 1_000
-_PIECE_LINES = 500  # at 30,000, nested rows took half as long again: the garbage collector walks all that are alive
+_PIECE_LINES = 1000  # at 30,000, nested rows took half as long again: the garbage collector walks all that are alive
 
 
 def looks_like_json(name: str, text: str) -> bool:
@@ -36,15 +38,16 @@ def json_records(blocks: Iterator[str], name: str, whole: Collection[str]) -> It
         rows = _read_document(text := "".join([first, *blocks]), name)
         yield _objects((f"{name}, row", range(1, len(rows) + 1), rows), text, whole)
         return
-    numbered = enumerate(chain.from_iterable(block.split("\n")[:-1] for block in chain([first], blocks)), 1)
-    while piece := list(islice(numbered, _PIECE_LINES)):
-        if texts := {line: text for line, text in piece if text[:1] == "{" or not _NO_ROW.fullmatch(text)}:
-            rows = [_parse(text.rstrip(", \t"), name, line) for line, text in texts.items()]
-            yield _objects((f"{name}, line", list(texts), rows), "".join(texts.values()), whole)
+    remaining, start = chain.from_iterable(block.split("\n")[:-1] for block in chain([first], blocks)), 1
+    while piece := list(islice(remaining, _PIECE_LINES)):
+        lines = [i for i, text in enumerate(piece, start) if text[:1] == "{" or not _NO_ROW.fullmatch(text)]
+        if rows := _parse([piece[i - start].rstrip(", \t") for i in lines], name, lines):
+            yield _objects((f"{name}, line", lines, rows), "".join(piece), whole)
+        start += len(piece)
 
 
 def records_table(records: Sequence[dict[str, Any]], earlier_names: Sequence[str] = ()) -> pa.Table:
-    names = dict.fromkeys(chain.from_iterable(records))
+    names: dict[str, Any] = reduce(operator.ior, records, {})  # a merge of dicts reuses the keys' hashes
     if len(dotted := [name for name in dict.fromkeys(earlier_names) | names if "." in name]) > _MOST_KEYS:
         name = dotted[-1].rpartition(".")[0]
         raise InputError(f"the objects in {name} have too many keys to be columns: leave them out with --ignore {name}")
@@ -73,24 +76,28 @@ def _read_document(text: str, name: str) -> list[Any]:
     wrapper = _WRAPPER.match(text)
     if not wrapper and text.lstrip().startswith("{"):
         text = "[" + re.sub(r"(?m)^\}(?=\s*\{)", "},", text) + "]"
-    document = _parse(text, name, 1)
+    [document] = _parse([text], name, [1])
     if wrapper and len(document) > 1:  # such as the link to a next page
         raise InputError(f"{name}: has more than its array of rows, {wrapper[1]!r}: give that array alone")
     return document[wrapper[1]] if wrapper else document
 
 
-def _parse(text: str, name: str, first_line: int) -> Any:
+def _parse(texts: list[str], name: str, lines: list[int]) -> list[Any]:
     """Not with orjson, which rounds a whole number beyond 64 bits, as some ids are."""
+    values: list[Any] = []
     try:
-        return from_json(text, cache_strings="keys")
+        for text in texts:
+            values.append(from_json(text, cache_strings="keys"))
     except ValueError as error:
         cause, line, column = re.findall(r"(.*) at line (\d+) column (\d+)", str(error))[0]
-        raise InputError(f"{name}, line {first_line + int(line) - 1}, column {column}: is not JSON: {cause}") from None
+        line = lines[len(values)] + int(line) - 1
+        raise InputError(f"{name}, line {line}, column {column}: is not JSON: {cause}") from None
+    return values
 
 
 def _objects(records: Records, text: str, whole: Collection[str]) -> Records:
     where, lines, rows = records
-    is_flat = text.count("{") == len(rows) and not re.search(r"\[\s*\[", text)
+    is_flat = text.count("{") == len(rows) and not ("[" in text and re.search(r"\[\s*\[", text))
     for i, row in enumerate(rows):
         if type(row) is not dict:
             raise InputError(f'{where} {lines[i]}: {row!r:.40} is not an object such as {{"id": "a1"}}')

@@ -65,6 +65,7 @@ def test_json_ids_survive_whatever_their_neighbours(save, small_blocks, ids):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
+        ("\n \n", "t.jsonl: is empty"),
         (LINES + '{"id": 1,}\n', "line 4, column 10: is not JSON"),
         (LINES + '{"id": 1} {"id": 2}\n', "line 4, column 11: is not JSON: trailing"),
         (LINES + "[1]\n", r"line 4: \[1\] is not an object"),
