@@ -28,6 +28,7 @@ STORED = pa.schema(
 )
 """What serving keeps of an ad beside its vector and features: the leading columns of `Ad`."""
 
+_PARSED_AT_ONCE = 256  # the parser keeps the GIL, which requests wait for while an overlay is merged
 _FEW_NAMES = 64
 _RARE_SHARE = 1 / 32
 _ONE_TYPE = {str: pa.string(), int: pa.int64(), float: pa.float64(), bool: pa.bool_()}
@@ -57,7 +58,10 @@ def field_table(stored: pa.Table, id_name: str, read: Iterable[str] = ()) -> pa.
 
 
 def parse_all(texts: Sequence[str | None], missing: str) -> list[Any]:
-    return from_json("[" + ",".join([text or missing for text in texts]) + "]")
+    values = []
+    for first in range(0, len(texts), _PARSED_AT_ONCE):
+        values += from_json("[" + ",".join([text or missing for text in texts[first : first + _PARSED_AT_ONCE]]) + "]")
+    return values
 
 
 def record_columns(records: Sequence[Mapping[str, Any]], read: Iterable[str] | None = None) -> dict[str, pa.Array]:

@@ -37,6 +37,7 @@ from towers.values import NOTHING, NUMBER, as_boolean, as_list, as_number, as_te
 T = TypeVar("T")
 _TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 _ISO_CLOCK = r"[0-9]{4}-[0-9]{2}-[0-9]{2}[T ][0-9]{2}:[0-9]{2}(:[0-9]{2}(\.[0-9]{1,6})?)?"
+_FEW_CELLS = 64  # Python spells these in less time than Arrow takes to start its tests
 
 
 class CellError(InputError):
@@ -215,6 +216,8 @@ def _key_column(column: Column) -> pa.Array:
 
 def _respell(text: pa.Array) -> pa.Array:
     """Few cells change, so cheap tests pick those that may, and only they go through Python."""
+    if len(text) <= _FEW_CELLS:
+        return pa.array([as_text(cell) for cell in text.to_pylist()], text.type)
     suspects = pc.or_(
         pc.or_(pc.ends_with(text, ".0"), pc.and_(pc.ends_with(text, "00"), pc.match_substring(text, "."))),
         pc.is_in(text, pa.array(["", "True", "TRUE", "False", "FALSE"])),

@@ -1,7 +1,7 @@
 """Which of the overlay's parts to make again. Each part costs every query some time, and each merge costs its size.
 
 The smallest part is made again with each edit until it is full. Above it, each part is `RATIO` times the size of all
-smaller ones together. So 16,000 ads lie in three parts, and an ad is merged some `RATIO` times for each tier.
+smaller ones together. So 20,000 ads lie in three or four parts, and an ad is merged some `RATIO` times for each tier.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from index.ads import Ad
 
-SMALL = 64  # making a part takes 8 ms and 0.04 more for each ad, so half of this adds a sixth to an edit
+SMALL = 64  # making any part takes as long as 200 more ads in it, so half of this adds a sixth to an edit
 RATIO = 16
 _BYTES_AN_AD = 2_048
 

@@ -61,10 +61,11 @@ class Embedder:
 
     def embed(self, ads: Sequence[Ad], fields: pa.Table) -> tuple[np.ndarray, Postings]:
         shape = (len(ads), len(self.feature_names))
-        vectors, matrix = np.zeros((len(ads), self.dim), np.float32), scipy.sparse.csr_array(shape, dtype=bool)
         if self.model:
             vectors, learned = self.model.embed_ads(fields)
             matrix = _matrix(np.diff(learned.indptr), learned.indices, shape[1])
+        else:
+            vectors, matrix = np.zeros((len(ads), self.dim), np.float32), scipy.sparse.csr_array(shape, dtype=bool)
         if self._supplied:
             rows = self._supplied.ids.find(fields["id"])
             if self._vectors is not None:
@@ -88,6 +89,8 @@ class Embedder:
 def join_postings(parts: Sequence[Postings], known: Names) -> tuple[scipy.sparse.csr_array, pa.Array]:
     """One matrix over `known` and, after those, the names that it lacks. Returns these names too."""
     dictionaries = pa.concat_arrays([pa.array([], pa.large_string()), *(part.own.dictionary for part in parts)])
+    if len(parts) == 1 and not len(dictionaries) and parts[0].matrix.shape[1] == len(known):
+        return parts[0].matrix, dictionaries
     distinct = dictionaries.dictionary_encode()
     columns, others = _place(known, distinct.dictionary)
     columns = columns[distinct.indices.to_numpy()]

@@ -12,7 +12,7 @@ from towers.values import as_number
 Quantity = int | float
 
 FLOAT_EXACT = 2.0**53
-FEW = 64  # up to this many texts are read in Python, since Arrow compiles its patterns on every call
+FEW = 256  # up to this many texts are read in Python, since Arrow compiles its patterns on every call
 
 _CODE = re.compile(r"[-+]?0[0-9]")
 _WHOLE = re.compile(r"[-+]?[0-9]+")

@@ -15,6 +15,7 @@ RARE = "\0rare"  # the column that holds them in a table of fields
 _FILE = "rare.arrow"
 _PAIRS = pa.large_list(pa.struct({"name": pa.large_string(), "text": pa.large_string()}))
 _SCHEMA = pa.schema({"name": pa.large_string(), "row": pa.int32(), "text": pa.large_string()})
+_EMPTY = _SCHEMA.empty_table()
 
 
 def rare_column(records: Sequence[Mapping[str, Any]], names: set[str]) -> pa.Array:
@@ -29,6 +30,9 @@ class RareValues:
     def __init__(self, table: pa.Table) -> None:
         """`table` is in order of name, and then of row."""
         self._table = table
+        if not len(table):
+            self.names: dict[str, int] = {}
+            return
         runs = pc.run_end_encode(table["name"].combine_chunks(), run_end_type=pa.int64())
         self._starts = np.concatenate([[0], runs.run_ends.to_numpy()])
         self.names = {name: number for number, name in enumerate(runs.values.to_pylist())}
@@ -36,7 +40,7 @@ class RareValues:
     @classmethod
     def build(cls, columns: Iterable[tuple[int, pa.ChunkedArray]]) -> Self:
         """From the `RARE` columns of consecutive chunks, each with its first row."""
-        parts = [_SCHEMA.empty_table()]
+        parts = [_EMPTY]
         for first, column in columns:
             lists = column.combine_chunks()
             names, texts = lists.flatten().flatten()
@@ -46,7 +50,7 @@ class RareValues:
 
     @classmethod
     def load(cls, folder: Path) -> Self:
-        return cls(read_arrow(folder / _FILE) if (folder / _FILE).exists() else _SCHEMA.empty_table())
+        return cls(read_arrow(folder / _FILE) if (folder / _FILE).exists() else _EMPTY)
 
     def save(self, folder: Path) -> None:
         if self.names:

@@ -20,6 +20,7 @@ from towers.columns import (
 )
 from towers.errors import InputError
 from towers.schema import Field, Schema
+from towers.tables.arrays import whole
 from towers.times import as_time
 from towers.values import as_list, as_number, as_text, decode_list
 
@@ -93,6 +94,7 @@ def test_an_awkward_cell_agrees_on_its_own(cell):
 def check_agreement(column):
     cells = column.to_pylist()
     assert text_column(column).to_pylist() == [as_text(cell) for cell in cells]
+    assert text_column(pa.chunked_array([whole(column)] * 65)).to_pylist() == [as_text(cell) for cell in cells] * 65
     assert id_column(column).to_pylist() == [cell or None if isinstance(cell, str) else as_text(cell) for cell in cells]
     np.testing.assert_array_equal(number_column(column), np.array([as_number(cell) for cell in cells], float))
     for separator in (None, "|"):

@@ -62,7 +62,7 @@ class Vocabulary:
 
     def find(self, texts: pa.Array, missing: int = PADDING) -> np.ndarray:
         if len(texts) <= _SHORT_COLUMN:
-            return np.array([self.ids(missing)[text] for text in texts.to_pylist()], np.int32)
+            return np.array([*map(self.ids(missing).__getitem__, texts.to_pylist())], np.int32)
         places = pc.index_in(texts.cast(pa.large_string()), value_set=self.table["value"])
         return np.asarray(pc.if_else(texts.is_null(), missing, self.table["id"].take(places).fill_null(UNKNOWN)), "i4")
 

@@ -214,4 +214,4 @@ def _count_matches(ids: np.ndarray, wanted: np.ndarray, fields: np.ndarray, size
 
 
 def _column(table: pa.Table, name: str) -> pa.Array:
-    return table[name] if name in table.column_names else pa.nulls(table.num_rows)
+    return table[name] if table.schema.get_all_field_indices(name) else pa.nulls(table.num_rows)

@@ -70,7 +70,8 @@ class AdFeatures:
     def _values(self, field: Field, table: pa.Table) -> tuple[np.ndarray, pa.Array]:
         """A field's values as text, each with its row."""
         rows = np.arange(len(table))
-        if field.name not in table.column_names or (field.type == "numeric" and field.name not in self.edges):
+        is_absent = not table.schema.get_all_field_indices(field.name)
+        if is_absent or (field.type == "numeric" and field.name not in self.edges):
             return rows[:0], pa.array([], pa.string())
         if field.type == "categorical":
             return rows, text_column(table[field.name])

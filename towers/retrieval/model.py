@@ -52,6 +52,7 @@ class RetrievalModel:
         self.feature_names: pa.Array = inputs.features.names.array
         self.history_length = inputs.history_length
         self.user_side = UserSide(self.network, inputs)
+        self._appeals = self.network.appeals()
 
     def embed_ads(self, table: pa.Table) -> tuple[np.ndarray, scipy.sparse.csr_array]:
         """Each ad's vector and features. The ids are in the column `ad_id`, and an absent column is all missing."""
@@ -60,7 +61,7 @@ class RetrievalModel:
         for first in range(0, len(table), _ADS_AT_ONCE):
             part = matrix if len(table) <= _ADS_AT_ONCE else matrix[first : first + _ADS_AT_ONCE]
             bags = bags_of(part, self.inputs.rows[part.indices], features.kinds[part.indices], len(features.sizes))
-            vectors[first : first + _ADS_AT_ONCE] = self.network.embed_ads(bags).numpy()
+            vectors[first : first + _ADS_AT_ONCE] = self.network.embed_ads(bags, self._appeals).numpy()
         return vectors, matrix
 
     def embed_users(self, users: Sequence[User]) -> UserQueries:

@@ -79,12 +79,14 @@ class Network(nn.Module):
         """[rows, 1]."""
         return self.appeal + POPULARITY * self.popularity + self.trend
 
-    def embed_ads(self, bags: Bags) -> Tensor:
-        """[ads, dim]. The first component is the ad's appeal to everyone, and the user's is 1."""
+    def embed_ads(self, bags: Bags, appeals: Tensor | None = None) -> Tensor:
+        """[ads, dim]. The first component is the ad's appeal to everyone, and the user's is 1.
+
+        A trained network's `appeals` are worth keeping, since they take a pass over every row.
+        """
         kinds = self.shape.kinds
         fields = sum_bags(self.table, bags).view(-1, kinds, self.shape.width)
-        appeals = sum_bags(self.appeals(), bags)
-        appeal = appeals.view(-1, kinds).sum(1, keepdim=True)
+        appeal = sum_bags(self.appeals() if appeals is None else appeals, bags).view(-1, kinds).sum(1, keepdim=True)
         return torch.cat([appeal, self.ad_tower(fields.flatten(1)), _mixed(self.ad_mix, fields)], 1)
 
     def embed_users(self, ids: Tensor, pools: Bags) -> Tensor:
