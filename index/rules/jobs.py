@@ -53,8 +53,9 @@ class JobMaker:
             self._remembered[field, value] = jobs
         return jobs
 
-    def _ranks(self, texts: list[str]) -> set[int]:
-        return {self._rank(quantity) for quantity in map(as_quantity, texts) if quantity is not None}
+    def _ranks(self, texts: list[str]) -> list[int]:
+        """In order, which lets a CPU test many of them in one pass."""
+        return sorted({self._rank(quantity) for quantity in map(as_quantity, texts) if quantity is not None})
 
     def _rank(self, quantity: Quantity) -> int:
         if abs(quantity) < FLOAT_EXACT:

@@ -9,6 +9,7 @@ from kernels.masks.programs import ATOM_SHIFT, FLIP, LANES, NEGATE, POP, POSTING
 from kernels.search.threads import row_spans, run_spans
 
 u32 = np.uint32
+_FEW_RANKS = 64  # as many passes over the ranges take as long as one with a binary search
 _SQUARES = 128  # transposed side by side, in vector registers
 
 
@@ -40,17 +41,45 @@ class CpuRules:
 
 @jit(nogil=True)
 def _mark_atoms(jobs: np.ndarray, postings: np.ndarray, ranges: np.ndarray, marks: np.ndarray) -> None:
-    for job in range(len(jobs)):
+    job = 0
+    while job < len(jobs):
         words, begin, end, rank = marks[jobs[job, 0]], jobs[job, 1], jobs[job, 2], jobs[job, 3]
         if rank == POSTINGS:
             for posting in range(begin, end):
                 words[postings[posting, 0]] |= postings[posting, 1]
+            job += 1
             continue
+        count = _rising_ranks(jobs, job)
+        if count > _FEW_RANKS:
+            _mark_by_search(jobs[job : job + count, 3].copy(), ranges, begin, end, words)
+            job += count
+            continue
+        job += 1
         for word in range(begin >> 5, (end + 31) >> 5):
             bits = 0
             for atom in range(max(begin, 32 * word), min(end, 32 * word + 32)):
                 bits |= ((ranges[u32(atom), 0] <= rank) & (rank <= ranges[u32(atom), 1])) << (atom & 31)
             words[word] |= bits
+
+
+@jit(nogil=True)
+def _rising_ranks(jobs: np.ndarray, first: int) -> int:
+    """How many jobs from this one on test the same atoms for the same user, each with a higher rank."""
+    job = first + 1
+    while job < len(jobs) and jobs[job, 3] > jobs[job - 1, 3]:
+        if jobs[job, 0] != jobs[first, 0] or jobs[job, 1] != jobs[first, 1] or jobs[job, 2] != jobs[first, 2]:
+            break
+        job += 1
+    return job - first
+
+
+@jit(nogil=True)
+def _mark_by_search(ranks: np.ndarray, ranges: np.ndarray, begin: int, end: int, words: np.ndarray) -> None:
+    """One pass for a long list of numbers, which would otherwise take a pass for each."""
+    for atom in range(begin, end):
+        at = np.searchsorted(ranks, ranges[atom, 0])
+        if at < len(ranks) and ranks[at] <= ranges[atom, 1]:
+            words[atom >> 5] |= 1 << (atom & 31)
 
 
 @jit(nogil=True)

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.targeting_rules import make_rules, make_users
 from index.rules import jobs, pieces
-from index.rules.language import MAX_CLAUSES, MAX_DEPTH, check_rule
+from index.rules.language import MAX_CLAUSES, MAX_DEPTH, check_rule, passes
 from index.rules.targeting import Targeting
 from kernels.search import threads
 from tests.index.rules.cases import BIG, compiled, meets, packed, random_rule, random_user, unpacked
@@ -109,6 +109,17 @@ def test_rules_at_the_limits(device, rule, padding):
     assert set(wanted) == {True, False}
     assert answers(targeting, 1 + padding, users, device)[:, 0].tolist() == wanted
     assert [answers(targeting, 1 + padding, [user], device)[0, 0] for user in users] == wanted
+
+
+def test_long_lists_of_numbers_against_many_ranges(device):
+    random = Random(0)
+    keys = [("gt", "lt"), ("gte", "lt"), ("gt", "lte"), ("gte", "lte")]
+    bounds = [dict(zip(random.choice(keys), (low, low + random.randrange(3)), strict=True)) for low in range(300)]
+    rules = [{"field": "ab"[number % 2], **own} for number, own in enumerate(bounds)]
+    users = [{"a": random.sample(range(-5, 305), count), "b": [*range(count, 250, 2)]} for count in (1, 64, 100, 150)]
+    wanted = [[passes(rule, user) for rule in rules] for user in users]
+    assert answers(compiled(rules, device), len(rules), users, device).tolist() == wanted
+    assert 0.2 < np.mean(wanted) < 0.8
 
 
 def test_long_lists_on_both_sides(device, monkeypatch):
