@@ -21,6 +21,7 @@ FORMAT = 2
 WRITE_WAIT_SECONDS = 60  # an import holds the write lock until all of it is stored
 _BRIEF_WAIT_SECONDS = 0.2
 _IDS_A_QUERY = 10_000
+_ROWS_A_STATEMENT = 50  # nothing is prepared on PostgreSQL, where planning a statement takes longer than a row
 T = TypeVar("T")
 
 
@@ -263,15 +264,27 @@ def put_document(connection: sa.Connection, name: str, value: Any) -> None:
 
 def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
     """Insert or replace whole rows, given in column order, at the driver's own speed."""
-    if not rows:
+    if connection.dialect.name == "postgresql" and len(rows) >= _ROWS_A_STATEMENT:
+        rows = list({row[0]: row for row in rows}.values())  # one statement may not write a row twice
+        whole = len(rows) - len(rows) % _ROWS_A_STATEMENT
+        groups = [tuple(itertools.chain.from_iterable(group)) for group in chunks(rows[:whole], _ROWS_A_STATEMENT)]
+        _upsert_groups(connection, table, groups)
+        rows = rows[whole:]
+    _upsert_groups(connection, table, rows)
+
+
+def _upsert_groups(connection: sa.Connection, table: sa.Table, groups: Sequence[tuple[Any, ...]]) -> None:
+    """A statement for each group, which holds the values of as many rows as the others."""
+    if not groups:
         return
     key, *others = (column.name for column in table.columns)
     marks = ", ".join(["?" if connection.dialect.paramstyle == "qmark" else "%s"] * len(table.columns))
+    values = ", ".join([f"({marks})"] * (len(groups[0]) // len(table.columns)))
     updates = ", ".join(f"{name} = excluded.{name}" for name in others)
     connection.exec_driver_sql(
-        f"INSERT INTO {table.name} ({key}, {', '.join(others)}) VALUES ({marks}) "
+        f"INSERT INTO {table.name} ({key}, {', '.join(others)}) VALUES {values} "
         f"ON CONFLICT ({key}) DO UPDATE SET {updates}",
-        list(rows),
+        list(groups),
     )
 
 

@@ -7,6 +7,7 @@ from alembic.migration import MigrationContext
 
 from index.catalog import tables
 from index.catalog.ads import AdWriter, changed_ads
+from index.catalog.database import upsert
 from index.errors import DamagedError, UnavailableError
 from tests.workspaces import create, opened, write_ads
 
@@ -21,6 +22,14 @@ def workspace(tmp_path):
 def test_the_migrations_make_the_declared_tables(workspace):
     with workspace.database.read() as connection:
         assert compare_metadata(MigrationContext.configure(connection), tables.metadata) == []
+
+
+def test_of_many_rows_with_one_key_the_last_is_stored(workspace):
+    rows = [(f"name {number % 120}", str(number)) for number in range(200)]
+    with workspace.database.write() as connection:
+        upsert(connection, tables.documents, rows)
+        stored = dict(connection.execute(sa.select(tables.documents)).all())
+    assert {name: value for name, value in stored.items() if name.startswith("name ")} == dict(rows)
 
 
 def test_a_newer_catalogue_is_refused_by_name(workspace):
