@@ -12,7 +12,7 @@ from index.query.messages import DEFAULT_CANDIDATES, Query
 
 class Limits(Section):
     body_bytes: int = Field(default=16 * 2**20, ge=1)
-    admin_body_bytes: int = Field(default=64 * 2**20, ge=1)
+    admin_body_bytes: int = Field(default=16 * 2**20, ge=1)  # parsing it holds a front end for up to half a second
     body_seconds: float = Field(default=30, gt=0)  # a body that brings nothing for this long is given up
     batch: int = Field(default=32, ge=1)
     queue: int = Field(default=2048, ge=1)

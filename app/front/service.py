@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
@@ -11,21 +10,18 @@ from typing import Any, TypeVar
 import zmq.asyncio
 
 from app import wire
-from app.front.apart import work_apart
 from app.front.dispatch import Dispatcher
 from app.front.link import Link
 from app.metrics import RequestMetrics
 from app.settings import Settings, open_workspace
 from index.errors import UnavailableError
 from index.query.messages import KeyColumns, Query, Result
-from index.workspace import Workspace
 from scheduler.rebuilds.runs import Runs
 from scheduler.rebuilds.schedule import ScheduleStore
 
 T = TypeVar("T")
 _SMALL_BYTES = 1 << 14  # the slowest body of this size holds the event loop for under a tenth of a second
 _LARGE_BYTES = 1 << 20
-_APART_BYTES = 1 << 22  # a process takes a second to start, and about as long as that to check this much
 
 
 class FrontEnd:
@@ -37,7 +33,7 @@ class FrontEnd:
         self.runs = Runs(self.workspace.database)
         self.schedule = ScheduleStore(self.workspace.database, settings.schedule)
         self.metrics = RequestMetrics()
-        self._large_turn, self._apart_turn = asyncio.Lock(), threading.Lock()
+        self._large_turn = asyncio.Lock()
 
     @contextlib.asynccontextmanager
     async def connected(self, patience: float | None) -> AsyncIterator[None]:
@@ -89,10 +85,3 @@ class FrontEnd:
             return await asyncio.to_thread(work, *arguments)
         finally:
             asyncio.get_running_loop().call_later((time.monotonic() - started) / 2, self._large_turn.release)
-
-    def in_bulk(self, work: Callable[[Workspace, bytes], T], body: bytes) -> T:
-        """From a thread. `work` may run in another process."""
-        if len(body) <= _APART_BYTES:
-            return work(self.workspace, body)
-        with self._apart_turn:
-            return work_apart(self.workspace.root, self.settings, work, body)

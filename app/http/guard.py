@@ -23,8 +23,6 @@ log, audit = logging.getLogger("adframe"), logging.getLogger("adframe.audit")
 _CALLERS_ID = re.compile(rb"[A-Za-z0-9_.:-]{1,128}")
 _ADMIN, _USERS = "/admin", "/admin/users/"
 HEAD_BYTES = 1 << 16
-_BULK = ("/admin/ads", "/admin/users")
-_RECORD_BYTES = 16 * 2**20  # the body of any other admin call, which the front end parses itself
 _BODIES_HELD = 8  # of the largest size. Past that, only small ones and an admin's are taken
 _SMALL_BYTES = 1 << 16
 
@@ -50,8 +48,6 @@ class Guard:
         if admin or (self._api_token and path.startswith("/v1")):
             self._check_token(headers.get(b"authorization", b""), admin=admin)
         limit = limits.admin_body_bytes if admin else limits.body_bytes
-        if admin and path not in _BULK:
-            limit = min(limit, _RECORD_BYTES)
         _check_size(int(headers.get(b"content-length", 0)), limit)
         return limit
 

@@ -59,6 +59,6 @@ def _cases(ads: int) -> Iterator[tuple[str, str, Any, int]]:
     yield "5,000 bid clauses", RETRIEVE, {"filter": {"any": clauses}}, 1
     yield "10,000 times in words", RECOMMEND, {"user": {"history": in_words}}, 1
     yield "a list of a million values", "/admin/users", {"users": [{"id": "u0", "user0": [*range(10**6)]}]}, 1
-    for count, note in ((100_000, 400), (10_000, 2_000)):
+    for count, note in ((100_000, 400), (5_000, 1_000)):
         new = [{"id": f"{count}-{n}", "fields": records[n % len(records)] | {"note": "x" * note}} for n in range(count)]
         yield f"{count:,} new ads", _ADS, {"ads": new}, 1

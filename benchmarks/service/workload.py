@@ -90,7 +90,7 @@ def _fill_catalog(workspace: Workspace, ads: pa.Table) -> None:
                 (record.pop("ad_id"), "active", bid, *unset, rule, orjson.dumps(record).decode(), None, None)
                 for record, bid, rule in part
             ]
-            upsert(connection, tables.ads, [(*row, position, position) for row in stored])
+            upsert(connection, tables.ads, [(*row, None, False, 0.0, position, position) for row in stored])
 
 
 def _train(workspace: Workspace, ads: pa.Table) -> None:

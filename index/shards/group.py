@@ -18,12 +18,13 @@ _JOINING = timedelta(minutes=10)
 
 
 class Channel(enum.IntEnum):
-    """Each carries one call at a time, so that a request or a pause never waits behind a load."""
+    """Each carries one call at a time, so that a request or a pause never waits behind a load or a replay."""
 
     PULSE = 0
     QUERY = 1
     UPDATE = 2
     LOAD = 3
+    REPLAY = 4
 
 
 class Group:

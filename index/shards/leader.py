@@ -28,6 +28,7 @@ from kernels.ranking import Precision
 
 log = logging.getLogger("adframe")
 _PULSE_SECONDS = 0.25
+_FEW_IDS = 128  # changes to more ads than this wait for a whole replay
 
 Ask = Callable[..., list[Any]]
 
@@ -84,10 +85,14 @@ class _GroupOverlay:
         latest = self._latest()
         if latest == self.position:
             return
-        positions, lengths, waiting = zip(*self._ask(Channel.UPDATE, "catch_up"), strict=True)
+        few = list(ids) if ids is not None and len(ids) <= _FEW_IDS else None
+        replies = self._ask(Channel.REPLAY if few is None else Channel.UPDATE, "catch_up", few)
+        positions, lengths, waiting = zip(*replies, strict=True)
         if min(positions) < latest:
             raise UnavailableError(f"rank {positions.index(min(positions))} reads another catalogue than rank 0")
-        self.position, self._length, self.waiting = min(positions), sum(lengths), range(sum(waiting))
+        self._length, self.waiting = sum(lengths), range(sum(waiting))
+        if few is None:
+            self.position = max(self.position, min(positions))
 
 
 class _GroupGeneration(Generation):

@@ -55,10 +55,11 @@ class Member:
         self.parts[handle] = part
         return part.manifest.created_at
 
-    def catch_up(self, handle: int) -> tuple[int, int, int]:
-        overlay = self.parts[handle].overlay
-        overlay.catch_up()
-        return overlay.position, len(overlay), len(overlay.waiting)
+    def catch_up(self, handle: int, ids: list[str] | None) -> tuple[int, int, int]:
+        """Returns the position up to which they are applied, and the overlay's ads and its waiting ones."""
+        position, overlay = self._workspace.database.position(), self.parts[handle].overlay
+        overlay.catch_up(ids)
+        return position, len(overlay), len(overlay.waiting)
 
     def shares(self, handle: int, queries: Any, timings: Timings | None = None) -> list[Share]:
         return self.parts[handle].shares(msgspec.convert(queries, list[Query]), timings or Timings())

@@ -8,11 +8,11 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from app.front import dispatch, service
+from app.front import dispatch
 from app.http import bodies
 from index.engine.replica import Replica
 from tests.app.servers import ok, problem, serving
-from tests.workspaces import build, ids_of
+from tests.workspaces import build
 from towers.errors import InputError
 
 
@@ -124,13 +124,3 @@ def test_a_request_that_cannot_reach_the_engine_harms_no_other(supplied, monkeyp
             broken.setattr(dispatch, "stored_users", None)
             problem(client.post("/v1/retrieve", json={"features": {}}), 500)
         ok(client.post("/v1/retrieve", json={"features": {}}))
-
-
-def test_a_very_large_bulk_call_runs_in_a_process_of_its_own(supplied, monkeypatch):
-    monkeypatch.setattr(service, "_APART_BYTES", 10)
-    monkeypatch.setattr(bodies, "from_json", lambda body: json.loads(body) if b"features" in body else 1 / 0)
-    with serving(supplied[0]) as client:
-        problem(client.post("/admin/ads", json={"ads": [{"id": "a1", "bid": -1}]}), 422, "ads[0]", "negative")
-        assert ok(client.post("/admin/ads", json={"delete": ["a1"]}))["deleted"] == 1
-        assert "a1" not in ids_of(ok(client.post("/v1/retrieve", json={"features": {}, "k": 200})))
-        problem(client.put("/admin/ads/a2", content=" " * (2**24 + 1)), 413)

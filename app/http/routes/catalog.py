@@ -81,9 +81,10 @@ class UserBody(Body, extra="allow"):
 @router.post("/ads", tags=["ads"], **documented(answers.AdCounts, BulkBody))
 def change_ads(front: Front, body: Bytes) -> Response:
     """Merge and delete many ads, all or nothing."""
-    answer, ids = front.in_bulk(_store_ads, body)
-    from_thread.run(front.apply_changes, ids)
-    return reply(answer)
+    bulk = from_thread.run(front.sized, len(body), BulkBody.parse, body)
+    changes = [check_ad(record, f"ads[{number}]") for number, record in enumerate(bulk.ads)]
+    written = _write_ads(front, changes, bulk.delete, create=bulk.create)
+    return _counted(written.counts, written.skipped)
 
 
 @router.get("/ads/{id:any_text}", tags=["ads"], **documented(answers.StoredAd))
@@ -134,7 +135,10 @@ def write_campaign(front: Front, id: str, body: Bytes) -> Response:
 @router.post("/users", tags=["users"], **documented(answers.AdCounts, BulkUsersBody))
 def change_users(front: Front, body: Bytes) -> Response:
     """Merge and erase many users, all or nothing."""
-    return reply(front.in_bulk(_store_users, body))
+    bulk = from_thread.run(front.sized, len(body), BulkUsersBody.parse, body)
+    changes = [_user_change(front.workspace, record, f"users[{number}]") for number, record in enumerate(bulk.users)]
+    written = write_users(front.workspace.database, changes, bulk.delete, create=bulk.create)
+    return _counted(written.counts, written.skipped)
 
 
 @router.get("/users/{id:any_text}", tags=["users"], **documented(dict[str, Any]))
@@ -174,29 +178,10 @@ def delete_user(front: Front, id: str) -> Response:
     return reply({"deleted": id})
 
 
-def _store_ads(workspace: Workspace, body: bytes) -> tuple[answers.AdCounts, list[str]]:
-    """Also returns the ids to apply."""
-    bulk = BulkBody.parse(body)
-    changes = [check_ad(record, f"ads[{number}]") for number, record in enumerate(bulk.ads)]
-    written = _store(workspace, changes, bulk.delete, create=bulk.create)
-    return _counted(written.counts, written.skipped), list(written.ids)
-
-
-def _store_users(workspace: Workspace, body: bytes) -> answers.AdCounts:
-    bulk = BulkUsersBody.parse(body)
-    changes = [_user_change(workspace, record, f"users[{number}]") for number, record in enumerate(bulk.users)]
-    written = write_users(workspace.database, changes, bulk.delete, create=bulk.create)
-    return _counted(written.counts, written.skipped)
-
-
-def _store(workspace: Workspace, changes: Sequence[Change], delete: Sequence[str], **options: Any) -> WrittenAds:
-    active = workspace.active_manifest()
-    dim, model = (active.dim or None) if active else None, workspace.vector_model(active)
-    return write_ads(workspace.database, changes, delete, dim=dim, model=model, **options)
-
-
 def _write_ads(front: FrontEnd, changes: Sequence[Change], delete: Sequence[str] = (), **options: Any) -> WrittenAds:
-    written = _store(front.workspace, changes, delete, **options)
+    active = front.workspace.active_manifest()
+    dim, model = (active.dim or None) if active else None, front.workspace.vector_model(active)
+    written = write_ads(front.workspace.database, changes, delete, dim=dim, model=model, **options)
     from_thread.run(front.apply_changes, list(written.ids))
     return written
 
@@ -224,8 +209,8 @@ def _check_same(in_body: Any, in_path: str) -> None:
         raise InputError(f"the id in the body, {show(in_body)}, is not the one in the path, {show(in_path)}")
 
 
-def _counted(counts: Counts, skipped: list[str]) -> answers.AdCounts:
-    return answers.AdCounts(**dataclasses.asdict(counts), skipped=skipped)
+def _counted(counts: Counts, skipped: list[str]) -> Response:
+    return reply(answers.AdCounts(**dataclasses.asdict(counts), skipped=skipped))
 
 
 def _campaign_reply(connection: sa.Connection, campaign: Campaign) -> Response:
