@@ -30,9 +30,11 @@ def score_rows(ranker, rows, device="cpu"):
         return ranker.module.to(device)(*inputs).cpu().numpy()
 
 
-@pytest.mark.parametrize("case", CASES.split())
+@pytest.mark.parametrize(
+    "case", [*(f"fuxictr/{case}" for case in CASES.split()), "fuxictr_2_3_10/bucket", "fuxictr_2_3_10/scaled"]
+)
 def test_checkpoints_give_fuxictrs_predictions(reference_data, case, device, tmp_path):
-    folder = reference_data / "fuxictr" / case
+    folder = reference_data / case
     expected = np.loadtxt(folder / "expected.csv", skiprows=1)
     imported = import_checkpoint(folder)
     imported.bind(imported.input_names[::2]).save(tmp_path)
@@ -86,6 +88,21 @@ class Files:
         scalers = {"price": StandardScaler().fit([[1.0], [5.0]]), "age": MinMaxScaler().fit([[10], [30]])}
         self.processors = {f"{name}::normalizer": SimpleNamespace(normalizer=it) for name, it in scalers.items()}
         self.processors["other"] = [OrderedDict(a=np.int64(1)), {np.float64(2): {3}}]
+
+    def respell(self, name, *keys):
+        self.vocabularies[name] = {"__PAD__": 0, keys[0]: 1, keys[1]: 2, "__OOV__": 3}
+
+    def drop_preprocess(self, name):
+        """No class of FuxiCTR's has both Criteo's function and Avazu's."""
+        del self.columns[name]["preprocess"]
+
+    def write_processor(self, module, **trained):
+        """The files, with the pickle of a class in `module`. `trained` has the settings that differed in training."""
+        columns = [{"name": name, **column, **trained.get(name, {})} for name, column in self.columns.items()]
+        pickled = pickle.dumps(SimpleNamespace(feature_cols=columns, processor_dict=self.processors), 3)
+        renamed = pickled.replace(b"types\nSimpleNamespace", f"{module}\nCustomizedFeatureProcessor".encode(), 1)
+        (self.write() / "data/d/feature_processor.pkl").write_bytes(renamed)
+        return self.root
 
     def write(self, protocol=4):
         columns = [{"name": [name], **column} for name, column in self.columns.items()]
@@ -152,6 +169,104 @@ def test_raw_cells_score_as_in_float64(files, protocol, worn_row):
     assert ranker.input_names == ("code", "count", "price", "age", "seen", "hour")
 
 
+def assert_scores(files, ranker, rows=ROWS):
+    expected = [files.reference(*encoded) for _, encoded in rows]
+    np.testing.assert_allclose(score_rows(ranker, [row for row, _ in rows]), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("protocol", [3, 4, 5])
+def test_a_checkpoint_of_2_3_10_has_uncast_keys_and_the_scalers_methods(files, protocol, tmp_path):
+    files.respell("count", "1", "21")
+    for name in ("price", "age"):
+        wrapper = files.processors[f"{name}::normalizer"]
+        wrapper.normalizer = wrapper.normalizer.transform
+    import_checkpoint(files.write(protocol)).save(tmp_path / "saved")
+    assert_scores(files, Ranker.load(tmp_path / "saved"))
+
+
+def test_a_constant_column_of_2_3_10_has_an_integer_scale(files):
+    scaler = StandardScaler().fit([[3.0]])
+    scaler.scale_ = np.array([1])
+    files.processors["price::normalizer"].normalizer = scaler.transform
+    assert_scores(files, import_checkpoint(files.write()), [(ROWS[0][0], (2, 2, 4, 1.5, [2, 0, 3], 2))])
+
+
+@pytest.mark.parametrize("dtype", ["int", "float"])
+@pytest.mark.parametrize("keys", [("0", "7"), ("0.0", "7.0"), ("-0.0", "7.0")])
+def test_a_number_is_found_however_its_key_is_spelled(files, dtype, keys):
+    files.columns["code"]["dtype"] = dtype
+    files.respell("code", *keys)
+    row, encoded = ROWS[0]
+    rows = [(row | {"code": cell}, (id, *encoded[1:])) for cell, id in [("7", 2), (7.0, 2), ("0", 1), ("8", 3)]]
+    assert_scores(files, import_checkpoint(files.write()), rows)
+
+
+@pytest.mark.parametrize("dtype", ["int", "float"])
+def test_a_weekday_is_found_under_any_dtype(files, dtype):
+    files.columns["weekday"]["dtype"] = dtype
+    assert_scores(files, import_checkpoint(files.write()))
+
+
+def test_the_fill_of_a_preprocessed_field_may_be_in_its_vocabulary(files):
+    files.columns["weekday"]["fill_na"] = -1
+    files.respell("weekday", "-1", "2")
+    row, encoded = ROWS[0]
+    assert_scores(files, import_checkpoint(files.write()), [ROWS[0], (row | {"hour": ""}, (*encoded[:-1], 1))])
+
+
+def test_an_int_field_keeps_the_fraction_of_its_fill(files):
+    files.columns["age"]["fill_na"] = 12.5
+    assert_scores(files, import_checkpoint(files.write()), [(ROWS[2][0], (3, 3, 0.5, 0.125, [0], 3))])
+
+
+@pytest.mark.parametrize(("module", "kept", "dropped"), [("criteo", "count", "weekday"), ("avazu", "weekday", "count")])
+def test_a_preprocess_is_trusted_only_from_fuxictrs_own_class(files, module, kept, dropped):
+    files.drop_preprocess(dropped)
+    row, encoded = ROWS[0]
+    row = row | {"count": {"count": "100", "weekday": "21"}[kept], "weekday": "2"}
+    assert_scores(files, import_checkpoint(files.write_processor(f"fuxictr.datasets.{module}")), [(row, encoded)])
+    for other in ("__main__", "fuxictr.datasets.kkbox"):
+        with pytest.raises(InputError, match=f"'{kept}' has preprocess.*{other}.CustomizedFeatureProcessor"):
+            import_checkpoint(files.write_processor(other))
+
+
+def test_a_class_of_ones_own_may_use_what_it_inherits(files):
+    files.drop_preprocess("count")
+    files.columns["weekday"]["preprocess"] = "copy_from(hour)"
+    row, encoded = ROWS[0]
+    ranker = import_checkpoint(files.write_processor("__main__", code={"dtype": str, "fill_na": ""}))
+    assert_scores(files, ranker, [(row | {"count": "21", "hour": "2"}, encoded)])
+
+
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [
+        ("count", "preprocess", "my_own"),
+        ("count", "normalizer", "MinMaxScaler"),
+        ("code", "dtype", "int"),
+        ("price", "fill_na", 0),
+        ("seen", "splitter", "^"),
+        ("seen", "padding", "post"),
+        ("hour", "fill_na", "14102100"),
+    ],
+)
+def test_a_yaml_that_changed_after_training_is_refused(files, name, key, value):
+    files.drop_preprocess("count")
+    with pytest.raises(InputError, match=f"'{name}' has {key}: .* trained with {value!r}".replace("^", r"\^")):
+        import_checkpoint(files.write_processor("fuxictr.datasets.avazu", **{name: {key: value}}))
+
+
+def test_exported_scalers_take_the_place_of_the_pickle(files):
+    folder = files.write() / "data/d"
+    (folder / "feature_processor.pkl").unlink()
+    scalers = {
+        "price": {"kind": "StandardScaler", "mean_": 3, "scale_": 2},
+        "age": {"kind": "MinMaxScaler", "min_": -0.5, "scale_": 0.05},
+    }
+    (folder / "normalizers.json").write_text(json.dumps(scalers))
+    assert_scores(files, import_checkpoint(files.root))
+
+
 @pytest.mark.parametrize(
     "value",
     [1e308, -1e39, 10**400, float("nan"), "1e999", "٣", [[]], {"a": 1}, True, " "],
@@ -195,6 +310,25 @@ def test_a_file_keeps_its_texts_and_has_its_numbers_respelled(files, separator):
         (lambda f: f.columns["age"].update(normalizer="StandardScaler"), "no StandardScaler for field 'age'"),
         (lambda f: f.columns.pop("code"), "'code' is in the feature map, and not"),
         (lambda f: f.vocabularies["code"].update(more=4), "does not give field 'code' the 4 ids"),
+        (lambda f: f.respell("count", "1.0", "1.5"), "convert_to_bucket, which cannot give the '1.5'"),
+        (lambda f: f.respell("count", "1", "low"), "convert_to_bucket, which cannot give the 'low'"),
+        (lambda f: f.respell("count", "1", "1000000"), "convert_to_bucket, which cannot give the '1000000'"),
+        (lambda f: f.respell("count", "1", "1.0"), "has '1' and '1.0', which are one float"),
+        (lambda f: f.respell("weekday", "1", "7"), "convert_weekday, which cannot give the '7'"),
+        (lambda f: f.respell("weekday", "1", "02"), "convert_weekday, which cannot give the '02'"),
+        (lambda f: f.columns["weekday"].update(preprocess="convert_weekend"), "cannot give the '2'"),
+        (lambda f: (f.columns["code"].update(dtype="int"), f.respell("code", "7", "a")), "dtype: int, which cannot"),
+        (
+            lambda f: (f.columns["code"].update(dtype="int"), f.columns["seen"].update(share_embedding="code")),
+            r"'seen' \(str\) has share_embedding: code \(int\)",
+        ),
+        (
+            lambda f: (
+                f.columns["age"].update(fill_na=12.5),
+                f.columns["code"].update(dtype="int", preprocess="copy_from(age)"),
+            ),
+            "'code' copies fill_na: 12.5",
+        ),
         (lambda f: f.processors.clear(), "cannot read the scalers"),
         (lambda f: f.state[f"{TABLES}.seen.weight"][0].fill_(1), "padding row is not zero"),
         (lambda f: f.state[f"{TABLES}.seen.weight"][1].copy_(torch.tensor([1, -1])), "row that sums to 0"),

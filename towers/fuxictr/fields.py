@@ -9,7 +9,9 @@ from towers.encoder import PADDING, Coder
 from towers.encoder.coders import Vocabulary
 from towers.encoder.imported import PREPROCESSORS, TYPES, ImportedCategory, ImportedNumber, ImportedSequence
 from towers.fuxictr.checkpoint import FIRST_ORDER, TABLES, Checkpoint, by_name
+from towers.fuxictr.processor import check_column, read_processor
 from towers.fuxictr.scalers import read_scalers
+from towers.fuxictr.vocabularies import read_vocabulary
 from towers.schema import Field
 
 _MEAN, _SUM = "layers.MaskedAveragePooling()", "layers.MaskedSumPooling()"
@@ -26,11 +28,18 @@ def read_fields(checkpoint: Checkpoint, cross_layers: int) -> tuple[list[Coder],
     features = {name: spec for name, spec in checkpoint.features.items() if spec["type"] != "meta"}
     for name, spec in features.items():
         _check(checkpoint, name, spec, columns)
+    _check_sharing(checkpoint, columns)
+    cells = {name: _cell(checkpoint, name, columns) for name in features}
+    processor = read_processor(checkpoint.data_folder)
+    if processor is not None:
+        for name, cell in cells.items():
+            check_column(checkpoint, processor, name, columns[name])
+            check_column(checkpoint, processor, cell["column"], columns[cell["column"]])
     scaled = [name for name, spec in features.items() if spec["type"] == "numeric" and columns[name].get("normalizer")]
-    scalers = read_scalers(checkpoint.data_folder, {name: columns[name]["normalizer"] for name in scaled})
+    scalers = read_scalers(checkpoint.data_folder, processor, {name: columns[name]["normalizer"] for name in scaled})
     coders: list[Coder] = []
     for name, spec in features.items():
-        cell = _cell(checkpoint, name, columns)
+        cell = cells[name]
         if spec["type"] == "numeric":
             largest = checkpoint.tensor(f"{TABLES}.{name}.weight").abs().max().item()
             limit = _LARGEST_PRODUCT ** (1 / (cross_layers + 1)) / max(largest, _NOTHING)
@@ -38,9 +47,7 @@ def read_fields(checkpoint: Checkpoint, cross_layers: int) -> tuple[list[Coder],
                 ImportedNumber(field=Field(name, "numeric", "context"), limit=limit, **cell, **scalers.get(name, {}))
             )
         elif spec["type"] == "categorical":
-            texts, ids, unknown = _vocabulary(checkpoint, name, spec["vocab_size"])
-            if cell["dtype"] == "float":
-                texts = ["0.0" if text == "-0.0" else text for text in texts]
+            texts, ids, unknown = read_vocabulary(checkpoint, name, cell)
             field, vocabulary = Field(name, "categorical", "context"), Vocabulary.of(texts, ids)
             coders.append(
                 ImportedCategory(field=field, size=spec["vocab_size"], unknown=unknown, vocabulary=vocabulary, **cell)
@@ -68,6 +75,25 @@ def _check(checkpoint: Checkpoint, name: str, spec: dict[str, Any], columns: dic
             raise checkpoint.refusal(f"field {name!r} has {key}: {stated.get(key)}, which is not supported")
 
 
+def _check_sharing(checkpoint: Checkpoint, columns: dict[str, dict[str, Any]]) -> None:
+    """FuxiCTR gives the number 4 and the text "4" an id each, and `feature_vocab.json` writes both as "4"."""
+    for name, column in columns.items():
+        owner = column.get("share_embedding")
+        if owner not in columns or column.get("active") is False or not {name, owner} & checkpoint.features.keys():
+            continue
+        ours, theirs = _values_of(column), _values_of(columns[owner])
+        if ours != theirs:
+            raise checkpoint.refusal(
+                f"field {name!r} ({ours}) has share_embedding: {owner} ({theirs}), and feature_vocab.json does not "
+                "tell their values apart"
+            )
+
+
+def _values_of(column: dict[str, Any]) -> str:
+    function = (column.get("preprocess") or "").partition("(")[0]
+    return column["dtype"] if function in ("", "copy_from") else f"{column['dtype']} from {function}"
+
+
 def _cell(checkpoint: Checkpoint, name: str, columns: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """How the field's value comes from a raw cell. FuxiCTR fills and preprocesses its columns from last to first."""
     column = columns[name]
@@ -88,26 +114,23 @@ def _cell(checkpoint: Checkpoint, name: str, columns: dict[str, dict[str, Any]])
         return cell | {"fills_result": source != name}
     if columns[source].get("preprocess"):
         raise checkpoint.refusal(f"field {name!r} is made from {source!r} after that field's own preprocess")
-    return cell | {"fill": _fill(columns[source])}
+    fill = _fill(columns[source])
+    if call[1] == "copy_from" and column["dtype"] == "int" and isinstance(fill, float):
+        raise checkpoint.refusal(f"the int field {name!r} copies fill_na: {fill}, which only some FuxiCTR versions cut")
+    return cell | {"fill": fill}
 
 
 def _fill(column: dict[str, Any]) -> Any:
     kind = TYPES[column["dtype"]]
     fill = column.get("fill_na", kind())
+    if kind is int and isinstance(fill, float) and not fill.is_integer():
+        return fill  # FuxiCTR's column becomes one of floats
     return None if fill is None else kind(fill)
-
-
-def _vocabulary(checkpoint: Checkpoint, name: str, size: int) -> tuple[list[str], np.ndarray, int]:
-    entries = checkpoint.vocabularies.get(name, {})
-    ids = np.array(list(entries.values()), np.int64)
-    if "__OOV__" not in entries or ids.min() < 0 or ids.max() != size - 1:
-        raise checkpoint.refusal(f"feature_vocab.json does not give field {name!r} the {size} ids of its feature map")
-    return list(entries), ids, entries["__OOV__"]
 
 
 def _sequence(checkpoint: Checkpoint, name: str, column: dict[str, Any], cell: dict[str, Any]) -> ImportedSequence:
     spec = checkpoint.features[name]
-    texts, ids, unknown = _vocabulary(checkpoint, name, spec["vocab_size"])
+    texts, ids, unknown = read_vocabulary(checkpoint, name, cell)
     tables = [checkpoint.tensor(f"{TABLES}.{name}.weight")]
     if prefix := FIRST_ORDER.get(checkpoint.settings["model"]):
         tables.append(checkpoint.tensor(f"{prefix}.{TABLES}.{name}.weight"))

@@ -1,59 +1,35 @@
-"""The fitted scalers, which FuxiCTR keeps only in a pickle. It is read as data: nothing that it names is run."""
+"""The fitted scalers, which FuxiCTR keeps only in its pickled feature processor."""
 
 import json
 import math
-import pickle
 import struct
 from pathlib import Path
 from typing import Any
 
 from towers.errors import InputError
+from towers.fuxictr.processor import Inert, Processor
 
 _NUMBERS = {"StandardScaler": ("mean_", "scale_"), "MinMaxScaler": ("min_", "scale_")}
+_STRUCT_CODES = {"f8": "d", "f4": "f", "i8": "q", "i4": "i"}  # 2.3.10 gives a constant column the integer scale 1
 
 
-class _Inert:
-    """Takes the place of every class and function in a pickle, and only records what it is given."""
-
-    arguments: tuple[Any, ...] = ()
-    state: Any = None
-
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        self.arguments = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
-
-    def _ignore(self, *items: Any) -> None:
-        """Stands for filling a container."""
-
-    __setitem__ = append = extend = add = _ignore
-
-
-class _InertUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> type:
-        return type(name, (_Inert,), {})
-
-
-def read_scalers(folder: Path, kinds: dict[str, str]) -> dict[str, dict[str, Any]]:
+def read_scalers(folder: Path, processor: Processor | None, kinds: dict[str, str]) -> dict[str, dict[str, Any]]:
     """The `mean`, `factor` and `offset` of each field in `kinds`: x becomes (x - mean) * factor + offset."""
     if not kinds:
         return {}
     for name, kind in kinds.items():
         if kind not in _NUMBERS:
             raise InputError(f"field {name!r} has the normalizer {kind!r}; only {' and '.join(_NUMBERS)} are read")
-    path = next(
-        (folder / name for name in ("normalizers.json", "feature_processor.pkl") if (folder / name).exists()), None
-    )
-    if path is None:
+    path = folder / "normalizers.json"
+    if path.exists():
+        fitted = _exported(path)
+    elif processor is not None:
+        path, fitted = processor.path, _pickled(processor, kinds)
+    else:
         raise InputError(
             f"{folder}: the fitted scalers of {', '.join(kinds)} are missing: copy feature_processor.pkl there, "
             'or write normalizers.json as {"FIELD": {"kind": "StandardScaler", "mean_": 0.5, "scale_": 2.0}}'
         )
-    try:
-        fitted = json.loads(path.read_bytes()) if path.suffix == ".json" else _unpickle(path, kinds)
-    except Exception as error:  # a damaged pickle can raise nearly any kind
-        raise InputError(f"{path}: cannot read the scalers ({error!r}): export them to normalizers.json") from error
     scalers = {}
     for name, kind in kinds.items():
         entry = fitted.get(name) or {}
@@ -69,18 +45,31 @@ def _is_finite(value: Any) -> bool:
     return isinstance(value, int | float) and math.isfinite(value)
 
 
-def _unpickle(path: Path, kinds: dict[str, str]) -> dict[str, dict[str, Any]]:
-    with path.open("rb") as file:
-        processors = _InertUnpickler(file).load().state["processor_dict"]
-    fitted = {}
-    for name in kinds:
-        scaler = processors[f"{name}::normalizer"].state["normalizer"]
-        kind = type(scaler).__name__
-        fitted[name] = {"kind": kind, **{key: _only_number(scaler.state[key]) for key in _NUMBERS[kind]}}
-    return fitted
+def _exported(path: Path) -> dict[str, dict[str, Any]]:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path}: cannot read the scalers: {error}") from error
 
 
-def _only_number(array: _Inert) -> float:
+def _pickled(processor: Processor, kinds: dict[str, str]) -> dict[str, dict[str, Any]]:
+    try:
+        return {name: _numbers_of(processor.fitted[f"{name}::normalizer"].state["normalizer"]) for name in kinds}
+    except (LookupError, AttributeError, TypeError, ValueError, struct.error) as error:
+        raise InputError(
+            f"{processor.path}: cannot read the scalers ({error!r}): export them to normalizers.json"
+        ) from error
+
+
+def _numbers_of(scaler: Inert) -> dict[str, Any]:
+    """FuxiCTR 2.3.9 keeps the scaler. 2.3.10 keeps its method, which is pickled as `getattr(scaler, "transform")`."""
+    if type(scaler).__name__ == "getattr" and scaler.arguments[1] == "transform":
+        scaler = scaler.arguments[0]
+    kind = type(scaler).__name__
+    return {"kind": kind, **{key: _only_number(scaler.state[key]) for key in _NUMBERS[kind]}}
+
+
+def _only_number(array: Inert) -> float:
     """The one element of a pickled NumPy array, whose bytes are an argument in protocol 5, and state before it."""
     content, dtype = array.arguments[:2] if array.state is None else (array.state[4], array.state[2])
-    return struct.unpack(dtype.state[1] + {"f8": "d", "f4": "f"}[dtype.arguments[0]], content)[0]
+    return struct.unpack(dtype.state[1] + _STRUCT_CODES[dtype.arguments[0]], content)[0]
