@@ -31,6 +31,7 @@ _SLOWING, _QUICKENING = 0.7, 1.1  # of the rate: after a step that overshot, and
 _INITIAL_SPREAD = 0.1
 # Where each field's prior starts. That of the vectors is weak, since a factor that has shrunk to zero never returns.
 _BIAS_PRECISION, _VECTOR_PRECISION = 10.0, 5.0
+_FEW_FIELDS = 10  # more are summed into longer vectors, so their prior starts stronger in proportion
 _START_WEIGHT = 3.0  # that start counts as so many well-known weights
 
 
@@ -78,7 +79,8 @@ class FactorFit:
         means = free * torch.from_numpy(self._random.normal(0, _INITIAL_SPREAD, free.shape)).float()
         means[:, 0] = 0
         variances, velocity = torch.zeros_like(means), torch.zeros_like(means)
-        priors = _first_prior().repeat(field_count, 1)
+        start = _first_prior(len(self._slots))
+        priors = start.repeat(field_count, 1)
         intercept = math.log(self._spool.clicks / (self._spool.rows - self._spool.clicks))
         rate = 1.0
         for step in range(_STEPS):
@@ -96,7 +98,7 @@ class FactorFit:
             means += velocity
             intercept += intercept_step / field_count
             if step >= _FIXED_PRIOR_STEPS:
-                priors = _next_priors(priors, fields, means, curvature * variances)
+                priors = _next_priors(priors, start, fields, means, curvature * variances)
             self._progress("ranker: factor model", step + 1, _STEPS)
         return means, intercept
 
@@ -138,11 +140,12 @@ class FactorFit:
         return model
 
 
-def _first_prior() -> Tensor:
-    return torch.tensor([_BIAS_PRECISION] + [_VECTOR_PRECISION] * (WIDTH - 1))
+def _first_prior(field_count: int) -> Tensor:
+    vector_precision = _VECTOR_PRECISION * max(1.0, field_count / _FEW_FIELDS)
+    return torch.tensor([_BIAS_PRECISION] + [vector_precision] * (WIDTH - 1))
 
 
-def _next_priors(priors: Tensor, fields: Tensor, means: Tensor, known: Tensor) -> Tensor:
+def _next_priors(priors: Tensor, start: Tensor, fields: Tensor, means: Tensor, known: Tensor) -> Tensor:
     """Each field's precisions, halfway to MacKay's estimate: one for its biases, and one for the rest.
 
     `known` is the share of each weight's precision that the log gave.
@@ -153,5 +156,5 @@ def _next_priors(priors: Tensor, fields: Tensor, means: Tensor, known: Tensor) -
         totals[:, 1:] = totals[:, 1:].sum(1, keepdim=True)
         return totals
 
-    estimate = (by_field(known) + _START_WEIGHT) / (by_field(means**2) + _START_WEIGHT / _first_prior())
+    estimate = (by_field(known) + _START_WEIGHT) / (by_field(means**2) + _START_WEIGHT / start)
     return (priors * estimate).sqrt()
