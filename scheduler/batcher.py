@@ -9,6 +9,8 @@ from index.config import Section
 from index.errors import OverloadedError
 from index.query.messages import DEFAULT_CANDIDATES, Query
 
+_BATCH_SECONDS = 0.15  # a change waits for the batch under way. On a CPU, a longer one gains no throughput
+
 
 class Limits(Section):
     body_bytes: int = Field(default=16 * 2**20, ge=1)
@@ -60,11 +62,12 @@ class Batcher:
         self._by_sender[sender] += len(queries)
 
     def take(self, now: float) -> tuple[list[Waiting], list[Waiting]]:
-        """The next batch, and those whose deadline has passed. Large queries fill a batch sooner."""
+        """The next batch, and those whose deadline has passed. Large or slow queries fill a batch sooner."""
         batch: list[Waiting] = []
         late = []
+        most = min(self._limits.batch, _BATCH_SECONDS / self._seconds) if self._seconds else self._limits.batch
         room = self._limits.batch * DEFAULT_CANDIDATES
-        while self._queue and len(batch) < self._limits.batch and room > 0:
+        while self._queue and len(batch) < most and room > 0:
             item = self._queue.popleft()
             self._by_sender[item.sender] -= 1
             if now - item.query.arrived > self._limits.deadline_seconds:

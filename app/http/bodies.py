@@ -1,8 +1,10 @@
 """The bodies of the `/v1` routes, with their limits, and the query that each becomes."""
 
+import functools
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
+import msgspec
 import numpy as np
 from pydantic import (
     AfterValidator,
@@ -29,13 +31,13 @@ MAX_EXCLUDED = 100_000
 MAX_HISTORY = 10_000
 MAX_NAME_BYTES = 8 * 2**20  # that the names in `fields` may add to an answer
 _NAME_OVERHEAD = len(":null,")
-_KEYS_NAMED = 100  # pydantic makes a finding of every unknown key, which costs many times what parsing it does
+_LONG_BYTES = 1 << 14
 _BID_WEIGHT = "Adds this times ln(bid) to every ad's score."
 
 
 def parse_json(body: bytes) -> Any:
     try:
-        return from_json(body)
+        return from_json(body, cache_strings=False)  # the cache doubles the time of many distinct texts
     except ValueError as error:
         raise MalformedError(f"the body is not JSON: {error}") from None
 
@@ -102,16 +104,31 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
+        if len(body) > _LONG_BYTES:
+            _check_keys(cls, body)
         given = parse_json(body)
         if not isinstance(given, dict):
             raise InputError(f"the body must be an object, not {show(given)}")
-        if len(given) > _KEYS_NAMED:
-            first = next(key for key in given if key not in cls.model_fields)
-            raise InputError(f"{first:.80}: unknown key, among the body's {len(given):,}")
         try:
             return cls.model_validate(given)
         except ValidationError as error:
             raise InputError(describe_faults(error)) from None
+
+
+def _check_keys(kind: type[Body], body: bytes) -> None:
+    """Stop at the first unknown key, with no object made. pydantic makes a finding of each of a million."""
+    try:
+        msgspec.json.decode(body, type=_outline(kind))
+    except msgspec.ValidationError as error:
+        raise InputError(f"the body cannot be used: {error!s:.120}") from None
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return  # the parser names the cause
+
+
+@functools.cache
+def _outline(kind: type[Body]) -> type:
+    keys = [(name, msgspec.Raw, None) for name in kind.model_fields]
+    return msgspec.defstruct(kind.__name__, keys, forbid_unknown_fields=True)
 
 
 class Request(Body):

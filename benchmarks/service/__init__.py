@@ -13,9 +13,12 @@ from kernels.device import select_device
 
 _PARTS = {
     part.__name__: part
-    for part in (real.real, heavy.heavy, parts.recommend, parts.retrieve, parts.changes, parts.building, parts.soak)
+    for part in (
+        *(real.real, heavy.heavy, parts.overhead),
+        *(parts.recommend, parts.retrieve, parts.changes, parts.building, parts.soak),
+    )
 }
-_ON_VECTORS, _ON_REAL = {"retrieve", "changes"}, {"real", "heavy"}
+_ON_MARKET, _ON_VECTORS, _ON_REAL = {"recommend", "building", "soak"}, {"retrieve", "changes"}, {"real", "heavy"}
 
 
 def main(arguments: list[str]) -> None:
@@ -41,7 +44,7 @@ def main(arguments: list[str]) -> None:
         device, folder = select_device(options.device), (options.folder or Path(scratch)).resolve()
         market_size = options.ads or (1_000_000 if device.type == "cuda" else 100_000)
         market, vectors = folder / f"market-{market_size}", folder / f"vectors-{options.ads or 1_000_000}"
-        if set(options.parts) - _ON_VECTORS - _ON_REAL and not (market / "peer-matrix.npz").exists():
+        if set(options.parts) & _ON_MARKET and not (market / "peer-matrix.npz").exists():
             workload.prepare_market(market, market_size, device)
             prepare_peer(market, market_size)
         if set(options.parts) & _ON_VECTORS and not (vectors / "steps.json").exists():

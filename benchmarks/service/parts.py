@@ -143,6 +143,22 @@ def retrieve(bench: Bench) -> Iterator[Row]:
                 }
 
 
+def overhead(bench: Bench) -> Iterator[Row]:
+    """What the way to the engine and back costs: a retrieval of 10 among 1,000 ads, in turns with `/healthz`."""
+    root = bench.vectors.with_name("vectors-1000")
+    if not (root / "steps.json").exists():
+        workload.prepare_vectors(root, 1_000, bench.device)
+    queries = orjson.loads((root / "bodies.json").read_bytes())[0]
+    calls = {RETRIEVE: [orjson.dumps({"vector": query["vector"], "k": 10}) for query in queries], "/healthz": [b""]}
+    short = dataclasses.replace(bench, seconds=bench.seconds / _TURNS)
+    with servers.adframe(root, bench.device) as ours:
+        ours.wait()
+        turns = [[short.load(ours, path, bodies, 1) for path, bodies in calls.items()] for _ in range(_TURNS)]
+    results = [Result.of(own) for own in zip(*turns, strict=True)]
+    for path, result in zip(calls, results, strict=True):
+        yield {"route": path, **result.columns(), "over /healthz": result.p50 / results[-1].p50}
+
+
 def changes(bench: Bench) -> Iterator[Row]:
     """From files to serving; then bulk changes while requests are served, and what the overlay costs a query."""
     for step, (seconds, peak) in json.loads((bench.vectors / "steps.json").read_text()).items():

@@ -14,7 +14,7 @@ import orjson
 
 from benchmarks.report import Row
 from benchmarks.service import servers, workload
-from benchmarks.service.parts import RECOMMEND, RETRIEVE, Bench, link_or_copy, meanwhile
+from benchmarks.service.parts import RECOMMEND, Bench, link_or_copy, meanwhile
 from benchmarks.service.servers import Server
 
 _USERS, _ADVERTISERS, _FILTERED = 256, 5_000, "ad4"
@@ -41,16 +41,10 @@ def real(bench: Bench) -> Iterator[Row]:
             with meanwhile(_Changes(server, bench.ads)) as times:
                 result = bench.load(server, RECOMMEND, bodies, bench.callers)
             *seconds, count = _engine_seconds(server) - before
-            print(
-                name, "engine µs a request:", dict(zip(_STAGES, (1e6 * np.array(seconds) / count).round(), strict=True))
-            )
+            stages = {f"{stage} µs": float(1e6 * own / count) for stage, own in zip(_STAGES, seconds, strict=True)}
             changes = {"changes/s": len(times) / sum(times), "host MiB": server.host_mib()}
-            yield {"server": name, "requests": "real, while ads change", **result.columns(), **changes}
-        ours = rivals["adframe"]
-        small = [orjson.dumps({"features": {}, "k": 1})]
-        for what, path, sent in (("the smallest retrieval", RETRIEVE, small), ("/healthz", "/healthz", [b""])):
-            yield {"server": "adframe", "requests": what, **bench.load(ours, path, sent, 1).columns()}
-        for role, mib in ours.private_mib().items():
+            yield {"server": name, "requests": "real, while ads change", **result.columns(), **changes, **stages}
+        for role, mib in rivals["adframe"].private_mib().items():
             yield {"server": f"adframe: {role}", "host MiB": mib}
 
 

@@ -50,7 +50,7 @@ def test_refused_bodies_are_freed_without_the_collector(supplied):
 @pytest.mark.parametrize(
     ("kind", "body", "words"),
     [
-        (bodies.Retrieve, {"k": 5, **dict.fromkeys(range(5000))}, "0: unknown key, among the body's 5,001"),
+        (bodies.Retrieve, {"k": 5, **dict.fromkeys(range(5000))}, "unknown field `0`"),
         (bodies.Retrieve, {"exclude": [None] * 5000}, "exclude[0]: an id must be"),
         (bodies.Retrieve, {"vector": [None] * 4000}, "vector[0]"),
         (bodies.Retrieve, {"fields": [None] * 1000}, "fields[0]"),

@@ -20,6 +20,15 @@ def test_batches_keep_the_order_of_arrival_and_large_queries_fill_them_sooner():
     assert [numbers(batcher.take(10)[0]) for _ in range(3)] == [[4, 5, 6, 7], [8], []]
 
 
+def test_a_batch_of_slow_queries_is_short_and_never_empty():
+    batcher = Batcher(Limits())
+    batcher.add(b"", [(n, Query(route="retrieve")) for n in range(40)])
+    for seconds, size in ((0.04, 4), (9, 1)):
+        for _ in range(20):
+            batcher.record(32, 32 * seconds)
+        assert len(batcher.take(0)[0]) == size
+
+
 def test_the_whole_servers_backlog_decides_a_refusal():
     limits = Limits(batch=4, queue=100, wait_seconds=1)
     for load, unanswered in ((Load(5, 0.1), 5), (Load(0, 9), 3), (Load(500, 9), 0), (Load(98, 0), 1)):
