@@ -24,9 +24,9 @@ from index.storage.files import write_atomically
 from index.storage.urls import redact
 from index.workspace import CATALOG, Workspace
 from towers.errors import InputError
-from towers.inference import infer_schema
 from towers.progress import Progress
-from towers.renames import new_name
+from towers.schema.renames import new_name
+from towers.schema.roles import infer_schema
 from towers.tables import ReadOptions, read_batches
 
 _FILES = ("ads", "users", "events", "interactions", "vectors", "matrix", "ad_ids", "feature_names")

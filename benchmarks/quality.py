@@ -18,19 +18,19 @@ import torch
 from benchmarks.report import publish
 from benchmarks.timing import median_seconds
 from kernels.device import select_device
-from towers.clicks import Joiner, read_clicks
 from towers.columns import conform
-from towers.holdout import Holdout
-from towers.inference import infer_schema
 from towers.log import Log
+from towers.log.clicks import Joiner, read_clicks
+from towers.log.holdout import Holdout
 from towers.options import TrainingOptions
 from towers.progress import silent
 from towers.retrieval import RetrievalModel
 from towers.retrieval.fitting import RetrievalFit, hold_out
 from towers.retrieval.quality import Scorer
 from towers.schema import User
+from towers.schema.roles import infer_schema
 from towers.tables import read_table
-from towers.training import train
+from towers.training.train import train
 
 MODELS = {
     "towers": TrainingOptions(ipnn=False, hitmatch=False),

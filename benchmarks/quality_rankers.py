@@ -17,9 +17,9 @@ from kernels.device import select_device
 from towers import metrics
 from towers.columns import label_column, number_column, text_column
 from towers.ctr import MODELS
-from towers.inference import infer_flat
 from towers.ranker_training import RankerOptions, fit_ranker
 from towers.schema import Field
+from towers.schema.roles import infer_flat
 from towers.tables import find_column, read_table
 
 _TRAINING_SHARE = 0.8

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, field_validator
 from pydantic import Field as Setting
 
-from towers.labels import ClickValues
+from towers.log.labels import ClickValues
 from towers.options import TrainingOptions
 from towers.schema import Field, FieldType, Role, Schema
 from towers.tables import ReadOptions

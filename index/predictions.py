@@ -8,7 +8,7 @@ from index.engine.rankers import compile_ranker
 from index.query.messages import MAX_K
 from index.rebuild import Job
 from towers.errors import InputError
-from towers.ranker_files import read_rows
+from towers.ranker.files import read_rows
 from towers.stack import load_any
 
 

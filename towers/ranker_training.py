@@ -27,10 +27,10 @@ from towers.ctr.trainer import Trainer
 from towers.encoder import UNKNOWN, Encoder
 from towers.encoder.coders import Category, Vocabulary
 from towers.errors import InputError
-from towers.position import is_position, position_fields
+from towers.log.position import is_position, position_fields
 from towers.progress import Progress, silent
 from towers.ranker import Ranker, slots_of, split_sides
-from towers.ranker_files import FlatTable
+from towers.ranker.files import FlatTable
 from towers.schema import Field
 from towers.tables import ReadOptions
 from towers.tables.options import DETECT

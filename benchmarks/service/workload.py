@@ -33,7 +33,7 @@ from towers.progress import silent
 from towers.ranker import HISTORY
 from towers.ranker_training import RankerOptions, fit_ranker
 from towers.schema import Field
-from towers.training import train
+from towers.training.train import train
 
 CPU = torch.device("cpu")
 ELIGIBLE, HISTORY_LENGTH = 0.3, 50

@@ -18,16 +18,16 @@ from index.generation.manifest import Recipe
 from index.sources.log import load_log
 from index.storage.generations import Lease
 from index.workspace import Workspace
-from towers.clicks import Joiner, read_clicks
 from towers.errors import InputError
-from towers.funnel import RETRIEVED, SHOWN, ClickRanks, Funnel, Predictions, users_repeat
-from towers.moments import Moments
+from towers.log.clicks import Joiner, read_clicks
+from towers.log.moments import Moments
+from towers.log.samples import latest_clicks, latest_impressions, with_drawn_ads
 from towers.progress import Progress
 from towers.ranker import HISTORY
 from towers.retrieval import RetrievalModel
-from towers.samples import latest_clicks, latest_impressions, with_drawn_ads
 from towers.schema import Schema
 from towers.stack import AnyRanker
+from towers.training.funnel import RETRIEVED, SHOWN, ClickRanks, Funnel, Predictions, users_repeat
 
 HIT_RATE, NDCG = f"retrieve_hit_rate_at_{RETRIEVED}", f"recommend_ndcg_at_{SHOWN}"
 

@@ -10,7 +10,7 @@ from index.config import Gates
 from index.generation.comparison import HIT_RATE, NDCG, Comparison, chance
 from index.generation.manifest import GateResult, Manifest
 from index.generation.replacements import Replacement
-from towers.funnel import RETRIEVED, SHOWN
+from towers.training.funnel import RETRIEVED, SHOWN
 
 
 @dataclass(frozen=True)

@@ -16,10 +16,10 @@ from index.generation.manifest import Recipe
 from index.sources.log import load_log
 from index.storage.generations import Lease
 from index.workspace import Workspace
-from towers.agreement import Agreement, measure_agreement
-from towers.clicks import Joiner
 from towers.errors import InputError
+from towers.log.clicks import Joiner
 from towers.progress import Progress
+from towers.training.agreement import Agreement, measure_agreement
 
 
 class Validated(NamedTuple):

@@ -15,11 +15,11 @@ from index.ads import Change, check_ad, check_time, show
 from index.config import Config
 from index.rules.language import tested_fields
 from towers.errors import InputError
-from towers.inference.ad_parts import find_ad_parts
-from towers.inference.statuses import runs
 from towers.lists import decode_list, decode_literal
-from towers.renames import key_of, new_name
 from towers.schema import Field, Schema
+from towers.schema.ad_parts import find_ad_parts
+from towers.schema.renames import key_of, new_name
+from towers.schema.statuses import runs
 from towers.tables import find_column
 from towers.values import NOTHING, as_list, as_number, as_text
 

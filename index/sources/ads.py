@@ -19,7 +19,7 @@ from index.sources.staging import Update
 from index.workspace import Workspace
 from towers.errors import InputError
 from towers.progress import Progress
-from towers.renames import key_of, meaning_of
+from towers.schema.renames import key_of, meaning_of
 from towers.tables import find_column, read_records
 
 _ROWS = 10_000

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from towers.outcomes import CLICKS, IMPRESSIONS
+from towers.log.outcomes import CLICKS, IMPRESSIONS
 
 MOST_SHOWINGS = 3_000_000
 _ROWS = 200_000

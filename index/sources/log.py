@@ -19,7 +19,7 @@ from index.workspace import Workspace
 from towers.columns import conform
 from towers.errors import InputError
 from towers.log import Log
-from towers.renames import counting
+from towers.schema.renames import counting
 
 _DAY = 86_400
 Reader = Callable[[], Iterable[pa.Table]]

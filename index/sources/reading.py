@@ -14,12 +14,12 @@ from index.sources.damage import Watch
 from index.workspace import Workspace
 from towers.columns import conform
 from towers.errors import InputError
-from towers.inference.keys import check_no_label, first_non_click, names_a_label
-from towers.inference.late import first_value
-from towers.inference.outcomes import check_no_showings
-from towers.outcomes import Outcomes, kept
-from towers.renames import FIELD, counting, meaning_of, renamed
+from towers.log.outcomes import Outcomes, kept
 from towers.schema import AD_ATTRIBUTES, Schema
+from towers.schema.keys import check_no_label, first_non_click, names_a_label
+from towers.schema.late import first_value
+from towers.schema.outcomes import check_no_showings
+from towers.schema.renames import FIELD, counting, meaning_of, renamed
 from towers.tables import find_column, read_batches
 from towers.tables.places import notes_of, place_of
 

@@ -6,7 +6,7 @@ import pytest
 from tests.app.servers import ok, problem, serving
 from tests.workspaces import CPU, assert_top, build, create, opened, write_supplied
 from towers.progress import silent
-from towers.ranker_files import read_rows
+from towers.ranker.files import read_rows
 from towers.ranker_training import RankerOptions, train_flat
 
 ADS = 6_000  # past the 2,048 results at which Faiss stops on a GPU

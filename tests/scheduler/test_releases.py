@@ -31,7 +31,7 @@ from tests.app.servers import build_in_this_process
 from tests.test_stored import unpack
 from tests.workspaces import CPU, build, ignore, job_for, numbered_ranker, opened, write_ads
 from towers.retrieval import RetrievalModel
-from towers.training import Trained
+from towers.training.train import Trained
 
 ADS = 12
 PICK = st.integers(0, 9)

@@ -15,7 +15,7 @@ from sklearn.preprocessing import MinMaxScaler, StandardScaler
 from towers.errors import InputError
 from towers.fuxictr import import_checkpoint
 from towers.ranker import Ranker
-from towers.ranker_files import read_rows
+from towers.ranker.files import read_rows
 
 CASES = (
     "avazu_like criteo_like dcn dcn_numeric_sequence dcnv2 dcnv2_lowrank_mixture dcnv2_stacked deepfm "

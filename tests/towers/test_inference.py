@@ -6,8 +6,8 @@ import pytest
 
 from towers.columns import conform
 from towers.errors import InputError
-from towers.inference import infer_flat, infer_schema
 from towers.schema import Field, Schema
+from towers.schema.roles import infer_flat, infer_schema
 from towers.tables import read_table
 
 ROWS = 400

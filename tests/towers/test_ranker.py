@@ -17,7 +17,7 @@ from towers.ctr import MODELS, FieldEmbeddings, count_columns, example_inputs
 from towers.encoder import UNKNOWN, Encoder
 from towers.errors import InputError
 from towers.ranker import Ranker, slots_of
-from towers.ranker_files import read_rows
+from towers.ranker.files import read_rows
 from towers.ranker_training import RankerOptions, fit_ranker, train_flat
 from towers.schema import Field, User
 

@@ -2,9 +2,9 @@ import numpy as np
 import pyarrow as pa
 
 from tests.towers.logs import log_of
-from towers.clicks import Joiner, read_clicks
+from towers.log.clicks import Joiner, read_clicks
 from towers.progress import silent
-from towers.ranker_rows import LABEL, RankerRows
+from towers.ranker.rows import LABEL, RankerRows
 
 
 def rows_of(events):

@@ -14,7 +14,7 @@ from tests.towers.test_ranker import FIELDS, LATER, LOG, SMALL, TRUTH
 from towers import metrics, ranker_training
 from towers.ctr.average import Average
 from towers.errors import InputError
-from towers.position import is_position
+from towers.log.position import is_position
 from towers.ranker import Ranker
 from towers.ranker_training import RankerFit, fit_ranker, train_flat
 from towers.schema import Field

@@ -13,6 +13,7 @@ import scipy.sparse
 import torch
 from torch import Tensor
 
+from kernels.device import CPU
 from towers.calibration import shift
 from towers.ctr.embeddings import Slot
 from towers.ctr.factor_likelihood import Likelihood
@@ -21,7 +22,6 @@ from towers.ctr.sparse import Rows
 from towers.ctr.spool import Spool
 from towers.progress import Progress
 
-_CPU = torch.device("cpu")
 _MOST_ROWS, _MOST_CELLS = 400_000, 8_000_000  # of the sample; a cell is one column of one row
 _READ_AT_ONCE = 8192
 _STEPS = 40
@@ -111,7 +111,7 @@ class FactorFit:
         parts, labels = [], []
         for end in range(len(rows), 0, -_READ_AT_ONCE):
             block = rows[max(end - _READ_AT_ONCE, 0) : end]
-            for inputs, clicked in self._spool.batches(block, _READ_AT_ONCE, _CPU):
+            for inputs, clicked in self._spool.batches(block, _READ_AT_ONCE, CPU):
                 kept = (clicked > 0) | torch.from_numpy(self._random.random(len(clicked)) < kept_share)
                 parts.append(self._features(*(part[kept] for part in inputs)))
                 labels.append(clicked[kept])
@@ -134,7 +134,7 @@ class FactorFit:
         tables = means.split(self._rows.sizes)[: len(self._slots)]
         weights = {f"embeddings.tables.{number}.weight": table.clone() for number, table in enumerate(tables)}
         model = FactorModel.of(self._slots, weights | {"bias": torch.tensor([intercept])})
-        batches = self._spool.batches(self._held, _READ_AT_ONCE, _CPU)
+        batches = self._spool.batches(self._held, _READ_AT_ONCE, CPU)
         scored = [torch.stack([model.logits(*inputs[:4]), labels]) for inputs, labels in batches]
         model.intercept().data += shift(*torch.cat([torch.empty(2, 0), *scored], 1))
         return model

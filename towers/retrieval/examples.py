@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import scipy.sparse
 
-from towers.clicks import Clicks, Joiner, spans
+from towers.log.clicks import Clicks, Joiner, spans
 from towers.retrieval.crosses import Histories, Links
 from towers.retrieval.inputs import Inputs, fit_inputs, recount
 from towers.retrieval.neighbours import FOLDS, Neighbours, find_neighbours

@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, closing, contextmanager
 import numpy as np
 import torch
 
-from towers.clicks import Clicks, Joiner, spans
 from towers.errors import InputError
+from towers.log.clicks import Clicks, Joiner, spans
 from towers.options import TrainingOptions
 from towers.progress import Progress
 from towers.retrieval.batches import Sampler

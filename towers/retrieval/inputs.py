@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 import scipy.sparse
 
-from towers.clicks import Clicks, Joiner
 from towers.encoder import Encoder
+from towers.log.clicks import Clicks, Joiner
 from towers.retrieval.crosses import Links
 from towers.retrieval.features import RANGES, AdFeatures
 from towers.retrieval.neighbours import Neighbours

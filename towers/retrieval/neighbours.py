@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from kernels.jit import jit
-from towers.clicks import Clicks
+from towers.log.clicks import Clicks
 
 NEIGHBOURS = 32  # kept for each ad
 FOLDS = 4

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from towers.moments import Moments
+from towers.log.moments import Moments
 from towers.progress import Progress
 from towers.retrieval.quality import full_scores
 from towers.stack.model import Stack

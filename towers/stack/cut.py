@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from towers.clicks import Clicks, Events
 from towers.errors import InputError
+from towers.log.clicks import Clicks, Events
 
 _MOST_SAMPLED = 2_000_000
 _HELD_SHARES = (0.2, 0.5)  # of the impressions: the least, and the most

@@ -14,14 +14,14 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from towers.clicks import Clicks, Joiner, spans
 from towers.ctr.factors import FactorModel
-from towers.funnel import judge_funnel
-from towers.moments import Moments
+from towers.log.clicks import Clicks, Joiner, spans
+from towers.log.moments import Moments
+from towers.log.timeline import Timeline
 from towers.options import TrainingOptions
 from towers.progress import Progress
 from towers.ranker import Ranker
-from towers.ranker_rows import LABEL, RankerRows
+from towers.ranker.rows import LABEL, RankerRows
 from towers.ranker_training import RankerFit, RankerOptions
 from towers.retrieval import RetrievalModel
 from towers.retrieval.fitting import VALIDATION_SHARE, VALIDATION_USERS, RetrievalFit, hold_out
@@ -33,7 +33,7 @@ from towers.stack.scorer import ALWAYS, CLICK_MODEL
 from towers.stack.sequence import Reader
 from towers.stack.sequence_fitting import SequenceFit
 from towers.stack.slots import fit_widths, known_features, lay_out
-from towers.timeline import Timeline
+from towers.training.funnel import judge_funnel
 
 _CLICK_MODEL = RankerOptions(hidden=(64, 32), cross_layers=1)  # small, since the other signals do the rest
 _TYPICAL_CLICKS = 4096

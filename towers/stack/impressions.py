@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from towers.calibration import check_calibration
-from towers.moments import Moments
+from towers.log.moments import Moments
 from towers.progress import Progress
 from towers.stack.model import Stack
 from towers.stack.scorer import ALWAYS, CLICK_MODEL, ONE

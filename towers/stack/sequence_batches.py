@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from towers.clicks import Clicks
+from towers.log.clicks import Clicks
 from towers.retrieval.inputs import Inputs
 from towers.stack.sequence import OTHER, PADDING
 from towers.stack.slots import columns_of, known_features, lay_out

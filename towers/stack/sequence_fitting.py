@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from towers.clicks import Clicks
+from towers.log.clicks import Clicks
 from towers.options import TrainingOptions
 from towers.progress import Progress
 from towers.retrieval.inputs import Inputs

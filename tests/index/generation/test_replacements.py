@@ -9,11 +9,11 @@ import pytest
 
 from tests.index.generation.test_comparison import failed, gates_of
 from tests.workspaces import build, create, opened, write_supplied
-from towers.agreement import made_up_rows, measure_agreement
 from towers.fuxictr import import_checkpoint
 from towers.ranker import Ranker
 from towers.ranker_training import RankerOptions, fit_ranker
 from towers.schema import Field
+from towers.training.agreement import made_up_rows, measure_agreement
 
 FIELDS = (Field("site", "categorical", "context"), Field("age", "numeric", "context"))
 SITES = np.random.default_rng(0).standard_normal(12)

@@ -13,7 +13,7 @@ from tests.kernels.dpiframe.checks import left_to_pytorch
 from tests.towers.test_fuxictr import CASES
 from towers.ctr import MODELS
 from towers.fuxictr import import_checkpoint
-from towers.ranker_files import read_rows
+from towers.ranker.files import read_rows
 from towers.ranker_training import RankerOptions, train_flat
 from towers.tables import read_table
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.towers.logs import SCHEMA, log_of
 from towers.options import TrainingOptions
-from towers.training import train
+from towers.training.train import train
 
 ADS = 120
 

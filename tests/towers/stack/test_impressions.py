@@ -14,7 +14,7 @@ from towers.schema import Field, User
 from towers.stack import load_any
 from towers.stack.cut import NO_CUT, Sample, find_cut, refuse_organic
 from towers.stack.scorer import ALWAYS, FACTORS
-from towers.training import train
+from towers.training.train import train
 
 QUICK = TrainingOptions(dim=8, epochs=2)
 

@@ -12,7 +12,7 @@ from towers.retrieval.quality import full_scores
 from towers.schema import User
 from towers.stack import load_any
 from towers.stack.scorer import RETRIEVAL
-from towers.training import train
+from towers.training.train import train
 
 TABLE = pa.concat_tables([ads_table(ADS + 5), pa.table({"ad_id": ["bare"]})], promote_options="default")
 

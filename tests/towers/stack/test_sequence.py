@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from tests.towers.logs import log_of, taste_events
-from towers.clicks import Joiner, read_clicks
+from towers.log.clicks import Joiner, read_clicks
 from towers.progress import silent
 from towers.retrieval.examples import Examples
 from towers.stack import sequence_batches

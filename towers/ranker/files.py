@@ -11,8 +11,8 @@ from towers.columns import conform
 from towers.encoder import PADDING
 from towers.encoder.imported import ImportedCoder
 from towers.errors import InputError
-from towers.inference import infer_flat
 from towers.schema import Field, Schema
+from towers.schema.roles import infer_flat
 from towers.stack import AnyRanker
 from towers.tables import ReadOptions, find_column, read_batches
 from towers.tables.options import DETECT

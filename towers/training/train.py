@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 
 from kernels.device import CPU
-from towers.clicks import Clicks, Joiner, read_clicks
 from towers.errors import InputError
 from towers.log import Log
+from towers.log.clicks import Clicks, Joiner, read_clicks
 from towers.metrics import figures
 from towers.options import DEFAULT_TRAINING, TrainingOptions
 from towers.progress import Progress, silent

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 
 from tests.towers.logs import log_of, taste_events
-from towers.clicks import Joiner, read_clicks
 from towers.errors import InputError
+from towers.log.clicks import Joiner, read_clicks
 from towers.names import fingerprints
 from towers.progress import silent
 

@@ -7,15 +7,15 @@ import torch
 
 from kernels.device import CPU
 from towers import metrics
-from towers.clicks import read_clicks
-from towers.funnel import Funnel
-from towers.holdout import Holdout, Split
 from towers.log import Log
-from towers.moments import Moments
+from towers.log.clicks import read_clicks
+from towers.log.holdout import Holdout, Split
+from towers.log.moments import Moments
+from towers.log.samples import DRAWN, drawing_shares, with_drawn_ads
 from towers.options import DEFAULT_TRAINING, TrainingOptions
 from towers.progress import Progress, silent
-from towers.samples import DRAWN, drawing_shares, with_drawn_ads
-from towers.training import train
+from towers.training.funnel import Funnel
+from towers.training.train import train
 
 
 def evaluate(

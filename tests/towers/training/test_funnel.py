@@ -8,13 +8,13 @@ import scipy.sparse
 from sklearn.metrics import log_loss, roc_auc_score
 
 from tests.towers.logs import BRANDS, FIELDS, SCHEMA, log_of, taste_events
-from towers import funnel
-from towers.clicks import Joiner, read_clicks
-from towers.funnel import Funnel, judge_funnel, users_repeat
-from towers.moments import Moments
+from towers.log.clicks import Joiner, read_clicks
+from towers.log.moments import Moments
 from towers.progress import silent
 from towers.retrieval.host import UserQueries
 from towers.schema import Field
+from towers.training import funnel
+from towers.training.funnel import Funnel, judge_funnel, users_repeat
 
 USERS, ADS = 100, 300
 

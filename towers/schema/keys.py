@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from towers.columns import CellError, as_label, id_column, label_column, text_column, time_column
 from towers.errors import InputError
-from towers.inference.kinds import holds_times
+from towers.schema.kinds import holds_times
 from towers.tables.names import find_column, name_key, vocabulary
 from towers.tables.places import place_of
 

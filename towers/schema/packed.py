@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 
 from towers.columns import id_column
 from towers.errors import InputError
-from towers.renames import flag
+from towers.schema.renames import flag
 from towers.tables.arrays import count, is_list, list_lengths, matching, plain
 from towers.tables.places import place_of
 

@@ -10,7 +10,7 @@ from towers.errors import InputError
 from towers.options import TrainingOptions
 from towers.retrieval.quality import full_scores
 from towers.schema import Field, Schema, User
-from towers.training import train
+from towers.training.train import train
 
 QUICK = TrainingOptions(dim=16, epochs=4)
 BRIEF = TrainingOptions(dim=8, epochs=1)

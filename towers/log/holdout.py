@@ -7,15 +7,15 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from towers.clicks import Clicks, Events, Joiner, read_clicks
 from towers.errors import InputError
 from towers.log import Log
-from towers.moments import Moments
+from towers.log.clicks import Clicks, Events, Joiner, read_clicks
+from towers.log.moments import Moments
+from towers.log.samples import joined, moments_of
 from towers.names import places_in
 from towers.progress import Progress, silent
 from towers.retrieval import RetrievalModel
 from towers.retrieval.quality import Scorer, full_scores, incidence, judge, most_users
-from towers.samples import joined, moments_of
 from towers.schema import User
 from towers.tables.arrays import whole
 

@@ -12,9 +12,9 @@ import pyarrow as pa
 import torch
 
 from towers import metrics
-from towers.clicks import spans
 from towers.encoder import Encoded
-from towers.moments import Moments
+from towers.log.clicks import spans
+from towers.log.moments import Moments
 from towers.options import DEFAULT_TRAINING
 from towers.retrieval import RetrievalModel
 from towers.retrieval.quality import full_scores, most_users

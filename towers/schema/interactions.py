@@ -6,8 +6,8 @@ from dataclasses import replace
 import pyarrow as pa
 
 from towers.errors import InputError
-from towers.inference.keys import AD_ID, TIME, USER_ID, find_id, find_time, find_usual
 from towers.schema import Schema
+from towers.schema.keys import AD_ID, TIME, USER_ID, find_id, find_time, find_usual
 from towers.tables.names import find_column
 
 _TITLE = "the interactions"

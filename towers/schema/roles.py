@@ -8,9 +8,10 @@ import pyarrow as pa
 
 from towers.columns import conform, id_column, text_column
 from towers.errors import InputError
-from towers.inference.ad_parts import check_fields
-from towers.inference.interactions import check_times, keys_alone, own_keys
-from towers.inference.keys import (
+from towers.schema import Schema
+from towers.schema.ad_parts import check_fields
+from towers.schema.interactions import check_times, keys_alone, own_keys
+from towers.schema.keys import (
     AD_ID,
     USER_ID,
     find_id,
@@ -20,17 +21,16 @@ from towers.inference.keys import (
     named,
     own_id,
 )
-from towers.inference.outcomes import (
+from towers.schema.outcomes import (
     Outcome,
     check_no_showings,
     find_impressions,
     find_outcome,
     names_a_count,
 )
-from towers.inference.packed import check_no_pages, check_unpacked
-from towers.inference.survey import LOGS, Survey, labels_of
-from towers.renames import AD_PARTS, counting, flag, meaning_of, new_name, renamed
-from towers.schema import Schema
+from towers.schema.packed import check_no_pages, check_unpacked
+from towers.schema.renames import AD_PARTS, counting, flag, meaning_of, new_name, renamed
+from towers.schema.survey import LOGS, Survey, labels_of
 from towers.tables.arrays import python_values
 from towers.tables.jsonl import records_table
 from towers.tables.names import find_column, name_key

@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from towers.columns import filled_column, text_column
 from towers.errors import InputError
-from towers.inference.kinds import holds_times
-from towers.inference.statuses import word_runs, yes_runs
-from towers.renames import AD_PARTS, FIELD, flag, meaning_of, otherwise
 from towers.schema import AD_ATTRIBUTES
+from towers.schema.kinds import holds_times
+from towers.schema.renames import AD_PARTS, FIELD, flag, meaning_of, otherwise
+from towers.schema.statuses import word_runs, yes_runs
 from towers.tables.arrays import Column
 from towers.tables.names import find_column, name_key, name_words, vocabulary
 from towers.values import as_boolean, as_number

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from towers.clicks import Clicks, Events, Joiner
-from towers.moments import Moments
+from towers.log.clicks import Clicks, Events, Joiner
+from towers.log.moments import Moments
 
 DRAWN = 3  # ads against each click
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from towers.clicks import Clicks, Joiner
-from towers.position import is_position
+from towers.log.clicks import Clicks, Joiner
+from towers.log.position import is_position
 from towers.schema import User
 from towers.tables.arrays import whole
 

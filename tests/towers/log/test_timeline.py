@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from tests.towers.logs import log_of, taste_events
-from towers.clicks import Joiner, read_clicks
+from towers.log.clicks import Joiner, read_clicks
+from towers.log.timeline import Timeline
 from towers.progress import silent
-from towers.timeline import Timeline
 
 
 @pytest.mark.parametrize("period", [30, 100, 10_000])

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from towers.clicks import Clicks, Events, Joiner, spans
+from towers.log.clicks import Clicks, Events, Joiner, spans
 from towers.ranker import HISTORY
 from towers.schema import Field
 from towers.tables.arrays import lists_of, whole

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from towers.errors import InputError
-from towers.renames import flag, otherwise
+from towers.schema.renames import flag, otherwise
 from towers.tables.names import name_words, vocabulary
 from towers.values import as_boolean, as_number, as_text
 

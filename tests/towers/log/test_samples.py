@@ -3,9 +3,9 @@ import pyarrow as pa
 import pytest
 
 from tests.towers.logs import log_of
-from towers.clicks import Joiner, read_clicks
+from towers.log.clicks import Joiner, read_clicks
+from towers.log.samples import latest_clicks, latest_impressions
 from towers.progress import silent
-from towers.samples import latest_clicks, latest_impressions
 
 EVENTS = 30_000
 

@@ -5,8 +5,8 @@ import pyarrow as pa
 import pytest
 
 from tests.towers.logs import log_of, taste_events
-from towers.clicks import read_clicks
-from towers.holdout import Holdout
+from towers.log.clicks import read_clicks
+from towers.log.holdout import Holdout
 from towers.progress import silent
 
 EVENTS = taste_events(users=20, ads=120, each=25)

@@ -6,7 +6,7 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 
-from towers.clicks import Clicks, Events, Joiner
+from towers.log.clicks import Clicks, Events, Joiner
 
 _EVENTS_AT_ONCE = 200_000  # with events of 200 bytes, training's peak was 1.5 GiB at a million
 _MOST_PERIODS = 256  # each part of a log that is out of order leaves a piece in each

@@ -8,21 +8,21 @@ import pyarrow as pa
 
 from towers.columns import CellError, id_column, label_column, text_column
 from towers.errors import InputError
-from towers.inference.ad_parts import find_ad_parts
-from towers.inference.keys import (
+from towers.log.outcomes import CLICKS, IMPRESSIONS, Outcomes, kept
+from towers.schema import AD_ATTRIBUTES, Field, Role, Schema
+from towers.schema.ad_parts import find_ad_parts
+from towers.schema.keys import (
     check_no_label,
     could_be_label,
     named,
     names_a_label,
     own_id,
 )
-from towers.inference.kinds import find_respelling, infer_kind
-from towers.inference.late import late_start
-from towers.inference.leaks import find_leak
-from towers.inference.outcomes import Outcome, is_metric
-from towers.outcomes import CLICKS, IMPRESSIONS, Outcomes, kept
-from towers.renames import AD_PARTS, counting, flag, meaning_of
-from towers.schema import AD_ATTRIBUTES, Field, Role, Schema
+from towers.schema.kinds import find_respelling, infer_kind
+from towers.schema.late import late_start
+from towers.schema.leaks import find_leak
+from towers.schema.outcomes import Outcome, is_metric
+from towers.schema.renames import AD_PARTS, counting, flag, meaning_of
 from towers.tables import ReadOptions
 from towers.tables.arrays import Column, spread
 from towers.tables.names import find_column, name_key, vocabulary

@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from towers.errors import InputError
 from towers.log import Log
+from towers.log.position import is_position
 from towers.names import Names, fingerprints, places_in
-from towers.position import is_position
 from towers.progress import Progress
 from towers.tables.arrays import whole
 

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tests.towers.logs import log_of, taste_events
-from towers.evaluation import evaluate
 from towers.options import TrainingOptions
+from towers.training.evaluation import evaluate
 
 QUICK = TrainingOptions(dim=16, epochs=4)
 

@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 
 from towers.columns import conform, filled_column, id_column, label_column, read_column
 from towers.errors import InputError
-from towers.labels import REFUSALS, SHOWINGS, VIEWS, ClickValues, among, count_column, words_of
+from towers.log.labels import REFUSALS, SHOWINGS, VIEWS, ClickValues, among, count_column, words_of
 from towers.names import fingerprints
-from towers.renames import REPEATS, counting, meaning_of
 from towers.schema import Schema
+from towers.schema.renames import REPEATS, counting, meaning_of
 from towers.tables import ReadOptions, find_column
 from towers.tables.arrays import whole
 from towers.tables.places import place_of

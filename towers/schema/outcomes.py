@@ -10,10 +10,10 @@ import pyarrow as pa
 
 from towers.columns import CellError, filled_column, label_column, number_column, read_column
 from towers.errors import InputError
-from towers.inference.keys import could_be_label
-from towers.inference.kinds import holds_times
-from towers.labels import ANY_VALUE, REFUSALS, SHOWINGS, VIEWS, ClickValues, among, names_a_type, words_of
-from towers.renames import IMPRESSIONS, REPEATS, counting, flag, otherwise
+from towers.log.labels import ANY_VALUE, REFUSALS, SHOWINGS, VIEWS, ClickValues, among, names_a_type, words_of
+from towers.schema.keys import could_be_label
+from towers.schema.kinds import holds_times
+from towers.schema.renames import IMPRESSIONS, REPEATS, counting, flag, otherwise
 from towers.tables.arrays import Column
 from towers.tables.names import find_column, name_key, name_words, names_a_code, vocabulary
 from towers.tables.places import place_of
