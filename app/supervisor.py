@@ -97,7 +97,6 @@ def serve(
     with _bind(settings) as listener, _shared_folder() as folder, _signals() as signals:
         url, workers = url_of(*listener.getsockname()[:2]), settings.workers or default_workers()
         log.info("starting", extra={"url": url, "workers": workers})
-        os.environ[SHARED_FOLDER] = folder
         orders = Orders(root, settings, admin_token(root, settings), Path(folder), listener, sharded)
         with contextlib.ExitStack() as stack:
             engine = _Supervised("the engine", _ENGINE, orders)
@@ -119,9 +118,15 @@ def default_workers() -> int:
     return max(1, min(cores // 2, _MOST_WORKERS))
 
 
-def _shared_folder() -> tempfile.TemporaryDirectory[str]:
+@contextlib.contextmanager
+def _shared_folder() -> Iterator[str]:
     """In memory: the metrics are mapped files, and writing one on a full disk would end the process."""
-    return tempfile.TemporaryDirectory(prefix="adframe-", dir=_MEMORY if os.access(_MEMORY, os.W_OK) else None)
+    with tempfile.TemporaryDirectory(prefix="adframe-", dir=_MEMORY if os.access(_MEMORY, os.W_OK) else None) as folder:
+        os.environ[SHARED_FOLDER] = folder
+        try:
+            yield folder
+        finally:
+            del os.environ[SHARED_FOLDER]
 
 
 def admin_token(root: Path, settings: Settings) -> str:

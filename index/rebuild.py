@@ -27,7 +27,7 @@ from index.storage.models import ModelList
 from index.workspace import Workspace
 from towers.progress import Progress
 from towers.training import evaluation
-from towers.training.train import train
+from towers.training.train import train as train_models
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ class Job:
         stamp = _training_stamp(self.workspace) if since is None and until is None else None
         self.read_sources()
         log = load_log(self.workspace, since=since, until=until, warn=self.warn)
-        trained = train(log, options=self.workspace.config.training, device=self.device, progress=self.progress)
+        trained = train_models(log, options=self.workspace.config.training, device=self.device, progress=self.progress)
         models = self.workspace.models.save({"default": trained.ranker}, trained.retrieval, trained.report, stamp)
         for warning in trained.report.get("warnings", ()):
             self.warn(warning)

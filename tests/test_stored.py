@@ -8,11 +8,13 @@ import tarfile
 import zlib
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from index.catalog.database import put_document
+from index.engine import pipeline
 from index.engine.replica import Replica
 from index.generation.manifest import read_manifest, write_manifest
 from index.lifecycle import Canary
@@ -43,10 +45,12 @@ def assert_holds(found, expected, place):
 
 
 @pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
-def test_a_stored_workspace_answers_as_it_did_and_builds_on(archive, tmp_path):
+def test_a_stored_workspace_answers_as_it_did_and_builds_on(archive, tmp_path, monkeypatch):
     root = unpack(archive, tmp_path)
     calls = json.loads((root / "answers.json").read_text())
     with serving(root) as client:
+        then = client.service.replica.arms.active.manifest.created_at  # some of the ads have flight dates
+        monkeypatch.setattr(pipeline, "time", SimpleNamespace(time=lambda: then))
         for rebuilt in (False, True):
             for method, path, body, expected in calls:
                 as_then = {"bid_weight": 0} if path == "/v1/recommend" else {}  # the default when these were recorded

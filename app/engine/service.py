@@ -65,7 +65,7 @@ class Service:
         queries.bind(self._addresses.queries)
         calls.bind(self._addresses.control)
         control = Control(self.replica, self, self.metrics)
-        self._threads += [
+        self._threads[:0] = [  # first, since the report tells whether all are alive
             threading.Thread(None, self.loop.answer_queries, "adframe_batches", (queries, self._stopping), daemon=True),
             threading.Thread(None, answer_calls, "adframe_calls", (control, calls, self._stopping), daemon=True),
         ]

@@ -186,6 +186,7 @@ class Database:
             try:
                 yield connection
             finally:
+                connection.rollback()  # after a commit that failed, nothing else may run
                 connection.exec_driver_sql(f"PRAGMA busy_timeout = {WRITE_WAIT_SECONDS * 1000}")
 
     def _migrate(self) -> None:

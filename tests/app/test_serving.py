@@ -263,7 +263,7 @@ BAD = [
     ("retrieve", '{"exclude": [null]}', 422, "exclude[0]"),
     ("retrieve", '{"model": "another"}', 409, "another"),
     ("retrieve", '{"user": {"x": "\\ud800"}}', 400, "JSON"),
-    ("retrieve", "[" * 100_000, 400, "JSON"),
+    ("retrieve", '{"user": ' + "[" * 100_000, 400, "JSON"),
     ("retrieve", "", 400, "JSON"),
     ("recommend", '{"ranker": "best"}', 422, "default"),
     ("score", "{}", 422, "rows"),

@@ -80,7 +80,7 @@ class Releases(RuleBasedStateMachine):
         self.latest = Inputs(0, 0, None, 0 if own_vectors else None, 0)  # in the workspace's folder
         self.log_is_new, self.gates_pass, self.pinned, self.canary = True, True, False, None
         self.withheld = set()
-        monkeypatch.setattr(rebuild.training, "train", self.ready_made)
+        monkeypatch.setattr(rebuild, "train_models", self.ready_made)
         monkeypatch.setattr(rebuild, "compare_models", lambda *_: None)
         monkeypatch.setattr(rebuild, "compare_replacements", lambda *_: ())
         monkeypatch.setattr(rebuild, "run_gates", lambda _: [GateResult(gate="", passed=self.gates_pass, detail="")])
