@@ -251,9 +251,9 @@ def gaining(folder, form, late):
     records[150:] = [record | late(n) for n, record in enumerate(records[150:])]
     if form == "lines":
         lines = [json.dumps(record) for record in records]
-        lines[149] += "\n" * 500  # so that the reader's first piece ends here
+        lines[149] += "\n" * 1000  # so that the reader's first piece ends here
         (folder / "log.jsonl").write_text("\n".join(lines))
-        return folder / "log.jsonl", "log.jsonl, line 651"
+        return folder / "log.jsonl", "log.jsonl, line 1151"
     for number, part in enumerate((records[:150], records[150:])):
         lines = [part[0], *(map(str, record.values()) for record in part)]
         (folder / f"log-{number}.csv").write_text("\n".join(map(",".join, lines)))
