@@ -9,7 +9,7 @@ from index.config import Section
 from index.errors import OverloadedError
 from index.query.messages import DEFAULT_CANDIDATES, Query
 
-_BATCH_SECONDS = 0.15  # a change waits for the batch under way. On a CPU, a longer one gains no throughput
+_BATCH_SECONDS = 0.25  # a change waits for the batch under way, which on a CPU could take a second
 
 
 class Limits(Section):

@@ -23,7 +23,7 @@ from index.generation.manifest import read_manifest, write_manifest
 
 RECOMMEND, RETRIEVE = "/v1/recommend", "/v1/retrieve"
 _SWAPPING_SECONDS = 4  # several swaps of a million ads
-_TURNS = 5
+TURNS = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,10 +45,10 @@ class Bench:
     ) -> Result:
         return apply_load(self.pool, self.generators, Load(server.port, path, bodies, self.seconds, connections, rate))
 
-    def in_turns(self, path: str, rivals: Sequence[tuple[Server, Sequence[bytes]]]) -> list[Result]:
-        """One request at a time. The rivals take turns, since a machine's speed drifts."""
-        short = dataclasses.replace(self, seconds=self.seconds / _TURNS)
-        turns = [[short.load(server, path, bodies, 1) for server, bodies in rivals] for _ in range(_TURNS)]
+    def in_turns(self, path: str, rivals: Sequence[tuple[Server, Sequence[bytes]]], callers: int = 1) -> list[Result]:
+        """The rivals take turns, since a machine's speed drifts."""
+        short = dataclasses.replace(self, seconds=self.seconds / TURNS)
+        turns = [[short.load(server, path, bodies, callers) for server, bodies in rivals] for _ in range(TURNS)]
         return [Result.of(own) for own in zip(*turns, strict=True)]
 
 
@@ -150,10 +150,10 @@ def overhead(bench: Bench) -> Iterator[Row]:
         workload.prepare_vectors(root, 1_000, bench.device)
     queries = orjson.loads((root / "bodies.json").read_bytes())[0]
     calls = {RETRIEVE: [orjson.dumps({"vector": query["vector"], "k": 10}) for query in queries], "/healthz": [b""]}
-    short = dataclasses.replace(bench, seconds=bench.seconds / _TURNS)
+    short = dataclasses.replace(bench, seconds=bench.seconds / TURNS)
     with servers.adframe(root, bench.device) as ours:
         ours.wait()
-        turns = [[short.load(ours, path, bodies, 1) for path, bodies in calls.items()] for _ in range(_TURNS)]
+        turns = [[short.load(ours, path, bodies, 1) for path, bodies in calls.items()] for _ in range(TURNS)]
     results = [Result.of(own) for own in zip(*turns, strict=True)]
     for path, result in zip(calls, results, strict=True):
         yield {"route": path, **result.columns(), "over /healthz": result.p50 / results[-1].p50}

@@ -1,12 +1,15 @@
 """Requests as callers send them, while ads change, beside another checkout of adframe."""
 
 import contextlib
+import dataclasses
+import itertools
 import shutil
 import sqlite3
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +17,8 @@ import orjson
 
 from benchmarks.report import Row
 from benchmarks.service import servers, workload
-from benchmarks.service.parts import RECOMMEND, Bench, link_or_copy, meanwhile
+from benchmarks.service.load import Result
+from benchmarks.service.parts import RECOMMEND, TURNS, Bench, link_or_copy, meanwhile
 from benchmarks.service.servers import Server
 
 _USERS, _ADVERTISERS, _FILTERED = 256, 5_000, "ad4"
@@ -29,23 +33,36 @@ def real(bench: Bench) -> Iterator[Row]:
         rivals = {"adframe": stack.enter_context(serving_a_copy(bench, "ours"))}
         if bench.checkout:
             rivals["checkout"] = stack.enter_context(serving_a_copy(bench, "theirs", bench.checkout))
-        lone = bench.in_turns(RECOMMEND, [(server, bodies) for server in rivals.values()])
-        for (name, server), alone in zip(rivals.items(), lone, strict=True):
-            yield {"server": name, "requests": "real, alone", **alone.columns()}
-            yield {
-                "server": name,
-                "requests": "no options",
-                **bench.load(server, RECOMMEND, plain, bench.callers).columns(),
-            }
-            before = _engine_seconds(server)
-            with meanwhile(_Changes(server, bench.ads)) as times:
-                result = bench.load(server, RECOMMEND, bodies, bench.callers)
-            *seconds, count = _engine_seconds(server) - before
-            stages = {f"{stage} µs": float(1e6 * own / count) for stage, own in zip(_STAGES, seconds, strict=True)}
-            changes = {"changes/s": len(times) / sum(times), "host MiB": server.host_mib()}
-            yield {"server": name, "requests": "real, while ads change", **result.columns(), **changes, **stages}
+        for requests, sent, callers in (("real, alone", bodies, 1), ("no options", plain, bench.callers)):
+            results = bench.in_turns(RECOMMEND, [(server, sent) for server in rivals.values()], callers)
+            for name, result in zip(rivals, results, strict=True):
+                yield {"server": name, "requests": requests, **result.columns()}
+        yield from _while_ads_change(bench, rivals, bodies)
         for role, mib in rivals["adframe"].private_mib().items():
             yield {"server": f"adframe: {role}", "host MiB": mib}
+
+
+def _while_ads_change(bench: Bench, rivals: Mapping[str, Server], bodies: Sequence[bytes]) -> Iterator[Row]:
+    """The next change is sent once the last is answered, so a slow server gets fewer."""
+    short = dataclasses.replace(bench, seconds=bench.seconds / TURNS)
+    changes = {name: _Changes(server, bench.ads) for name, server in rivals.items()}
+    before = {name: _engine_seconds(server) for name, server in rivals.items()}
+    spells: dict[str, list[Result]] = defaultdict(list)
+    change_times: dict[str, list[float]] = defaultdict(list)
+    for _, (name, server) in itertools.product(range(TURNS), rivals.items()):
+        with meanwhile(changes[name]) as times:
+            spells[name].append(short.load(server, RECOMMEND, bodies, bench.callers))
+        change_times[name] += times
+    for name, server in rivals.items():
+        *seconds, count = _engine_seconds(server) - before[name]
+        yield {
+            "server": name,
+            "requests": "real, while ads change",
+            **Result.of(spells[name]).columns(),
+            "changes/s": len(change_times[name]) / sum(change_times[name]),
+            "host MiB": server.host_mib(),
+            **{f"{stage} µs": float(1e6 * own / count) for stage, own in zip(_STAGES, seconds, strict=True)},
+        }
 
 
 def real_requests(ads: int) -> list[bytes]:

@@ -23,7 +23,7 @@ def test_batches_keep_the_order_of_arrival_and_large_queries_fill_them_sooner():
 def test_a_batch_of_slow_queries_is_short_and_never_empty():
     batcher = Batcher(Limits())
     batcher.add(b"", [(n, Query(route="retrieve")) for n in range(40)])
-    for seconds, size in ((0.04, 4), (9, 1)):
+    for seconds, size in ((0.04, 7), (9, 1)):
         for _ in range(20):
             batcher.record(32, 32 * seconds)
         assert len(batcher.take(0)[0]) == size
