@@ -66,6 +66,7 @@ class Peer:
         self._network, self._module = self._model.network.to(device), self._ranker.module.to(device)
         self._ads = {name: self._send(array) for name, array in np.load(root / "peer.npz").items()}
         self._ads |= {field: self._ads[field].T.contiguous() for field in LISTED | RANGED}
+        self._ads["log bids"] = self._ads["bids"].log().float()
         matrix = scipy.sparse.load_npz(root / "peer-matrix.npz")
         self._places = np.arange(1, matrix.shape[1] + 1, dtype=np.int32)
         self._columns = matrix.tocsc() if device.type == "cpu" else None  # SciPy's best form there
@@ -79,7 +80,7 @@ class Peer:
         entries = body.user.pop(HISTORY)
         times = [datetime.fromisoformat(entry["time"]).timestamp() for entry in entries]
         user, ads = User(body.user, [entry["ad"] for entry in entries], times), self._ads
-        scores = self._scores(user).masked_fill_(~self._eligible(body.user), -torch.inf)
+        scores = (self._scores(user) + ads["log bids"]).masked_fill_(~self._eligible(body.user), -torch.inf)
         scores, rows = scores.topk(body.candidates)
         shared = (self._send(array).expand(len(rows), -1) for array in self._ranker.encode_users([user]))
         ctr = self._module(*shared, ads["ids"][rows], ads["numbers"][rows])
