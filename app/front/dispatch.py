@@ -12,12 +12,12 @@ from msgspec.structs import replace
 
 from app.front.link import Link
 from index.catalog.database import Database
+from index.catalog.users import StoredUser
 from index.errors import Fault, UnavailableError
 from index.query.messages import KeyColumns, Query, Result
 from index.query.users import stored_users, user_id, with_stored_user
 from scheduler.batcher import Limits, Load
 from towers.errors import InputError
-from towers.schema import User
 
 # Each raw row may be another user, whom the ranker must read anew. Others' requests are answered between the parts.
 _ROWS_A_PART, _VALUES_A_PART = 256, 50_000
@@ -85,7 +85,7 @@ class Dispatcher:
                     _refuse(future, error)
         self._sending = None
 
-    async def _stored(self, ids: set[str]) -> dict[str, User] | None:
+    async def _stored(self, ids: set[str]) -> dict[str, StoredUser] | None:
         if ids and self._database.remote:
             return await asyncio.to_thread(stored_users, self._database, ids)
         return stored_users(self._database, ids)
