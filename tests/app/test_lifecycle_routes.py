@@ -12,10 +12,12 @@ import pytest
 import scipy.sparse
 
 from app import answers
+from app.http.bodies import Retrieve
 from index.errors import ConflictError
+from index.query.users import with_stored_user
 from kernels.device import used_bytes
 from tests.app.servers import build_in_this_process, ok, problem, rebuild, serving, traffic
-from tests.workspaces import assert_top, build, ids_of, job_for, numbered_ranker, opened, query_of, wait_until
+from tests.workspaces import assert_top, build, ids_of, job_for, numbered_ranker, opened, wait_until
 
 ONLY_FIRST = {"features": {"0": 1.0}, "k": 10}
 
@@ -236,7 +238,8 @@ def test_a_scheduled_rebuild_mends_a_damaged_generation_only_from_the_same_input
 def test_each_canary_picks_its_own_users_and_no_id_is_no_key(client):
     def picked(users):
         replica = client.service.replica
-        queries = (query_of(replica, "retrieve", ONLY_FIRST | {"user": {"user_id": user}}) for user in users)
+        sent = (Retrieve(**ONLY_FIRST, user={"user_id": user}).query() for user in users)
+        queries = (with_stored_user(query, {}, replica.arms.active.key_columns) for query in sent)
         return np.array([replica.arms.pick(query) is replica.arms.canary for query in queries])
 
     chosen = []
