@@ -1,7 +1,6 @@
 """A process that runs the schedule and the rebuilds and serves no ads, which keeps builds off the serving GPUs."""
 
 import logging
-import signal
 import time
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from app import __version__
 from app.logs import configure_logging
 from app.metrics import builds_counter
 from app.settings import Settings, open_workspace, url_of
+from app.signals import stop_signals
 from index.errors import UnavailableError
 from index.presence import Presence, Report
 from kernels.device import describe_device, select_device
@@ -28,14 +28,11 @@ def run_builder(root: Path, settings: Settings) -> None:
     configure_logging(root)
     registry = prometheus.CollectorRegistry()
     builds = builds_counter(registry)
-    signals: list[int] = []  # not an event, whose lock the interrupted thread may hold
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda number, _: signals.append(number))
     try:
         server, _ = prometheus.start_http_server(settings.port, settings.host, registry)
     except OSError as error:
         raise InputError(f"cannot listen on {settings.host}, port {settings.port}: {error.strerror}") from None
-    with server, open_workspace(root, settings) as workspace:
+    with stop_signals() as signals, server, open_workspace(root, settings) as workspace:
         rebuilds = settings.rebuilds.model_copy(update={"here": True})
         manager = Manager(
             NoReplica(workspace, device), settings.schedule, rebuilds, lambda run: builds.labels(run.state).inc()

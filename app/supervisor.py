@@ -4,7 +4,6 @@ import contextlib
 import logging
 import multiprocessing
 import os
-import signal
 import socket
 import tempfile
 import time
@@ -17,6 +16,7 @@ from app.logs import configure_logging
 from app.metrics import SHARED_FOLDER
 from app.process import BACKLOG, Orders, live
 from app.settings import Settings, load_settings, open_workspace, url_of
+from app.signals import stop_signals
 from app.tokens import stored_token
 from index.errors import UnavailableError
 from towers.errors import InputError
@@ -94,7 +94,7 @@ def serve(
     settings = load_settings(root, flags)
     settings.check_guarded()
     configure_logging(root)
-    with _bind(settings) as listener, _shared_folder() as folder, _signals() as signals:
+    with _bind(settings) as listener, _shared_folder() as folder, stop_signals() as signals:
         url, workers = url_of(*listener.getsockname()[:2]), settings.workers or default_workers()
         log.info("starting", extra={"url": url, "workers": workers})
         orders = Orders(root, settings, admin_token(root, settings), Path(folder), listener, sharded)
@@ -167,19 +167,6 @@ def _stop(children: list[_Supervised]) -> None:
         child.ask_to_stop()
     for child in children:
         child.join()
-
-
-@contextlib.contextmanager
-def _signals() -> Iterator[list[int]]:
-    """Those that ask the server to stop. Not an event, whose lock the interrupted thread may hold."""
-    signals: list[int] = []
-    stopping = (signal.SIGTERM, signal.SIGINT)
-    before = [signal.signal(number, lambda number, _: signals.append(number)) for number in stopping]
-    try:
-        yield signals
-    finally:
-        for number, handler in zip(stopping, before, strict=True):
-            signal.signal(number, handler)
 
 
 def _bind(settings: Settings) -> socket.socket:

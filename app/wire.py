@@ -8,6 +8,7 @@ integer of any size.
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import zmq
 from msgspec import Raw, Struct
 
 from index.errors import Fault
@@ -22,6 +23,12 @@ class Addresses(NamedTuple):
     @classmethod
     def within(cls, folder: Path) -> "Addresses":
         return cls(f"ipc://{folder}/queries", f"ipc://{folder}/control")
+
+
+def configure(context: zmq.Context[Any]) -> None:
+    """For either side. At a high-water mark answers would be dropped, and admission bounds what is queued anyway."""
+    for option in (zmq.LINGER, zmq.SNDHWM, zmq.RCVHWM):
+        context.setsockopt(option, 0)
 
 
 class Call(Struct):

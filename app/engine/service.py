@@ -9,12 +9,11 @@ from typing import Any, Self
 import torch
 import zmq
 
-from app import __version__
+from app import __version__, wire
 from app.engine.control import Control, answer_calls
 from app.engine.loop import BatchLoop
 from app.engine.metrics import EngineMetrics
 from app.settings import Settings, open_workspace
-from app.wire import Addresses
 from index.catalog.sweeper import Sweeper
 from index.engine.replica import Replica
 from index.errors import UnavailableError
@@ -36,7 +35,7 @@ class Service:
         self,
         root: Path,
         settings: Settings,
-        addresses: Addresses,
+        addresses: wire.Addresses,
         device: torch.device,
         make_replica: MakeReplica = Replica,
     ) -> None:
@@ -58,8 +57,7 @@ class Service:
     def __enter__(self) -> Self:
         self.replica.catch_up()
         self._context = zmq.Context[zmq.Socket[bytes]]()
-        for option in (zmq.LINGER, zmq.SNDHWM, zmq.RCVHWM):  # at a high-water mark, answers would be dropped
-            self._context.setsockopt(option, 0)
+        wire.configure(self._context)
         queries, calls = self._context.socket(zmq.ROUTER), self._context.socket(zmq.ROUTER)
         self._sockets = (queries, calls)  # one that its thread lets go of would close, and hide why
         queries.bind(self._addresses.queries)

@@ -39,8 +39,7 @@ class FrontEnd:
     async def connected(self, patience: float | None) -> AsyncIterator[None]:
         """It first waits for the engine, for `patience` seconds at most. The workspace is closed on leaving."""
         with self.workspace, zmq.asyncio.Context() as context:
-            for option in (zmq.LINGER, zmq.SNDHWM, zmq.RCVHWM):  # admission bounds what is queued
-                context.setsockopt(option, 0)
+            wire.configure(context)
             queries = Link[Query, Result](context, self._addresses.queries, wire.Results)
             self._control = Link[wire.Call, wire.Return](context, self._addresses.control, wire.Returns)
             columns = KeyColumns(self.workspace.schema.user_id, self.workspace.schema.time)

@@ -27,6 +27,7 @@ from index.catalog.database import chunks, next_position, upsert
 from index.config import Columns, Config, FieldSettings
 from index.rebuild import Job
 from index.workspace import Workspace
+from kernels.device import CPU
 from towers.log import Log
 from towers.options import TrainingOptions
 from towers.progress import silent
@@ -35,7 +36,6 @@ from towers.ranker_training import RankerOptions, fit_ranker
 from towers.schema import Field
 from towers.training.train import train
 
-CPU = torch.device("cpu")
 ELIGIBLE, HISTORY_LENGTH = 0.3, 50
 AD_FIELDS = {f"ad{number}": int(size) for number, size in enumerate(np.geomspace(16, 20_000, 18))}
 USER_FIELDS = {f"user{number}": int(size) for number, size in enumerate(np.geomspace(4, 500, 11))}
