@@ -3,9 +3,11 @@
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 ROOT = Path(__file__).resolve().parents[2]
 KERNEL = """
@@ -61,3 +63,9 @@ def test_no_kernel_uses_numbas_own_cache():
     ]
     assert len(files) > 100
     assert [path for path in files if "cache=True" in path.read_text()] == []
+
+
+def test_no_numba_is_allowed_whose_llvm_cannot_read_the_generated_code():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    (numba,) = (one for one in map(Requirement, project["dependencies"]) if one.name == "numba")
+    assert [version in numba.specifier for version in ("0.61.2", "0.62.0")] == [False, True]
