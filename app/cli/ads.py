@@ -20,7 +20,7 @@ def import_ads(
     as_json: AsJson = False,
     device: Device = None,
 ) -> None:
-    """Merge a file of ads into the catalogue, all or nothing."""
+    """Merge a file of ads into the catalogue. A file that is refused changes nothing."""
     from app.cli.terminal import job_in, print_json
     from index.sources import ads
 

@@ -1,19 +1,20 @@
 """Ads and campaigns in the catalogue, and the changes to them since a position."""
 
-import time
+import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from index.ads import Ad, Change, check_merged, merge
 from index.catalog import tables
-from index.catalog.bulk import check_bytes, check_count, drafted_write, size_of
+from index.catalog.bulk import check_bytes, check_count, drafted_write, in_parts, size_of
 from index.catalog.database import (
     Database,
     chunks,
+    clock,
     get_document,
     next_position,
     pages,
@@ -59,6 +60,9 @@ class Counts:
     deleted: int = 0
     rewritten: int = 0  # of the updated, those with more than a new status or bid
 
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(*map(sum, zip(astuple(self), astuple(other), strict=True)))
+
 
 class WrittenAds(NamedTuple):
     counts: Counts
@@ -103,6 +107,7 @@ def write_ads(
         writer = AdWriter(connection, dim, model)
         writer.store((drafts[ad_id].row, drafts[ad_id].versions) for ad_id in by_id)
         writer.delete(dict.fromkeys(delete))
+        writer.renew_pauses([ad_id for ad_id, own in by_id.items() if _pauses_again(drafts[ad_id].row, own)])
     skipped = [ad_id for ad_id, own in by_id.items() if len(drafts[ad_id].versions) < len(own)]
     ads = {ad_id: draft.versions[-1] for ad_id, draft in drafts.items() if draft.versions}
     return WrittenAds(writer.counts, skipped, ads, ids)
@@ -111,27 +116,50 @@ def write_ads(
 class AdWriter:
     """Changes to ads within one transaction. They all get one position, so readers see all or none."""
 
-    def __init__(self, connection: sa.Connection, dim: int | None = None, model: str | None = None) -> None:
+    def __init__(
+        self, connection: sa.Connection, dim: int | None = None, model: str | None = None, began: float = math.inf
+    ) -> None:
         """`dim` is the length that a vector must have; by default, that of the first one stored. `model` is the one
-        that vectors are written for."""
+        that vectors are written for. An ad that was paused or deleted after `began` stays so."""
         self.counts = Counts()
         self.connection, self.model = connection, model
         self.dim = get_document(connection, "dim") if dim is None else dim
         self._position = 0
-        self._now = time.time()
+        self._began = began
+        self._now = clock(connection)
 
-    def merge(self, changes: Iterable[Change], *, replace: bool = False, create: bool | None = True) -> list[str]:
+    def read(self, table: sa.Table, ids: Collection[str]) -> dict[str, Row]:
+        return select_by_id(self.connection, table, ids)
+
+    def write(self, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
+        upsert(self.connection, table, rows)
+
+    def merge(
+        self,
+        changes: Iterable[Change],
+        *,
+        replace: bool = False,
+        create: bool | None = True,
+        on_refusal: Callable[[InputError], None] | None = None,
+    ) -> list[str]:
         """Merge each change into its ad, or `replace` the ad. Returns the ids that `create` left out.
 
         With a `create` of None, only a change that describes an ad creates one, and none brings a deleted ad back.
+        With `on_refusal`, an ad that its changes would make invalid stays as it is, and the others are written.
         """
         skipped = []
         for part in chunks(changes, _ROWS):
             by_id, merged = _by_id(part), []
-            stored = _read_ads(self.connection, by_id)
+            stored = self.read(tables.ads, by_id)
             for ad_id, own in by_id.items():
                 row = stored.get(ad_id)
-                versions = _versions(row, own, self.model, replace=replace, create=create)
+                try:
+                    versions = _versions(row, own, self.model, replace=replace, create=create)
+                except InputError as error:
+                    if on_refusal is None:
+                        raise
+                    on_refusal(error)
+                    continue
                 merged.append((row, versions))
                 if len(versions) < len(own):
                     skipped.append(ad_id)
@@ -147,21 +175,28 @@ class AdWriter:
                     self.check_length(new)
                 if made := self.row_for(new, row):
                     row = written[new.id] = made
-        upsert(self.connection, tables.ads, list(written.values()))
+        self.write(tables.ads, list(written.values()))
 
     def delete(self, ids: Iterable[str]) -> None:
         """Also of an ad that has left its source, which then does not return."""
         for part in chunks(ids, _ROWS):
-            rows = [row for row in select_by_id(self.connection, tables.ads, part).values() if row[1] != DELETED]
+            rows = [row for row in self.read(tables.ads, part).values() if row[1] != DELETED]
             position = self._take_position() if rows else 0
             blank = [(*Ad(row[0], DELETED), False, self._now, position, position) for row in rows]
-            upsert(self.connection, tables.ads, blank)
+            self.write(tables.ads, blank)
             self.counts.deleted += len(rows)
+
+    def renew_pauses(self, ids: Collection[str]) -> None:
+        """To pause a paused ad changes nothing that is served, but an import that is about to start it must not."""
+        if ids:
+            self.connection.execute(tables.ads.update().where(tables.ads.c.id.in_(ids)).values(status_at=self._now))
 
     def row_for(self, new: Ad, row: Row | None, *, withdrawn: bool = False) -> tuple[Any, ...] | None:
         """What to store in place of `row`, or None if nothing changes. It counts the change."""
         old = _present(row)
-        if (old is None) if withdrawn else new == old:
+        if row and row[1] != "active" and row[_STATUS_AT] > self._began:
+            new = new._replace(status=row[1])
+        if new.status == DELETED or ((old is None) if withdrawn else new == old):
             self.counts.unchanged += 1
             return None
         same_content = old is not None and old.content == new.content and not withdrawn
@@ -178,10 +213,13 @@ class AdWriter:
     def check_length(self, ad: Ad) -> None:
         length = len(ad.vector or b"") // 4
         if self.dim is None:
-            self.dim = length
-            put_document(self.connection, "dim", length)
+            self._set_dim(length)
         if length != self.dim:
             raise InputError(f"ad {ad.id!r}: vector has {length} numbers, and this workspace's have {self.dim}")
+
+    def _set_dim(self, length: int) -> None:
+        self.dim = length
+        put_document(self.connection, "dim", length)
 
     def _take_position(self) -> int:
         self._position = self._position or next_position(self.connection)
@@ -213,6 +251,10 @@ def _versions(
     return versions
 
 
+def _pauses_again(row: Row | None, changes: Iterable[Change]) -> bool:
+    return row is not None and row[1] == "paused" and any(change.get("status") == "paused" for change in changes)
+
+
 def _describes_an_ad(change: Change) -> bool:
     return len(change) == 1 or not change.keys() <= {"id", "bid", "status"}
 
@@ -230,8 +272,10 @@ def adopt_vectors(database: Database, model: str | None) -> None:
     with database.read() as connection:
         if connection.scalar(sa.select(tables.ads.c.id).where(unnamed).limit(1)) is None:
             return
-    with database.write() as connection:
-        connection.execute(tables.ads.update().where(unnamed).values(vector_model=model))
+    for part in in_parts(row for page in pages(database, tables.ads, unnamed, rows=_ROWS) for row in page):
+        in_part = tables.ads.c.id.in_([row[0] for row in part])
+        with database.write() as connection:
+            connection.execute(tables.ads.update().where(in_part, unnamed).values(vector_model=model))
 
 
 def get_ad(connection: sa.Connection, ad_id: str) -> Ad | None:
@@ -314,6 +358,6 @@ def put_campaign(connection: sa.Connection, campaign_id: str, **values: Any) -> 
     """Set the given values and keep the others, so that pacing a paused campaign does not start it."""
     row = select_by_id(connection, tables.campaigns, [campaign_id]).get(campaign_id)
     campaign = (Campaign(*row[:3]) if row else Campaign(campaign_id))._replace(**values)
-    status_at = row[3] if row and row[1] == campaign.status else time.time()
+    status_at = row[3] if row and row[1] == campaign.status else clock(connection)
     upsert(connection, tables.campaigns, [(*campaign, status_at, next_position(connection))])
     return campaign

@@ -1,4 +1,4 @@
-"""Changes that a caller waits for. Writers take turns, so these are worked out first, and are limited in size."""
+"""Changes to many rows. Writers take turns, so a call is worked out first and limited in size, and a job is cut up."""
 
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -12,8 +12,11 @@ from towers.errors import InputError
 # Among a million ads, 5,000 scattered ones hold SQLite's write lock for 0.6 s and 10,000 for 1.4 s, mostly on the disk.
 MAX_BULK = 5_000
 MAX_BULK_BYTES = 8 << 20
+_PART_ROWS = 2_000
+_PART_BYTES = 2 << 20
 _TRIES = 3
 
+Item = TypeVar("Item")
 Stored = TypeVar("Stored")
 Draft = TypeVar("Draft")
 
@@ -50,6 +53,22 @@ def drafted_write(
                 yield connection, drafts
                 return
         redraft(stale)
+
+
+def in_parts(items: Iterable[Item], size: Callable[[Item], int] | None = None) -> Iterator[list[Item]]:
+    """A job's rows in parts that each take one short turn to write. Without `size`, the items are the rows."""
+    measure: Callable[[Any], int] = size or size_of
+    part: list[Item] = []
+    total = 0
+    for item in items:
+        part.append(item)
+        total += measure(item)
+        if len(part) >= _PART_ROWS or total >= _PART_BYTES:
+            yield part
+            part = []
+            total = 0
+    if part:
+        yield part
 
 
 def check_count(kind: str, changes: int, deletes: int) -> None:

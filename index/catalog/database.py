@@ -5,6 +5,7 @@ import functools
 import itertools
 import sqlite3
 import threading
+import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from pathlib import Path
@@ -18,7 +19,9 @@ from index.catalog import tables
 from index.errors import DamagedError, LeaseLostError, UnavailableError, check_format
 
 FORMAT = 2
-WRITE_WAIT_SECONDS = 60  # an import holds the write lock until all of it is stored
+WRITE_WAIT_SECONDS = 60  # a migration, or a move to a fleet, holds the write lock until it ends
+_POLL_SECONDS = 0.005
+_REST_SHARE, _LONGEST_REST_SECONDS = 0.25, 3 * _POLL_SECONDS  # after a turn to write
 _BRIEF_WAIT_SECONDS = 0.2
 _IDS_A_QUERY = 10_000
 _ROWS_A_STATEMENT = 50  # nothing is prepared on PostgreSQL, where planning a statement takes longer than a row
@@ -62,6 +65,7 @@ class Database:
         self._engine = self._create_engine(url)
         self._direct: Any = None  # a connection of the driver's own, which is never in a transaction
         self._direct_in_use = threading.Lock()
+        self._rest = threading.local()
         self._position = self.prepare(sa.select(tables.counter.c.position))
         try:
             self._migrate()
@@ -95,7 +99,7 @@ class Database:
 
     @contextlib.contextmanager
     def write_aside(self) -> Iterator[sa.Connection]:
-        """A transaction for a sign of life, which must not wait behind an import. Here it gives up instead."""
+        """A transaction for a sign of life, which must not wait behind other writers. Here it gives up instead."""
         with self._impatient() as connection:
             self._take_turn(connection)
             yield connection
@@ -119,6 +123,10 @@ class Database:
     def position(self) -> int:
         """The sequence number of the latest change to an ad or a campaign."""
         return self._position()[0][0]
+
+    def clock(self) -> float:
+        with self.read() as connection:
+            return clock(connection)
 
     def document(self, name: str) -> Any:
         with self.read() as connection:
@@ -167,17 +175,23 @@ class Database:
         """Held by each write, with the checkpoint that its commit may run, and by each forced checkpoint.
 
         SQLite before 3.51.3 can lose a commit that coincides with another connection's checkpoint (the WAL-reset bug).
+        The lock has no queue. So a thread rests after its turn, or the parts of a long job would keep the others out.
         """
+        if (rest := getattr(self._rest, "until", 0) - time.monotonic()) > 0:
+            time.sleep(rest)
         lock = FileLock(f"{self._engine.url.database}-lock")
         try:
-            lock.acquire(wait_seconds, poll_interval=0.005)
+            lock.acquire(wait_seconds, poll_interval=_POLL_SECONDS)
         except OSError as error:
             cause = "the database is locked by another writer" if isinstance(error, Timeout) else error
             raise UnavailableError(f"the catalogue cannot be used now: {cause}") from None
+        taken = time.monotonic()
         try:
             yield
         finally:
             lock.release()
+            released = time.monotonic()
+            self._rest.until = released + min(_REST_SHARE * (released - taken), _LONGEST_REST_SECONDS)
 
     @contextlib.contextmanager
     def _impatient(self) -> Iterator[sa.Connection]:
@@ -238,6 +252,13 @@ def next_position(connection: sa.Connection) -> int:
     column = tables.counter.c.position
     connection.execute(tables.counter.update().values(position=column + 1))
     return connection.execute(sa.select(column)).scalar_one()
+
+
+def clock(connection: sa.Connection) -> float:
+    """Epoch seconds, by one clock for all the machines that share the catalogue."""
+    if connection.dialect.name == "postgresql":
+        return connection.exec_driver_sql("SELECT extract(epoch FROM clock_timestamp())::float8").scalar_one()
+    return time.time()
 
 
 def is_open_elsewhere(path: Path) -> bool:

@@ -10,7 +10,7 @@ from pydantic_core import from_json, to_json
 from index.ads import KEYS, Ad, Change, check_ranges, difference, merge
 from index.catalog import tables
 from index.catalog.ads import AdWriter, Row, kept_ad, with_vector_model
-from index.catalog.database import chunks, select_by_id, upsert
+from index.catalog.database import chunks
 
 _ROWS = 10_000
 
@@ -58,10 +58,10 @@ def followed(entry: SourceAd, row: Row | None, remembered: Row | None, model: st
 
 def follow(writer: AdWriter, entries: Iterable[SourceAd]) -> list[str]:
     """Returns the ids that are new to the source and stay out, since they were deleted."""
-    connection, kept_out = writer.connection, []
+    kept_out = []
     for part in chunks(entries, _ROWS):
         ids = [entry.id for entry in part]
-        stored, memory = select_by_id(connection, tables.ads, ids), select_by_id(connection, tables.source_ads, ids)
+        stored, memory = writer.read(tables.ads, ids), writer.read(tables.source_ads, ids)
         rows, records = [], []
         for entry in part:
             row, remembered = stored.get(entry.id), memory.get(entry.id)
@@ -77,8 +77,8 @@ def follow(writer: AdWriter, entries: Iterable[SourceAd]) -> list[str]:
                 writer.check_length(new)
             if made := writer.row_for(new, row, withdrawn=has_left):
                 rows.append(made)
-        upsert(connection, tables.ads, rows)
-        upsert(connection, tables.source_ads, records)
+        writer.write(tables.ads, rows)
+        writer.write(tables.source_ads, records)
     return kept_out
 
 

@@ -15,7 +15,6 @@ from index.catalog.leases import WorkLease
 
 _ROWS = 2_000
 _TABLES = (tables.users.name, tables.staged.name)
-_BETWEEN_WRITES_SECONDS = 0.02  # in which a waiting writer takes its turn
 _READER_SECONDS = 0.5
 
 
@@ -66,6 +65,6 @@ class Sweeper:
                     run(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", list(map(tuple, rows)))
             if len(rows) < _ROWS:
                 return True
-            if self._stopping.wait(_BETWEEN_WRITES_SECONDS):
+            if self._stopping.is_set():
                 return False
             last = rows[-1][0]

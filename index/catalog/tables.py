@@ -8,7 +8,7 @@ _IN_CAMPAIGN = sa.text("campaign IS NOT NULL")
 
 
 def _status_at() -> sa.Column[float]:
-    """When `status` last changed, in epoch seconds, so that a restore can tell the newer of two. 0 if not known."""
+    """When `status` was last set, in epoch seconds, so that a restore or an import can tell the newer. 0 if unknown."""
     return sa.Column("status_at", sa.Double, nullable=False, server_default="0")
 
 

@@ -1,7 +1,8 @@
 """Files of ads into the catalogue: a one-time import, or a source that is followed."""
 
+import functools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pydantic_core import from_json
@@ -10,6 +11,7 @@ from index.ads import Ad, Change, check_flight, merge
 from index.catalog import tables
 from index.catalog.ads import AdWriter, Counts, ad_ids, count_ads
 from index.catalog.database import chunks, select_by_id
+from index.catalog.long_write import LongWrite
 from index.catalog.source_ads import SourceAd, last_given, listed_ids
 from index.config import Gates
 from index.errors import RejectedError
@@ -31,26 +33,43 @@ _ADVICE = "so nothing of it was applied; force the rebuild if that is meant"
 def import_ads(
     workspace: Workspace, source: str, *, prune: bool, dry_run: bool, progress: Progress, warn: Callable[[str], None]
 ) -> Counts:
-    """Merge a file into the catalogue, all or nothing. It is read and checked before other writers have to wait."""
-    seen: set[str] = set()
-    changes: list[Change] = []
-    for part in chunks(
-        read_ads(read_records(source, workspace.config.read_options("ads"), note=warn), workspace.config, seen, warn),
-        _ROWS,
-    ):
-        changes += part
-        progress("reading ads", len(changes), 0)
-    if prune and not seen:
+    """Merge a file into the catalogue. One that is refused changes nothing. Ads are pruned once the rest are stored."""
+    database = workspace.database
+    began = database.clock()
+    changes = _read_changes(workspace, source, progress, warn)
+    if prune and not changes:
         raise InputError(f"{source} holds no ads, so --prune would delete them all")
-    dim, model = workspace.vector_length(), workspace.vector_model(workspace.active_manifest())
-    with workspace.database.write() as connection:
-        writer = AdWriter(connection, dim, model)
-        writer.merge(changes)
-        if prune:
-            writer.delete(ad_id for ad_id in ad_ids(connection) if ad_id not in seen)
-        if dry_run:
-            connection.rollback()
-    return writer.counts
+    with database.read() as connection:
+        gone = [ad_id for ad_id in ad_ids(connection) if ad_id not in changes] if prune else []
+
+    def apply(writer: AdWriter, ids: Sequence[str], on_refusal: Callable[[InputError], None] | None = None) -> None:
+        writer.merge((changes[ad_id] for ad_id in ids if ad_id in changes), on_refusal=on_refusal)
+        writer.delete(ad_id for ad_id in ids if ad_id not in changes)
+
+    def pass_over(error: InputError) -> None:
+        warn(f"{error}. That ad was changed during the import, and keeps that change in place of its row")
+
+    write = LongWrite(database, began, workspace.vector_length(), workspace.vector_model(workspace.active_manifest()))
+    counts = write.rehearse([*sorted(changes), *sorted(gone)], apply, progress)
+    if dry_run:
+        return counts
+    try:
+        return write.store(functools.partial(apply, on_refusal=pass_over), progress)
+    except BaseException:
+        if write.stored:
+            warn(f"the import was cut short after {write.stored:,} ads were stored; run it again to store the rest")
+        raise
+
+
+def _read_changes(
+    workspace: Workspace, source: str, progress: Progress, warn: Callable[[str], None]
+) -> dict[str, Change]:
+    rows = read_records(source, workspace.config.read_options("ads"), note=warn)
+    changes: dict[str, Change] = {}
+    for part in chunks(read_ads(rows, workspace.config, set(), warn), _ROWS):
+        changes.update((change["id"], change) for change in part)
+        progress("reading ads", len(changes), 0)
+    return changes
 
 
 class ChangedAds:
@@ -103,7 +122,7 @@ class ChangedAds:
             before = last_given(select_by_id(connection, tables.source_ads, [ad_id]).get(ad_id), entry.ad)
         return before and (_cells(before), _cells(entry.ad))
 
-    def apply(self, update: Update, watch: Watch | None, warn: Callable[[str], None]) -> None:
+    def apply(self, update: Update, watch: Watch | None, progress: Progress, warn: Callable[[str], None]) -> None:
         """An ad that has left the source stops. A log has no `watch`, and no ad leaves one."""
         source, limits, force = self._source, self._workspace.config.gates, update.reading.forced
         with self._workspace.database.read() as connection:
@@ -115,10 +134,10 @@ class ChangedAds:
                 del self.entries[ad_id]
         if not force:
             self._check_columns(limits)
-        entries = [*self.entries.values(), *map(SourceAd, sorted(gone))]
+        entries = [*self.entries.values(), *map(SourceAd, gone)]
         try:
             kept_out = update.ads(
-                entries, None if force else lambda counts: _check_shares(source, counts, total, limits)
+                entries, progress, None if force else lambda counts: _check_shares(source, counts, total, limits)
             )
         except InputError as error:
             if isinstance(error, RejectedError):

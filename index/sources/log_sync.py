@@ -61,7 +61,7 @@ def sync_log(update: Update, progress: Progress, warn: Warn) -> None:
     if not (sources.ads or sources.ad_ids):
         changed_ads = ChangedAds(workspace, source, only_new=only_new)
         changed_ads.read(((source, row) for row in _merged(ads, schema.ad_id)), progress, warn)
-        changed_ads.apply(update, None, warn)
+        changed_ads.apply(update, None, progress, warn)
     update.users("profile", changed.texts.items())
     update.reading.rotated = _rotated(update, starts)
     if (latest := clicks.result()) is not None:

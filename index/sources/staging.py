@@ -6,7 +6,7 @@ is: the changes are staged, the build and the training see them laid over it, an
 
 import heapq
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
@@ -15,12 +15,15 @@ from pydantic import BaseModel
 from index.ads import Ad
 from index.catalog import profiles, tables
 from index.catalog.ads import AdWriter, Counts, all_ads
+from index.catalog.bulk import in_parts
 from index.catalog.database import Database, chunks, get_document, pages, put_document, select_by_id, upsert
 from index.catalog.erasures import erased_among
+from index.catalog.long_write import LongWrite
 from index.catalog.source_ads import SourceAd, follow, followed
 from index.catalog.users import Span, all_users, follow_histories, follow_profiles
 from index.errors import ConflictError
 from index.workspace import Workspace
+from towers.progress import Progress, silent
 
 STAMPS = "sources"  # the document of each source's stamp when it was last applied
 _STAGED = "staged"
@@ -41,26 +44,33 @@ class Reading(BaseModel):
 
 
 class Update:
-    """Applies a reading of the source `name`."""
+    """Applies a reading of the source `name`. It undoes no pause that comes after it was made."""
 
     def __init__(self, workspace: Workspace, name: str, reading: Reading) -> None:
         self.workspace, self.name, self.reading = workspace, name, reading
         self._database = workspace.database
+        self._began = self._database.clock()
 
-    def ads(self, entries: Sequence[SourceAd], check: Callable[[Counts], None] | None = None) -> list[str]:
-        """All or nothing. Returns the ids that stay deleted."""
+    def ads(
+        self, entries: Iterable[SourceAd], progress: Progress, check: Callable[[Counts], None] | None = None
+    ) -> list[str]:
+        """If any is refused, or `check` refuses their counts, none is applied. Returns the ids that stay deleted."""
+        by_id, kept_out = {entry.id: entry for entry in entries}, []
+
+        def rehearse(writer: AdWriter, ids: Sequence[str]) -> None:
+            kept_out.extend(follow(writer, map(by_id.__getitem__, ids)))
+
         dim, model = self.workspace.vector_length(), _trained_model(self.workspace)
-        with self._database.write() as connection:
-            writer = AdWriter(connection, dim, model)
-            kept_out = follow(writer, entries)
-            if check:
-                check(writer.counts)
-            self._settle_ads(writer)
+        write = LongWrite(self._database, self._began, dim, model)
+        counts = write.rehearse(sorted(by_id), rehearse, progress)
+        if check:
+            check(counts)
+        self._write_ads(write, by_id, progress)
         return kept_out
 
     def users(self, kind: str, values: Iterable[tuple[str, str | None]]) -> None:
-        """Each chunk is a transaction of its own, so that a pause never waits behind a million users."""
-        for chunk in chunks(values, _ROWS):
+        """Each part is a transaction of its own, so that a pause never waits behind a million users."""
+        for chunk in in_parts(values):
             with self._database.write() as connection:
                 erased = erased_among(connection, (user_id for user_id, _ in chunk))
                 self._write_users(connection, kind, {key: text for key, text in chunk if key not in erased})
@@ -73,8 +83,8 @@ class Update:
             if (replaced := get_document(connection, _REPLACED) or {}).pop(self.name, None):
                 put_document(connection, _REPLACED, replaced)
 
-    def _settle_ads(self, writer: AdWriter) -> None:
-        pass
+    def _write_ads(self, write: LongWrite, entries: Mapping[str, SourceAd], progress: Progress) -> None:
+        write.store(lambda writer, ids: follow(writer, map(entries.__getitem__, ids)), progress)
 
     def _write_users(self, connection: sa.Connection, kind: str, values: dict[str, Any]) -> None:
         if kind == "profile":
@@ -84,28 +94,19 @@ class Update:
 
 
 class StagedUpdate(Update):
-    """Puts a reading aside. The ads are written and rolled back, so that they meet the same checks."""
-
-    _dim: int | None = None
-
-    def ads(self, entries: Sequence[SourceAd], check: Callable[[Counts], None] | None = None) -> list[str]:
-        kept_out = super().ads(entries, check)
-        if self._dim is not None:  # the build must know that the ads bring their vectors
-            with self._database.write() as connection:
-                put_document(connection, "dim", self._dim)
-        for part in chunks(entries, _ROWS):
-            with self._database.write() as connection:
-                self._stage(connection, "ad", [(key, record, ad and ad.vector) for key, ad, record in part])
-        return kept_out
+    """Puts a reading aside, once it has met the same checks."""
 
     def finish(self) -> None:
         with self._database.write() as connection:
             staged = get_document(connection, _STAGED) or {}
             put_document(connection, _STAGED, staged | {self.name: self.reading.model_dump()})
 
-    def _settle_ads(self, writer: AdWriter) -> None:
-        self._dim = get_document(writer.connection, "dim")
-        writer.connection.rollback()
+    def _write_ads(self, write: LongWrite, entries: Mapping[str, SourceAd], progress: Progress) -> None:
+        write.store_dim()  # the build must know that the ads bring their vectors
+        rows = ((key, record, ad and ad.vector) for key, ad, record in map(entries.__getitem__, sorted(entries)))
+        for part in in_parts(rows):
+            with self._database.write() as connection:
+                self._stage(connection, "ad", part)
 
     def _write_users(self, connection: sa.Connection, kind: str, values: dict[str, Any]) -> None:
         self._stage(connection, kind, [(user_id, text, None) for user_id, text in values.items()])
@@ -133,7 +134,10 @@ def keep_staged(database: Database, readings: dict[str, Reading]) -> None:
                 replaced[name] = [*replaced.get(name, ())[-_MOST_REPLACED:], reading["stamp"]]
         put_document(connection, _REPLACED, replaced)
         put_document(connection, _STAGED, {name: reading.model_dump() for name, reading in readings.items()})
-        connection.execute(tables.staged.delete().where(*map(sa.not_, kept)))
+    dropped = pages(database, tables.staged, *map(sa.not_, kept), rows=_ROWS)
+    for part in in_parts(itertools.chain.from_iterable(dropped)):
+        with database.write() as connection:
+            connection.execute(tables.staged.delete().where(tables.staged.c.id.in_([row[0] for row in part])))
 
 
 def apply_staged(workspace: Workspace, generation: str) -> None:
@@ -158,7 +162,7 @@ def apply_staged(workspace: Workspace, generation: str) -> None:
             update = Update(workspace, name, reading)
             for kind in reading.kinds:
                 if kind == "ad":
-                    update.ads(list(itertools.starmap(SourceAd.restored, _staged_rows(database, kind))))
+                    update.ads(itertools.starmap(SourceAd.restored, _staged_rows(database, kind)), silent)
                 else:
                     update.users(kind, (row[:2] for row in _staged_rows(database, kind)))
             update.finish()

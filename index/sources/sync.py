@@ -66,7 +66,7 @@ def _sync_ads(update: Update, progress: Progress, warn: Warn) -> None:
         ids = read_lines(source, "id", watch).to_pylist()
         changed.seen.update(ids)
         changed.add((check_ad({"id": ad_id}, f"{source}, line {line}") for line, ad_id in enumerate(ids, 1)), progress)
-    changed.apply(update, watch, warn)
+    changed.apply(update, watch, progress, warn)
     watch.record(update, warn)
     if sources.ads and sources.ad_ids:
         ids = read_lines(workspace.locate(sources.ad_ids), "id").to_pylist()
