@@ -65,6 +65,7 @@ def live(role: str, orders: Orders, supervisor: Connection, replaces: bool) -> N
     """`role` is the module with the process's `run`. It is imported only here, so that each loads what it needs."""
     for number in (signal.SIGTERM, signal.SIGINT):  # these reach a whole group, and the supervisor orders the ending
         signal.signal(number, lambda *_: None)
+    gc.set_threshold(20_000)  # before the imports, which make many objects and little garbage
     child = Child(orders, supervisor, replaces)
     configure_logging(orders.root)
     try:
@@ -92,4 +93,3 @@ def tune_interpreter() -> None:
     # A full collection would walk every object that the imports made, and stall all threads for tens of milliseconds.
     gc.collect()
     gc.freeze()
-    gc.set_threshold(20_000)

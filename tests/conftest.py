@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -17,6 +18,12 @@ settings.load_profile("seeded")
 def pytest_configure(config):
     if getattr(config.option, "numprocesses", None):  # the workers inherit this, and do not fight over the cores
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # or each full collection, and every swap makes one, would walk all that the imports made
+    gc.set_threshold(20_000)
 
 
 def pytest_runtest_setup(item):

@@ -1,5 +1,7 @@
 """The `adframe` command. Each command imports its work when it runs, so that `--help` is quick."""
 
+import atexit
+import gc
 import os
 import sys
 import traceback
@@ -33,6 +35,8 @@ def build_cli() -> typer.Typer:
 def main(arguments: list[str] | None = None) -> None:
     # An S3 client with no keys would ask the cloud's metadata address for some. That is for the operator to turn on.
     os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+    gc.set_threshold(20_000)  # imports and large files make many objects, and little garbage
+    atexit.register(gc.freeze)  # or the interpreter would spend most of a second taking PyTorch's objects apart
     try:
         build_cli()(arguments, prog_name="adframe")
     except Exception as error:

@@ -1,6 +1,7 @@
 """The build subprocess, from both sides. Its crashes, memory and CPU time stay out of serving."""
 
 import contextlib
+import gc
 import os
 import subprocess
 import sys
@@ -132,6 +133,8 @@ def _end_with_parent() -> None:
 
 
 def _main() -> None:
+    gc.freeze()  # no collection then walks what the imports made, which took most of a second at the exit alone
+    gc.set_threshold(20_000)
     order = Order.model_validate_json(sys.stdin.readline())
     threading.Thread(target=_end_with_parent, daemon=True).start()
     print(carry_out(order).model_dump_json(), flush=True)
