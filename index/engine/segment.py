@@ -14,7 +14,6 @@ import torch
 from index.ad_tables import field_table, stored_table
 from index.ads import Ad
 from index.engine.eligibility import Eligibility
-from index.engine.subset import Subset
 from index.generation.embedder import Embedder, join_postings
 from index.rules.ad_values import AdValues
 from index.rules.targeting import Targeting
@@ -22,6 +21,7 @@ from index.search import Queries, SearchIndex
 from index.storage.arrays import read_array
 from kernels.jit import jit
 from kernels.ranking import Encoded
+from kernels.search.subset import Subset
 from towers.names import Names
 from towers.packed import NO_TEXTS, Packed
 from towers.stack import AnyRanker

@@ -85,7 +85,7 @@ def test_the_tower_is_the_network_s_in_float64(device, name, most_values):
 
 def test_the_kernel_has_the_constants_of_its_twin():
     """This needs no GPU, so CI notices a change to one side."""
-    source = Path(kernels.__file__).with_name("user_tower.cu").read_text()
+    source = Path(kernels.user_tower.__file__).with_name("tower.cu").read_text()
     declared = " ".join(re.findall(r"^(?:constexpr|__constant__) .*;", source, re.MULTILINE))
     found = {
         name: [float(number) for number in re.findall(r"[\d.]+", numbers)]

@@ -1,6 +1,6 @@
 """What a click history says about each feature. Training and a CPU's serving share `tally_user`.
 
-`kernels/user_tower.cu` is its twin for GPUs, and repeats the constants.
+`kernels/user_tower/tower.cu` is its twin for GPUs, and repeats the constants.
 """
 
 import math

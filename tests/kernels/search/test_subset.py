@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from index.engine.subset import Subset
+from kernels.search.subset import Subset
 
 
 @pytest.mark.parametrize("size", [0, 1, 2, 255, 256, 5000])

@@ -15,7 +15,7 @@ from kernels.transfer import pinned_arrays, upload
 Embed = Callable[[np.ndarray, Sequence[np.ndarray]], Sequence[np.ndarray]]
 """From users' ids and their clicks' (offsets, ads, hours, pauses) to their (vectors, offsets, features, weights)."""
 
-_SOURCE = Path(__file__).with_suffix(".cu")
+_SOURCE = Path(__file__).with_name("tower.cu")
 _THREADS, _MAX_FEATURES, _ENTRY_BYTES, _POOLS = 1024, 2000, 100, 6
 _ARRAYS = {
     np.int64: "feature_offsets neighbour_offsets starts fields",

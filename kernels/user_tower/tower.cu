@@ -2,7 +2,7 @@
 // The twin is `towers/retrieval/host.py`, and `crosses.py` beside it explains the constants and a tally's columns.
 // No sum depends on the order in which threads run, so a user always gets the same bits.
 
-#include "sums.cuh"
+#include "../sums.cuh"
 
 constexpr int MAX_NEIGHBOURS = 400, NEIGHBOUR_SOURCES = 64, LAST_FADE = 1023, PACES = 3, POOLS = 2 * PACES;
 constexpr int RECENT = 0, FRESH = 3, NEAR = 6, COUNT = 9, VISITS = 10, CLICKS_SINCE = 11, HOURS_SINCE = 12;
@@ -18,7 +18,7 @@ constexpr int SLOT_BITS = 12, SLOTS = 1 << SLOT_BITS;
 constexpr float NEAR_UNIT = 1.f / (1ll << 32);
 static_assert(MAX_FEATURES + THREADS < SLOTS && NEIGHBOUR_SOURCES <= ROUND);
 
-// Mirrors _ARRAYS in user_tower.py, and then the sizes.
+// Mirrors _ARRAYS in __init__.py, and then the sizes.
 struct Model {
     const long long *feature_offsets, *neighbour_offsets, *starts, *fields;
     const int *features, *neighbours, *rows, *kinds;
