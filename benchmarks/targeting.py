@@ -23,7 +23,7 @@ from index.search.arrange import group_into_lists, read_vectors
 from index.search.tuning import tune
 from index.storage.files import staged_folder
 from kernels.device import select_device
-from kernels.masks import full_mask
+from kernels.masks.bits import full_mask
 from kernels.search.contents import Contents
 from kernels.search.inverted_list import build_inverted_list
 

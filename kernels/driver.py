@@ -12,6 +12,7 @@ LAUNCH_STREAM_OFFSET = 32
 
 _LIBRARY = "libcuda.so.1"
 _MAX_DYNAMIC_SHARED_SIZE = 8
+_UNWAITED_BYTES = 1 << 16  # a longer copy from unpinned memory may wait for the stream
 
 
 @functools.cache
@@ -43,6 +44,18 @@ def primary_context(device_index: int) -> ctypes.c_void_p:
     check(library().cuDeviceGet(ctypes.byref(device), device_index))
     check(library().cuDevicePrimaryCtxRetain(ctypes.byref(context), device))
     return context
+
+
+def copy_to_device(address: int, source: bytes, device_index: int, stream: int) -> None:
+    """Queued on the stream. The driver has taken its own copy by the time that this returns."""
+    copy = (library() if len(source) <= _UNWAITED_BYTES else waiting_library()).cuMemcpyHtoDAsync_v2
+    arguments = (ctypes.c_void_p(address), source, ctypes.c_size_t(len(source)), ctypes.c_void_p(stream))
+    current = ctypes.c_void_p()
+    library().cuCtxGetCurrent(ctypes.byref(current))
+    if current.value == primary_context(device_index).value:
+        return check(copy(*arguments))
+    with entered(device_index):
+        return check(copy(*arguments))
 
 
 @contextmanager

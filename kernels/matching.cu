@@ -1,23 +1,24 @@
 // HitMatch's terms for chosen ads. `matching.py` has the twin.
 
+#include "search/queries.cuh"
+
 constexpr int SLOTS = 4096;  // over twice the features of a query
 
 __device__ int slot_of(int feature) { return (unsigned)feature * 2654435761u >> 20; }
 
-// The grid is (users, blocks that share a user's rows). `words` is, end to end: the offsets of the users' features and
-// of their clicks, both as places in `words`; the features, each followed by its weight; and the clicks.
-extern "C" __global__ void match_rows(const int* words, int share, const int* ids, int id_width, int first_column,
-                                      int width, const int* numbers, int number_width, int* matched) {
+// The grid is (users, blocks that share a user's rows).
+extern "C" __global__ void match_rows(const Queries queries, const long long* click_offsets, const long long* clicks,
+                                      int share, const int* ids, int id_width, int first_column, int width,
+                                      const int* numbers, int number_width, int* matched) {
     __shared__ int keys[SLOTS], weights[SLOTS];
-    const int* offsets = words + blockIdx.x;
-    const int* click_offsets = offsets + gridDim.x + 1;
+    const GivenQuery query = queries[blockIdx.x];
     for (int slot = threadIdx.x; slot < SLOTS; slot += blockDim.x) keys[slot] = weights[slot] = 0;
     __syncthreads();
-    for (int at = offsets[0] + 2 * threadIdx.x; at < offsets[1]; at += 2 * blockDim.x) {
-        const int key = words[at] + 1;
+    for (int at = threadIdx.x; at < query.size; at += blockDim.x) {
+        const int key = query.features[at] + 1;
         int slot = slot_of(key);
         while (atomicCAS(&keys[slot], 0, key)) slot = (slot + 1) % SLOTS;
-        weights[slot] = words[at + 1];
+        weights[slot] = __float_as_int(query.weights[at]);
     }
     __syncthreads();
     for (int own = blockIdx.y * blockDim.x + threadIdx.x; own < share; own += gridDim.y * blockDim.x) {
@@ -31,10 +32,10 @@ extern "C" __global__ void match_rows(const int* words, int share, const int* id
             while (keys[slot] && keys[slot] != key) slot = (slot + 1) % SLOTS;
             out[number_width + column] = key ? weights[slot] : 0;
         }
-        const int ad = features[0] - 1, end = click_offsets[1];
+        const int ad = features[0] - 1, end = click_offsets[blockIdx.x + 1];
         bool repeat = false;
 #pragma unroll 8
-        for (int at = click_offsets[0]; at < end; ++at) repeat |= words[at] == ad;
+        for (int at = click_offsets[blockIdx.x]; at < end; ++at) repeat |= clicks[at] == ad;
         out[number_width + width] = __float_as_int(repeat ? 1.0f : 0.0f);
     }
 }

@@ -1,5 +1,7 @@
 """Running a click model for a batch of users, each with candidates of their own that are on the device already."""
 
+import itertools
+import struct
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -9,7 +11,8 @@ import torch
 from torch import Tensor
 
 from kernels import dpiframe
-from kernels.cuda import kernel
+from kernels.cuda import Kernel, kernel
+from kernels.jit import jit
 from kernels.transfer import to_kernel
 
 Precision = Literal["float32", "half"]
@@ -19,6 +22,8 @@ Encoded = tuple[Tensor, Tensor]
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 128
 _BLOCKS_A_USER = 32
+_TABLE, _MOST_TABLES = struct.Struct("4q"), 8
+_PIECE, _MOST_PIECES = struct.Struct("q3i4x"), 5
 _SHARED = ("user_ids", "user_numbers")
 WARMED_USERS = 16  # with 1,000 candidates each, they fill the executor's largest graph
 
@@ -44,23 +49,17 @@ class Ranking:
             self._for_user.warm(candidates)
 
     def for_users(
-        self,
-        ids: np.ndarray,
-        numbers: np.ndarray,
-        ads: Encoded,
-        more: Tensor | None = None,
-        counts: np.ndarray | None = None,
+        self, ids: np.ndarray, numbers: Sequence[np.ndarray | Tensor], ads: Encoded, counts: np.ndarray | None = None
     ) -> Tensor:
         """A probability for each of the ads, of which each user has an equal share.
 
-        `more` are the last columns of the users' numbers, which are on the device already. Past a user's `counts`,
-        their share may hold any numbers.
+        The users' numbers come as pieces, side by side. A tensor among them is on the device already. Past a user's
+        `counts`, their share may hold any numbers.
         """
         rows = ads[0].shape[0]
         if self._device.type == "cuda":
-            return self.for_rows(*self._repeated(ids, numbers, more, rows), *ads)
-        numbers = numbers if more is None else np.concatenate([numbers, more.numpy()], 1)
-        inputs = (torch.from_numpy(ids), torch.from_numpy(numbers), *ads)
+            return self.for_rows(*self._repeated(ids, numbers, rows), *ads)
+        inputs = (torch.from_numpy(ids), torch.from_numpy(np.concatenate(numbers, 1)), *ads)
         if len(ids) == 1:
             return self._for_user(*inputs)
         if rows == len(ids):
@@ -72,37 +71,63 @@ class Ranking:
             ctr[user, needed] = self._for_user(own_ids, own_numbers, ad_ids[needed], ad_numbers[needed])
         return ctr.view(-1)
 
-    def _repeated(self, ids: np.ndarray, numbers: np.ndarray, more: Tensor | None, rows: int) -> Encoded:
-        words = to_kernel(np.concatenate([ids, numbers.view(np.int32)], 1), self._device)
-        widths, share = (ids.shape[1], numbers.shape[1], 0 if more is None else more.shape[1]), rows // len(ids)
-        repeated = _empty(rows, widths[0], widths[1] + widths[2], self._device)
-        repeat = kernel(_SOURCE, "repeat_rows", self._device)
-        repeat((len(ids), min(share, _BLOCKS_A_USER)), (_THREADS,), *words, more, share, *widths, *repeated)
+    def _repeated(self, ids: np.ndarray, numbers: Sequence[np.ndarray | Tensor], rows: int) -> Encoded:
+        device, share, number_width = self._device, rows // len(ids), sum(own.shape[1] for own in numbers)
+        sent = np.concatenate([ids, *(own.view(np.int32) for own in numbers if isinstance(own, np.ndarray))], 1)
+        pieces, first = [], 0
+        for own in (ids, *numbers):
+            if isinstance(own, np.ndarray):
+                pieces.append(_PIECE.pack(0, sent.shape[1], first, own.shape[1]))
+                first += own.shape[1]
+            else:
+                pieces.append(_PIECE.pack(own.data_ptr(), own.stride(0), 0, own.shape[1]))
+        repeated = (
+            torch.empty((rows, ids.shape[1]), dtype=torch.int32, device=device),
+            torch.empty((rows, number_width), dtype=torch.float32, device=device),
+        )
+        arguments = (*to_kernel(sent, device), b"".join(pieces).ljust(_MOST_PIECES * _PIECE.size, b"\0"), share)
+        grid = (len(ids), min(share, _BLOCKS_A_USER))
+        _kernel("repeat_rows", device)(grid, (_THREADS,), *arguments, ids.shape[1], number_width, *repeated)
         return repeated
 
 
-def gather_rows(tables: Sequence[Encoded], places: Tensor) -> Encoded:
-    """Rows of the tables, which are numbered one after another. A place that none has, such as -1, gets zeros."""
-    count, device, first_row = places.numel(), places.device, 0
-    id_width, number_width = (part.shape[1] for part in tables[0])
-    ids, numbers = _empty(count, id_width, number_width, device)
-    for own_ids, own_numbers in tables:
-        size = own_ids.shape[0]
+class RowTables:
+    """Pairs of matrices on one device, whose rows are numbered one pair after another. Their items are words."""
+
+    def __init__(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        self._pairs, self._device = pairs, pairs[0][0].device
+        self._forms = [(own.shape[1], own.dtype) for own in pairs[0]]
+        self._widths = [own.shape[1] * own.element_size() // 4 for own in pairs[0]]
+        self._firsts = [*itertools.accumulate((len(left) for left, _ in pairs[:-1]), initial=0)]
+        tables = [
+            _TABLE.pack(first, len(left), left.data_ptr(), right.data_ptr())
+            for first, (left, right) in zip(self._firsts, pairs, strict=True)
+        ]
+        groups = (tables[start : start + _MOST_TABLES] for start in range(0, len(tables), _MOST_TABLES))
+        self._launches = [(b"".join(some).ljust(_MOST_TABLES * _TABLE.size), len(some)) for some in groups]
+
+    def gather(self, places: Tensor) -> tuple[Tensor, Tensor]:
+        """A row of each side for each place. One that no pair has, such as -1, gets zeros."""
+        count, device = places.numel(), self._device
+        left, right = (torch.empty((count, width), dtype=dtype, device=device) for width, dtype in self._forms)
         if device.type == "cuda":
-            table = (first_row, size, own_ids, id_width, own_numbers, number_width)
-            grid = (-(-count * (id_width + number_width) // _THREADS),)
-            kernel(_SOURCE, "gather_rows", device)(grid, (_THREADS,), places, count, *table, ids, numbers)
-        else:
-            rows = places.numpy().ravel() - first_row
-            own = (rows >= 0) & (rows < size)
-            for gathered, source in ((ids.numpy(), own_ids.numpy()), (numbers.numpy(), own_numbers.numpy())):
-                gathered[own] = source.take(rows[own], 0)
-                if not first_row:
-                    gathered[~own] = 0
-        first_row += size
-    return ids, numbers
+            grid = (-(-count * sum(self._widths) // _THREADS),)
+            for tables in self._launches:
+                _kernel("gather_rows", device)(grid, (_THREADS,), places, count, *tables, *self._widths, left, right)
+            return left, right
+        for first, pair in zip(self._firsts, self._pairs, strict=True):
+            for source, gathered in zip(pair, (left, right), strict=True):
+                _gather(places.numpy().ravel(), first, source.numpy(), gathered.numpy())
+        return left, right
 
 
-def _empty(rows: int, id_width: int, number_width: int, device: torch.device) -> Encoded:
-    ids = torch.empty((rows, id_width), dtype=torch.int32, device=device)
-    return ids, torch.empty((rows, number_width), dtype=torch.float32, device=device)
+def _kernel(name: str, device: torch.device) -> Kernel:
+    return kernel(_SOURCE, name, device, MOST_TABLES=_MOST_TABLES, MOST_PIECES=_MOST_PIECES)
+
+
+@jit(nogil=True)
+def _gather(places: np.ndarray, first: int, source: np.ndarray, gathered: np.ndarray) -> None:
+    for at, place in enumerate(places):
+        own = 0 <= place - first < len(source)
+        for column in range(source.shape[1] if own or not first else 0):
+            gathered[at, column] = source[place - first, column] if own else 0

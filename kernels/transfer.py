@@ -1,35 +1,55 @@
-"""Arrays on their way to a device and back: a batch's with one wait for them all, and an index's without a stall."""
+"""Arrays on their way to a device and back: a batch's without waiting, and an index's without a stall."""
 
 import contextlib
 import functools
 import itertools
-import math
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
 import numpy as np
 import torch
-from numpy.typing import DTypeLike
 from torch import Tensor
 
 from kernels.cuda import kernel
-from kernels.device import synchronize
+from kernels.device import record_event, stream_handle, synchronize
+from kernels.driver import copy_to_device
 
 _SOURCE = Path(__file__).with_suffix(".cu")
-_TYPES = {torch.int32: np.int32, torch.int64: np.int64, torch.float32: np.float32}
+_NUMPY_TYPES = {getattr(torch, name): np.dtype(name) for name in ("int32", "int64", "float32", "float64")}
+_TORCH_TYPES = {dtype: own for own, dtype in _NUMPY_TYPES.items()}
+_ALIGNMENT = 16
 _PIECE, _PIECES = struct.Struct("3q"), 8  # as in transfer.cu
 _BY_VALUE_BYTES = 3072  # a kernel's arguments may take 4 KiB
 _LEAST_BYTES = 1 << 20  # 32 requests of 1,000 candidates, twice over. Pinning memory takes milliseconds
 _LINE = 64  # bytes of a cache line
-_FILL_BYTES = 1 << 22
+_SMALL_BYTES, _FILL_BYTES = 1 << 16, 1 << 22
 _BLOCKS, _THREADS = 8, 256
 
 
 def to_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """Queued on the current stream. The driver has taken its own copy by the time that this returns."""
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    """Queued on the current stream. The array may be changed at once, unless the device is the host."""
+    if device.type != "cuda":
+        return torch.from_numpy(array)
+    if array.nbytes > _FILL_BYTES:
+        return upload(array, device)
+    return _filled(torch.empty(array.shape, dtype=_TORCH_TYPES[array.dtype], device=device), array.tobytes())
+
+
+def send(arrays: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, list[int]]:
+    """To a GPU in one copy. Returns the memory, to be kept until the kernels are launched, and each one's address."""
+    parts = [array.tobytes() + bytes(-array.nbytes % _ALIGNMENT) for array in arrays]
+    joined = b"".join(parts)
+    memory = _filled(torch.empty(len(joined), dtype=torch.uint8, device=device), joined)
+    return memory, [*itertools.accumulate(map(len, parts[:-1]), initial=memory.data_ptr())]
+
+
+def _filled(tensor: Tensor, source: bytes) -> Tensor:
+    if source:
+        index = tensor.get_device()
+        copy_to_device(tensor.data_ptr(), source, index, stream_handle(index))
+    return tensor
 
 
 def fill(tensor: Tensor, read: Callable[[np.ndarray], object]) -> Tensor:
@@ -50,11 +70,15 @@ def fill(tensor: Tensor, read: Callable[[np.ndarray], object]) -> Tensor:
 
 
 def upload(array: np.ndarray, device: torch.device) -> Tensor:
-    """A large array, complete for every stream. PyTorch does little with uint32, so that becomes int32."""
+    """An array that is kept, complete for every stream. PyTorch does little with uint32, so that becomes int32."""
     array = np.require(array, requirements=["C", "W"])
     source = torch.from_numpy(array.view(np.int32) if array.dtype == np.uint32 else array)
     if device.type != "cuda":
         return source
+    if array.nbytes <= _SMALL_BYTES:
+        tensor = _filled(torch.empty_like(source, device=device), array.tobytes())
+        synchronize(device)
+        return tensor
     rest = array.reshape(-1).view(np.uint8)
 
     def read(piece: np.ndarray) -> None:
@@ -71,47 +95,61 @@ def to_kernel(array: np.ndarray, device: torch.device) -> tuple[Tensor | None, b
     return to_device(array, device), bytes(_BY_VALUE_BYTES)
 
 
-def to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
-    """Waits for the current stream. The tensors are on one device, and are int32, int64 or float32."""
-    device = tensors[0].device
-    if device.type != "cuda":
-        return [tensor.numpy() for tensor in tensors]
-    tensors = [tensor.contiguous() for tensor in tensors]
-    with pinned_arrays([(tensor.shape, _TYPES[tensor.dtype]) for tensor in tensors]) as (arrays, addresses):
-        pieces = [
-            _PIECE.pack(t.data_ptr(), address, t.nbytes // 4) for t, address in zip(tensors, addresses, strict=True)
-        ]
+class Download:
+    """Tensors of one device on their way to the host, behind the current stream's work. Their items are words."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._arrived: torch.cuda.Event | None = None
+        if not tensors[0].is_cuda:
+            self._arrays = [tensor.numpy() for tensor in tensors]
+            return
+        device, tensors = tensors[0].device, [tensor.contiguous() for tensor in tensors]
+        sizes = [tensor.nbytes for tensor in tensors]
+        *firsts, end = itertools.accumulate((-(-size // _LINE) * _LINE for size in sizes), initial=0)
+        self._pinned = buffer, address = _borrow(end)
+        self._arrays, pieces = [], []
+        for tensor, first, size in zip(tensors, firsts, sizes, strict=True):
+            self._arrays.append(np.ndarray(tensor.shape, _NUMPY_TYPES[tensor.dtype], buffer, first))
+            pieces.append(_PIECE.pack(tensor.data_ptr(), address + first, size // 4))
         for start in range(0, len(pieces), _PIECES):
             some = pieces[start : start + _PIECES]
-            kernel(_SOURCE, "copy_out", device)(
-                (_BLOCKS, len(some)), (_THREADS,), b"".join(some).ljust(_PIECES * _PIECE.size)
-            )
-        synchronize(device)
-        return [array.copy() for array in arrays]
+            table = b"".join(some).ljust(_PIECES * _PIECE.size)
+            kernel(_SOURCE, "copy_out", device)((_BLOCKS, len(some)), (_THREADS,), table)
+        self._arrived = record_event(device)
+
+    def __del__(self) -> None:
+        """Nobody else may be given the pinned memory while the device can still write to it."""
+        if self._arrived is not None:
+            with contextlib.suppress(RuntimeError):  # a device that has failed writes no more
+                self._arrived.synchronize()
+
+    def done(self) -> bool:
+        return self._arrived is None or self._arrived.query()
+
+    def arrays(self) -> list[np.ndarray]:
+        """Waits for them."""
+        if self._arrived is not None:
+            self._arrived.synchronize()
+            self._arrays, self._arrived = [array.copy() for array in self._arrays], None
+            _idle_buffers().put(self._pinned)
+        return self._arrays
 
 
-@contextlib.contextmanager
-def pinned_arrays(forms: Sequence[tuple[Sequence[int], DTypeLike]]) -> Iterator[tuple[list[np.ndarray], list[int]]]:
-    """Lend arrays of these shapes and types that kernels can reach, and their addresses. Wait before leaving."""
-    lines = [-(-math.prod(shape) * np.dtype(dtype).itemsize // _LINE) * _LINE for shape, dtype in forms]
-    (*firsts, end), idle = itertools.accumulate(lines, initial=0), _idle_buffers()
-    try:
-        buffer, address = idle.get_nowait()
-    except Empty:
-        buffer, address = _pin(end)
-    if len(buffer) < end:
-        buffer, address = _pin(end)
-    arrays = [np.ndarray(*form, buffer, first) for form, first in zip(forms, firsts, strict=True)]
-    yield arrays, [address + first for first in firsts]
-    idle.put((buffer, address))
+def to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
+    return Download(tensors).arrays()
+
+
+def _borrow(size: int) -> tuple[np.ndarray, int]:
+    """Pinned memory, which kernels can reach, and its address."""
+    with contextlib.suppress(Empty):
+        buffer, address = _idle_buffers().get_nowait()
+        if len(buffer) >= size:
+            return buffer, address
+    pinned = torch.empty(max(size, _LEAST_BYTES), dtype=torch.uint8, pin_memory=True)
+    return pinned.numpy(), pinned.data_ptr()
 
 
 @functools.cache
 def _idle_buffers() -> SimpleQueue[tuple[np.ndarray, int]]:
-    """There are never more than the threads that have waited at once."""
+    """There are never more than the downloads that were under way at once."""
     return SimpleQueue()
-
-
-def _pin(size: int) -> tuple[np.ndarray, int]:
-    pinned = torch.empty(max(size, _LEAST_BYTES), dtype=torch.uint8, pin_memory=True)
-    return pinned.numpy(), pinned.data_ptr()

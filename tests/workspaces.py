@@ -102,7 +102,7 @@ def query_of(replica, route, body):
 def answers(replica, asked):
     """One batch of (route, body), as its callers get it. A refusal comes as its error."""
     queries = [query_of(replica, route, body) for route, body in asked]
-    results = replica.answer(replica.arms.pick(queries[0]), queries, Timings())
+    results = replica.launch(replica.arms.pick(queries[0]), queries, Timings()).collect()
     return [
         result.fault.error() if result.fault else json.loads(answer_json(query, result, body.get("fields"), ""))
         for query, result, (_, body) in zip(queries, results, asked, strict=True)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from kernels.jit import jit
-from towers.packed import END, NO_TEXTS, Packed, pack_texts, unpack_texts
+from towers.packed import END, Packed, pack_texts
 
 
 class Names:
@@ -38,11 +38,7 @@ class Names:
     def take(self, positions: np.ndarray) -> list[str]:
         if len(positions) and not 0 <= positions.min() <= positions.max() < len(self):
             raise IndexError(f"a position is not among the {len(self)} names")
-        return unpack_texts(self.take_packed(np.ascontiguousarray(positions, np.int64)))
-
-    def take_packed(self, places: np.ndarray, first: int = 0, others: Packed = NO_TEXTS) -> Packed:
-        """The names, which are numbered from `first`. A place that is not theirs keeps its text in `others`, if any."""
-        return _take(*self._table[1:], places, first, others)
+        return self.array.take(positions).to_pylist()
 
 
 def fingerprints(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
@@ -143,7 +139,7 @@ def _find(
     return found
 
 
-@jit(nogil=True)
+@jit()  # it keeps the GIL, which takes longer to win back than a batch's texts take
 def _find_packed(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, wanted: Packed) -> np.ndarray:
     ends, count = np.empty(len(wanted) + 2, np.int64), 0
     ends[0] = -1
@@ -151,21 +147,3 @@ def _find_packed(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, wante
         ends[count + 1] = position
         count += wanted[position] == END
     return _find(slots, offsets, text, ends[:count] + 1, ends[1 : count + 1], wanted)
-
-
-@jit()
-def _take(offsets: np.ndarray, text: np.ndarray, places: np.ndarray, first: int, others: Packed) -> Packed:
-    size = len(places) + len(others)
-    for place in places:
-        if 0 <= place - first < len(offsets) - 1:
-            size += offsets[place - first + 1] - offsets[place - first]
-    packed, filled, other = np.empty(size, np.uint8), 0, 0
-    for place in places:
-        own = 0 <= place - first < len(offsets) - 1
-        if own:
-            for position in range(offsets[place - first], offsets[place - first + 1]):
-                packed[filled], filled = text[np.uint64(position)], filled + 1
-        while other < len(others) and others[other] != END:
-            packed[filled], filled, other = others[other], filled + (not own), other + 1
-        packed[filled], filled, other = END, filled + 1, other + 1
-    return packed[:filled]

@@ -26,10 +26,15 @@ def unpack_texts(packed: Packed | bytes) -> list[str]:
     return bytes(packed).decode("utf-8", "surrogateescape").split(chr(0xDC00 + END))[:-1]
 
 
-def join_texts(groups: Iterable[Sequence[str]], prefix: str = "") -> Packed:
-    """All the groups' texts, each after the prefix."""
-    joined = pack_texts(chain.from_iterable(groups))
-    if not prefix:
-        return joined
+def join_texts(groups: Iterable[Sequence[str]]) -> Packed:
+    return pack_texts(chain.from_iterable(groups))
+
+
+def prefixed(packed: Packed, prefix: str) -> Packed:
     start = bytearray(prefix, "utf-8")
-    return np.frombuffer(start + joined.tobytes().replace(_END_BYTE, _END_BYTE + start), np.uint8)[: -len(start)]
+    joined = start + packed.tobytes().replace(_END_BYTE, _END_BYTE + start)
+    return np.frombuffer(joined, np.uint8, len(joined) - len(start))
+
+
+def joined_array(parts: Iterable[bytes], dtype: type) -> np.ndarray:
+    return np.frombuffer(bytearray().join(parts), dtype)  # writable, so that Numba compiles one signature

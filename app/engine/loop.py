@@ -3,14 +3,17 @@
 import logging
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import msgspec
 import zmq
 
 from app import wire
 from index.engine.generation import Generation
+from index.engine.pipeline import Pending
 from index.engine.replica import Replica
 from index.engine.timings import Timings
 from index.errors import Fault, OverloadedError, UnavailableError
@@ -24,6 +27,27 @@ _POLL_MILLISECONDS = 100
 _IDLE_CHECK_SECONDS = 1.0
 _STUCK_SECONDS = 120
 _LATE = Fault.of(OverloadedError("the request passed its deadline in the queue"))
+_MOST_UNDER_WAY = 2
+_READABLE, _MORE = int(zmq.POLLIN), int(zmq.SNDMORE)  # arithmetic on these as enums takes a microsecond
+
+
+class _Share(NamedTuple):
+    """The queries of a batch that one generation answers."""
+
+    generation: Generation
+    arm: str
+    numbers: list[int]
+    pending: Pending
+
+
+@dataclass
+class _Batch:
+    items: list[Waiting]
+    started: float = field(default_factory=time.monotonic)
+    seconds: float = 0.0  # that its launch took
+    timings: Timings = field(default_factory=Timings)
+    shares: list[_Share] = field(default_factory=list)
+    results: dict[int, Result] = field(default_factory=dict)
 
 
 class BatchLoop:
@@ -42,77 +66,109 @@ class BatchLoop:
         return self._device_fault or self._replica.fault()
 
     def answer_queries(self, socket: zmq.Socket[bytes], stopping: threading.Event) -> None:
-        """The socket is this thread's alone."""
-        while not stopping.is_set():
+        """The socket is this thread's alone. While the device works on one batch, the next is launched behind it."""
+        under_way: deque[_Batch] = deque()
+        while under_way or not stopping.is_set():
             self._heartbeat = time.monotonic()
-            if self.batcher or socket.poll(_POLL_MILLISECONDS):
-                self._step(socket)
-            elif self._heartbeat > self._checked_at + _IDLE_CHECK_SECONDS:
+            if under_way and (len(under_way) == _MOST_UNDER_WAY or self._is_done(under_way[0])):
+                self._finish(socket, under_way.popleft())
+            elif self._receive(socket) and not stopping.is_set():
+                items, late = self.batcher.take(time.monotonic())
+                self._send(socket, late, [Result(fault=_LATE)] * len(late))
+                under_way.extend([self._launch(items)] if items else [])
+            elif under_way:
+                self._finish(socket, under_way.popleft())
+            elif not socket.poll(_POLL_MILLISECONDS) and self._heartbeat > self._checked_at + _IDLE_CHECK_SECONDS:
                 self._check_device()
 
-    def _step(self, socket: zmq.Socket[bytes]) -> None:
-        while socket.poll(0):
-            self._receive(socket)
-        batch, late = self.batcher.take(time.monotonic())
-        try:
-            results = self._run(batch) if batch else []
-        except Exception as error:  # a fault of the engine's own must not leave its callers waiting
-            log.exception("a batch failed")
-            results = [Result(fault=Fault.of(error))] * len(batch)
+    def _receive(self, socket: zmq.Socket[bytes]) -> bool:
+        """Queue all that has arrived. Returns whether any query is waiting."""
+        while socket.get(zmq.EVENTS) & _READABLE:  # type: ignore[operator]
+            sender, queries = socket.recv(), []
+            for number, text in self._decode_message(socket.recv()):
+                try:
+                    queries.append((number, self._decode_query(text)))
+                except msgspec.DecodeError as error:  # an integer of thousands of digits
+                    refusal = InputError(f"a value of the request or of its stored user cannot be used: {error}")
+                    self._send_to(socket, sender, [(number, Result(fault=Fault.of(refusal)))])
+            self.batcher.add(sender, queries)
+        return bool(self.batcher)
+
+    def _send(self, socket: zmq.Socket[bytes], items: Sequence[Waiting], results: Sequence[Result]) -> None:
         by_sender = defaultdict(list)
-        for item, result in zip([*batch, *late], results + [Result(fault=_LATE)] * len(late), strict=True):
+        for item, result in zip(items, results, strict=True):
             by_sender[item.sender].append((item.number, result))
         for sender, own in by_sender.items():
-            self._send(socket, sender, own)
+            self._send_to(socket, sender, own)
 
-    def _receive(self, socket: zmq.Socket[bytes]) -> None:
-        sender, queries = socket.recv(), []
-        for number, text in self._decode_message(socket.recv()):
-            try:
-                queries.append((number, self._decode_query(text)))
-            except msgspec.DecodeError as error:  # an integer of thousands of digits
-                fault = Fault.of(InputError(f"a value of the request or of its stored user cannot be used: {error}"))
-                self._send(socket, sender, [(number, Result(fault=fault))])
-        self.batcher.add(sender, queries)
-
-    def _send(self, socket: zmq.Socket[bytes], sender: bytes, results: list[tuple[int, Result]]) -> None:
+    def _send_to(self, socket: zmq.Socket[bytes], sender: bytes, results: list[tuple[int, Result]]) -> None:
         message = msgspec.json.encode((results, self.batcher.load(sender)))
-        socket.send(sender, zmq.SNDMORE)
+        socket.send(sender, _MORE)
         socket.send(message)
 
-    def _run(self, batch: Sequence[Waiting]) -> list[Result]:
-        started, arms, timings = time.monotonic(), self._replica.arms, Timings()
-        results: dict[int, Result] = {}
+    def _launch(self, items: list[Waiting]) -> _Batch:
+        batch, arms = _Batch(items), self._replica.arms
         groups: dict[Generation, list[int]] = defaultdict(list)
-        for number, item in enumerate(batch):
+        for number, item in enumerate(items):
             generation = arms.pick(item.query)
             if item.query.key_columns == generation.key_columns:
                 groups[generation].append(number)
             else:
-                results[number] = Result(key_columns=generation.key_columns)
+                batch.results[number] = Result(key_columns=generation.key_columns)
         for generation, numbers in groups.items():
-            answered = self._answer(generation, [batch[number].query for number in numbers], timings)
-            for number, result in zip(numbers, answered, strict=True):
-                result.arm = "active" if generation is arms.active else "canary"
-                results[number] = result
-        self.batcher.record(sum(not result.fault for result in results.values()), time.monotonic() - started)
-        self._observe(len(batch), started - batch[0].query.arrived, timings)
-        return [results[number] for number in range(len(batch))]
+            queries = [items[number].query for number in numbers]
+            try:
+                pending = self._launch_on(generation, queries, batch.timings)
+            except Exception as error:
+                pending = Pending(self._recover(error, generation, queries), batch.timings)
+            batch.shares.append(
+                _Share(generation, "active" if generation is arms.active else "canary", numbers, pending)
+            )
+        batch.seconds = time.monotonic() - batch.started
+        return batch
 
-    def _answer(self, generation: Generation, queries: Sequence[Query], timings: Timings) -> list[Result]:
+    def _launch_on(self, generation: Generation, queries: Sequence[Query], timings: Timings) -> Pending:
+        if fault := self.fault():
+            raise UnavailableError(fault)
+        return self._replica.launch(generation, queries, timings)
+
+    def _is_done(self, batch: _Batch) -> bool:
         try:
-            if fault := self.fault():
-                raise UnavailableError(fault)
-            return self._replica.answer(generation, queries, timings)
+            return all(share.pending.done() for share in batch.shares)
+        except RuntimeError:  # the device has failed, as collecting will tell its callers
+            return True
+
+    def _finish(self, socket: zmq.Socket[bytes], batch: _Batch) -> None:
+        resumed = time.monotonic()
+        for generation, arm, numbers, pending in batch.shares:
+            try:
+                results = pending.collect()
+            except Exception as error:
+                results = self._recover(error, generation, [batch.items[number].query for number in numbers])
+            for number, result in zip(numbers, results, strict=True):
+                result.arm = arm
+                batch.results[number] = result
+        results = [batch.results[number] for number in range(len(batch.items))]
+        self.batcher.record(sum(not result.fault for result in results), batch.seconds + time.monotonic() - resumed)
+        self._send(socket, batch.items, results)
+        self._observe(len(results), batch.started - batch.items[0].query.arrived, batch.timings)
+
+    def _recover(self, error: Exception, generation: Generation, queries: Sequence[Query]) -> list[Result]:
+        """A fault of the engine's own must not leave its callers waiting, nor harm more of them than it concerns."""
+        self._check_device()
+        if len(queries) > 1 and not self.fault():
+            log.warning("a batch failed, so its requests are answered one by one: %s", repr(error))
+            return [self._answer_alone(generation, query) for query in queries]
+        if not isinstance(error, UnavailableError):
+            log.error("a request failed", exc_info=error)
+        failure = Fault.of(UnavailableError(self._device_fault) if self._device_fault else error)
+        return [Result(fault=failure) for _ in queries]
+
+    def _answer_alone(self, generation: Generation, query: Query) -> Result:
+        try:
+            return self._launch_on(generation, [query], Timings()).collect()[0]
         except Exception as error:
-            self._check_device()
-            if len(queries) > 1 and not self.fault():
-                log.warning("a batch failed, so its requests are answered one by one: %s", repr(error))
-                return [self._answer(generation, [query], timings)[0] for query in queries]
-            if not isinstance(error, UnavailableError):
-                log.exception("a request failed")
-            failure = Fault.of(UnavailableError(self._device_fault) if self._device_fault else error)
-            return [Result(fault=failure) for _ in queries]
+            return self._recover(error, generation, [query])[0]
 
     def _check_device(self) -> None:
         self._checked_at = time.monotonic()

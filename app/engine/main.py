@@ -2,14 +2,16 @@
 
 import contextlib
 import faulthandler
+import functools
 import logging
 import os
 import time
 
 from app.engine.service import Service
 from app.process import Child, tune_allocators, tune_interpreter
+from index.engine.drafting import Drafting
 from index.engine.replica import Replica
-from kernels.device import select_device
+from kernels.device import CPU, select_device
 
 log = logging.getLogger("adframe")
 _POLL_SECONDS = 0.5
@@ -25,7 +27,10 @@ def run(child: Child) -> None:
 
             device, make_replica = stack.enter_context(lead(child.orders.settings))
         else:
-            device, make_replica = select_device(child.orders.settings.device), Replica
+            device = select_device(child.orders.settings.device)
+            # A CPU's batches run mostly outside the interpreter, so there an edit may as well use it.
+            drafting = None if device == CPU else stack.enter_context(contextlib.closing(Drafting()))
+            make_replica = functools.partial(Replica, drafting=drafting)
         tune_allocators()
         service = Service(child.orders.root, child.orders.settings, child.orders.addresses, device, make_replica)
         tune_interpreter()

@@ -23,7 +23,8 @@ from app.faults import describe_faults
 from app.http.problems import MalformedError
 from index.ads import MAX_DIM, MAX_FEATURES, MAX_MAGNITUDE, check_id, check_time, check_values, show
 from index.query.messages import DEFAULT_CANDIDATES, MAX_K, Query
-from index.rules.filters import check_filter
+from index.query.users import packed_clicks
+from index.rules.filters import Filter, compile_filter
 from towers.errors import InputError
 from towers.packed import pack_texts
 
@@ -77,9 +78,13 @@ def _checked(check: Callable[[Any], Any], schema: dict[str, Any]) -> tuple[Any, 
     return PlainValidator(check), WithJsonSchema(schema)
 
 
-def _rule(value: Any) -> dict[str, Any]:
-    check_filter(value, "filter")
-    return value
+class SentFilter(NamedTuple):
+    rule: dict[str, Any]
+    compiled: Filter
+
+
+def _rule(value: Any) -> SentFilter:
+    return SentFilter(value, compile_filter(value, "filter"))
 
 
 def _few_features(value: Any) -> Any:
@@ -95,7 +100,7 @@ BidWeight = Annotated[float, Field(ge=0, le=1e6)]
 Vector = Annotated[list[Number], at_most(MAX_DIM), Field(min_length=1)]
 Weights = Annotated[dict[str, Number], Field(max_length=MAX_FEATURES), BeforeValidator(_few_features)]
 UserBody = Annotated[SentUser, *_checked(check_user, {"type": "object", "description": "Raw fields and `history`."})]
-Rule = Annotated[dict[str, Any], *_checked(_rule, {"type": "object", "description": "A rule over the ad's fields."})]
+Rule = Annotated[SentFilter, *_checked(_rule, {"type": "object", "description": "A rule over the ad's fields."})]
 Row = Annotated[Any, AfterValidator(lambda row: check_values(row, "a row")), WithJsonSchema({"type": "object"})]
 
 
@@ -141,7 +146,8 @@ class Request(Body):
         """With the user as they were sent."""
         query = Query(route="score", model=self.model, routing_key=self.routing_key, canary=self.canary)
         if self.user:
-            query.user, query.history, query.times = self.user
+            query.user = self.user.fields
+            query.history, query.times = packed_clicks(self.user.history, self.user.times)
         return query
 
 
@@ -179,8 +185,8 @@ class Retrieve(Request):
         query.k = query.candidates = self.k
         query.plan = self.plan
         query.bid_weight = self.bid_weight
-        query.filter = self.filter
-        query.exclude = self.exclude or []
+        query.filter = self.filter.compiled if self.filter else None
+        query.exclude = pack_texts(self.exclude).tobytes() if self.exclude else b""
         query.with_records = self.fields is not None
         if self.vector is not None:
             query.vector = np.array(self.vector, np.float32).tobytes()
@@ -232,6 +238,7 @@ class Explain(Recommend):
         else:
             query = Retrieve.query(self)
         query.explained = self.ad
+        query.filter_rule = self.filter.rule if self.filter else None
         query.disclosed = []
         return query
 

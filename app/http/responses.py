@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 from pydantic_core import from_json
 
-from index.query.messages import RECOMMENDED, RETRIEVED, Query, Record, Result
+from index.query.messages import RECOMMENDED, RETRIEVED, Query, Result
 from towers.packed import unpack_texts
 
 _PARTIAL = (
@@ -57,16 +57,16 @@ def _ads(kind: type, figures: Sequence[str], result: Result, fields: Sequence[st
     columns: list[Any] = np.frombuffer(result.figures).reshape(-1, len(figures)).T.tolist()
     if fields is not None:
         names = list(dict.fromkeys(fields))
-        columns.append([_picked(names, record) for record in result.records])
+        texts = iter(unpack_texts(result.records))
+        columns.append([_picked(names, *record) for record in zip(texts, texts, texts, strict=True)])
     return list(map(kind, unpack_texts(result.ids), *columns))
 
 
-def _picked(names: Sequence[str], record: Record) -> dict[str, Any]:
+def _picked(names: Sequence[str], text: str, advertiser: str, campaign: str) -> dict[str, Any]:
     """With null for a field that the ad lacks."""
-    text, advertiser, campaign = record
     values = from_json(text) if text else {}
     for name, value in (("advertiser", advertiser), ("campaign", campaign)):
-        if value is not None:
+        if value:
             values[name] = value
     return {name: values.get(name) for name in names}
 

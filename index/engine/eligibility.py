@@ -2,9 +2,8 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple, Self
 
-import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,53 +11,70 @@ import torch
 
 from index.ads import Ad
 from index.catalog.ads import Campaign
-from index.engine.auction import NO_ADVERTISER
-from index.engine.bits import clear_bits, pack, read_bits
+from index.engine.texts import text_chunks
 from index.query.batches import QueryBatch
 from index.query.messages import Query
 from index.rules.ad_values import AdValues
 from index.rules.targeting import Targeting
-from kernels.masks import full_mask
+from kernels.auction import NO_ADVERTISER
+from kernels.masks.bits import full_mask, pack, read_bits
+from kernels.masks.filters import clear_rows
+from kernels.transfer import to_device
 from towers.names import Names, fingerprints
 
 _NEGATION = r'"not"\s*:|"exists"\s*:\s*false'  # without one, no further field can make a passing rule fail
-_ANY_AD: dict[str, Any] = {"all": []}
 _LEAST_BID = 1e-9  # keeps the logarithm of a bid of 0 finite
+
+
+class States(NamedTuple):
+    """A table of ads, and the columns that decide eligibility as arrays."""
+
+    ads: pa.Table
+    active: np.ndarray
+    bids: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    advertisers: np.ndarray
+    campaigns: pa.Array
+    campaign_of: np.ndarray  # -1 for none
+
+    @classmethod
+    def of(cls, ads: pa.Table) -> Self:
+        named, campaigns = ads["advertiser"].is_valid().to_numpy(), ads["campaign"].combine_chunks().dictionary_encode()
+        return cls(
+            ads,
+            pc.equal(ads["status"], "active").to_numpy().copy(),
+            ads["bid"].to_numpy().copy(),
+            ads["starts_at"].fill_null(-np.inf).to_numpy(),
+            ads["ends_at"].fill_null(np.inf).to_numpy(),
+            np.where(named, fingerprints(ads["advertiser"]).view(np.int64), NO_ADVERTISER),
+            campaigns.dictionary,
+            campaigns.indices.fill_null(-1).to_numpy(),
+        )
 
 
 class Eligibility:
     """Rules, dates and campaign membership are fixed. Status, bids and campaigns' settings change in place.
 
     Changes touch only host memory, and the thread that asks for the next mask sends them to the device. The owner
-    keeps the two apart with a lock.
+    keeps the two apart with a lock. The device's copies are written in place, behind any batch that still reads them.
     """
 
-    def __init__(self, ads: pa.Table, targeting: Targeting, values: AdValues, device: torch.device) -> None:
-        self.ads, self.targeting, self.values = ads, targeting, values
-        self.ids = Names(ads["id"])
-        self.present = np.ones(len(ads), bool)  # false once the ad is deleted, or a newer row stands for it
-        named = ads["advertiser"].is_valid().to_numpy()
-        self.advertisers = np.where(named, fingerprints(ads["advertiser"]), np.uint64(NO_ADVERTISER))
-        self._device = device
-        self._active = pc.equal(ads["status"], "active").to_numpy().copy()
-        self._bids = ads["bid"].to_numpy().copy()
-        self._starts = ads["starts_at"].fill_null(-np.inf).to_numpy()
-        self._ends = ads["ends_at"].fill_null(np.inf).to_numpy()
+    def __init__(self, states: States, targeting: Targeting, values: AdValues, device: torch.device) -> None:
+        self.ads, self._active, self._bids, self._starts, self._ends, self._advertisers, *_ = states
+        self.targeting, self.values, self._device = targeting, values, device
+        self.ids, self.text_chunks = Names(self.ads["id"]), text_chunks(self.ads)
+        self.present = np.ones(len(self.ads), bool)  # false once the ad is deleted, or a newer row stands for it
         dates = np.concatenate([self._starts, self._ends])
         dated = np.flatnonzero(np.isfinite(dates))
         dated = dated[np.argsort(dates[dated])]
-        self._dates, self._dated_rows = dates[dated], dated % max(len(ads), 1)
-        campaigns = ads["campaign"].combine_chunks().dictionary_encode()
-        self._campaigns = Names(campaigns.dictionary)
-        self._campaign_of = campaigns.indices.fill_null(-1).to_numpy()  # -1, no campaign, is the last entry below
-        self._running = np.ones(len(self._campaigns) + 1, bool)
+        self._dates, self._dated_rows = dates[dated], dated % max(len(self), 1)
+        self._campaigns, self._campaign_of = Names(states.campaigns), states.campaign_of
+        self._running = np.ones(len(self._campaigns) + 1, bool)  # the last entry is for no campaign
         self._multipliers = np.ones(len(self._campaigns) + 1)
         self._dates_passed = 0
-        self._live = np.zeros((len(ads) + 31) // 32 * 32, bool)
-        self._mask = torch.zeros((1, len(self._live) // 32), dtype=torch.int32, device=device)
-        self._device_bids: torch.Tensor | None = None
-        self._boost: torch.Tensor | None = None
-        self._stale: list[np.ndarray] = [np.arange(len(ads))]
+        self._live = np.zeros((len(self) + 31) // 32 * 32, bool)
+        self._stale: list[np.ndarray] = [np.arange(len(self))]
 
     def __len__(self) -> int:
         return len(self.present)
@@ -92,33 +108,43 @@ class Eligibility:
             return self._bids[rows]
         return self._bids[rows] * self._multipliers[self._campaign_of[rows]]
 
+    @functools.cached_property
+    def live(self) -> torch.Tensor:
+        """The mask of the rows that may be shown to anybody. This and the next three are as of the last `refresh`."""
+        return self._send(pack(self._live)[None])
+
+    @functools.cached_property
     def boost(self) -> torch.Tensor:
-        """The logarithm of each paced bid, as of the last mask."""
-        if self._boost is None:
-            self._boost = self._send(self._log_bids(slice(None)))
-        return self._boost
+        """The logarithm of each paced bid."""
+        return self._send(self._log_bids(slice(None)))
+
+    @functools.cached_property
+    def bidders(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """A column of the paced bids, and one of the advertisers."""
+        return self._send(self.paced_bids(slice(None))[:, None].copy()), self._send(self._advertisers[:, None])
+
+    @functools.cached_property
+    def _own_bids(self) -> torch.Tensor:
+        return self._send(self._bids.copy())
 
     def mask(self, batch: QueryBatch, now: float) -> torch.Tensor:
         """The eligible rows: one mask for each query, or one for all."""
         self.refresh(now)
-        queries = batch.queries
-        mask = self.targeting.mask([query.user for query in queries], self._mask)
-        if not any(query.filter or query.exclude or query.partial for query in queries):
+        mask = self.targeting.mask(batch.users.fields, self.live)
+        if not (batch.filtered or batch.partial or len(batch.excluders)):
             return mask
-        mask = mask.expand(len(queries), -1).clone(memory_format=torch.contiguous_format)
-        if any(query.filter for query in queries):
-            mask &= self._filtered(queries)
-        for number in (number for number, query in enumerate(queries) if self._lacks_fields(query)):
+        if batch.filtered or mask is self.live:
+            mask = self._filtered(batch, mask)
+        if len(batch.excluders):
+            clear_rows(mask, batch.excluders, self.ids.find_packed(batch.excluded_ids))
+        for number in (number for number in batch.partial if self._lacks_fields(batch.queries[number])):
             mask[number : number + 1] &= self.positive_rules
-        owners, ids = batch.excluded
-        if len(ids):
-            rows = self.ids.find_packed(ids)
-            clear_bits(mask, owners[rows >= 0], rows[rows >= 0])
         return mask
 
     def obstacles(self, query: Query, row: int, now: float) -> list[str]:
         """Which of the conditions that make up `mask` one present row fails."""
         self.refresh(now)
+        batch, every_row = QueryBatch([query]), full_mask(len(self), self._device)
 
         def lacks_row(mask: torch.Tensor) -> bool:
             return not read_bits(mask, self._send(np.array([row]))).item()
@@ -128,19 +154,15 @@ class Eligibility:
             "campaign_paused": not self._running[self._campaign_of[row]],
             "not_started": now < self._starts[row],
             "ended": now >= self._ends[row],
-            "targeting": lacks_row(self.targeting.mask([query.user], full_mask(len(self), self._device))),
-            "filter": query.filter and lacks_row(self._filtered([query])),
-            "excluded": row in self.ids.find(query.exclude),
+            "targeting": lacks_row(self.targeting.mask([query.user], every_row)),
+            "filter": lacks_row(self._filtered(batch, every_row)),
+            "excluded": row in self.ids.find_packed(batch.excluded_ids),
             "profile_unavailable": self._lacks_fields(query) and lacks_row(self.positive_rules),
         }
         return [code for code, fails in failed.items() if fails]
 
-    def _filtered(self, queries: Sequence[Query]) -> torch.Tensor:
-        """The rows that each query's filter passes. Queries with the same filter share its pass over the ads."""
-        texts = [msgspec.json.encode(query.filter) for query in queries]
-        filters = dict(zip(texts, (query.filter or _ANY_AD for query in queries), strict=True))
-        masks = {text: self.values.mask(rule, self._bids_on_device) for text, rule in filters.items()}
-        return masks[texts[0]] if len(masks) == 1 else torch.cat([masks[text] for text in texts])
+    def _filtered(self, batch: QueryBatch, mask: torch.Tensor) -> torch.Tensor:
+        return self.values.mask(batch.filters, mask, lambda: self._own_bids)
 
     def _lacks_fields(self, query: Query) -> bool:
         """Whether some rule here may test a value that the user has and that is not known."""
@@ -151,7 +173,7 @@ class Eligibility:
         """The mask of the rows whose rule has no negation."""
         positive = np.zeros(len(self._live), bool)
         positive[: len(self)] = ~pc.match_substring_regex(self.ads["targeting"], _NEGATION).fill_null(False).to_numpy()
-        return self._send(pack(positive))[None]
+        return self._send(pack(positive)[None])
 
     def refresh(self, now: float) -> None:
         """Bring the device up to date with the changes, and with the flight dates that the clock has crossed."""
@@ -164,16 +186,26 @@ class Eligibility:
         rows = np.concatenate(self._stale)
         in_flight = (self._starts[rows] <= now) & (now < self._ends[rows])
         self._live[rows] = self.present[rows] & self._active[rows] & self._running[self._campaign_of[rows]] & in_flight
-        if len(rows) > len(self) // 64:
-            self._mask, self._device_bids, self._boost = self._send(pack(self._live))[None], None, None
-        else:
-            words = np.unique(rows >> 5)
-            self._mask[0, self._send(words)] = self._send(pack(self._live.reshape(-1, 32)[words].ravel()))
-            if self._device_bids is not None:
-                self._device_bids[self._send(rows)] = self._send(self._bids[rows])
-            if self._boost is not None:
-                self._boost[self._send(rows)] = self._send(self._log_bids(rows))
+        self._send_changes(rows if len(rows) <= len(self) // 64 else slice(None))
         self._stale = []
+
+    def _send_changes(self, rows: np.ndarray | slice) -> None:
+        """To those of the device's copies that have been made."""
+
+        def index(numbers: np.ndarray | slice) -> torch.Tensor | slice:
+            return numbers if isinstance(numbers, slice) else self._send(numbers)
+
+        made = vars(self)
+        if "live" in made:
+            words = rows if isinstance(rows, slice) else np.unique(rows >> 5)
+            self.live[0, index(words)] = self._send(pack(self._live.reshape(-1, 32)[words].ravel()))
+        at = index(rows)
+        if "boost" in made:
+            self.boost[at] = self._send(self._log_bids(rows))
+        if "bidders" in made:
+            self.bidders[0][at] = self._send(self.paced_bids(rows)[:, None])
+        if "_own_bids" in made:
+            self._own_bids[at] = self._send(self._bids[rows])
 
     def _mark(self, rows: np.ndarray) -> None:
         self._stale.append(rows)
@@ -183,10 +215,5 @@ class Eligibility:
     def _log_bids(self, rows: np.ndarray | slice) -> np.ndarray:
         return np.log(np.maximum(self.paced_bids(rows), _LEAST_BID)).astype(np.float32)
 
-    def _bids_on_device(self) -> torch.Tensor:
-        if self._device_bids is None:
-            self._device_bids = self._send(self._bids.copy())
-        return self._device_bids
-
     def _send(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self._device)
+        return to_device(array, self._device)

@@ -10,23 +10,23 @@ from msgspec.structs import replace
 from pydantic_core import from_json
 
 from index.ads import Ad, iso_time
-from index.engine.auction import Candidates, choose
-from index.engine.bits import read_bits
 from index.engine.generation import Generation
 from index.engine.segment import Segment, Terms
 from index.engine.view import View
 from index.query.batches import QueryBatch
 from index.query.messages import Query
 from index.rules.language import Rule, failing_clause, tested_fields
+from kernels.auction import Candidates, run_auctions
+from kernels.masks.bits import read_bits
 from towers.packed import unpack_texts
 
 Reason = tuple[str, str]
 
 
 def explain(
-    generation: Generation, view: View, batch: QueryBatch, terms: Terms, candidates: Candidates
+    generation: Generation, view: View, batch: QueryBatch, terms: Terms, found: torch.Tensor, ranked: Candidates | None
 ) -> dict[str, Any]:
-    """For a batch of one query, given what it found. The masks decide eligibility, and only the words are made here."""
+    """For a batch of one query, given the places that it found. The masks decide, and only words are made here."""
     (query,) = batch.queries
     ad_id = query.explained or ""
     current = view.overlay.current(ad_id)
@@ -36,6 +36,7 @@ def explain(
         return _answer(False, [("not_found", f"the catalogue has no ad {ad_id!r}")])
     segment, row = view.overlay.searched(ad_id)
     place = view.starts[view.segments.index(segment)] + row
+    terms = terms._replace(queries=terms.queries.on_host())
     scores, eligible = all_scores(view, batch, terms)
     body: dict[str, Any] = {"score": float(scores[place]), "parts": _parts(generation, segment, row, terms)}
     if query.disclosed is not None and not query.brings_terms:
@@ -45,11 +46,11 @@ def explain(
         ad, codes = holder.stored(held_row), holder.obstacles(query, held_row, view.now)
         return _answer(False, [(code, _detail(code, ad, query, generation)) for code in codes], **body)
     ahead = (scores > scores[place]) | ((scores == scores[place]) & (torch.arange(len(scores)) < place))
-    position = next(iter(np.flatnonzero(candidates.places[0] == place).tolist()), None)
-    return _answer(True, [], **body) | outcome(query, candidates, position, int((ahead & eligible).sum()))
+    position = next(iter(np.flatnonzero(found[0].cpu() == place).tolist()), None)
+    return _answer(True, [], **body) | outcome(query, ranked, position, int((ahead & eligible).sum()))
 
 
-def outcome(query: Query, candidates: Candidates, position: int | None, ahead: int) -> dict[str, Any]:
+def outcome(query: Query, ranked: Candidates | None, position: int | None, ahead: int) -> dict[str, Any]:
     """What became of an eligible ad: it has a `position` among the candidates, or else is behind `ahead` others."""
     if position is None:
         rank, limit = ahead + 1, "candidates" if query.ranks else "k"
@@ -57,9 +58,9 @@ def outcome(query: Query, candidates: Candidates, position: int | None, ahead: i
         if rank <= query.candidates:
             reason = ("missed", f"its score ranks {rank:,}, but the faiss plan did not propose it; exact finds it")
         return _verdict([reason], rank=rank)
-    if not query.ranks:
+    if ranked is None:
         return _verdict([], rank=position + 1)
-    return _verdict(**_auction(query, candidates, position), retrieval_rank=position + 1)
+    return _verdict(**_auction(query, ranked, position), retrieval_rank=position + 1)
 
 
 def _answer(eligible: bool, reasons: list[Reason], **details: Any) -> dict[str, Any]:
@@ -88,7 +89,9 @@ def _detail(code: str, ad: Ad, query: Query, generation: Generation) -> str:
         case "filter":
             ids = {"id": ad.id, generation.schema.ad_id: ad.id, "advertiser": ad.advertiser, "campaign": ad.campaign}
             attributes = {name: value for name, value in ids.items() if value is not None}
-            return failing_clause(query.filter or {}, {**from_json(ad.fields or "{}"), **attributes, "bid": ad.bid})
+            return failing_clause(
+                query.filter_rule or {}, {**from_json(ad.fields or "{}"), **attributes, "bid": ad.bid}
+            )
         case "excluded":
             return "the request's exclude names it"
     return "its targeting has a negation, and the stored user cannot be read now"
@@ -114,11 +117,11 @@ def _without_hidden(rule: Rule, shown: Container[str]) -> Rule:
 def all_scores(view: View, batch: QueryBatch, terms: Terms) -> tuple[torch.Tensor, torch.Tensor]:
     """One query's score for every place, and whether that is eligible."""
     scores, eligible, bid_weight = [], [], _bid_weight(terms)
-    unboosted = terms._replace(queries=dataclasses.replace(terms.queries, boost_weights=None))
+    unboosted = terms._replace(queries=dataclasses.replace(terms.queries.on_host(), boost_weights=None))
     for segment in view.segments:
         mask = view.mask(segment, batch)
-        own = segment.index.scores(segment.queries(unboosted))[0]
-        scores.append(own + bid_weight * segment.eligibility.boost() if bid_weight else own)
+        own = segment.index.scores(segment.queries(unboosted).on_host())[0]
+        scores.append(own + bid_weight * segment.eligibility.boost if bid_weight else own)
         eligible.append(read_bits(mask, torch.arange(len(own), device=own.device))[0].bool())
     return torch.cat(scores).cpu(), torch.cat(eligible).cpu()
 
@@ -128,16 +131,17 @@ def _bid_weight(terms: Terms) -> float:
 
 
 def _parts(generation: Generation, segment: Segment, row: int, terms: Terms) -> dict[str, Any]:
-    products = terms.queries.vectors[0].astype(np.float64) * segment.index.vector(row)
+    queries = terms.queries.on_host()
+    products = queries.vectors[0].astype(np.float64) * segment.index.vector(row)
     split = generation.embedder.model.tower_dim if generation.embedder.model else len(products)
-    columns, weights = segment.features_of(terms), terms.queries.weights
+    columns, weights = segment.features_of(queries, terms.names), queries.weights
     places = np.flatnonzero((columns >= 0) & (weights != 0))
     matched = places[segment.index.has_features(row, columns[places])]
-    names = unpack_texts(terms.names) or generation.features.take(terms.queries.features)
+    names = unpack_texts(terms.names) or generation.features.take(queries.features)
     features = {names[place]: weight for place, weight in zip(matched, weights[matched].tolist(), strict=True)}
     parts = {"towers": float(products[:split].sum()), "ipnn": float(products[split:].sum())}
     if bid_weight := _bid_weight(terms):
-        parts["bid"] = bid_weight * float(segment.eligibility.boost()[row])
+        parts["bid"] = bid_weight * float(segment.eligibility.boost[row])
     by_size = dict(sorted(features.items(), key=lambda feature: -abs(feature[1])))
     return {**parts, "hitmatch": sum(features.values(), 0.0), "features": by_size}
 
@@ -145,11 +149,14 @@ def _parts(generation: Generation, segment: Segment, row: int, terms: Terms) -> 
 def _auction(query: Query, candidates: Candidates, position: int) -> dict[str, Any]:
     """What became of a candidate. Its rank is its place in the answer, or else its place by value."""
 
-    def winners(**changes: Any) -> list[int]:
-        return choose(candidates, QueryBatch([replace(query, **changes)]))[1].tolist()
+    places = candidates.places
+    by_position = candidates._replace(places=torch.arange(places.numel(), device=places.device).where(places >= 0, -1))
 
-    value, ctr, bid, _ = candidates.figures(np.array([position]))[0].tolist()
-    figures = {"value": value, "ctr": ctr, "bid": bid}
+    def winners(**changes: Any) -> list[float]:
+        return run_auctions(by_position, np.array([replace(query, **changes).auction_terms], float))[0, :, 0].tolist()
+
+    ctr, bid = (float(own.view(-1)[position]) for own in (candidates.ctr, candidates.bids))
+    figures = {"value": (value := bid * ctr), "ctr": ctr, "bid": bid}
     if position in (shown := winners()):
         return {"reasons": [], "rank": shown.index(position) + 1, **figures}
     rank = winners(k=query.candidates, min_value=None, per_advertiser=None).index(position) + 1

@@ -1,27 +1,27 @@
 """One generation, loaded on a device and following the catalogue."""
 
+import dataclasses
 import time
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
-
 from index.ads import show
+from index.engine.drafting import Drafting
+from index.engine.drafts import Drafter
 from index.engine.overlay import Overlay, Owns
 from index.engine.rankers import RankerCache
-from index.engine.segment import Segment, SegmentMaker, Terms, load_segment
+from index.engine.segment import BaseSegment, SegmentMaker, Terms, load_segment
 from index.engine.user_tower import shared_tower
 from index.errors import ConflictError, ModelMismatchError
-from index.generation.embedder import Embedder
 from index.query.batches import QueryBatch
 from index.query.messages import KeyColumns, Query
+from index.rules.filters import Filter
 from index.search import Queries
 from index.storage.generations import Lease
 from index.workspace import Workspace
 from kernels.device import free_bytes, loading
 from towers.errors import InputError
-from towers.names import Names
 from towers.retrieval.model import Readings
 from towers.storage import read_arrow
 
@@ -33,24 +33,28 @@ _ATTRIBUTES = {"id", "advertiser", "campaign", "bid"}
 class Generation:
     """A reference to this object is the lease: its memory and its files are free once the last one is dropped."""
 
-    def __init__(self, workspace: Workspace, lease: Lease, rankers: RankerCache, owns: Owns | None = None) -> None:
+    def __init__(
+        self,
+        workspace: Workspace,
+        lease: Lease,
+        rankers: RankerCache,
+        drafting: Drafting | None = None,
+        owns: Owns | None = None,
+    ) -> None:
         self._lease, self.manifest, self.database = lease, lease.manifest, workspace.database
         self.id, self.device = self.manifest.id, rankers.device
         folder, recipe = lease.folder, self.manifest.recipe
         self.schema = recipe.columns
         self.key_columns = KeyColumns(self.schema.user_id, self.schema.time)
         with loading(self.device):
-            self.embedder = Embedder(folder, recipe, self.manifest.dim)
-            self._tower = shared_tower(self.embedder.model, self.device) if self.embedder.model else None
-            own_features = read_arrow(folder / "own_features.arrow")["name"]
-            self.features = Names(pa.chunked_array([self.embedder.feature_names, *own_features.chunks]))
             self.rankers = {name: rankers.get(folder, recipe, name) for name in recipe.rankers}
             plain = {name: compiled.ranker for name, compiled in self.rankers.items()}
-            self.maker = SegmentMaker(self.embedder, self.features, plain, self.schema.ad_id, self.device)
+            self.drafter = Drafter.load(folder, self.manifest, plain)
+            self.embedder, self.features = self.drafter.embedder, self.drafter.features
+            self._tower = shared_tower(self.embedder.model, self.device) if self.embedder.model else None
             base = self._load_base(folder)
-            base.eligibility.refresh(time.time())
-            if self.database.remote:
-                _ = base.eligibility.positive_rules  # now, and not in the first batch of an outage
+        drafter = drafting.drafter(folder, self.manifest) if drafting else self.drafter
+        self.maker = SegmentMaker(self.embedder, drafter, base.eligibility.values, self.device)
         cap = workspace.config.overlay.cap
         self.overlay = Overlay(base, self.manifest.position, self.maker, self.database, cap, owns)
         if self.manifest.staged:
@@ -77,7 +81,7 @@ class Generation:
         model = self.embedder.model
         if model and not batch.queries[0].brings_terms:
             readings = model.read(batch.users, self._tower)
-            return Terms(Queries(*readings.queries, batch.bid_weights(trained=True))), readings
+            return Terms(dataclasses.replace(readings.queries, boost_weights=batch.bid_weights(trained=True))), readings
         offsets, names, weights = batch.features()
         vectors, columns = batch.vectors(self.manifest.dim), self.features.find_packed(names)
         return Terms(Queries(vectors, offsets, columns, weights, batch.bid_weights(trained=False)), names), None
@@ -93,12 +97,23 @@ class Generation:
             if not any(name in eligibility.targeting.fields for eligibility in self.overlay.eligibilities)
         ]
 
-    def unheld(self, fields: set[str]) -> list[str]:
+    def unheld(self, rule: Filter | None) -> list[str]:
         """Those of a filter's fields that no ad has. Call it under the overlay's lock."""
-        eligibilities = self.overlay.eligibilities
-        return sorted(
-            name for name in fields - _ATTRIBUTES if not any(name in one.values.fields for one in eligibilities)
-        )
+        if rule is None:
+            return []
+        fields = {own.field for own in rule.passes} - _ATTRIBUTES
+        for eligibility in self.overlay.eligibilities:
+            if not (fields := fields - eligibility.values.fields):
+                break
+        return sorted(fields)
+
+    def warm(self, filtered: Collection[str] = ()) -> None:
+        """Put on the device what the first batches, with filters on these fields, would otherwise wait for."""
+        base = self.overlay.base.eligibility
+        with loading(self.device), self.overlay.lock:
+            base.refresh(time.time())
+            base.values.prepare(filtered)
+            _ = base.live, self.rankers and (base.boost, base.bidders), self.database.remote and base.positive_rules
 
     def filter_fields(self) -> set[str]:
         """The fields that a filter can test. Call it under the overlay's lock."""
@@ -137,7 +152,7 @@ class Generation:
             raise InputError(f"ranker: there is no {show(name)}; name one of {', '.join(self.rankers)}")
         return name
 
-    def _load_base(self, folder: Path) -> Segment:
+    def _load_base(self, folder: Path) -> BaseSegment:
         files = (path for name in _RESIDENT for path in (folder / name).iterdir())
         needed, free = _HEADROOM * sum(path.stat().st_size for path in files), free_bytes(self.device)
         if needed > free:

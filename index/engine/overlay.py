@@ -11,35 +11,24 @@ no small edit waits for. Whatever is made meanwhile is compared with the latest 
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from index.ads import Ad
 from index.catalog.ads import DELETED, Changed, ads_as_changes, changed_ads, changed_campaigns
 from index.catalog.database import Database
 from index.engine import tiers
 from index.engine.eligibility import Eligibility
-from index.engine.segment import Segment, SegmentMaker
+from index.engine.layout import Layout
+from index.engine.segment import BaseSegment, Patch, Segment, SegmentMaker
 from kernels.device import loading
 
-# The first two are sums of `tiers.size_of`.
-_FEW = 1_000  # a call with more edits takes turns with other such calls, and not with the small ones
-_STEP = 10_000  # embedded at once, in about 0.3 s. Other processes' pauses are read between steps
+_STEP = 10_000  # of `tiers.size_of`, embedded at once in about 0.3 s. Other processes' pauses are read between steps
 _MOST_PENDING = 100_000  # ads, so that a long replay is not all in memory
 _MOST_PARTS = 8  # until there are more, merging waits for the last step of a large edit
 
 Owns = Callable[[str], bool]
-
-
-@dataclass(frozen=True, eq=False)
-class Patch:
-    """Newer rules and fields for some of the generation's own rows."""
-
-    eligibility: Eligibility
-    rows: torch.Tensor
 
 
 Part = Segment | Patch
@@ -63,12 +52,19 @@ class Overlay:
     """
 
     def __init__(
-        self, base: Segment, position: int, maker: SegmentMaker, database: Database, cap: int, owns: Owns | None = None
+        self,
+        base: BaseSegment,
+        position: int,
+        maker: SegmentMaker,
+        database: Database,
+        cap: int,
+        owns: Owns | None = None,
     ) -> None:
         self.lock = threading.RLock()
         self.base = base
         self.segments: list[Segment] = []
         self.patches: list[Patch] = []
+        self.layout = Layout([base], [])
         self.campaigns = {campaign.id: campaign for campaign in changed_campaigns(database, -1)}
         self.waiting: set[str] = set()
         self.position = position  # every change up to here serves
@@ -91,11 +87,7 @@ class Overlay:
 
     @property
     def eligibilities(self) -> list[Eligibility]:
-        return [
-            self.base.eligibility,
-            *(part.eligibility for part in self.segments),
-            *(part.eligibility for part in self.patches),
-        ]
+        return self.layout.eligibilities
 
     def current(self, ad_id: str) -> tuple[Eligibility, int] | None:
         """The row that holds an ad's present state and rules."""
@@ -145,12 +137,12 @@ class Overlay:
         """Merge those segments, and those patches, that `tiers` picks."""
         for parts in (self.segments, self.patches):
             with self._updating:
-                if len(self._pending) > _FEW and len(parts) <= _MOST_PARTS:
+                if len(self._pending) > tiers.FEW and len(parts) <= _MOST_PARTS:
                     continue
                 numbers = tiers.parts_to_merge(self._sizes(parts))
                 changes = [change for number in numbers for change in self._changes_in(parts[number])]
             if changes:
-                self._install(self._make(changes, patch=parts is self.patches), changes)
+                self._remake(changes, patch=parts is self.patches)
 
     def _replay(self) -> int:
         """Apply the states, and note the edits, up to the catalogue's position. Returns that."""
@@ -237,7 +229,7 @@ class Overlay:
                 size = sum(tiers.size_of(edit.change.ad) for edit in self._edits(ids))
             if not ids:
                 return
-            if size <= _FEW:
+            if size <= tiers.FEW:
                 with self._embedding_few:
                     self._add_content(ids)
             else:
@@ -277,7 +269,7 @@ class Overlay:
                     changes[:0] = [change for change in self._changes_in(parts[number]) if change.ad.id not in edited]
         for changes, patch in ((embedded, False), (patched, True)):
             if changes:
-                self._install(self._make(changes, patch=patch), changes)
+                self._remake(changes, patch=patch)
 
     def _sort_out(self, edits: Sequence[_Edit]) -> tuple[list[Changed], list[Changed], list[str]]:
         """Those to embed, those to patch, and the ids that must wait. A step under way has not taken its room yet."""
@@ -303,13 +295,16 @@ class Overlay:
         ids = part.eligibility.ids.take(np.flatnonzero(part.eligibility.present))
         return [self._entries[ad_id].change for ad_id in ids]
 
-    def _make(self, changes: Sequence[Changed], *, patch: bool) -> Part:
-        ads = [change.ad for change in changes]
+    def _remake(self, changes: Sequence[Changed], *, patch: bool) -> None:
+        part: Part
         with loading(self._maker.device):
-            if not patch:
-                return self._maker.segment(ads)
-            rows = torch.from_numpy(self.base.eligibility.ids.find([ad.id for ad in ads]))
-            return Patch(self._maker.eligibility(ads), rows.to(self._maker.device))
+            if patch:
+                rows = self.base.eligibility.ids.find([change.ad.id for change in changes])
+                changes = [changes[at] for at in rows.argsort().tolist()]
+                part = self._maker.patch([change.ad for change in changes], np.sort(rows))
+            else:
+                part = self._maker.segment([change.ad for change in changes])
+        self._install(part, changes)
 
     def _install(self, part: Part, changes: Sequence[Changed]) -> None:
         """Make `part` the holder of those of its ads whose content is still wanted, in their latest states."""
@@ -351,7 +346,7 @@ class Overlay:
                 else:
                     self.patches.append(part)
                     self.base.eligibility.set_state(base_rows, base_ads)
-                self._drop_empty()
+                self._lay_out()
             for ad_id in edited:
                 del self._pending[ad_id]
 
@@ -367,9 +362,11 @@ class Overlay:
         for eligibility, retired in rows.items():
             eligibility.retire(retired)
         if rows:
-            self._drop_empty()
+            self._lay_out()
 
-    def _drop_empty(self) -> None:
+    def _lay_out(self) -> None:
+        """Without the parts that have no ad left."""
         self.segments[:] = [segment for segment in self.segments if segment.eligibility.present.any()]
         self.patches[:] = [patch for patch in self.patches if patch.eligibility.present.any()]
         self._row_sizes = {part: sizes for part, sizes in self._row_sizes.items() if part.eligibility.present.any()}
+        self.layout = Layout([self.base, *self.segments], self.patches.copy())

@@ -1,4 +1,7 @@
-"""Answering a batch of queries from one generation: terms, masks, search, ranking and the auction."""
+"""Answering a batch of queries from one generation: terms, masks, search, ranking and the auction.
+
+All of that is queued on the device, and only the ads to show come back, so the next batch can be launched meanwhile.
+"""
 
 import time
 from bisect import bisect_left
@@ -8,21 +11,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from index.engine.auction import Candidates, choose
 from index.engine.explain import explain
 from index.engine.generation import Generation
+from index.engine.layout import Layout
 from index.engine.scoring import score_ads
 from index.engine.timings import Timings
 from index.engine.view import View
 from index.errors import Fault
 from index.query.batches import QueryBatch, ResultBatch
 from index.query.messages import Query, Result
-from index.rules.language import tested_fields
 from index.search import Plan
 from index.search.tuning import K_RANGES
+from kernels.auction import Candidates, run_auctions
 from kernels.search.contents import plans_of
-from kernels.transfer import to_host
+from kernels.transfer import Download
 from towers.errors import InputError
+from towers.packed import NO_TEXTS
 
 
 class _Pass(NamedTuple):
@@ -36,75 +40,110 @@ class _Pass(NamedTuple):
     alone: int | None  # the number of one that shares nothing: an explanation, or raw rows
 
 
-def answer(generation: Generation, queries: Sequence[Query], timings: Timings) -> list[Result]:
-    """A query at fault gets its error, and the others are unharmed."""
-    results = [Result(generation=generation.id, model=generation.manifest.recipe.model) for _ in queries]
-    passes: dict[_Pass, list[int]] = defaultdict(list)
-    for number, query in enumerate(queries):
-        try:
-            ranker = generation.check(query)
-        except InputError as error:
-            results[number].fault = Fault.of(error)
-            continue
-        results[number].calibrated = ranker is not None and generation.rankers[ranker].ranker.calibrated
-        alone = number if query.explained is not None or query.rows is not None else None
-        k_range = bisect_left(K_RANGES, query.size)
-        passes[_Pass(query.route, ranker, query.plan, query.brings_terms, k_range, alone)].append(number)
+class _Launched(NamedTuple):
+    """A pass on the device. It brings the winners, or else the places and scores; and then what each query scanned."""
+
+    batch: QueryBatch
+    results: Sequence[Result]
+    layout: Layout
+    ranks: bool
+    download: Download
+
+
+class Pending:
+    """A batch's results, some of which the device may still be working on."""
+
+    def __init__(self, results: list[Result], timings: Timings, passes: Sequence[_Launched] = ()) -> None:
+        self._results, self._timings, self._passes = results, timings, passes
+
+    def done(self) -> bool:
+        """Whether `collect` would not wait."""
+        return all(own.download.done() for own in self._passes)
+
+    def collect(self) -> list[Result]:
+        """It takes no lock, since it reads only what never changes."""
+        self._timings.resume()
+        for own in self._passes:
+            arrays = own.download.arrays()
+            self._timings.lap("rank" if own.ranks else "search")
+            _share_out(own, arrays)
+            self._timings.lap("respond")
+        return self._results
+
+
+def launch(generation: Generation, queries: Sequence[Query], timings: Timings) -> Pending:
+    """A query at fault gets its error, and the others are unharmed. Hold the generation until it is collected."""
+    timings.resume()
+    model = generation.manifest.recipe.model
+    results = [Result(generation=generation.id, model=model, partial=query.partial) for query in queries]
+    passes: dict[tuple[object, ...], list[int]] = defaultdict(list)
+    launched = []
     with generation.overlay.lock:
+        for number, (query, result) in enumerate(zip(queries, results, strict=True)):
+            try:
+                ranker = generation.check(query)
+            except InputError as error:
+                result.fault = Fault.of(error)
+                continue
+            result.calibrated = ranker is not None and generation.rankers[ranker].ranker.calibrated
+            result.unused_fields = generation.unused(query.sent_fields)
+            result.unheld_fields = generation.unheld(query.filter)
+            alone = number if query.explained is not None or query.rows is not None else None
+            k_range = bisect_left(K_RANGES, query.size)
+            passes[query.route, ranker, query.plan, query.brings_terms, k_range, alone].append(number)
         view = View(generation.overlay, time.time())
-        for kind, numbers in passes.items():
+        for kind, numbers in zip(map(_Pass._make, passes), passes.values(), strict=True):
             batch, own = QueryBatch([queries[number] for number in numbers]), [results[number] for number in numbers]
             if kind.route == "score":
                 _score(generation, view, batch, kind.ranker or "", own)
                 timings.lap("rank")
-            else:
-                _retrieve(generation, view, batch, kind, own, timings)
-            for query, result in zip(batch.queries, own, strict=True):
-                result.partial = query.partial
-                result.unused_fields = generation.unused(query.sent_fields)
-                result.unheld_fields = generation.unheld(set(tested_fields(query.filter))) if query.filter else []
-            timings.lap("respond")
-    return results
+            elif under_way := _retrieve(generation, view, batch, kind, own, timings):
+                launched.append(under_way)
+    return Pending(results, timings, launched)
 
 
 def _retrieve(
     generation: Generation, view: View, batch: QueryBatch, kind: _Pass, results: Sequence[Result], timings: Timings
-) -> None:
+) -> _Launched | None:
+    """An explanation is finished at once, since it reads what a change would alter."""
     terms, readings = generation.terms(batch)
     timings.lap("encode")
-    found = view.search(batch, terms, kind.plan)
+    found, layout = view.search(batch, terms, kind.plan), view.layout
+    holders = layout.holders(found.rows)
     timings.lap("search")
-    wanted = {"places": found.rows, "scores": found.scores}
-    if found.scanned is not None:
-        wanted["scanned"] = found.scanned
+    candidates = None
     if kind.ranker:
-        ads = view.encoded(kind.ranker, found.rows)
-        wanted["ctr"], unknown = generation.rankers[kind.ranker].for_users(batch.users, ads, readings, batch.sizes)
+        ads = layout.encoded(kind.ranker, found.rows)
+        ctr, unknown = generation.rankers[kind.ranker].for_users(batch.users, ads, readings, batch.sizes)
+        candidates = Candidates(holders, found.scores, ctr, *layout.bidders.gather(holders))
         timings.unknown_values.update(unknown)
         timings.ranked_users += len(batch)
-    arrays = dict(zip(wanted, to_host(list(wanted.values())), strict=True))  # here a batch waits for the device
-    timings.lap("rank" if kind.ranker else "search")
+    if kind.alone is not None:
+        results[0].plan = found.plans[0]
+        results[0].explanation = explain(generation, view, batch, terms, found.rows, candidates)
+        timings.lap("respond")
+        return None
+    shown = [run_auctions(candidates, batch.auction_terms())] if candidates else [holders, found.scores]
+    download = Download(shown if found.scanned is None else [*shown, found.scanned])
+    timings.lap("rank" if candidates else "search")
+    return _Launched(batch, results, layout, candidates is not None, download)
 
-    places = arrays["places"]
-    candidates = Candidates(np.minimum(batch.sizes, np.count_nonzero(places >= 0, 1)), places, arrays["scores"])
-    if kind.ranker:
-        candidates = candidates._replace(ctr=arrays["ctr"].reshape(places.shape), bids=view.bids(places))
-        if any(query.per_advertiser for query in batch.queries):
-            candidates = candidates._replace(advertisers=view.advertisers(places))
-    plans = plans_of(arrays["scanned"].tolist() if "scanned" in arrays else None, len(batch))
-    for result, plan in zip(results, plans, strict=True):
-        result.plan = plan
-    if kind.alone is None:
-        _winners(view, batch, candidates).share_out(batch, results)
+
+def _share_out(launched: _Launched, arrays: list[np.ndarray]) -> None:
+    batch, results, layout, ranks, _ = launched
+    if ranks:
+        winners, *scanned = arrays
+        shown = winners[:, :, 0] >= 0
+        rows = winners[shown]
+        places, figures = rows[:, 0].astype(np.int64), rows[:, 1:]
     else:
-        results[0].explanation = explain(generation, view, batch, terms, candidates)
-
-
-def _winners(view: View, batch: QueryBatch, candidates: Candidates) -> ResultBatch:
-    offsets, cells = choose(candidates, batch)
-    places = candidates.places.take(cells)
-    records = view.records(places) if any(query.with_records for query in batch.queries) else ()
-    return ResultBatch(offsets, view.ids(places), candidates.figures(cells), records)
+        places, scores, *scanned = arrays
+        shown = (places >= 0) & (np.arange(places.shape[1]) < batch.sizes[:, None])
+        places, figures = places[shown], scores[shown].astype(np.float64)[:, None]
+    for result, plan in zip(results, plans_of(scanned[0].tolist() if scanned else None, len(batch)), strict=True):
+        result.plan = plan
+    records = layout.texts.records(places) if any(query.with_records for query in batch.queries) else NO_TEXTS
+    ResultBatch(shown.sum(1), layout.texts.ids(places), figures, records).share_out(batch, results)
 
 
 def _score(generation: Generation, view: View, batch: QueryBatch, ranker: str, results: Sequence[Result]) -> None:

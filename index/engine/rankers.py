@@ -16,7 +16,7 @@ from index.generation.build import load_ranker
 from index.generation.manifest import Recipe
 from index.query.messages import DEFAULT_CANDIDATES
 from kernels import dpiframe
-from kernels.matching import Terms, match_rows
+from kernels.matching import match_rows
 from kernels.ranking import WARMED_USERS, Encoded, Precision, Ranking
 from kernels.transfer import to_device
 from towers.ctr import example_inputs
@@ -49,7 +49,7 @@ class CompiledClassic:
         """
         ids, numbers = self.ranker.encode_users(users)
         self.used = True
-        return self._ranking.for_users(ids, numbers, ads, counts=counts), self.ranker.count_unknown(ids)
+        return self._ranking.for_users(ids, [numbers], ads, counts), self.ranker.count_unknown(ids)
 
     def for_rows(self, user: User, rows: Sequence[Mapping[str, Any]]) -> np.ndarray:
         """Each row's raw cells are laid over the user's."""
@@ -91,9 +91,8 @@ class CompiledStack:
             readings = ranker.retrieval.read(users, self._tower)
         ids, numbers, history = ranker.encode_users(users, readings)
         states = self._read(to_device(history, self._device))
-        terms = Terms(*readings.queries[1:], readings.offsets, readings.clicks)
-        matched = match_rows(terms, ads, ranker.feature_columns)
-        return self._ranking.for_users(ids, numbers, (ads[0], matched), states, counts), ranker.count_unknown(ids)
+        matched = match_rows(readings.queries, (readings.offsets, readings.clicks), ads, ranker.feature_columns)
+        return self._ranking.for_users(ids, [*numbers, states], (ads[0], matched), counts), ranker.count_unknown(ids)
 
     def for_rows(self, user: User, rows: Sequence[Mapping[str, Any]]) -> np.ndarray:
         names = [field.name for field in self.ranker.fields if field.role == "ad"]

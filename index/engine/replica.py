@@ -17,15 +17,17 @@ import torch
 from msgspec.structs import replace
 
 from index.ads import check_ad, merge
+from index.engine.drafting import Drafting
 from index.engine.generation import Generation
-from index.engine.pipeline import answer
+from index.engine.pipeline import Pending, launch
 from index.engine.rankers import RankerCache
 from index.engine.timings import Timings
 from index.errors import ConflictError, DamagedError, NotFoundError, RejectedError, UnavailableError
 from index.lifecycle import Canary, State
 from index.query.batches import QueryBatch
-from index.query.messages import DEFAULT_CANDIDATES, Query, Result
+from index.query.messages import DEFAULT_CANDIDATES, Query
 from index.rebuild import failed_gates
+from index.rules.filters import compile_filter
 from index.sources.staging import apply_staged
 from index.workspace import Workspace
 from kernels.device import loading
@@ -77,8 +79,16 @@ class Replica:
     Whoever answers a request reads `arms` once, and so holds one generation throughout.
     """
 
-    def __init__(self, workspace: Workspace, device: torch.device, precision: Precision = "float32") -> None:
-        self.workspace, self.device = workspace, device
+    def __init__(
+        self,
+        workspace: Workspace,
+        device: torch.device,
+        precision: Precision = "float32",
+        drafting: Drafting | None = None,
+    ) -> None:
+        """Without `drafting`, the thread that applies an edit embeds it."""
+        self.workspace, self.device, self._drafting = workspace, device, drafting
+        self._filtered: list[str] = []  # the fields that requests filter on
         self._rankers = RankerCache(device, precision)
         self._swapping = threading.Lock()
         # The generations about to serve. They get every change that is acknowledged after their last replay began.
@@ -91,8 +101,8 @@ class Replica:
         self._current_at = time.monotonic()
         self.follow()
 
-    def answer(self, generation: Generation, queries: Sequence[Query], timings: Timings) -> list[Result]:
-        return answer(generation, queries, timings)
+    def launch(self, generation: Generation, queries: Sequence[Query], timings: Timings) -> Pending:
+        return launch(generation, queries, timings)
 
     def fault(self) -> str | None:
         """Why this replica can never answer again. Only a group of shards has such a state."""
@@ -191,6 +201,7 @@ class Replica:
             trim(0)
 
     def _load(self, generation: str) -> Generation:
+        self._filtered = self.arms.active.overlay.base.eligibility.values.filtered
         return next((held for held in self.generations() if held.id == generation), None) or self._load_anew(generation)
 
     def _load_anew(self, generation: str) -> Generation:
@@ -206,7 +217,11 @@ class Replica:
             self.loading = None
 
     def _open(self, generation: str) -> Generation:
-        return warmed(Generation(self.workspace, self.workspace.generations.lease(generation), self._rankers))
+        lease = self.workspace.generations.lease(generation)
+        loaded = warmed(Generation(self.workspace, lease, self._rankers, self._drafting), self._filtered)
+        if self._drafting:
+            _rehearse_a_change(loaded)  # which has its models loaded there
+        return loaded
 
     def _try_load(self, generation: str | None) -> Generation | None:
         held = any(loaded.id == generation for loaded in self.generations())
@@ -237,9 +252,10 @@ class Replica:
         raise DamagedError(f"{faults[0]}, and no earlier one can serve: run `adframe build`, then `adframe swap`")
 
 
-def warmed(generation: Generation) -> Generation:
+def warmed(generation: Generation, filtered: Collection[str] = ()) -> Generation:
+    generation.warm(filtered)
     with loading(generation.device):
-        answer(generation, list(_warm_up_queries(generation)), Timings())
+        launch(generation, list(_warm_up_queries(generation)), Timings()).collect()
     return generation
 
 
@@ -259,17 +275,19 @@ def rollback_target(workspace: Workspace, state: State) -> str:
 
 def _rehearse_a_change(generation: Generation) -> None:
     """Search a made-up overlay, so that the first real change, rule and filter wait for no compiler."""
-    rule = {"all": [{"field": "a", "in": ["b"]}, {"not": {"field": "c", "gt": 1}}]}
+    rule = {"all": [{"field": "a", "in": ["b"]}, {"not": {"field": "c", "gt": 1}}, {"field": "bid", "gt": 0}]}
     ad = merge(
         None, check_ad({"id": "-", "targeting": rule, "fields": {"a": ["b", "d"], "c": 0}, "features": ["-"]}, "")
     )
-    query = replace(_any_query(generation), user={"a": "b", "c": 0}, filter=rule, exclude=["-"])
+    options = {"user": {"a": "b", "c": 0}, "filter": compile_filter(rule, ""), "exclude": pack_texts("-").tobytes()}
+    query, base = replace(_any_query(generation), **options), generation.overlay.base
     with loading(generation.device):
         segment = generation.maker.segment([ad])
         for count in (1, 2):
             batch = QueryBatch([query] * count)
-            mask, queries = segment.eligibility.mask(batch, time.time()), segment.queries(generation.terms(batch)[0])
-            segment.index.merge_into(segment.index.search(queries, 1, plan="exact"), 1, queries, mask)
+            mask, terms = segment.eligibility.mask(batch, time.time()), generation.terms(batch)[0]
+            found = base.index.search(base.queries(terms), 1, plan="exact")
+            segment.index.merge_into(found, 1, segment.queries(terms), mask)
 
 
 def _warm_up_queries(generation: Generation) -> Iterator[Query]:

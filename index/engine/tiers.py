@@ -11,6 +11,7 @@ from index.ads import Ad
 
 SMALL = 64  # making any part takes as long as 200 more ads in it, so half of this adds a sixth to an edit
 RATIO = 16
+FEW = 1_000  # more edits than this take turns with other such calls, and not with the small ones
 _BYTES_AN_AD = 2_048
 
 

@@ -13,6 +13,10 @@ class Timings:
         self.ranked_users = 0
         self._mark = time.perf_counter()
 
+    def resume(self) -> None:
+        """The time since the last lap was another batch's."""
+        self._mark = time.perf_counter()
+
     def lap(self, stage: str) -> None:
         now = time.perf_counter()
         self.seconds[stage] += now - self._mark

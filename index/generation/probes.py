@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from index.engine.bits import pack
 from index.generation.embedder import Embedder
 from index.generation.manifest import Manifest
 from index.search import Queries, SearchIndex
+from kernels.masks.bits import pack
 from towers.names import Names
 from towers.schema import User
 from towers.storage import read_arrow, write_arrow

@@ -1,18 +1,19 @@
 """One request and its result, as they travel between a front end and the engine."""
 
+import math
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
 from index.errors import Fault
+from index.rules.filters import Filter
 
 MAX_K = 10_000
 DEFAULT_CANDIDATES = 1_000
 RETRIEVED = ("score",)
 RECOMMENDED = ("value", "ctr", "bid", "score")
 
-Record = tuple[str | None, str | None, str | None]
-"""What an ad's `fields` are picked from: its fields as JSON text, its advertiser and its campaign."""
+RECORD_TEXTS = 3
 
 
 class KeyColumns(NamedTuple):
@@ -32,8 +33,8 @@ class Query(Struct, kw_only=True, omit_defaults=True):
     arrived: float = 0.0  # by the monotonic clock, which all of a machine's processes share
 
     user: dict[str, Any] = {}
-    history: list[str] = []
-    times: list[float | None] = []
+    history: bytes = b""  # packed
+    times: bytes = b""  # float64, with NaN for an unknown one
     now: float | None = None
     sent_fields: list[str] = []  # the names in the request's own `user`
     partial: bool = False  # the stored user could not be read, so a field that `user` lacks may have any value
@@ -44,8 +45,8 @@ class Query(Struct, kw_only=True, omit_defaults=True):
     feature_weights: bytes = b""  # float32
     bid_weight: float | None = None
     plan: Literal["faiss", "exact"] = "faiss"
-    filter: dict[str, Any] | None = None
-    exclude: list[str] = []
+    filter: Filter | None = None
+    exclude: bytes = b""  # packed
     candidates: int = 1  # how many ads retrieval must find
     k: int = 1
     with_records: bool = False
@@ -57,6 +58,7 @@ class Query(Struct, kw_only=True, omit_defaults=True):
     rows: list[dict[str, Any]] | None = None
 
     explained: str | None = None  # an ad to account for, in place of an answer
+    filter_rule: dict[str, Any] | None = None  # as it was sent, for that account
     disclosed: list[str] | None = None  # the user's fields whose values that account may tell; None for all
 
     @property
@@ -73,6 +75,12 @@ class Query(Struct, kw_only=True, omit_defaults=True):
         """The ads that it finds or scores, which its cost follows."""
         return len(self.ads or self.rows or ()) if self.route == "score" else self.candidates
 
+    @property
+    def auction_terms(self) -> tuple[int, int, float, int]:
+        """How many candidates count, k, the least value, and the most ads of one advertiser or 0 for any number."""
+        floor = -math.inf if self.min_value is None else self.min_value
+        return self.candidates, self.k, floor, min(self.per_advertiser or 0, self.k)
+
 
 class Result(Struct, kw_only=True, omit_defaults=True):
     fault: Fault | None = None
@@ -85,7 +93,7 @@ class Result(Struct, kw_only=True, omit_defaults=True):
 
     ids: bytes = b""  # packed
     figures: bytes = b""  # float64: each ad's `RETRIEVED` or `RECOMMENDED`, or its score with NaN for an unknown ad
-    records: list[Record] = []
+    records: bytes = b""  # packed: each ad's fields as JSON, its advertiser and its campaign, or an empty text
     explanation: dict[str, Any] = {}
 
     partial: bool = False  # as its query's

@@ -1,8 +1,9 @@
 """A query's user: what was sent, laid over what is stored."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from msgspec.structs import replace
 
 from index.ads import check_id, check_time
@@ -10,6 +11,7 @@ from index.catalog.database import Database
 from index.catalog.users import StoredUser, look_up_users
 from index.errors import UnavailableError
 from index.query.messages import KeyColumns, Query
+from towers.packed import pack_texts
 
 _NOBODY = StoredUser({})
 
@@ -32,11 +34,12 @@ def with_stored_user(query: Query, stored: Mapping[str, StoredUser] | None, colu
     key = user_id(query, columns)
     known = stored.get(key, _NOBODY) if key and stored else _NOBODY
     sent = {name: value for name, value in query.user.items() if not _is_missing(value)}
+    history, times = packed_clicks(known.history, known.times)
     return replace(
         query,
         user={**known.fields, **sent},
-        history=[*known.history, *query.history],
-        times=[*known.times, *query.times],
+        history=history + query.history,
+        times=times + query.times,
         now=check_time(query.user.get(columns.time), f"user.{columns.time}") if columns.time else None,
         sent_fields=list(query.user),
         partial=known.partial or (key is not None and stored is None),
@@ -44,6 +47,13 @@ def with_stored_user(query: Query, stored: Mapping[str, StoredUser] | None, colu
         routing_key=query.routing_key or key,
         disclosed=list(sent) if key and query.disclosed is not None else None,  # it never tells who is stored
     )
+
+
+def packed_clicks(ads: Sequence[str], times: Sequence[float | None]) -> tuple[bytes, bytes]:
+    """As a query holds them."""
+    if not ads:
+        return b"", b""
+    return pack_texts(ads).tobytes(), np.array(times or [None] * len(ads), np.float64).tobytes()
 
 
 def _is_missing(value: Any) -> bool:

@@ -1,25 +1,25 @@
 """The ads' raw values, tested by a request's filter on a device."""
 
 import functools
-import itertools
+import pickle
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from index.rules.bid_tests import BID, BidTests
-from index.rules.filters import AnyOf, merged
-from index.rules.language import Rule, bounds_of, texts_of
+from index.rules.filter_batch import FieldPasses, FilterBatch
+from index.rules.filters import AFTER, AFTER_TEXTS, BID
 from index.rules.pieces import join_numbered, number_distinct
-from index.rules.quantities import sort_key, sort_keys
+from index.rules.quantities import sort_keys
 from index.rules.rare_values import RARE, RareValues
 from index.rules.records import RecordFile, write_records
-from kernels.masks import CodeColumn, full_mask
+from kernels.device import CPU
+from kernels.masks.filters import CodeColumn, apply_filters, tabulate
 from towers.columns import text_column
 from towers.names import Names
 from towers.storage import read_document, write_document
@@ -32,6 +32,7 @@ _ARRAYS = {
     "codes": pa.int32(),
     "rows": pa.int32(),  # the row of each code; null if there is one code a row, with -1 for missing
 }
+_NO_RUNS = np.zeros((0, 2), np.int64)
 
 Record = Mapping[str, Any]
 Chunks = list[tuple[int | np.ndarray, pa.ChunkedArray]]  # each with its first row, or the row of each cell
@@ -75,69 +76,87 @@ class AdValues:
         readers = {name: functools.partial(file.read, number) for number, name in enumerate(document["fields"])}
         return cls(document["size"], readers, RareValues.load(folder), device)
 
-    def mask(self, rule: Rule, bids: Callable[[], Tensor]) -> Tensor:
-        """A new mask [1, words] of the rows that meet a checked rule. `bids` is called only if the rule tests one."""
-        whole = merged(rule)
-        tests_bids = any(field == BID for field, _ in whole.passes())
-        return self._mask(whole, BidTests(whole, bids()) if tests_bids else None)
+    @classmethod
+    def from_draft(cls, draft: "DraftValues", device: torch.device) -> Self:
+        rare = draft.rare or RareValues.build(())
+        readers = {name: functools.partial(_encode_drafted, draft, rare, name) for name in draft.names}
+        values = cls(draft.size, readers, rare, device)
+        values._columns = {name: _Column(record, draft.size, device) for name, record in draft.records.items()}
+        return values
 
-    def _mask(self, clause: AnyOf, bids: BidTests | None) -> Tensor:
-        masks = itertools.chain(
-            (self._pass(field, tests, bids) for field, tests in clause.tests.items()),
-            (self._mask(member, bids) for member in clause.members),
-        )
-        mask = functools.reduce(Tensor.bitwise_or_, masks) if clause.tests or clause.members else self._nothing()
-        return self._invert(mask) if clause.negated else mask
+    @property
+    def filtered(self) -> list[str]:
+        """The fields that are on the device."""
+        return list(self._columns)
 
-    def _pass(self, field: str, tests: Sequence[Rule], bids: BidTests | None) -> Tensor:
-        if bids and field == BID:
-            return bids.test(tests)
-        if field not in self.fields:
-            return self._nothing()
-        if field not in self._columns:
+    def prepare(self, fields: Iterable[str]) -> None:
+        """Move these to the device now, which the first filter on each would otherwise wait for."""
+        for field in fields:
+            self._column(field)
+
+    def mask(self, filters: FilterBatch, masks: Tensor, bids: Callable[[], Tensor]) -> Tensor:
+        """A new mask for each query: the rows of its own, or of one for all, that meet its filter.
+
+        `bids` is called only if some filter tests one.
+        """
+        programs = filters.programs
+        steps, tables = programs.steps.copy(), [programs.tables]
+        columns: list[CodeColumn] = []
+        for field, passes in filters.fields.items():
+            if column := self._column(field):
+                tables.append(column.tabulate(steps, passes, len(columns), sum(map(len, tables))))
+                columns.append(column.codes)
+        programs = programs._replace(steps=steps, tables=np.concatenate(tables))
+        return apply_filters(masks, programs, columns, bids() if len(programs.edges) else None)
+
+    def record(self, field: str) -> Record:
+        read = self._readers.get(field)
+        return read() if read else _encode([*self._rare.of(field)], self._size)
+
+    def _column(self, field: str) -> "_Column | None":
+        if field not in self._columns and field in self.fields:
             with self._lock:
                 if field not in self._columns:
-                    read = self._readers.get(field) or functools.partial(_encode, [*self._rare.of(field)], self._size)
-                    self._columns[field] = _Column(read(), self._size, self._device)
-        return self._columns[field].test(tests)
+                    self._columns[field] = _Column(self.record(field), self._size, self._device)
+        return self._columns.get(field)
 
-    def _nothing(self) -> Tensor:
-        return torch.zeros((1, -(-self._size // 32)), dtype=torch.int32, device=self._device)
 
-    def _invert(self, mask: Tensor) -> Tensor:
-        return mask.bitwise_xor_(full_mask(self._size, self._device))
+class DraftValues(NamedTuple):
+    """A few rows' values in a form that is quick to unpickle: some fields encoded, and the table as bytes."""
+
+    size: int
+    names: list[str]
+    table: bytes
+    rare: RareValues | None
+    records: dict[str, Record]
+
+    @classmethod
+    def of(cls, table: pa.Table, filtered: Iterable[str]) -> Self:
+        values = AdValues.build([table], CPU)
+        records = {field: values.record(field) for field in values.fields.intersection(filtered)}
+        rare = values._rare if values._rare.names else None
+        return cls(len(table), list(values._readers), pickle.dumps(table), rare, records)
 
 
 class _Column:
     def __init__(self, record: Record, size: int, device: torch.device) -> None:
         self._texts = Names(record["texts"])
         self._keys = record["keys"].view(np.complex128)
-        self._codes = CodeColumn.from_arrays(size, record["codes"], record["rows"], device)
+        self.codes = CodeColumn(size, record["codes"], record["rows"], device)
 
-    def test(self, tests: Sequence[Rule]) -> Tensor:
-        """The rows that meet any of these, in one pass."""
-        runs = [self._run(test) for test in tests if "in" not in test]
-        if len(runs) == len(tests) == 1:
-            return self._codes.between(*runs[0])
-        codes = self._texts.find([text for test in tests for text in texts_of(test.get("in"))])
-        if not runs:
-            return self._codes.among(codes[codes >= 0])
-        wanted, reached = np.zeros(len(self._texts) + 1, bool), 0  # with one to spare, so that it is never empty
-        wanted[codes[codes >= 0]] = True
-        for low, end in sorted(runs):
-            wanted[max(low, reached) : end] = True
-            reached = max(reached, end)
-        return self._codes.flagged(wanted)
+    def tabulate(self, steps: np.ndarray, passes: FieldPasses, number: int, first_byte: int) -> np.ndarray:
+        """Make the passes' steps test this column, which has this number. Returns their tables."""
+        codes, runs = self._texts.find_packed(passes.texts), _NO_RUNS
+        if len(passes.ranges):
+            keys, sides = passes.ranges[..., :2].copy().view(np.complex128)[..., 0], passes.ranges[..., 2]
+            runs = np.where(sides == AFTER, self._keys.searchsorted(keys, "right"), self._keys.searchsorted(keys))
+            runs[sides == AFTER_TEXTS] = len(self._texts)
+        wanted = (passes.text_offsets, codes, passes.range_offsets, runs)
+        return tabulate(steps, passes.steps, number, *wanted, first_byte)
 
-    def _run(self, test: Rule) -> tuple[int, int]:
-        """The first code that a range or `exists` holds, and the end of those codes."""
-        if "exists" in test:
-            return 0, len(self._texts)
-        low, end = 0, len(self._keys)
-        for key, bound in bounds_of(test).items():
-            edge = int(self._keys.searchsorted(sort_key(bound), side="right" if key in ("gt", "lte") else "left"))
-            low, end = (max(low, edge), end) if key in ("gt", "gte") else (low, min(end, edge))
-        return low, end
+
+def _encode_drafted(draft: DraftValues, rare: RareValues, name: str) -> Record:
+    return _encode([(0, pickle.loads(draft.table)[name]), *rare.of(name)], draft.size)
 
 
 def _encode(chunks: Chunks, size: int) -> Record:

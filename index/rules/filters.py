@@ -1,11 +1,43 @@
-"""A request's filter as passes over the ads. Tests of one field share a pass wherever any one of them is enough."""
+"""A request's filter as a program of passes over the ads, which holds raw values and so suits any generation.
 
+Tests of one field share a pass wherever any one of them is enough.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from index.rules.language import Rule, check_rule, empty_range
+import numpy as np
+from msgspec import Struct
+
+from index.rules.language import COMPARISONS, Rule, bounds_of, check_rule, empty_range, text_of, texts_of
+from index.rules.quantities import sort_key
+from kernels.masks.steps import FLIP, POP, PUSH, TEST, TEST_BID
 from towers.errors import InputError
+from towers.packed import pack_texts
+from towers.values import as_number
 
 MAX_PASSES = 64  # at a million ads on one busy core, a pass takes 2 ms, or 13 ms over lists of five values
+BID = "bid"
+BEFORE, AFTER, AFTER_TEXTS = range(3)
+"""Where a range's end lies: before a number, after it, or after every value."""
+
+_End = tuple[float, float, int]  # a `sort_key`, and its side
+
+
+class Pass(Struct, array_like=True):
+    """The values of one field, any of which is enough."""
+
+    field: str
+    texts: bytes = b""  # packed
+    ranges: bytes = b""  # float64 [n, 2, 3]: the two ends of each, in order of the first
+    runs: bytes = b""  # for bids, int64 [n, 2]: the first code of each and the end, in order
+
+
+class Filter(Struct, array_like=True):
+    steps: list[int]  # of `kernels.masks.steps`. Each test takes the next pass
+    passes: list[Pass]
+    bid_edges: bytes = b""  # float64, ascending. Bids change in place, so these code them as they are tested
 
 
 class AnyOf(NamedTuple):
@@ -25,28 +57,43 @@ class AnyOf(NamedTuple):
         """Its own and its members'."""
         return [*self.tests.items(), *(each for member in self.members for each in member.passes())]
 
+    def steps(self) -> Iterator[int]:
+        yield from (TEST_BID if field == BID else TEST for field in self.tests)
+        for member in self.members:
+            yield from (PUSH, *member.steps(), POP)
+        if self.negated:
+            yield FLIP
 
-def check_filter(rule: Any, place: str) -> None:
+
+def compile_filter(rule: Any, place: str) -> Filter:
     """Refuse what `check_rule` does, an empty range, and a filter that would keep other requests waiting."""
     check_rule(rule, place)
     if fault := empty_range(rule, place):
         raise InputError(fault)
-    if "field" not in rule and (count := len(merged(rule).passes())) > MAX_PASSES:
+    whole = _merged(rule)
+    passes = whole.passes()
+    if len(passes) > MAX_PASSES:
         raise InputError(
-            f"{place} needs {count:,} passes over the ads, and may take at most {MAX_PASSES}. "
+            f"{place} needs {len(passes):,} passes over the ads, and may take at most {MAX_PASSES}. "
             "Tests of one field share a pass within an any, and so do negated ones within an all"
         )
+    bids = {number: _bid_ranges(tests) for number, (field, tests) in enumerate(passes) if field == BID}
+    edges = np.unique(np.concatenate(list(bids.values()))) if bids else np.empty(0)
+    compiled = [
+        Pass(BID, runs=edges.searchsorted(bids[number], "right").tobytes()) if field == BID else _pass(field, tests)
+        for number, (field, tests) in enumerate(passes)
+    ]
+    return Filter(list(whole.steps()), compiled, edges.tobytes())
 
 
-def merged(rule: Rule) -> AnyOf:
-    """Of a rule that has been checked."""
+def _merged(rule: Rule) -> AnyOf:
     if "field" in rule:
         return AnyOf(not rule.get("exists", True), {rule["field"]: [rule]}, [])
     if "not" in rule:
-        return merged(rule["not"]).opposite()
+        return _merged(rule["not"]).opposite()
     if "any" in rule:
-        return _any_of([merged(member) for member in rule["any"]])
-    return _any_of([merged(member).opposite() for member in rule["all"]]).opposite()
+        return _any_of([_merged(member) for member in rule["any"]])
+    return _any_of([_merged(member).opposite() for member in rule["all"]]).opposite()
 
 
 def _any_of(clauses: list[AnyOf]) -> AnyOf:
@@ -61,3 +108,47 @@ def _any_of(clauses: list[AnyOf]) -> AnyOf:
         else:
             return clause  # which is always true
     return whole.members[0] if len(whole.members) == 1 and not whole.tests else whole
+
+
+def _pass(field: str, tests: Sequence[Rule]) -> Pass:
+    texts = pack_texts(text for test in tests for text in texts_of(test.get("in")))
+    ranges = sorted(_ends(test) for test in tests if "in" not in test)
+    return Pass(field, texts.tobytes(), np.array(ranges, np.float64).tobytes() if ranges else b"")
+
+
+def _ends(test: Rule) -> tuple[_End, _End]:
+    """Of a range, or of `exists`."""
+    low, high = (-math.inf, 0.0, BEFORE), (math.inf, 0.0, AFTER_TEXTS if "exists" in test else AFTER)
+    for comparison, bound in bounds_of(test).items():
+        key = sort_key(bound)
+        end = (key.real, key.imag, AFTER if comparison in ("gt", "lte") else BEFORE)
+        low, high = (max(low, end), high) if comparison in ("gt", "gte") else (low, min(high, end))
+    return low, high
+
+
+def _bid_ranges(tests: Sequence[Rule]) -> np.ndarray:
+    """[ranges, 2], in order: the least bid that each holds, and the least above it that it does not. None is empty."""
+    listed = np.array([bid for test in tests for bid in map(_spelled_bid, test.get("in", ())) if bid is not None])
+    bounded = np.array([_bid_range(test) for test in tests if "in" not in test]).reshape(-1, 2)
+    with np.errstate(over="ignore"):
+        ranges = np.concatenate([np.column_stack([listed, np.nextafter(listed, np.inf)]), bounded])
+    ranges = ranges[ranges[:, 0] < ranges[:, 1]]
+    return ranges[ranges[:, 0].argsort()]
+
+
+def _spelled_bid(value: object) -> float | None:
+    """The one bid that a listed value equals, if there is one: `"1.10"` is text, and no bid."""
+    if type(value) is float:
+        return value
+    text = text_of(value)
+    return bid if text_of(bid := as_number(text)) == text else None
+
+
+def _bid_range(test: Rule) -> tuple[float, float]:
+    low, high = math.nextafter(-math.inf, 0), math.nextafter(math.inf, 0)
+    for key, bound in bounds_of(test).items():
+        edge, inward = float(bound), math.inf if key in ("gt", "gte") else -math.inf
+        if not COMPARISONS[key](edge, bound):
+            edge = math.nextafter(edge, inward)
+        low, high = (max(low, edge), high) if inward > 0 else (low, min(high, edge))
+    return low, math.nextafter(high, math.inf)

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +14,8 @@ from index.rules.atoms import FieldTests, Lookup
 from index.rules.compiler import compile_rules
 from index.rules.jobs import JobMaker
 from index.rules.records import RecordFile, write_records
-from kernels.masks import Programs, rule_masker
-from kernels.masks.programs import LANES
+from kernels.masks.programs import LANES, Programs
+from kernels.masks.rules import rule_masker
 from towers.storage import read_document, write_document
 
 _KIND, _VERSION = "targeting", 1
@@ -31,6 +31,18 @@ _ARRAYS = {
 }
 
 
+class CompiledRules(NamedTuple):
+    programs: Programs
+    lookup: Lookup
+    has_rules: bool
+
+
+def compile_targeting(rules: pa.Array | pa.ChunkedArray) -> CompiledRules:
+    """`rules` holds the JSON text of rules that `check_rule` accepted, and null where a row has none."""
+    has_rules = rules.null_count < len(rules)
+    return CompiledRules(*compile_rules(rules if has_rules else pa.nulls(1)), has_rules)
+
+
 class Targeting:
     """One rule a row. It is immutable, and `mask` may be called from several threads."""
 
@@ -42,9 +54,7 @@ class Targeting:
 
     @classmethod
     def compile(cls, rules: pa.Array | pa.ChunkedArray, device: torch.device) -> Self:
-        """`rules` holds the JSON text of rules that `check_rule` accepted, and null where a row has none."""
-        has_rules = rules.null_count < len(rules)
-        return cls(*compile_rules(rules if has_rules else pa.nulls(1)), has_rules, device)
+        return cls(*compile_targeting(rules), device)
 
     def save(self, folder: Path) -> None:
         programs, lookup = self._programs, self._lookup

@@ -12,7 +12,7 @@ from torch import Tensor
 from index.search import storage
 from index.search.arrange import invert, read_vectors
 from index.search.storage import Setting
-from kernels.search.contents import MOST_RESULTS, Contents, Hits, Probe, Queries, Scope
+from kernels.search.contents import MOST_RESULTS, AnyQueries, Contents, Hits, Probe, Queries, Scope
 from kernels.search.faiss_index import describe_faiss
 from kernels.search.inverted_list import has_features
 from kernels.search.launch import ceil_div
@@ -35,11 +35,8 @@ class SearchIndex:
 
     @classmethod
     def load(cls, folder: Path, device: torch.device) -> Self:
-        """The stored index, with its kernels compiled for every batch size."""
-        index = cls(*storage.read(folder, device))
-        if index.size:
-            index._searcher.prepare({None, *(setting.probe for setting in index.settings)})
-        return index
+        """The stored index, prepared."""
+        return cls(*storage.read(folder, device)).prepared()
 
     @classmethod
     def from_arrays(cls, vectors: np.ndarray, matrix: scipy.sparse.csr_array, device: torch.device) -> Self:
@@ -47,8 +44,14 @@ class SearchIndex:
         check_rows(vectors, matrix)
         return cls(Contents(read_vectors(vectors, device), invert(matrix, device)))
 
+    def prepared(self) -> Self:
+        """Compile the kernels for every batch size now, which the first searches would otherwise wait for."""
+        if self.size:
+            self._searcher.prepare({None, *(setting.probe for setting in self.settings)})
+        return self
+
     def search(
-        self, queries: Queries, k: int, *, plan: Plan, mask: Tensor | None = None, boost: Tensor | None = None
+        self, queries: AnyQueries, k: int, *, plan: Plan, mask: Tensor | None = None, boost: Tensor | None = None
     ) -> Hits:
         """The k best eligible rows of each query. On a GPU it is queued on the current stream, and does not wait.
 
@@ -61,13 +64,18 @@ class SearchIndex:
         return self.search_with(probe, queries, k, mask, boost)
 
     def search_with(
-        self, probe: Probe | None, queries: Queries, k: int, mask: Tensor | None = None, boost: Tensor | None = None
+        self, probe: Probe | None, queries: AnyQueries, k: int, mask: Tensor | None = None, boost: Tensor | None = None
     ) -> Hits:
         """The faiss plan with a probe of the caller's, as tuning needs; `exact` with none."""
         return self._search(queries, k, Scope(probe, *self._by_row(queries, mask, boost)))
 
     def merge_into(
-        self, earlier: Hits, first_row: int, queries: Queries, mask: Tensor | None = None, boost: Tensor | None = None
+        self,
+        earlier: Hits,
+        first_row: int,
+        queries: AnyQueries,
+        mask: Tensor | None = None,
+        boost: Tensor | None = None,
     ) -> Hits:
         """As many hits as `earlier` has, with its plans: the best of those and of the eligible rows here.
 
@@ -105,7 +113,7 @@ class SearchIndex:
             raise ValueError("a feature is no column of the index")
         return has_features(self.contents.postings, self._row(row), features)
 
-    def _search(self, queries: Queries, k: int, scope: Scope) -> Hits:
+    def _search(self, queries: AnyQueries, k: int, scope: Scope) -> Hits:
         count, slots = self._count(queries), self._searcher.slots
         if not 1 <= k <= MOST_RESULTS:
             raise ValueError(f"k must be from 1 to {MOST_RESULTS}, not {k}")
@@ -123,7 +131,7 @@ class SearchIndex:
         return hits
 
     def _by_row(
-        self, queries: Queries, mask: Tensor | None, boost: Tensor | None
+        self, queries: AnyQueries, mask: Tensor | None, boost: Tensor | None
     ) -> tuple[Tensor | None, Tensor | None]:
         if mask is not None:
             words = ceil_div(self.size, 32)
@@ -137,13 +145,12 @@ class SearchIndex:
             raise IndexError(f"row {row} is not among the index's {self.size}")
         return int(row)
 
-    def _count(self, queries: Queries) -> int:
-        count, dim = queries.vectors.shape
+    def _count(self, queries: AnyQueries) -> int:
+        count, dim = len(queries), queries.dim
         if dim != self.dim:
             raise ValueError(f"the queries have {dim} dimensions, and the index has {self.dim}")
-        if len(queries.offsets) != count + 1 or (
-            queries.boost_weights is not None and len(queries.boost_weights) != count
-        ):
+        wrong_offsets = isinstance(queries, Queries) and len(queries.offsets) != count + 1
+        if wrong_offsets or (queries.boost_weights is not None and len(queries.boost_weights) != count):
             raise ValueError(f"{count} queries need {count + 1} offsets, and {count} boost weights or none")
         return count
 

@@ -15,6 +15,7 @@ import torch
 
 from index.engine.generation import Generation
 from index.engine.overlay import Overlay
+from index.engine.pipeline import Pending
 from index.engine.replica import Replica
 from index.engine.timings import Timings
 from index.errors import ConflictError, UnavailableError
@@ -123,9 +124,10 @@ class _GroupReplica(Replica):
         self._handles = itertools.count()
         super().__init__(workspace, device)
 
-    def answer(self, generation: Generation, queries: Sequence[Query], timings: Timings) -> list[Result]:
+    def launch(self, generation: Generation, queries: Sequence[Query], timings: Timings) -> Pending:
+        """The ranks answer together, so nothing is left pending."""
         assert isinstance(generation, _GroupGeneration)
-        return generation.answer(queries, timings)
+        return Pending(generation.answer(queries, timings), timings)
 
     def fault(self) -> str | None:
         return self._group.fault

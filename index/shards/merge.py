@@ -5,13 +5,13 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
+import torch
 from msgspec.structs import replace
 
-from index.engine.auction import Candidates, choose
 from index.engine.explain import outcome
-from index.query.batches import QueryBatch
-from index.query.messages import RECOMMENDED, RETRIEVED, Query, Result
+from index.query.messages import RECOMMENDED, RECORD_TEXTS, RETRIEVED, Query, Result
 from index.shards.part import Share
+from kernels.auction import Candidates, run_auctions
 from towers.packed import pack_texts, unpack_texts
 
 CountAhead = Callable[[Query, float, int], int]
@@ -30,16 +30,19 @@ def merge(query: Query, shares: Sequence[Share], count_ahead: CountAhead) -> Res
     if query.route == "score":
         return replace(merged, figures=np.fmax.reduce([np.frombuffer(own.figures) for own in results]).tobytes())
     merged.plan = "faiss" if any(result.plan == "faiss" for result in results) else "exact"
-    candidates, ids = _best_overall(query, shares), unpack_texts(b"".join(result.ids for result in results))
+    ids = unpack_texts(b"".join(result.ids for result in results))
+    places, figures, ranked = _best_overall(query, shares)
     if query.explained is not None:
-        found = [ids[place] for place in candidates.places[0].tolist()]
-        explanation = _explanation(query, shares, candidates, found, count_ahead)
-        return replace(merged, ids=b"", figures=b"", records=[], explanation=explanation)
-    _, cells = choose(candidates, QueryBatch([query]))
-    places, records = candidates.places.take(cells).tolist(), [*chain(*(result.records for result in results))]
-    merged.ids = pack_texts(ids[place] for place in places).tobytes()
-    merged.figures = candidates.figures(cells).tobytes()
-    merged.records = [records[place] for place in places] if records else []
+        explanation = _explanation(query, shares, ranked, [ids[place] for place in places.tolist()], count_ahead)
+        return replace(merged, ids=b"", figures=b"", records=b"", explanation=explanation)
+    if ranked and len(places):
+        winners = run_auctions(ranked, np.array([query.auction_terms], float))[0].numpy()
+        winners = winners[winners[:, 0] >= 0]
+        places, figures = winners[:, 0].astype(np.int64), winners[:, 1:]
+    merged.ids, merged.figures = pack_texts(ids[place] for place in places.tolist()).tobytes(), figures.tobytes()
+    if query.with_records:
+        records = np.array(unpack_texts(b"".join(result.records for result in results)), object)
+        merged.records = pack_texts(records.reshape(-1, RECORD_TEXTS)[places].flat).tobytes()
     return merged
 
 
@@ -48,22 +51,22 @@ def _on_every_rank(lists: Sequence[list[str]]) -> list[str]:
     return [name for name in lists[0] if name in common]
 
 
-def _best_overall(query: Query, shares: Sequence[Share]) -> Candidates:
-    """Places number all ranks' ads, one rank after another."""
+def _best_overall(query: Query, shares: Sequence[Share]) -> tuple[np.ndarray, np.ndarray, Candidates | None]:
+    """Their places, which number all ranks' ads, their figures, and the auction's candidates if they are ranked."""
     names = RECOMMENDED if query.ranks else RETRIEVED
     figures = np.frombuffer(b"".join(share.result.figures for share in shares)).reshape(-1, len(names))
-    columns = dict(zip(names, figures.T, strict=True))
     orders = np.frombuffer(b"".join(share.orders for share in shares), np.int64)
-    places = np.lexsort((orders, -columns["score"]))[None, : query.candidates]
-    candidates = Candidates(np.array([places.size]), places, columns["score"][places])
+    places = np.lexsort((orders, -figures[:, names.index("score")]))[: query.candidates]
     if not query.ranks:
-        return candidates
-    advertisers = np.frombuffer(b"".join(share.advertisers for share in shares), np.uint64)
-    return candidates._replace(ctr=columns["ctr"][places], bids=columns["bid"][places], advertisers=advertisers[places])
+        return places, figures[places], None
+    _, ctr, bids, scores = figures[places].T
+    advertisers = np.frombuffer(b"".join(share.advertisers for share in shares), np.int64)[places]
+    columns = (places, scores.astype(np.float32), ctr.astype(np.float32), bids.copy(), advertisers)
+    return places, figures[places], Candidates(*(torch.from_numpy(column[None]) for column in columns))
 
 
 def _explanation(
-    query: Query, shares: Sequence[Share], candidates: Candidates, ids: list[str], count_ahead: CountAhead
+    query: Query, shares: Sequence[Share], candidates: Candidates | None, ids: list[str], count_ahead: CountAhead
 ) -> dict[str, Any]:
     """The ad's own rank knows whether it is eligible, and its score."""
     owner = next(share for share in shares if share.result.explanation)

@@ -11,9 +11,9 @@ from msgspec.structs import replace
 
 from index.engine.explain import all_scores
 from index.engine.generation import Generation
-from index.engine.pipeline import answer
+from index.engine.pipeline import launch
 from index.engine.rankers import RankerCache
-from index.engine.segment import Segment
+from index.engine.segment import BaseSegment
 from index.engine.timings import Timings
 from index.engine.view import View
 from index.query.batches import QueryBatch
@@ -21,6 +21,7 @@ from index.query.messages import Query, Result
 from index.shards.slicing import Shard, write_slice
 from index.storage.generations import Lease
 from index.workspace import Workspace
+from kernels.transfer import to_device, to_host
 from towers.packed import pack_texts
 
 
@@ -29,7 +30,7 @@ class Share(Struct):
 
     result: Result
     orders: bytes = b""  # int64, for each candidate
-    advertisers: bytes = b""  # uint64
+    advertisers: bytes = b""  # int64, if they are ranked
     explained_order: int = 0  # on the rank that has the explained ad, whose `result` holds the explanation too
 
 
@@ -38,11 +39,11 @@ class Part(Generation):
 
     def __init__(self, workspace: Workspace, lease: Lease, rankers: RankerCache, shard: Shard) -> None:
         self._shard = shard
-        super().__init__(workspace, lease, rankers, shard.owns)
+        super().__init__(workspace, lease, rankers, owns=shard.owns)
 
     def shares(self, queries: Sequence[Query], timings: Timings) -> list[Share]:
         with self.overlay.lock:
-            results = answer(self, [*map(_uncapped, queries)], timings)
+            results = launch(self, [*map(_uncapped, queries)], timings).collect()
             view = View(self.overlay, time.time())
             return [self._share(view, query, result) for query, result in zip(queries, results, strict=True)]
 
@@ -54,7 +55,7 @@ class Part(Generation):
             tied = np.flatnonzero((eligible & (scores == score)).numpy())
             return int((eligible & (scores > score)).sum()) + int((self._orders(view, tied) < order).sum())
 
-    def _load_base(self, folder: Path) -> Segment:
+    def _load_base(self, folder: Path) -> BaseSegment:
         """What the segment reads later it has mapped or opened by then, so the files can go at once."""
         with tempfile.TemporaryDirectory(prefix="adframe-shard-") as scratch:
             self._rows = write_slice(folder, Path(scratch), self._shard, self.schema.ad_id, list(self.rankers))
@@ -62,9 +63,12 @@ class Part(Generation):
 
     def _share(self, view: View, query: Query, result: Result) -> Share:
         places = self._places(view, result.ids)
-        share = Share(result, self._orders(view, places).tobytes(), view.advertisers(places).tobytes())
+        share = Share(result, self._orders(view, places).tobytes())
+        if query.ranks and len(places):
+            _, advertisers = view.layout.bidders.gather(view.layout.holders(to_device(places, self.device)))
+            share.advertisers = to_host([advertisers])[0].tobytes()
         if query.explained is not None and self._shard.owns(query.explained) and not result.fault:
-            result.explanation = answer(self, [query], Timings())[0].explanation
+            result.explanation = launch(self, [query], Timings()).collect()[0].explanation
             if result.explanation["eligible"]:
                 place = self._places(view, pack_texts([query.explained]).tobytes())
                 share.explained_order = self._orders(view, place).item()

@@ -1,5 +1,6 @@
 """What a searcher holds, and what it is asked."""
 
+import struct
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, Self
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from kernels.search.inverted_list import InvertedList
 from kernels.search.vectors import Vectors
+from kernels.transfer import to_device, to_host
 
 MOST_RESULTS = 10_000
 MOST_LISTS = 1 << 16
@@ -80,6 +82,67 @@ class Queries:
             self.vectors[start:stop], offsets - offsets[0], self.features[terms], self.weights[terms], boost_weights
         )
 
+    @property
+    def dim(self) -> int:
+        return self.vectors.shape[1]
+
+    def on_host(self) -> Self:
+        return self
+
+    def on_gpu(self, device: torch.device) -> "GpuQueries":
+        sizes = np.diff(self.offsets)
+        filled = np.arange(sizes.max(initial=0)) < sizes[:, None]
+        features, weights = np.zeros(filled.shape, np.int32), np.zeros(filled.shape, np.float32)
+        features[filled], weights[filled] = self.features, self.weights
+        words = (sizes[:, None], np.float32(self.vectors).view(np.int32), features, weights.view(np.int32))
+        return GpuQueries(to_device(np.concatenate(words, 1, dtype=np.int32), device), self.dim, self.boost_weights)
+
+
+@dataclass(frozen=True)
+class GpuQueries:
+    """A batch that was made on a GPU and stays there. `queries.cuh` reads it.
+
+    A query's row holds the number of its features, its vector, and equal room for the features and their weights.
+    """
+
+    rows: Tensor  # int32 [b, 1 + dim + 2 * room]
+    dim: int
+    boost_weights: np.ndarray | None = None
+    columns: Tensor | None = None  # int32, ascending: only these features count, and their positions number them
+
+    def __len__(self) -> int:
+        return self.rows.shape[0]
+
+    @property
+    def room(self) -> int:
+        return (self.rows.shape[1] - 1 - self.dim) // 2
+
+    @property
+    def vectors(self) -> Tensor:
+        return self.rows[:, 1 : 1 + self.dim].view(torch.float32)
+
+    def part(self, start: int, stop: int) -> Self:
+        boost_weights = None if self.boost_weights is None else self.boost_weights[start:stop]
+        return type(self)(self.rows[start:stop], self.dim, boost_weights, self.columns)
+
+    def on_host(self) -> Queries:
+        """Waits for the device. The features are those of the rows, whatever `columns` says."""
+        sizes, vectors, features, weights = np.hsplit(to_host([self.rows])[0], np.cumsum([1, self.dim, self.room]))
+        filled = np.arange(self.room) < sizes
+        terms = (np.append(0, sizes.cumsum()), features[filled].astype(np.int64), weights[filled].view(np.float32))
+        return Queries(vectors.copy().view(np.float32), *terms, self.boost_weights)
+
+    def on_gpu(self, device: torch.device) -> Self:
+        return self
+
+    def as_argument(self) -> bytes:
+        """`Queries` of `queries.cuh`."""
+        columns = (0, -1) if self.columns is None else (self.columns.data_ptr(), self.columns.shape[0])
+        return struct.pack("2q4i", self.rows.data_ptr(), *columns, len(self), self.dim, self.room)
+
+
+AnyQueries = Queries | GpuQueries
+
 
 @dataclass(frozen=True)
 class Hits:
@@ -133,7 +196,7 @@ class Searcher(Protocol):
     def prepare(self, probes: Collection[Probe | None]) -> None:
         """Compile now what searches with these probes would otherwise compile when they first run."""
 
-    def search(self, queries: Queries, scope: Scope, out: Hits) -> None:
+    def search(self, queries: AnyQueries, scope: Scope, out: Hits) -> None:
         """Fill `out`, which has `scanned` if there is a probe."""
 
     def hitmatch(self, queries: Queries) -> None:

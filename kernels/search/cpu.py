@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kernels.search.batch import Batch
-from kernels.search.contents import Contents, Hits, Probe, Queries, Scope
+from kernels.search.contents import AnyQueries, Contents, Hits, Probe, Queries, Scope
 from kernels.search.faiss_index import NearestLists
 from kernels.search.hitmatch import add_postings
 from kernels.search.propose import open_lists, open_within_reach
@@ -45,7 +45,8 @@ class CpuSearcher:
         for probe in probes:
             self.search(query, Scope(probe), Hits(torch.empty((1, 1), dtype=torch.int64), torch.empty((1, 1))))
 
-    def search(self, queries: Queries, scope: Scope, out: Hits) -> None:
+    def search(self, queries: AnyQueries, scope: Scope, out: Hits) -> None:
+        queries = queries.on_host()
         (probe, mask, boost, earlier, first_row), (count, k) = scope, out.rows.shape
         eligible = self._everything if mask is None else mask.numpy().view(np.uint32) & self._everything
         boosts = _NO_BOOST if boost is None else boost.numpy()

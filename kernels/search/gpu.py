@@ -1,5 +1,6 @@
-"""A search on a GPU: the batch is packed into pinned memory, and one CUDA graph does the rest."""
+"""A search on a GPU: the batch is packed on the side where it was made, and one CUDA graph does the rest."""
 
+import struct
 import threading
 import time
 from collections.abc import Callable, Collection, Hashable
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from kernels.device import free_bytes, stream_handle, synchronize
 from kernels.search.batch import Batch
-from kernels.search.contents import Contents, Hits, Probe, Queries, Scope
+from kernels.search.contents import AnyQueries, Contents, GpuQueries, Hits, Probe, Queries, Scope
 from kernels.search.launch import ceil_div
 from kernels.search.pipeline import Inputs, Pipeline
 
@@ -34,6 +35,7 @@ class GpuSearcher:
         self.slots = _slots_that_fit(self._padded, self._device)
         self._lock = threading.Lock()
         self._graphs: dict[Hashable, Any] = {}
+        self._last_stream = -1
         self._context = self._cuda.Device(self._device.index or 0)
         with self._context:
             # A stream of its own, since PyTorch hands the same few to every thread and a capture must be alone on it.
@@ -55,7 +57,7 @@ class GpuSearcher:
                     self._graph(GpuSearcher._search, 1 << power, lists).upload(self._capturing)
                     time.sleep(_REST_SECONDS)
 
-    def search(self, queries: Queries, scope: Scope, out: Hits) -> None:
+    def search(self, queries: AnyQueries, scope: Scope, out: Hits) -> None:
         (probe, mask, boost, earlier, first_row), k = scope, out.rows.shape[1]
         mask_stride = 4 * mask.shape[1] if mask is not None and mask.shape[0] > 1 else 0
         merged = (earlier.rows, earlier.scores) if earlier else (None, None)
@@ -63,7 +65,10 @@ class GpuSearcher:
         addresses = (mask_stride, *[0 if tensor is None else tensor.data_ptr() for tensor in tensors], first_row)
         probes, margin = probe or (0, 0.0)
         with self._lock, self._context:
-            slots = self._pack(queries, k, boosted=boost is not None, margin=margin, addresses=addresses)
+            if isinstance(queries, GpuQueries):
+                slots = self._pack_on_device(queries, k, margin, addresses)
+            else:
+                slots = self._pack(queries, k, boosted=boost is not None, margin=margin, addresses=addresses)
             self._replay(self._graph(GpuSearcher._search, slots, probes))
 
     def hitmatch(self, queries: Queries) -> None:
@@ -76,7 +81,7 @@ class GpuSearcher:
         with self._lock, self._context:
             self._hitmatch(self._pack(queries))
             self._pipeline.score_all(self._inputs, scores)
-            self._cuda.runtime.eventRecord(self._done.ptr, stream_handle(self._context.id))
+            self._mark_done()
         return scores[:, : self._contents.vectors.size]
 
     def _stage(self, terms: int) -> None:
@@ -99,6 +104,18 @@ class GpuSearcher:
             self._stage(2 * len(queries.features))
         self._batch.pack(queries, k, **options)
         self._pieces[0] = ceil_div(self._terms_start + 8 * len(queries.features), 16)
+        self._pipeline.copy_in(self._inputs, slots)
+        return slots
+
+    def _pack_on_device(self, queries: GpuQueries, k: int, margin: float, addresses: tuple[int, ...]) -> int:
+        """As `_pack`. The stream keeps searches in order, so it waits only for one on another stream."""
+        slots, terms = _slots_for(len(queries)), len(queries) * queries.room
+        if self._last_stream != stream_handle(self._context.id) or terms > len(self._batch.terms):
+            self._done.synchronize()
+        if terms > len(self._batch.terms):
+            self._stage(2 * terms)
+        search = struct.pack("10q2d", *addresses, k, self._contents.vectors.unit, margin)
+        self._pipeline.pack(self._inputs, slots, queries, search)
         return slots
 
     def _graph(self, launch: Callable[..., None], *shape: int) -> Any:
@@ -115,20 +132,21 @@ class GpuSearcher:
         return graph
 
     def _replay(self, graph: Any) -> None:
-        stream = stream_handle(self._context.id)
-        self._cuda.runtime.graphLaunch(graph.graphExec, stream)
-        self._cuda.runtime.eventRecord(self._done.ptr, stream)
+        self._cuda.runtime.graphLaunch(graph.graphExec, stream_handle(self._context.id))
+        self._mark_done()
+
+    def _mark_done(self) -> None:
+        self._last_stream = stream_handle(self._context.id)
+        self._cuda.runtime.eventRecord(self._done.ptr, self._last_stream)
 
     def _on(self, stream: Any) -> Any:
         return torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr, self._device))
 
     def _hitmatch(self, slots: int) -> None:
-        self._pipeline.copy_in(self._inputs, slots)
         self._pipeline.hitmatch(self._inputs, slots)
 
     def _search(self, slots: int, probes: int) -> None:
         pipeline, inputs = self._pipeline, self._inputs
-        pipeline.copy_in(inputs, slots)
         if probes:
             beside = pipeline.faiss.stream
             beside.wait_event(self._capturing.record())

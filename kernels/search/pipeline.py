@@ -3,17 +3,19 @@
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kernels.cuda import kernel
-from kernels.search.contents import Contents
+from kernels.search.contents import Contents, GpuQueries
 from kernels.search.faiss_index import MOST_PROBES, NearestLists
 from kernels.search.inverted_list import TILE
 from kernels.search.launch import THREADS, ceil_div
+from kernels.transfer import to_kernel, upload
 
-_BATCH, _HITMATCH, _PROPOSE, _SCAN, _SELECT = (
-    Path(__file__).with_name(f"{name}.cu") for name in ("batch", "hitmatch", "propose", "scan", "select")
+_BATCH, _HITMATCH, _PACK, _PROPOSE, _SCAN, _SELECT = (
+    Path(__file__).with_name(f"{name}.cu") for name in ("batch", "hitmatch", "pack", "propose", "scan", "select")
 )
 _TALLY_WORDS = 7
 _USUAL_TERMS = 384  # for each query
@@ -44,6 +46,7 @@ class Pipeline:
     def __init__(self, contents: Contents, slots: int) -> None:
         self._vectors, self._postings, self._lists = contents.vectors, contents.postings, contents.lists
         self._device = self._vectors.halves.device
+        self._spread = upload(contents.spread, self._device)
         padded = len(self._vectors.halves)
         words = padded // 32
         self._size, self._words, self._width = self._vectors.size, words, self._vectors.width
@@ -71,6 +74,13 @@ class Pipeline:
         usual = (inputs.terms - inputs.queries + 8 * _USUAL_TERMS * slots) // 16
         grid = (ceil_div(usual, _COPY_THREADS),)
         self._launch(_BATCH, "copy_batch", grid, inputs.pinned, inputs.pieces, inputs.staged, threads=_COPY_THREADS)
+
+    def pack(self, inputs: Inputs, slots: int, queries: GpuQueries, search: bytes) -> None:
+        """In place of `copy_in`. `search` is the `Search` of `pack.cu`."""
+        weights = np.zeros(len(queries), np.float32) if queries.boost_weights is None else queries.boost_weights
+        given = (queries.as_argument(), *to_kernel(weights, self._device), search, self._spread, self._spread.shape[0])
+        packed = (self._width, inputs.queries, inputs.vectors, inputs.codes, inputs.terms)
+        self._launch(_PACK, "pack_queries", (slots,), *given, *packed, threads=_COPY_THREADS)
 
     def hitmatch(self, inputs: Inputs, slots: int) -> None:
         postings = self._postings

@@ -8,12 +8,13 @@ import numpy as np
 import torch
 
 from kernels.cuda import kernel
-from kernels.device import synchronize
-from kernels.jit import jit
-from kernels.transfer import pinned_arrays, upload
+from kernels.search.contents import AnyQueries, GpuQueries, Queries
+from kernels.transfer import send, upload
 
-Embed = Callable[[np.ndarray, Sequence[np.ndarray]], Sequence[np.ndarray]]
-"""From users' ids and their clicks' (offsets, ads, hours, pauses) to their (vectors, offsets, features, weights)."""
+Embed = Callable[[np.ndarray, Sequence[np.ndarray]], AnyQueries]
+"""From users' ids, and their clicks' (offsets, ads, hours, pauses), to their queries."""
+Twin = Callable[[np.ndarray, Sequence[np.ndarray]], Sequence[np.ndarray]]
+"""The same on the host. It gives (vectors, offsets, features, weights)."""
 
 _SOURCE = Path(__file__).with_name("tower.cu")
 _THREADS, _MAX_FEATURES, _ENTRY_BYTES, _POOLS = 1024, 2000, 100, 6
@@ -24,13 +25,15 @@ _ARRAYS = {
 }
 
 
-def user_tower(twin: Embed, arrays: Mapping[str, np.ndarray], sizes: Sequence[int], device: torch.device) -> Embed:
+def user_tower(twin: Twin, arrays: Mapping[str, np.ndarray], sizes: Sequence[int], device: torch.device) -> Embed:
     """`sizes` are the vector's length, the kinds of feature, and whether features are weighed."""
-    return CudaTower(arrays, sizes, device) if device.type == "cuda" else twin
+    if device.type == "cuda":
+        return CudaTower(arrays, sizes, device)
+    return lambda ids, clicks: Queries(*twin(ids, clicks))
 
 
 class CudaTower:
-    """Safe from several threads. Its kernel reads and writes pinned memory, so a batch is one launch and one wait."""
+    """Safe from several threads. A batch is one copy and one launch, and nothing waits for it."""
 
     def __init__(self, arrays: Mapping[str, np.ndarray], sizes: Sequence[int], device: torch.device) -> None:
         self._device, (self._dim, kinds, hitmatch) = device, sizes
@@ -47,29 +50,11 @@ class CudaTower:
             np.zeros((1, id_width), np.int32), (np.zeros(2, np.int64), np.zeros(0, np.int64), np.zeros(0), -np.ones(1))
         )
 
-    def __call__(self, ids: np.ndarray, clicks: Sequence[np.ndarray]) -> Sequence[np.ndarray]:
-        users, given = len(ids), (*clicks, ids)
-        terms = (users, _MAX_FEATURES)
-        results = ((users,), np.int32), (terms, np.int32), (terms, np.float32), ((users, self._dim), np.float32)
-        scratch = torch.empty(users * self._stride, dtype=torch.uint8, device=self._device)
-        with pinned_arrays([*((array.shape, array.dtype) for array in given), *results]) as (arrays, addresses):
-            for array, source in zip(arrays, given, strict=False):
-                array[:] = source
-            self._kernel((users,), (_THREADS,), self._model, struct.pack("9q", *addresses), scratch, self._stride)
-            synchronize(self._device)
-            sizes, features, weights, vectors = arrays[len(given) :]
-            return vectors.copy(), *_compress(sizes, features, weights)
-
-
-@jit()
-def _compress(sizes: np.ndarray, features: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, ...]:
-    """The first `sizes[u]` of each row, end to end, after their offsets."""
-    offsets = np.zeros(len(sizes) + 1, np.int64)
-    for user in range(len(sizes)):
-        offsets[user + 1] = offsets[user] + sizes[user]
-    all_features, all_weights = np.empty(offsets[-1], np.int64), np.empty(offsets[-1], np.float32)
-    for user in range(len(sizes)):
-        first = np.uint64(offsets[user])
-        for entry in range(np.uint64(sizes[user])):
-            all_features[first + entry], all_weights[first + entry] = features[user, entry], weights[user, entry]
-    return offsets, all_features, all_weights
+    def __call__(self, ids: np.ndarray, clicks: Sequence[np.ndarray]) -> GpuQueries:
+        users, device = len(ids), self._device
+        _inputs, addresses = send((*clicks, ids), device)
+        rows = torch.empty((users, 1 + self._dim + 2 * _MAX_FEATURES), dtype=torch.int32, device=device)
+        scratch = torch.empty(users * self._stride, dtype=torch.uint8, device=device)
+        batch = struct.pack("6q", *addresses, rows.data_ptr())
+        self._kernel((users,), (_THREADS,), self._model, batch, scratch, self._stride)
+        return GpuQueries(rows, self._dim)

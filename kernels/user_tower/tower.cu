@@ -26,13 +26,11 @@ struct Model {
     int dim, hidden, deep, width, id_width, kind_count, hitmatch;  // hidden units feed the outputs 1 to `deep`
 };
 
-// In the host's pinned memory. The first five are read, and the others written.
 struct Batch {
     const long long *offsets, *ads;
     const double *hours, *pauses;
     const int* ids;
-    int *sizes, *features;
-    float *weights, *vectors;
+    int* queries;  // written, as `GpuQueries` lays them out
 };
 
 // One user's. The pools, the tower's outputs, the ids and their shares follow it.
@@ -59,8 +57,8 @@ struct Shared {
 __device__ unsigned begin_round(Shared& shared, const Batch& batch, int first, int end, const long long* offsets) {
     const int click = threadIdx.x % ROUND, job = threadIdx.x / ROUND;
     const bool real = first + click < end;
-    if (job == 0 && real) shared.ads[click] = __ldcv(batch.ads + shared.span[0] + first + click);
-    if (job == 1 && real) shared.hours[click] = __ldcv(batch.hours + shared.span[0] + first + click);
+    if (job == 0 && real) shared.ads[click] = batch.ads[shared.span[0] + first + click];
+    if (job == 1 && real) shared.hours[click] = batch.hours[shared.span[0] + first + click];
     __syncthreads();
     unsigned links = 0;
     if (job == 0 && real) {
@@ -268,11 +266,10 @@ embed_users(const __grid_constant__ Model model, const __grid_constant__ Batch b
     float* shares = outputs + model.dim + model.hidden;
     int* ids = (int*)(shares + model.id_width);
 
-    // Each value is read from the host once: reads of one address there wait for each other.
-    if (threadIdx.x < 2) shared.span[threadIdx.x] = __ldcv(batch.offsets + user + threadIdx.x);
-    if (threadIdx.x == 32) shared.pause = __ldcv(batch.pauses + user);
+    if (threadIdx.x < 2) shared.span[threadIdx.x] = batch.offsets[user + threadIdx.x];
+    if (threadIdx.x == 32) shared.pause = batch.pauses[user];
     for (int column = THREADS - 1 - threadIdx.x; column < model.id_width; column += THREADS)
-        ids[column] = __ldcv(batch.ids + user * model.id_width + column);
+        ids[column] = batch.ids[user * model.id_width + column];
     for (int slot = threadIdx.x; slot < SLOTS; slot += THREADS)
         shared.table.keys[slot] = -1, shared.table.entries[slot] = MAX_FEATURES + THREADS;
     if (threadIdx.x < PACES) shared.totals[threadIdx.x] = 0;
@@ -281,11 +278,12 @@ embed_users(const __grid_constant__ Model model, const __grid_constant__ Batch b
 
     const int length = shared.span[1] - shared.span[0], clicked = tally_clicks(shared, own, model, batch, length);
     const int size = model.hitmatch ? tally_neighbours(shared, own, model, batch, length, clicked) : 0;
+    int *query = batch.queries + user * (1 + model.dim + 2 * MAX_FEATURES), *features = query + 1 + model.dim;
     for (int entry = threadIdx.x; entry < size; entry += THREADS) {
-        batch.features[user * MAX_FEATURES + entry] = own.features[entry];
-        batch.weights[user * MAX_FEATURES + entry] = gate(shared, own, model, entry, length);
+        features[entry] = own.features[entry];
+        features[MAX_FEATURES + entry] = __float_as_int(gate(shared, own, model, entry, length));
     }
-    if (threadIdx.x == 0) batch.sizes[user] = size;
+    if (threadIdx.x == 0) query[0] = size;
     pool(shared, own, model, clicked, pools);
-    run_tower(model, ids, pools, shares, outputs, batch.vectors + user * model.dim);
+    run_tower(model, ids, pools, shares, outputs, (float*)query + 1);
 }

@@ -29,14 +29,14 @@ def market(trained):
 @pytest.fixture
 def blocked(monkeypatch):
     """Holds the engine inside its next batch until `release` is set."""
-    entered, release, real = threading.Event(), threading.Event(), Replica.answer
+    entered, release, real = threading.Event(), threading.Event(), Replica.launch
 
     def held(*arguments):
         entered.set()
         release.wait(60)
         return real(*arguments)
 
-    monkeypatch.setattr(Replica, "answer", held)
+    monkeypatch.setattr(Replica, "launch", held)
     return entered, release
 
 

@@ -90,7 +90,7 @@ def test_many_rows_are_scored_in_parts_that_all_come_from_one_generation(market,
     rows[1]["interests"] = ["x"] * 200
     body = {"user": {"user_id": "u5"}, "rows": rows}
     whole = ok(market.post("/v1/score", json=body))
-    second, parts, answer = build(market.service.workspace), [], Replica.answer
+    second, parts, answer = build(market.service.workspace), [], Replica.launch
 
     def swap_midway(replica, generation, queries, timings):
         parts.append((generation.id, len(queries[0].rows)))
@@ -98,7 +98,7 @@ def test_many_rows_are_scored_in_parts_that_all_come_from_one_generation(market,
             replica.swap(second)
         return answer(replica, generation, queries, timings)
 
-    monkeypatch.setattr(Replica, "answer", swap_midway)
+    monkeypatch.setattr(Replica, "launch", swap_midway)
     monkeypatch.setattr(dispatch, "_ROWS_A_PART", 8)
     monkeypatch.setattr(dispatch, "_VALUES_A_PART", 200)
     in_parts = ok(market.post("/v1/score", json=body))

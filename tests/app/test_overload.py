@@ -41,13 +41,13 @@ async def flood(application):
 
 
 def test_a_flood_is_refused_at_once_and_leaves_under_a_second_of_work(supplied, monkeypatch):
-    answer = Replica.answer
+    answer = Replica.launch
 
     def slow(self, generation, requests, *others):
         time.sleep(COST_SECONDS * len(requests))
         return answer(self, generation, requests, *others)
 
-    monkeypatch.setattr(Replica, "answer", slow)
+    monkeypatch.setattr(Replica, "launch", slow)
     settings = load_settings(supplied[0], {"device": "cpu", "limits": {"deadline_seconds": 120}})
 
     async def connected(front):

@@ -110,7 +110,7 @@ def test_health_fails_with_the_device_and_with_the_worker_thread(supplied, monke
     with serving(supplied[0]) as client:
         with monkeypatch.context() as broken:
             broken.setattr(loop, "check_alive", sticky)
-            broken.setattr(Replica, "answer", sticky)
+            broken.setattr(Replica, "launch", sticky)
             for response in (client.post("/v1/retrieve", json=ANY), client.get("/healthz"), client.get("/readyz")):
                 problem(response, 503, "illegal memory access")
         wait_until(lambda: client.get("/healthz").is_success)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 import torch
 
-from kernels.matching import MOST_FEATURES, Terms, match_rows
+from kernels.matching import MOST_FEATURES, match_rows
+from kernels.search.contents import Queries
 
 
 def terms_of(weights, clicks):
@@ -11,7 +12,8 @@ def terms_of(weights, clicks):
 
     features = np.array([feature for own in weights for feature in own], np.int64)
     values = np.array([value for own in weights for value in own.values()], np.float32)
-    return Terms(offsets(weights), features, values, offsets(clicks), np.concatenate(clicks))
+    queries = Queries(np.ones((len(weights), 3), np.float32), offsets(weights), features, values)
+    return queries, (offsets(clicks), np.concatenate(clicks))
 
 
 @pytest.mark.parametrize(("users", "share", "numbers"), [(1, 1, 0), (5, 300, 2), (2, 5000, 0), (40, 1, 1)])
@@ -25,15 +27,17 @@ def test_each_ad_gets_its_own_user_s_weights(device, users, share, numbers):
     ids[random.random(ids.shape) < 0.2] = 0
     own = random.random((len(ids), numbers), np.float32)
     ads = torch.from_numpy(ids).to(device), torch.from_numpy(own).to(device)
-    found = match_rows(terms_of(weights, clicks), ads, range(2, 6)).cpu().tolist()
+    found = match_rows(*terms_of(weights, clicks), ads, range(2, 6)).cpu().tolist()
     for row, features in enumerate((ids[:, 2:6] - 1).tolist()):
         user = row // share
         hits = [weights[user].get(feature, 0) for feature in features]
         assert found[row] == [*own[row], *hits, features[0] in clicks[user]]
 
 
-def test_more_features_than_the_table_holds_are_refused(device):
+@pytest.mark.gpu
+def test_more_features_than_the_table_holds_are_refused():
+    device = torch.device("cuda", 0)
     terms = terms_of([dict.fromkeys(range(MOST_FEATURES + 1), 1.0)], [np.zeros(0, np.int64)])
     ads = torch.ones(1, 1, dtype=torch.int32, device=device), torch.ones(1, 0, device=device)
     with pytest.raises(ValueError, match="too many features"):
-        match_rows(terms, ads, range(1))
+        match_rows(*terms, ads, range(1))

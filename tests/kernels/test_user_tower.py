@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -59,9 +60,13 @@ def test_the_tower_is_the_network_s_in_float64(device, name, most_values):
         parameter.copy_(torch.from_numpy(random.normal(0, 0.2, parameter.shape)))
     side, precise = UserSide(network, inputs), copy.deepcopy(network).double()
     tower = user_tower(side, side.arrays, side.sizes, device)
+
+    def embed(ids, histories):
+        return dataclasses.astuple(tower(ids, newest_first(histories, inputs.links)).on_host())[:4]
+
     for lengths in (LENGTHS, LENGTHS[::-1] * 2, [0] * 8):
         ids, histories = draw_users(random, shape, lengths)
-        found = vectors, offsets, features, weights = tower(ids, newest_first(histories, inputs.links))
+        found = vectors, offsets, features, weights = embed(ids, histories)
 
         tallies = tally(histories, inputs.links)
         tallies = tallies._replace(counts=tallies.counts.astype(float), totals=tallies.totals.astype(float))
@@ -79,7 +84,7 @@ def test_the_tower_is_the_network_s_in_float64(device, name, most_values):
         )
         assert (np.diff(offsets).max() == MAX_FEATURES) == (shape.hitmatch and any(lengths))
 
-        for again, first in zip(tower(ids, newest_first(histories, inputs.links)), found, strict=True):
+        for again, first in zip(embed(ids, histories), found, strict=True):
             np.testing.assert_array_equal(again, first)
 
 

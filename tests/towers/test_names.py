@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from towers.names import Names, fingerprints
-from towers.packed import join_texts, pack_texts, unpack_texts
+from towers.packed import join_texts, pack_texts, prefixed, unpack_texts
 
 LISTS = st.sampled_from(["a7=éÿ", "a\0"]).flatmap(
     lambda letters: st.tuples(*[st.lists(st.text(letters, max_size=3))] * 2)
@@ -22,7 +22,7 @@ def test_names_behave_as_a_list_does(lists, prefix):
     assert names.find(wanted).tolist() == places(wanted)
     assert names.find(pa.chunked_array([wanted[:1], wanted[1:]], pa.string())).tolist() == places(wanted)
     groups = [wanted, [], wanted]
-    assert names.find_packed(join_texts(groups, prefix)).tolist() == places(prefix + w for w in wanted * 2)
+    assert names.find_packed(prefixed(join_texts(groups), prefix)).tolist() == places(prefix + w for w in wanted * 2)
     assert unpack_texts(pack_texts(wanted)) == wanted
     assert names.take(np.arange(len(known))[::-1]) == known[::-1]
 

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -14,7 +13,7 @@ import pyarrow.compute as pc
 from kernels.jit import jit
 from towers.columns import list_column, number_column, text_column
 from towers.names import Names
-from towers.packed import END, join_texts
+from towers.packed import END, Packed
 from towers.schema import Field
 from towers.tables.arrays import list_lengths
 from towers.values import RESPELLED, as_list, as_number, as_text, decode_list
@@ -121,12 +120,12 @@ class Run(Coder):
         found = found[-self.width :] if self.field.type == "history" else found[: self.width]
         return found + [PADDING] * (self.width - len(found))
 
-    def encode_histories(self, histories: Sequence[Sequence[str]]) -> np.ndarray | None:
+    def encode_histories(self, offsets: np.ndarray, ads: Packed) -> np.ndarray | None:
         """`encode_value` of each, with no Python for each ad. None if some ad may be empty or respelled."""
-        packed, (names, ids) = join_texts(histories), self.vocabulary.packed
-        if any(map((bytes([END]) + packed.tobytes()).__contains__, _NOT_PLAIN)):
+        if any(map((bytes([END]) + ads.tobytes()).__contains__, _NOT_PLAIN)):
             return None
-        return _last_runs(ids[names.find_packed(packed)], np.array([*map(len, histories)], np.int64), self.width)
+        names, ids = self.vocabulary.packed
+        return _last_runs(ids, names.find_packed(ads), offsets, self.width)
 
     def encode_column(self, column: pa.Array) -> np.ndarray:
         lists = list_column(column, self.field.separator)
@@ -183,10 +182,10 @@ class Buckets(Coder):
 
 
 @jit()
-def _last_runs(ids: np.ndarray, lengths: np.ndarray, width: int) -> np.ndarray:
-    runs, end = np.full((len(lengths), width), PADDING, np.int32), 0
-    for row in range(len(lengths)):
-        end, kept = end + lengths[row], min(lengths[row], width)
+def _last_runs(ids: np.ndarray, found: np.ndarray, offsets: np.ndarray, width: int) -> np.ndarray:
+    runs = np.full((len(offsets) - 1, width), PADDING, np.int32)
+    for row in range(len(runs)):
+        kept = min(offsets[row + 1] - offsets[row], width)
         for place in range(kept):
-            runs[row, place] = ids[end - kept + place]
+            runs[row, place] = ids[found[offsets[row + 1] - kept + place]]
     return runs

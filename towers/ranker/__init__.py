@@ -20,6 +20,7 @@ from towers.encoder.coders import Run
 from towers.errors import InputError
 from towers.schema import Field, User
 from towers.tables.arrays import is_list, list_lengths, lists_of, whole
+from towers.users import Users
 from towers.values import history_ads
 
 HISTORY = "history"
@@ -117,11 +118,13 @@ class Ranker:
 
     def encode_users(self, users: Sequence[User]) -> Encoded:
         """A user's history takes the place of a field of that name."""
-        place, records = self._history, [user.fields for user in users]
+        place = self._history
+        batch = Users.of(users, place.width if place else 1)
+        records = batch.fields
         if place is None:
             return self._users.encode_records(records)
         if isinstance(place.coder, Run) and not any(HISTORY in record for record in records):
-            runs = place.coder.encode_histories([user.history[-place.width :] for user in users])
+            runs = place.coder.encode_histories(batch.offsets, batch.ads)
             if runs is not None:
                 (ids, numbers), first = self._profiles.encode_records(records), place.columns.start
                 return Encoded(np.concatenate([ids[:, :first], runs, ids[:, first:]], 1), numbers)

@@ -1,9 +1,8 @@
 """A trained retrieval model, as builds and requests use it."""
 
 import dataclasses
-import itertools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,16 +11,19 @@ import pyarrow as pa
 import scipy.sparse
 import torch
 
+from kernels.search.contents import AnyQueries, Queries
+from kernels.user_tower import Embed
 from towers import storage
 from towers.encoder import Encoder
 from towers.errors import InputError
-from towers.packed import join_texts
+from towers.packed import prefixed
 from towers.retrieval.crosses import Histories, Latest, Links, newest_first
 from towers.retrieval.features import AdFeatures
 from towers.retrieval.host import UserQueries, UserSide
 from towers.retrieval.inputs import Inputs
 from towers.retrieval.network import Network, Shape, bags_of
 from towers.schema import Field, User
+from towers.users import Users
 from towers.values import as_list, as_text, decode_list
 
 _VERSION = 1
@@ -33,7 +35,7 @@ class Readings(NamedTuple):
     """What a model made of some users. User `u` clicked the ads `clicks[offsets[u] : offsets[u + 1]]`, newest first."""
 
     model: "RetrievalModel"
-    queries: UserQueries
+    queries: AnyQueries
     offsets: np.ndarray
     clicks: np.ndarray
 
@@ -68,32 +70,28 @@ class RetrievalModel:
         """Each user's vector and weighted features. Ads in a history that training did not know are ignored."""
         return self.user_side(*self.encode_users(users))
 
-    def read(self, users: Sequence[User], tower: Callable[..., Sequence[np.ndarray]] | None = None) -> Readings:
+    def read(self, users: Sequence[User], tower: Embed | None = None) -> Readings:
         """`embed_users`, with the clicks that it used. `tower` is a device's twin of `user_side`."""
         ids, latest = self.encode_users(users)
-        return Readings(self, UserQueries._make((tower or self.user_side)(ids, latest)), latest.offsets, latest.ads)
+        queries = tower(ids, latest) if tower else Queries(*self.user_side(ids, latest))
+        return Readings(self, queries, latest.offsets, latest.ads)
 
     def encode_users(self, users: Sequence[User]) -> tuple[np.ndarray, Latest]:
         """What `user_side` takes."""
         inputs, field = self.inputs, self.inputs.history_field
-        clicks = [_with_listed(user, field) if field else (user.history, user.times) for user in users]
-        latest = slice(-self.history_length, None)
-        clicks = [(own[latest], moments[latest] if len(moments) == len(own) else ()) for own, moments in clicks]
-        ads = inputs.features.names.find_packed(join_texts([own for own, _ in clicks], f"{self.ad_id}="))
-        times = [
-            np.asarray(moments, np.float64) if len(moments) == len(own) else np.full(len(own), np.nan)
-            for own, moments in clicks
-        ]
-        offsets = np.array([0, *itertools.accumulate(map(len, times))])
+        if field:
+            users = [User(user.fields, *_with_listed(user, field), user.now) for user in users]
+        batch = Users.of(users, self.history_length)
+        ends = batch.offsets[1:]
         histories = Histories(
-            ads,
-            np.concatenate([np.empty(0), *times]),
-            offsets[:-1],
-            offsets[1:],
-            np.array([user.now for user in users], np.float64),
-            np.full(len(users), inputs.longest_pause),
+            inputs.features.names.find_packed(prefixed(batch.ads, f"{self.ad_id}=")),
+            batch.times,
+            np.maximum(batch.offsets[:-1], ends - self.history_length),
+            ends,
+            batch.nows,
+            np.full(len(batch), inputs.longest_pause),
         )
-        return inputs.encoder.encode_records([user.fields for user in users]).ids, newest_first(histories, inputs.links)
+        return inputs.encoder.encode_records(batch.fields).ids, newest_first(histories, inputs.links)
 
     def save(self, folder: Path) -> None:
         inputs, features = self.inputs, self.inputs.features

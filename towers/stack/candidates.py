@@ -59,7 +59,7 @@ def _draw(stack: Stack, held: Moments, random: np.random.Generator, progress: Pr
         part = held[first : first + step]
         users, own = part.users(stack.retrieval.history_length), pool.searchsorted(part.ads)
         readings = stack.retrieval.read(users)
-        scores = torch.from_numpy(full_scores(readings.queries, *embedded))
+        scores = torch.from_numpy(full_scores(readings.queries.on_host(), *embedded))
         owners = np.arange(len(part)).repeat(np.diff(readings.offsets))
         places = pool.searchsorted(readings.clicks).clip(max=len(pool) - 1)
         repeats = owners[pool[places] == readings.clicks], places[pool[places] == readings.clicks]

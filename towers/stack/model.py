@@ -32,10 +32,10 @@ _ROWS_AT_ONCE = 4096
 
 
 class UserInputs(NamedTuple):
-    """`reader` turns `history` into the last columns of the numbers."""
+    """The numbers are pieces, side by side. `reader` turns `history` into one more."""
 
     ids: np.ndarray
-    numbers: np.ndarray
+    numbers: tuple[Any, ...]  # the user tower's vectors stay on its device
     history: np.ndarray
 
 
@@ -91,9 +91,9 @@ class Stack:
 
     def example_inputs(self, rows: int) -> list[torch.Tensor]:
         """The reader's input, and the module's four."""
-        ids, numbers, history = self.encode_users([User({})], self.retrieval.read([User({})]))
+        ids, pieces, history = self.encode_users([User({})], self.retrieval.read([User({})]))
         ads = self.encode_ads(pa.table({self.retrieval.ad_id: [""]}))
-        numbers = np.pad(numbers, ((0, 0), (0, WIDTH)))
+        numbers = np.pad(np.hstack(pieces), ((0, 0), (0, WIDTH)))
         matched = np.pad(ads.numbers, ((0, 0), (0, sum(self.widths) + 1)))
         return [torch.from_numpy(array.repeat(rows, 0)) for array in (history, ids, numbers, ads.ids, matched)]
 
@@ -105,7 +105,7 @@ class Stack:
         ids, numbers = self.clicks.encode_users(users) if self.clicks else _nothing(len(users))
         return UserInputs(
             np.concatenate([ids, history[:, -ATTENDED:]], 1),
-            np.concatenate([numbers, readings.queries.vectors, np.log1p(ends - starts)], 1, dtype=np.float32),
+            (numbers, readings.queries.vectors, np.log1p(ends - starts).astype(np.float32)),
             np.ascontiguousarray(history[:, -length:]),
         )
 
@@ -125,14 +125,15 @@ class Stack:
     @torch.no_grad()
     def signals(self, users: Sequence[User], ads: Encoded, places: np.ndarray, readings: Readings) -> torch.Tensor:
         """[users, n, signals]."""
-        module, slots, queries = self.module, sum(self.widths), readings.queries
-        ids, numbers, history = map(torch.from_numpy, self.encode_users(users, readings))
+        module, slots, queries = self.module, sum(self.widths), readings.queries.on_host()
+        inputs = self.encode_users(users, readings)
+        ids, numbers, history = map(torch.from_numpy, (inputs.ids, np.hstack(inputs.numbers), inputs.history))
         numbers = torch.cat([numbers, self.reader(history)], 1)
         distinct, places = np.unique(places, return_inverse=True)
         places, (ad_ids, ad_numbers) = places.reshape(len(users), -1), (part[distinct] for part in ads)
         sides = module.ad_side(torch.from_numpy(ad_ids[:, -slots:]))
         features, size = ad_ids[:, self.feature_columns][places] - 1, len(self.retrieval.inputs.rows)
-        weights = _look_up(features, *queries[1:], size)
+        weights = _look_up(features, queries.offsets, queries.features, queries.weights, size)
         repeats = _look_up(features[..., :1], readings.offsets, readings.clicks, np.ones_like(readings.clicks), size)
         matched = torch.from_numpy(np.concatenate([ad_numbers[places], weights, repeats], 2, dtype=np.float32))
         step, found = max(1, _ROWS_AT_ONCE // places.shape[1]), []

@@ -219,15 +219,14 @@ def test_a_change_during_a_merge_is_kept(small, monkeypatch):
     for name in ("n0", "n1"):
         change(replica, [{"id": name, "vector": [9.0] * 4}])
     overlay = replica.arms.active.overlay
-    make = overlay._make
+    install = overlay._install
 
-    def meddling(*arguments, **options):
-        made = make(*arguments, **options)
-        monkeypatch.setattr(overlay, "_make", make)
+    def meddling(*arguments):
+        monkeypatch.setattr(overlay, "_install", install)
         change(replica, [{"id": "n0", "status": "paused"}, {"id": "n1", "vector": [0, 0, 0, 50.0]}])
-        return made
+        install(*arguments)
 
-    monkeypatch.setattr(overlay, "_make", meddling)
+    monkeypatch.setattr(overlay, "_install", meddling)
     replica.compact()
     found = ask(replica, **QUERY)["ads"]
     assert (found[0]["id"], found[0]["score"]) == ("n1", pytest.approx(100, abs=0.1))

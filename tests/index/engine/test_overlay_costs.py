@@ -82,7 +82,7 @@ class Market:
 
 @pytest.fixture
 def market(tmp_path, monkeypatch):
-    monkeypatch.setattr(overlay_module, "_FEW", 10)
+    monkeypatch.setattr(tiers, "FEW", 10)
     monkeypatch.setattr(tiers, "SMALL", 4)
     create(tmp_path, ads=write_lines(tmp_path / "ads.jsonl", new_ads("a", 20)))
     with opened(tmp_path) as workspace:

@@ -1,11 +1,14 @@
 """Queries with any options share a batch, and each gets what it would get alone."""
 
+import json
 import random
 
+from app.http.responses import answer_json
 from index.engine.replica import Replica
+from index.engine.timings import Timings
 from index.engine.view import View
 from tests.index.shards.groups import nearly
-from tests.workspaces import answers, ask, opened, write_ads
+from tests.workspaces import answers, ask, opened, query_of, write_ads
 
 ADS = [f"a{number}" for number in range(300)] + ["new0", "new1", "gone"]
 
@@ -39,6 +42,23 @@ def test_company_changes_no_answer(trained, device):
         for _ in range(6):
             asked = [any_request(draw) for _ in range(32)]
             assert answers(replica, asked) == nearly([ask(replica, route, **body) for route, body in asked])
+
+
+def test_a_batch_under_way_keeps_its_ads_whatever_changes(trained, device):
+    body = {"user": {"user_id": "u5"}, "k": 300, "fields": ["brand"]}
+    with opened(trained, overlay={"cap": 1}) as workspace:
+        replica, pending, expected = Replica(workspace, device), [], []
+        query = query_of(replica, "recommend", body)
+        for turn in range(6):  # the second ad is a patch, and each turn retires both of their parts
+            write_ads(workspace, [{"id": ad, "bid": 9 + turn, "fields": {"brand": turn}} for ad in ("new", "a7")])
+            write_ads(workspace, [{"id": "a7", "targeting": None, "status": "active", "campaign": None}])
+            replica.catch_up()
+            pending.append(replica.launch(replica.arms.active, [query], Timings()))
+            expected.append({"new": (9 + turn, turn), "a7": (9 + turn, turn)})
+        assert replica.arms.active.overlay.patches
+        for own, wanted in zip(pending, expected, strict=True):
+            ads = json.loads(answer_json(query, own.collect()[0], ["brand"], ""))["ads"]
+            assert {ad["id"]: (ad["bid"], ad["fields"]["brand"]) for ad in ads if ad["id"] in wanted} == wanted
 
 
 def test_options_cost_a_batch_no_further_search(trained, device, monkeypatch):

@@ -8,7 +8,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from index.rules.filter_batch import FilterBatch
+from index.rules.filters import compile_filter
+from index.rules.language import empty_range
 from index.rules.targeting import Targeting
+from kernels.masks.bits import full_mask
 from tests.index.search.brute_force import pack_mask
 
 BIG = 2**53
@@ -93,6 +97,19 @@ def _number(text):
 def compiled(rules, device, **dumps):
     texts = [None if rule is None else json.dumps(rule, **dumps) for rule in rules]
     return Targeting.compile(pa.array(texts, pa.string()), device)
+
+
+def filtered(values, rules, size, device, bids=None, eligible=None):
+    """Booleans [rules, size]: the rows that each filter keeps, as one batch. None is no filter."""
+    batch = FilterBatch([rule and compile_filter(rule, "filter") for rule in rules])
+    return unpacked(values.mask(batch, full_mask(size, device) if eligible is None else eligible, bids), size)
+
+
+def random_filter(random, depth, fields):
+    """One with no empty range, which is refused."""
+    while empty_range(rule := random_rule(random, depth, fields), ""):
+        pass
+    return rule
 
 
 def packed(flags, device):

@@ -8,8 +8,9 @@ import pyarrow as pa
 import pytest
 import torch
 
-from index.rules.ad_values import AdValues
-from tests.index.rules.cases import BIG, NUMBERS, WORDS, meets, random_rule, unpacked
+from index.rules.ad_values import AdValues, DraftValues
+from tests.index.rules.cases import BIG, NUMBERS, WORDS, filtered, meets, random_filter
+from tests.index.search.brute_force import pack_mask
 from towers.errors import InputError
 
 FLOATS = [float(number) for number in NUMBERS]
@@ -43,10 +44,6 @@ def random_tables(random, sizes):
         yield pa.table(columns)
 
 
-def no_bids():
-    raise AssertionError("the rule does not test bids")
-
-
 @pytest.mark.parametrize("sizes", [[], [0], [1], [32], [31, 0, 2], [40] * 12, [257, 300]], ids=str)
 @pytest.mark.parametrize("stored", [False, True])
 def test_random_filters_agree_with_the_plain_evaluator(device, sizes, stored, tmp_path):
@@ -59,42 +56,52 @@ def test_random_filters_agree_with_the_plain_evaluator(device, sizes, stored, tm
         values.save(tmp_path / "values")
         values = AdValues.load(tmp_path / "values", device)
         shutil.rmtree(tmp_path / "values")
+    elif len(tables) == 1:
+        values = AdValues.from_draft(DraftValues.of(tables[0], ["a", "tags", "absent"]), device)
     assert values.fields == {"bid"}.union(*(table.column_names for table in tables))
-    for _ in range(80):
-        rule = random_rule(random, random.randrange(3), ["id", "a", "b", "rare", "tags", "bid", "absent"])
-        found = unpacked(values.mask(rule, lambda: bids), len(records))
-        assert found.tolist() == [[meets(rule, record) for record in records]], rule
+    fields = ["id", "a", "b", "rare", "tags", "bid", "absent"]
+    for count in (1, 2, 37, 40):
+        rules = [random_filter(random, random.randrange(3), fields) if n != 5 else None for n in range(count)]
+        eligible = np.random.default_rng(count).random((count if count % 2 else 1, len(records))) < 0.8
+        found = filtered(values, rules, len(records), device, lambda: bids, pack_mask(eligible, device))
+        for rule, own, allowed in zip(rules, found, np.broadcast_to(eligible, found.shape), strict=True):
+            assert own.tolist() == (np.array([meets(rule, record) for record in records], bool) & allowed).tolist(), (
+                rule
+            )
 
 
 def test_many_distinct_values(device):
     size = 20_011
     prices = np.random.default_rng(0).random(size)
     values = AdValues.build([pa.table({"id": [f"a{row}" for row in range(size)], "price": prices})], device)
-    listed = values.mask({"field": "id", "in": [f"a{row}" for row in range(3, 2 * size, 4)]}, no_bids)
-    assert np.array_equal(unpacked(listed, size)[0], np.arange(size) % 4 == 3)
-    ranged = values.mask({"field": "price", "gt": prices[5].item(), "lte": 0.99}, no_bids)
-    assert np.array_equal(unpacked(ranged, size)[0], (prices > prices[5]) & (prices <= 0.99))
+    rules = [
+        {"field": "id", "in": [f"a{row}" for row in range(3, 2 * size, 4)]},
+        {"field": "price", "gt": prices[5].item(), "lte": 0.99},
+    ]
+    listed, ranged = filtered(values, rules, size, device)
+    assert np.array_equal(listed, np.arange(size) % 4 == 3)
+    assert np.array_equal(ranged, (prices > prices[5]) & (prices <= 0.99))
 
 
 def test_objects_and_nested_lists_are_missing(device):
     values = AdValues.build([pa.table({"x": [{"a": 1}]}), pa.table({"x": [[[1]]]}), pa.table({"x": [1]})], device)
-    assert unpacked(values.mask({"field": "x", "exists": True}, no_bids), 3).tolist() == [[False, False, True]]
+    assert filtered(values, [{"field": "x", "exists": True}], 3, device).tolist() == [[False, False, True]]
 
 
 def test_bids_are_the_current_ones_and_are_fetched_once(device):
     values = AdValues.build([pa.table({"id": ["a", "b"], "bid": [9.0, 9.0]})], device)
     current = iter(torch.tensor([[0.1, 0.3], [0.3, 0.1]], dtype=torch.float64, device=device))
     rule = {"all": [{"field": "bid", "lte": 0.1}, {"field": "bid", "in": ["0.1"]}]}
-    assert unpacked(values.mask(rule, current.__next__), 2).tolist() == [[True, False]]
-    assert unpacked(values.mask(rule, current.__next__), 2).tolist() == [[False, True]]
+    assert filtered(values, [rule], 2, device, current.__next__).tolist() == [[True, False]]
+    assert filtered(values, [rule], 2, device, current.__next__).tolist() == [[False, True]]
 
 
 def test_only_filtered_fields_are_held_and_they_go_with_the_last_reference(device):
     gc.disable()
     try:
         values = AdValues.build([pa.table({"a": [1], "b": [2]})], device)
-        values.mask({"not": {"field": "a", "gt": 0}}, no_bids)
-        assert list(values._columns) == ["a"]
+        filtered(values, [{"not": {"field": "a", "gt": 0}}], 1, device)
+        assert values.filtered == ["a"]
         column = weakref.ref(values._columns["a"])
         del values
         assert column() is None

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 from index.rules.ad_values import AdValues
-from index.rules.filters import MAX_PASSES, check_filter, merged
-from index.rules.language import MAX_CLAUSES
-from kernels.masks import CodeColumn
-from tests.index.rules.cases import meets, random_rule, unpacked
+from index.rules.filters import MAX_PASSES, compile_filter
+from index.rules.language import MAX_CLAUSES, MAX_DEPTH
+from index.rules.language import tested_fields as fields_of
+from kernels.masks.steps import POP, PUSH, STACK
+from tests.index.rules.cases import filtered, meets, random_filter
 from tests.index.rules.test_ad_values import FLOATS, random_tables
 from towers.errors import InputError
 
@@ -44,16 +45,13 @@ def negated(rules):
         ({"any": [{"field": "price", "lt": 9}, *[{"any": []}, {"not": {"all": []}}] * 1_000]}, 1),
     ],
 )
-def test_like_clauses_share_a_pass(device, monkeypatch, rule, passes):
-    check_filter(rule, "filter")
+def test_like_clauses_share_a_pass(device, rule, passes):
     values = AdValues.build([pa.Table.from_pylist(RECORDS)], device)
     bids = torch.tensor([record["bid"] for record in RECORDS], dtype=torch.float64, device=device)
-    made, match = [], CodeColumn._match
-    monkeypatch.setattr(CodeColumn, "_match", lambda *given: made.append(1) or match(*given))
     wanted = [meets(rule, record) for record in RECORDS]
-    assert unpacked(values.mask(rule, lambda: bids), len(RECORDS)).tolist() == [wanted]
+    assert filtered(values, [rule], len(RECORDS), device, lambda: bids).tolist() == [wanted]
     assert 0 < sum(wanted) < len(wanted)
-    assert len(made) == len(merged(rule).passes()) == passes
+    assert len(compile_filter(rule, "filter").passes) == passes
 
 
 def test_random_filters_of_few_fields_merge_exactly(device):
@@ -61,17 +59,24 @@ def test_random_filters_of_few_fields_merge_exactly(device):
     tables = list(random_tables(random, [30, 30]))
     records = [record | {"bid": random.choice(FLOATS)} for table in tables for record in table.to_pylist()]
     bids = torch.tensor([record["bid"] for record in records], dtype=torch.float64, device=device)
-    values, shared = AdValues.build(tables, device), []
-    for _ in range(400):
-        rule = random_rule(random, 3, random.choice([["bid"], ["tags"], ["a", "bid"]]))
-        found = unpacked(values.mask(rule, lambda: bids), len(records))
-        assert found.tolist() == [[meets(rule, record) for record in records]], rule
-        shared.append(any(len(tests) > 1 for _, tests in merged(rule).passes()))
-    assert np.mean(shared) > 0.1
+    rules = [random_filter(random, 3, random.choice([["bid"], ["tags"], ["a", "bid"]])) for _ in range(400)]
+    found = filtered(AdValues.build(tables, device), rules, len(records), device, lambda: bids)
+    for rule, own in zip(rules, found.tolist(), strict=True):
+        assert own == [meets(rule, record) for record in records], rule
+    assert np.mean([len(compile_filter(rule, "").passes) < len([*fields_of(rule)]) for rule in rules]) > 0.1
+
+
+def test_the_deepest_filter_fits_the_stack(device):
+    rule = {"field": "price", "lt": 3}
+    for depth in range(MAX_DEPTH - 1):
+        rule = {"all" if depth % 2 else "any": [{"field": "tags", "in": [70] if depth % 2 else [depth % 9]}, rule]}
+    values, wanted = AdValues.build([pa.Table.from_pylist(RECORDS)], device), [meets(rule, own) for own in RECORDS]
+    assert filtered(values, [rule], len(RECORDS), device).tolist() == [wanted] and 0 < sum(wanted) < len(wanted)
+    assert np.cumsum([(step == PUSH) - (step == POP) for step in compile_filter(rule, "").steps]).max() <= STACK
 
 
 def test_a_filter_with_too_many_passes_is_refused():
     pairs = [{"all": [{"field": "brand", "in": [n]}, {"field": "price", "lt": n}]} for n in range(MAX_PASSES // 2)]
-    check_filter({"any": pairs}, "filter")
+    compile_filter({"any": pairs}, "filter")
     with pytest.raises(InputError, match=f"filter needs {MAX_PASSES + 1} passes over the ads"):
-        check_filter({"any": [*pairs, {"field": "bid", "gt": 1}]}, "filter")
+        compile_filter({"any": [*pairs, {"field": "bid", "gt": 1}]}, "filter")

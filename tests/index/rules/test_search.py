@@ -6,8 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from index.rules.ad_values import AdValues
+from index.rules.filter_batch import FilterBatch
+from index.rules.filters import compile_filter
 from index.search import SearchIndex, build_index
-from tests.index.rules.cases import NUMBERS, WORDS, compiled, meets, packed, random_rule, random_user
+from tests.index.rules.cases import NUMBERS, WORDS, compiled, meets, packed, random_filter, random_rule, random_user
 from tests.index.search.brute_force import check_hits, random_matrix, random_queries, true_scores
 
 SIZE, KINDS, USERS = 3_001, 150, 6
@@ -27,12 +29,14 @@ def test_no_ineligible_ad_is_returned_and_no_answer_is_short(device, tmp_path):
 
     plans, counts = set(), []
     for live_share in [1, 1, 0.3, 0.01] * 5:
-        users, wanted = [random_user(random) for _ in range(USERS)], random_rule(random, 2, ["a", "tags"])
+        users, wanted = [random_user(random) for _ in range(USERS)], random_filter(random, 2, ["a", "tags"])
         live, queries = generator.random(SIZE) < live_share, random_queries(generator, USERS, 8, 50)
         eligible = np.array([[meets(rule, user) for rule in rules] for user in users])[:, rule_of]
         eligible &= np.array([meets(wanted, ad) for ad in ads])[ad_of] & live
         counts += eligible.sum(axis=1).tolist()
-        mask = targeting.mask(users, packed(live, device)) & values.mask(wanted, lambda: None)
+        mask = values.mask(
+            FilterBatch([compile_filter(wanted, "")] * USERS), targeting.mask(users, packed(live, device)), None
+        )
         truth = true_scores(vectors[order], matrix[order], queries)
         for plan in ("exact", "faiss"):
             for k in (10, 100):

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from kernels.masks import Programs, rule_masker
-from kernels.masks.programs import ATOM_SHIFT, FLIP, LANES, NEGATE, POP, POSTINGS, PUSH
+from kernels.masks.programs import ATOM_SHIFT, FLIP, LANES, NEGATE, POP, POSTINGS, PUSH, Programs
+from kernels.masks.rules import rule_masker
 from tests.index.rules.cases import packed, unpacked
 
 ATOMS, RANGES, POSTING_COUNT = 9_001, 3_003, 2_000

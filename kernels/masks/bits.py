@@ -1,4 +1,4 @@
-"""Masks: a bit for each row, 32 to an int32 word, lowest bit first."""
+"""Making masks, and reading and writing single rows of them."""
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ def pack(flags: np.ndarray) -> np.ndarray:
 
 
 def read_bits(mask: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
-    """`[queries, len(rows)]` of 0 and 1."""
+    """`[queries, *rows.shape]` of 0 and 1."""
     return (mask[:, rows >> 5] >> (rows & 31).int()) & 1
 
 
@@ -25,12 +25,6 @@ def with_bits(mask: torch.Tensor, rows: torch.Tensor, bits: torch.Tensor) -> tor
     return mask.expand(queries, -1).index_add(1, rows >> 5, steps).contiguous()
 
 
-def clear_bits(mask: torch.Tensor, queries: np.ndarray, rows: np.ndarray) -> None:
-    """In place, in a contiguous mask with a row for each query. A pair may come twice."""
-    if not len(rows):
-        return
-    words, word_of_row = np.unique(queries * mask.shape[1] + (rows >> 5), return_inverse=True)
-    cleared = np.zeros(len(words), np.int64)
-    np.bitwise_or.at(cleared, word_of_row, 1 << (rows & 31))
-    index = to_device(words, mask.device)
-    mask.view(-1)[index] &= to_device(~cleared.astype(np.int32), mask.device)
+def full_mask(size: int, device: torch.device) -> torch.Tensor:
+    """The mask [1, words] that all of `size` rows pass."""
+    return to_device(pack(np.ones(size, bool))[None], device)
