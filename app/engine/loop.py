@@ -28,7 +28,6 @@ _IDLE_CHECK_SECONDS = 1.0
 _STUCK_SECONDS = 120
 _LATE = Fault.of(OverloadedError("the request passed its deadline in the queue"))
 _MOST_UNDER_WAY = 2
-_READABLE, _MORE = int(zmq.POLLIN), int(zmq.SNDMORE)  # arithmetic on these as enums takes a microsecond
 
 
 class _Share(NamedTuple):
@@ -83,7 +82,7 @@ class BatchLoop:
 
     def _receive(self, socket: zmq.Socket[bytes]) -> bool:
         """Queue all that has arrived. Returns whether any query is waiting."""
-        while socket.get(zmq.EVENTS) & _READABLE:  # type: ignore[operator]
+        while wire.has_message(socket):
             sender, queries = socket.recv(), []
             for number, text in self._decode_message(socket.recv()):
                 try:
@@ -103,7 +102,7 @@ class BatchLoop:
 
     def _send_to(self, socket: zmq.Socket[bytes], sender: bytes, results: list[tuple[int, Result]]) -> None:
         message = msgspec.json.encode((results, self.batcher.load(sender)))
-        socket.send(sender, _MORE)
+        socket.send(sender, zmq.SNDMORE)
         socket.send(message)
 
     def _launch(self, items: list[Waiting]) -> _Batch:

@@ -78,7 +78,7 @@ class Dispatcher:
         while self._unsent:
             items, self._unsent = self._unsent, []
             try:
-                await self._link.send(await self._with_users(items))
+                self._link.send(await self._with_users(items))
             except Exception as error:
                 log.exception("some requests could not be sent to the engine")
                 for _, future in items:

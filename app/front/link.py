@@ -3,13 +3,14 @@
 import asyncio
 import itertools
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import msgspec
 import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
+from app.wire import has_message
 from index.errors import UnavailableError
 
 Sent = TypeVar("Sent")
@@ -33,22 +34,24 @@ class Link(Generic[Sent, Answer]):
         self._decode = msgspec.json.Decoder(replies).decode
         self._numbers = itertools.count()
         self._unanswered: dict[int, asyncio.Future[Answer]] = {}
-        self._socket = context.socket(zmq.DEALER)
+        # Not an asyncio socket, whose futures cost each message as much as sending it.
+        self._socket: zmq.Socket[bytes] = cast(Any, context).socket(zmq.DEALER, socket_class=zmq.Socket)
         for option, value in _OPTIONS.items():
             self._socket.set(option, value)
-        self._events = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
+        self._events: Any = self._socket.get_monitor_socket(zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED)
         self._socket.connect(address)
-        self._tasks = [asyncio.create_task(work) for work in (self._receive(), self._watch())]
+        asyncio.get_running_loop().add_reader(self._socket.fileno(), self._receive)
+        self._watching = asyncio.create_task(self._watch())
 
     async def aclose(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.wait(self._tasks)
+        asyncio.get_running_loop().remove_reader(self._socket.fileno())
+        self._watching.cancel()
+        await asyncio.wait([self._watching])
         self._socket.disable_monitor()
         self._events.close()
         self._socket.close()
 
-    async def send(self, items: Sequence[tuple[Sent, asyncio.Future[Answer]]]) -> None:
+    def send(self, items: Sequence[tuple[Sent, asyncio.Future[Answer]]]) -> None:
         """As one message. Each future gets its item's answer."""
         numbered = [(next(self._numbers), item) for item, _ in items]
         message = msgspec.json.encode(numbered)
@@ -56,13 +59,15 @@ class Link(Generic[Sent, Answer]):
         try:
             if not self.connected.is_set():
                 raise zmq.Again
-            await self._socket.send(message, zmq.DONTWAIT)
+            self._socket.send(message, zmq.DONTWAIT)
         except zmq.Again:
             self._fail([number for number, _ in numbered])
+        self._receive()
 
-    async def _receive(self) -> None:
-        while True:
-            answers, self.news = self._decode(await self._socket.recv())
+    def _receive(self) -> None:
+        """ZeroMQ signals only that something has changed, and any use of the socket may take that signal."""
+        while has_message(self._socket):
+            answers, self.news = self._decode(self._socket.recv())
             for number, answer in answers:
                 if (future := self._unanswered.pop(number, None)) and not future.done():
                     future.set_result(answer)

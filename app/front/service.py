@@ -54,7 +54,7 @@ class FrontEnd:
     async def call(self, method: str, **arguments: Any) -> Any:
         """A method of the engine's `Control`."""
         future: asyncio.Future[wire.Return] = asyncio.get_running_loop().create_future()
-        await self._control.send([(wire.Call(method, arguments), future)])
+        self._control.send([(wire.Call(method, arguments), future)])
         returned = await future
         if returned.fault:
             raise returned.fault.error()

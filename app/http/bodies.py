@@ -14,14 +14,16 @@ from pydantic import (
     Field,
     PlainValidator,
     ValidationError,
+    ValidatorFunctionWrapHandler,
     WithJsonSchema,
+    WrapValidator,
     model_validator,
 )
 from pydantic_core import from_json, to_json
 
 from app.faults import describe_faults
 from app.http.problems import MalformedError
-from index.ads import MAX_DIM, MAX_FEATURES, MAX_MAGNITUDE, check_id, check_time, check_values, show
+from index.ads import MAX_DIM, MAX_FEATURES, MAX_ID_LENGTH, MAX_MAGNITUDE, check_id, check_time, check_values, show
 from index.query.messages import DEFAULT_CANDIDATES, MAX_K, Query
 from index.query.users import packed_clicks
 from index.rules.filters import Filter, compile_filter
@@ -94,6 +96,15 @@ def _few_features(value: Any) -> Any:
     return value
 
 
+def _plain_ids(value: Any, check_each: ValidatorFunctionWrapHandler) -> Any:
+    """A list of texts is checked whole, in a tenth of the time."""
+    if type(value) is list and len(value) <= MAX_EXCLUDED and set(map(type, value)) == {str}:
+        lengths = set(map(len, value))
+        if min(lengths) > 0 and max(lengths) <= MAX_ID_LENGTH and "\0" not in "".join(value):
+            return value
+    return check_each(value)
+
+
 Id = Annotated[str, *_checked(lambda value: check_id(value, "an id"), {"type": ["string", "integer"]})]
 Number = Annotated[float, Field(ge=-MAX_MAGNITUDE, le=MAX_MAGNITUDE, allow_inf_nan=False)]
 BidWeight = Annotated[float, Field(ge=0, le=1e6)]
@@ -162,7 +173,7 @@ class Retrieve(Request):
     features: Weights | None = Field(default=None, description="Name to weight.")
     k: int = Field(default=100, ge=1, le=MAX_K)
     filter: Rule | None = None
-    exclude: Annotated[list[Id], at_most(MAX_EXCLUDED)] | None = None
+    exclude: Annotated[list[Id], at_most(MAX_EXCLUDED), WrapValidator(_plain_ids)] | None = None
     plan: Literal["faiss", "exact"] = "faiss"
     fields: Annotated[list[str], at_most(1_000)] | None = Field(default=None, description="The ad fields to return.")
     bid_weight: BidWeight | None = Field(default=0, description=_BID_WEIGHT)

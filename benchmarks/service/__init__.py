@@ -30,7 +30,8 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--ads", type=int, help="1,000,000 by default, and 100,000 for recommendations on a CPU")
     parser.add_argument("--seconds", type=float, default=5, help="of each load")
     parser.add_argument("--workers", type=int, nargs="+", default=[1, 2, 4])
-    parser.add_argument("--callers", type=int, help="of real requests at once; 128 by default, and 16 on a CPU")
+    parser.add_argument("--callers", type=int, nargs="+", help="of real requests; 64 and 128 by default, 16 on a CPU")
+    parser.add_argument("--default-ranker", action="store_true", help="for real requests, in place of the DCNv2")
     parser.add_argument("--checkout", type=Path, help="another copy of adframe's source, to compare real requests with")
     parser.add_argument("--folder", type=Path, help="keep the workspaces here, and reuse what is there")
     parser.add_argument("--prepare", action="store_true", help="make the workspaces, and measure nothing")
@@ -51,7 +52,7 @@ def main(arguments: list[str]) -> None:
             workload.prepare_vectors(vectors, options.ads or 1_000_000, device)
         bench = parts.Bench(
             market=market,
-            real=folder / f"real-{market_size}",
+            real=folder / f"real-{market_size}{'-default' * options.default_ranker}",
             vectors=vectors,
             ads=market_size,
             device=device,
@@ -59,11 +60,11 @@ def main(arguments: list[str]) -> None:
             workers=options.workers,
             pool=pool,
             generators=generators,
-            callers=options.callers or (128 if device.type == "cuda" else 16),
+            callers=options.callers or ((64, 128) if device.type == "cuda" else (16,)),
             checkout=options.checkout and options.checkout.resolve(),
         )
         if set(options.parts) & _ON_REAL and not bench.real.exists():
-            real.prepare_real(bench)
+            real.prepare_real(bench, *["default_ranker"] * options.default_ranker)
         for name in () if options.prepare else options.parts:
             rows: list[Row] = []
             try:

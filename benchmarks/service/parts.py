@@ -37,7 +37,7 @@ class Bench:
     workers: Sequence[int]
     pool: Executor
     generators: int
-    callers: int
+    callers: Sequence[int]
     checkout: Path | None
 
     def load(
@@ -54,7 +54,7 @@ class Bench:
 
 def recommend(bench: Bench) -> Iterator[Row]:
     """`/v1/recommend` beside the peer; then at a fixed rate, quiet and during swaps."""
-    second = _second_generation(bench.market)
+    second = second_generation(bench.market)
     bodies = {plan: workload.recommendations(plan) for plan in ("faiss", "exact")}
     with servers.adframe(bench.market, bench.device) as ours, servers.peer(bench.market, bench.device) as peer:
         ours.wait()
@@ -254,7 +254,7 @@ def _check_agreement(ours: Server, peer: Server, bodies: Sequence[bytes]) -> Non
         raise AssertionError(f"only {shared} of {10 * len(bodies)} recommended ads agree with the peer's")
 
 
-def _second_generation(root: Path) -> str:
+def second_generation(root: Path) -> str:
     """A copy of the first under another id. A swap loads it like any other, and no second build is waited for."""
     first, second = root / "generations/g000001", root / "generations/g000002"
     if not second.exists():

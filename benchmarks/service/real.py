@@ -4,12 +4,11 @@ import contextlib
 import dataclasses
 import itertools
 import shutil
-import sqlite3
 import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -17,12 +16,15 @@ import orjson
 
 from benchmarks.report import Row
 from benchmarks.service import servers, workload
+from benchmarks.service.ceiling import ceiling
 from benchmarks.service.load import Result
-from benchmarks.service.parts import RECOMMEND, TURNS, Bench, link_or_copy, meanwhile
+from benchmarks.service.parts import RECOMMEND, TURNS, Bench, link_or_copy, meanwhile, second_generation
 from benchmarks.service.servers import Server
 
 _USERS, _ADVERTISERS, _FILTERED = 256, 5_000, "ad4"
 _CHANGE_SECONDS = 0.05
+_BULK = 2_500
+_BULK_CHANGES = [{"bid": 2.0}, {"fields": {"ad0": 1}}, {"bid": 1.0}, {"fields": {"ad0": 2}}]
 _STAGES = ("encode", "search", "rank", "respond")
 
 
@@ -33,16 +35,48 @@ def real(bench: Bench) -> Iterator[Row]:
         rivals = {"adframe": stack.enter_context(serving_a_copy(bench, "ours"))}
         if bench.checkout:
             rivals["checkout"] = stack.enter_context(serving_a_copy(bench, "theirs", bench.checkout))
-        for requests, sent, callers in (("real, alone", bodies, 1), ("no options", plain, bench.callers)):
+        for requests, sent, callers in (("real, alone", bodies, 1), ("no options", plain, bench.callers[0])):
             results = bench.in_turns(RECOMMEND, [(server, sent) for server in rivals.values()], callers)
             for name, result in zip(rivals, results, strict=True):
-                yield {"server": name, "requests": requests, **result.columns()}
-        yield from _while_ads_change(bench, rivals, bodies)
+                yield {"server": name, "requests": requests, "callers": callers, **result.columns()}
+        for callers in bench.callers:
+            yield from _while_ads_change(bench, rivals, bodies, callers)
         for role, mib in rivals["adframe"].private_mib().items():
             yield {"server": f"adframe: {role}", "host MiB": mib}
+        if bench.device.type == "cuda":
+            yield from ceiling(bench.real.with_name("ours"), bench.device, bodies, (32, 64, 128))
+        yield from _disturbed(bench, rivals["adframe"], bodies)
 
 
-def _while_ads_change(bench: Bench, rivals: Mapping[str, Server], bodies: Sequence[bytes]) -> Iterator[Row]:
+def _disturbed(bench: Bench, server: Server, bodies: Sequence[bytes]) -> Iterator[Row]:
+    """At a third of the best rate: with no change, while swaps follow each other, and while bulk changes do."""
+    callers, random = bench.callers[0], np.random.default_rng(6)
+    rate = dataclasses.replace(bench, seconds=1).load(server, RECOMMEND, bodies, callers).rate / 3
+    generations = itertools.cycle([second_generation(bench.real.with_name("ours")), "g000001"])
+    edited = random.choice(bench.ads, (4, _BULK), replace=False).tolist()
+    bulks = itertools.cycle(
+        [orjson.dumps({"ads": [{"id": ad, **change} for ad in ads]}) for change in _BULK_CHANGES for ads in edited]
+    )
+    disturbances: dict[str, Callable[[], object]] = {
+        "quiet": lambda: time.sleep(0.1),
+        "during swaps": lambda: server.call("POST", "/admin/swap", orjson.dumps({"generation": next(generations)})),
+        "during bulk changes": lambda: server.call("POST", "/admin/ads", next(bulks)),
+    }
+    for name, work in disturbances.items():
+        with meanwhile(work) as times:
+            result = bench.load(server, RECOMMEND, bodies, callers, rate)
+        row: dict[str, object] = {
+            "server": "adframe",
+            "requests": f"real, fixed rate, {name}",
+            "callers": callers,
+            **result.columns(),
+        }
+        yield row if name == "quiet" else {**row, "changes/s": len(times) / sum(times)}
+
+
+def _while_ads_change(
+    bench: Bench, rivals: Mapping[str, Server], bodies: Sequence[bytes], callers: int
+) -> Iterator[Row]:
     """The next change is sent once the last is answered, so a slow server gets fewer."""
     short = dataclasses.replace(bench, seconds=bench.seconds / TURNS)
     changes = {name: _Changes(server, bench.ads) for name, server in rivals.items()}
@@ -51,16 +85,18 @@ def _while_ads_change(bench: Bench, rivals: Mapping[str, Server], bodies: Sequen
     change_times: dict[str, list[float]] = defaultdict(list)
     for _, (name, server) in itertools.product(range(TURNS), rivals.items()):
         with meanwhile(changes[name]) as times:
-            spells[name].append(short.load(server, RECOMMEND, bodies, bench.callers))
+            spells[name].append(short.load(server, RECOMMEND, bodies, callers))
         change_times[name] += times
     for name, server in rivals.items():
-        *seconds, count = _engine_seconds(server) - before[name]
+        *seconds, count, batches = _engine_seconds(server) - before[name]
         yield {
             "server": name,
             "requests": "real, while ads change",
+            "callers": callers,
             **Result.of(spells[name]).columns(),
             "changes/s": len(change_times[name]) / sum(change_times[name]),
             "host MiB": server.host_mib(),
+            "batch": count / batches,
             **{f"{stage} µs": float(1e6 * own / count) for stage, own in zip(_STAGES, seconds, strict=True)},
         }
 
@@ -83,23 +119,14 @@ def real_requests(ads: int) -> list[bytes]:
     return bodies
 
 
-def prepare_real(bench: Bench) -> None:
-    """The other checkout makes the workspace, since it may not open a newer one's. Its ads then get advertisers."""
+def prepare_real(bench: Bench, *options: str) -> None:
+    """The other checkout makes the workspace, since it may not open a newer one's."""
     with contextlib.suppress(FileNotFoundError):
-        shutil.rmtree(scratch := bench.real.with_name("preparing"))
-    options = ("--prepare", "--folder", scratch, "--ads", bench.ads, "--device", bench.device)
-    command = [sys.executable, "-m", "benchmarks", "service", *map(str, options)]
-    subprocess.run(command, cwd=bench.checkout, env=servers.environment(bench.checkout), check=True)
-    root = scratch / bench.market.name
-    with contextlib.closing(sqlite3.connect(root / "catalog.db")) as catalog, catalog:
-        catalog.execute(f"UPDATE ads SET advertiser = 'v' || (id % {_ADVERTISERS})")
-    with servers.adframe(root, bench.device, 1, bench.checkout) as server:
-        server.wait()
-        for number, user in enumerate(workload.people(_USERS, 2)):
-            server.call("PUT", f"/admin/users/u{number}", orjson.dumps(user))
-        server.rebuild(b'{"force": true}')
-    root.rename(bench.real)
-    shutil.rmtree(scratch)
+        shutil.rmtree(scratch := bench.real.with_suffix(".part"))
+    arguments = (Path(__file__).with_name("make_real.py"), scratch, bench.ads, _ADVERTISERS, bench.device, *options)
+    environment = servers.environment(bench.checkout or Path(__file__).parents[2])
+    subprocess.run([sys.executable, "-P", *map(str, arguments)], env=environment, check=True)
+    scratch.rename(bench.real)
 
 
 @contextlib.contextmanager
@@ -109,6 +136,8 @@ def serving_a_copy(bench: Bench, name: str, checkout: Path | None = None) -> Ite
     try:
         with servers.adframe(copy, bench.device, bench.workers[0] if checkout else None, checkout) as server:
             server.wait()
+            for number, user in enumerate(workload.people(_USERS, 2)):
+                server.call("PUT", f"/admin/users/u{number}", orjson.dumps(user))
             yield server
     finally:
         shutil.rmtree(copy)
@@ -131,6 +160,6 @@ class _Changes:
 
 
 def _engine_seconds(server: Server) -> np.ndarray:
-    """Of each stage so far, and then the requests."""
+    """Of each stage so far, and then the requests and the batches."""
     seconds = (server.metric(f'stage_seconds_sum{{stage="{stage}"}}') for stage in _STAGES)
-    return np.array([*seconds, server.metric("batch_size_sum")])
+    return np.array([*seconds, server.metric("batch_size_sum"), server.metric("batch_size_count")])

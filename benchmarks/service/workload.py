@@ -67,7 +67,7 @@ def recommendations(plan: str) -> list[bytes]:
     return [orjson.dumps({"user": user, "k": 10, "candidates": 1000, "plan": plan}) for user in people(256, 2)]
 
 
-def prepare_market(root: Path, size: int, device: torch.device) -> None:
+def prepare_market(root: Path, size: int, device: torch.device, *, default_ranker: bool = False) -> None:
     fields = {name: FieldSettings(role="ad") for name in AD_FIELDS}
     fields |= {name: FieldSettings(role="user") for name in (*LISTED, *RANGED, *USER_FIELDS)}
     root.mkdir(parents=True, exist_ok=True)
@@ -75,7 +75,7 @@ def prepare_market(root: Path, size: int, device: torch.device) -> None:
     ads = ad_table(size)
     with open_workspace(root, load_settings(root)) as workspace:
         _fill_catalog(workspace, ads)
-        _train(workspace, ads)
+        _train(workspace, ads, default_ranker)
         workspace.lifecycle.start_with(Job(workspace, device, silent, print).build().id)
 
 
@@ -93,7 +93,7 @@ def _fill_catalog(workspace: Workspace, ads: pa.Table) -> None:
             upsert(connection, tables.ads, [(*row, None, False, 0.0, position, position) for row in stored])
 
 
-def _train(workspace: Workspace, ads: pa.Table) -> None:
+def _train(workspace: Workspace, ads: pa.Table, default_ranker: bool) -> None:
     """The clicks are random: the models need their real sizes here, and no merit."""
     random, schema, users = np.random.default_rng(3), workspace.schema, people(_LOG_USERS, 1)
     histories = [[entry["ad"] for entry in user.pop(HISTORY)] for user in users]
@@ -109,7 +109,11 @@ def _train(workspace: Workspace, ads: pa.Table) -> None:
     )
     known = ads.slice(0, max(_CLICKED_ADS, len(ads) // 10))  # the others are new ads, embedded by their fields
     log = Log(schema, known, profiles, lambda: iter([events]))
-    retrieval = train(log, options=TrainingOptions(epochs=1), device=CPU, progress=silent).retrieval
+    trained = train(log, options=TrainingOptions(epochs=1), device=CPU, progress=silent)
+    retrieval = trained.retrieval
+    if default_ranker:
+        workspace.models.save({"default": trained.ranker}, retrieval)
+        return
     shown = random.choice(len(events), 4_000, replace=False)
     sides = (profiles.take(owners[shown]), ads.take(events["ad_id"].take(shown).cast(pa.int64())))
     rows = {name: side[name] for side in sides for name in side.column_names}

@@ -111,7 +111,8 @@ def _any_of(clauses: list[AnyOf]) -> AnyOf:
 
 
 def _pass(field: str, tests: Sequence[Rule]) -> Pass:
-    texts = pack_texts(text for test in tests for text in texts_of(test.get("in")))
+    values = [value for test in tests for value in test.get("in", ())]
+    texts = pack_texts(map(str, values) if set(map(type, values)) == {int} else texts_of(values))
     ranges = sorted(_ends(test) for test in tests if "in" not in test)
     return Pass(field, texts.tobytes(), np.array(ranges, np.float64).tobytes() if ranges else b"")
 
