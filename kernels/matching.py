@@ -10,6 +10,7 @@ from torch import Tensor
 from kernels.cuda import kernel
 from kernels.jit import jit
 from kernels.ranking import Encoded
+from kernels.scratch import scratch
 from kernels.search.contents import AnyQueries
 from kernels.transfer import send
 
@@ -27,7 +28,7 @@ def match_rows(queries: AnyQueries, clicks: tuple[np.ndarray, np.ndarray], ads: 
     """
     ids, numbers = ads
     (rows, id_width), number_width, device = ids.shape, numbers.shape[1], ids.device
-    matched = torch.empty((rows, number_width + len(columns) + 1), dtype=torch.float32, device=device)
+    matched = scratch((rows, number_width + len(columns) + 1), torch.float32, device)
     if device.type != "cuda":
         queries = queries.on_host()
         terms = (queries.offsets, queries.features, queries.weights)

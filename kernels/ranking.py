@@ -13,6 +13,7 @@ from torch import Tensor
 from kernels import dpiframe
 from kernels.cuda import Kernel, kernel
 from kernels.jit import jit
+from kernels.scratch import scratch
 from kernels.transfer import to_kernel
 
 Precision = Literal["float32", "half"]
@@ -82,8 +83,8 @@ class Ranking:
             else:
                 pieces.append(_PIECE.pack(own.data_ptr(), own.stride(0), 0, own.shape[1]))
         repeated = (
-            torch.empty((rows, ids.shape[1]), dtype=torch.int32, device=device),
-            torch.empty((rows, number_width), dtype=torch.float32, device=device),
+            scratch((rows, ids.shape[1]), torch.int32, device),
+            scratch((rows, number_width), torch.float32, device),
         )
         arguments = (*to_kernel(sent, device), b"".join(pieces).ljust(_MOST_PIECES * _PIECE.size, b"\0"), share)
         grid = (len(ids), min(share, _BLOCKS_A_USER))
@@ -109,7 +110,7 @@ class RowTables:
     def gather(self, places: Tensor) -> tuple[Tensor, Tensor]:
         """A row of each side for each place. One that no pair has, such as -1, gets zeros."""
         count, device = places.numel(), self._device
-        left, right = (torch.empty((count, width), dtype=dtype, device=device) for width, dtype in self._forms)
+        left, right = (scratch((count, width), dtype, device) for width, dtype in self._forms)
         if device.type == "cuda":
             grid = (-(-count * sum(self._widths) // _THREADS),)
             for tables in self._launches:

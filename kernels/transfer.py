@@ -15,11 +15,12 @@ from torch import Tensor
 from kernels.cuda import kernel
 from kernels.device import record_event, stream_handle, synchronize
 from kernels.driver import copy_to_device
+from kernels.scratch import scratch
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _NUMPY_TYPES = {getattr(torch, name): np.dtype(name) for name in ("int32", "int64", "float32", "float64")}
 _TORCH_TYPES = {dtype: own for own, dtype in _NUMPY_TYPES.items()}
-_ALIGNMENT = 16
+_ALIGNMENT, _LEAST_SENT_BYTES = 16, 1 << 15
 _PIECE, _PIECES = struct.Struct("3q"), 8  # as in transfer.cu
 _BY_VALUE_BYTES = 3072  # a kernel's arguments may take 4 KiB
 _LEAST_BYTES = 1 << 20  # 32 requests of 1,000 candidates, twice over. Pinning memory takes milliseconds
@@ -38,10 +39,11 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
 
 
 def send(arrays: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, list[int]]:
-    """To a GPU in one copy. Returns the memory, to be kept until the kernels are launched, and each one's address."""
+    """To a GPU in one copy. Returns `scratch`, to be kept until the kernels are launched, and each one's address."""
     parts = [array.tobytes() + bytes(-array.nbytes % _ALIGNMENT) for array in arrays]
     joined = b"".join(parts)
-    memory = _filled(torch.empty(len(joined), dtype=torch.uint8, device=device), joined)
+    size = 1 << max(len(joined) - 1, _LEAST_SENT_BYTES).bit_length()  # so that batches take their scratch alike
+    memory = _filled(scratch((size,), torch.uint8, device), joined)
     return memory, [*itertools.accumulate(map(len, parts[:-1]), initial=memory.data_ptr())]
 
 
@@ -92,7 +94,7 @@ def to_kernel(array: np.ndarray, device: torch.device) -> tuple[Tensor | None, b
     """Two arguments: a pointer, and a struct of 3,072 bytes that holds the array if that is null, sparing a copy."""
     if array.nbytes <= _BY_VALUE_BYTES:
         return None, array.tobytes().ljust(_BY_VALUE_BYTES)
-    return to_device(array, device), bytes(_BY_VALUE_BYTES)
+    return send([array], device)[0], bytes(_BY_VALUE_BYTES)
 
 
 class Download:

@@ -1,6 +1,7 @@
 """Finding text among millions of ids or feature names, with no Python object for each."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -8,13 +9,29 @@ import pyarrow as pa
 from kernels.jit import jit
 from towers.packed import END, Packed, pack_texts
 
+_SEED, _PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)  # FNV-1a's
+_SPARSE_SLOTS = 1 << 12  # a small table is mostly empty, so that nearly every miss ends at its first slot
+
+
+class Wanted(NamedTuple):
+    """Texts with their hashes, to be looked up in several sets of names."""
+
+    hashes: np.ndarray
+    starts: np.ndarray
+    ends: np.ndarray
+    text: np.ndarray
+
+    @classmethod
+    def of(cls, packed: Packed) -> "Wanted":
+        return cls._make((*_hash_packed(packed), packed))
+
 
 class Names:
     """Distinct strings, numbered by position."""
 
     def __init__(self, names: pa.Array | pa.ChunkedArray) -> None:
         self.array = _flat(names)
-        slots = np.full(1 << (2 * len(self.array)).bit_length(), -1, np.int32)
+        slots = np.full(max(_SPARSE_SLOTS, 1 << (2 * len(self.array)).bit_length()), -1, np.int32)
         self._table = (slots, *_buffers(self.array))  # a name's position lies in the first free slot from its hash on
         _fill(*self._table)
 
@@ -27,13 +44,13 @@ class Names:
             return self.find_packed(pack_texts(wanted))
         array = _flat(wanted)
         offsets, text = _buffers(array)
-        found = _find(*self._table, offsets[:-1], offsets[1:], text)
+        found = _find(*self._table, _hash_all(offsets, text), offsets[:-1], offsets[1:], text)
         if array.null_count:
             found[array.is_null().to_numpy(zero_copy_only=False)] = -1
         return found
 
-    def find_packed(self, wanted: Packed) -> np.ndarray:
-        return _find_packed(*self._table, wanted)
+    def find_packed(self, wanted: Packed | Wanted) -> np.ndarray:
+        return _find(*self._table, *(wanted if isinstance(wanted, Wanted) else Wanted.of(wanted)))
 
     def take(self, positions: np.ndarray) -> list[str]:
         if len(positions) and not 0 <= positions.min() <= positions.max() < len(self):
@@ -80,9 +97,9 @@ def _buffers(array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 @jit(inline="always")
 def _hash(text: np.ndarray, start: int, end: int) -> np.uint64:
-    value = np.uint64(0xCBF29CE484222325)  # FNV-1a
+    value = _SEED
     for position in range(start, end):
-        value = (value ^ np.uint64(text[np.uint64(position)])) * np.uint64(0x100000001B3)
+        value = (value ^ np.uint64(text[np.uint64(position)])) * _PRIME
     return value
 
 
@@ -95,55 +112,64 @@ def _hash_all(offsets: np.ndarray, text: np.ndarray) -> np.ndarray:
 
 
 @jit(inline="always")
-def _first_slot(text: np.ndarray, start: int, end: int, slots: int) -> int:
-    value = _hash(text, start, end)
-    return int(np.int64((value ^ (value >> np.uint64(32))) & np.uint64(slots - 1)))
+def _first_slot(hashed: np.uint64, slots: np.ndarray) -> np.uint64:
+    return (hashed ^ (hashed >> np.uint64(32))) & np.uint64(len(slots) - 1)
 
 
 @jit(nogil=True)
 def _fill(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray) -> None:
     for number in range(len(offsets) - 1):
-        slot = _first_slot(text, offsets[number], offsets[number + 1], len(slots))
+        slot = _first_slot(_hash(text, offsets[number], offsets[number + 1]), slots)
         while slots[slot] >= 0:
-            slot = (slot + 1) & (len(slots) - 1)
+            slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
         slots[slot] = number
 
 
-@jit(nogil=True)
-def _find(
-    slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, starts: np.ndarray, ends: np.ndarray, wanted: np.ndarray
-) -> np.ndarray:
-    firsts, found = np.empty(len(starts), np.int64), np.empty(len(starts), np.int64)
-    for query in range(len(found)):
-        firsts[query] = _first_slot(wanted, starts[query], ends[query], len(slots))
-    # Each step of a look-up misses the cache. Taken for all the queries in turn, their misses overlap.
-    for query in range(len(found)):
-        found[query] = slots[firsts[query]]
-    for query in range(len(found)):
-        found[query] = offsets[max(found[query], 0)]
-    for query in range(len(found) if len(text) else 0):
-        found[query] = text[min(found[query], len(text) - 1)]
-    for query in range(len(found)):
-        start, end, slot = starts[query], ends[query], firsts[query]
-        found[query] = -1
-        while slots[slot] >= 0:
-            number = slots[slot]
-            if offsets[number + 1] - offsets[number] == end - start:
-                same = 0
-                while same < end - start and text[offsets[number] + same] == wanted[start + same]:
-                    same += 1
-                if same == end - start:
-                    found[query] = number
-                    break
-            slot = (slot + 1) & (len(slots) - 1)
-    return found
+@jit()
+def _hash_packed(text: Packed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each text's hash, start and end. The loop has no branch, since the texts' lengths cannot be foreseen."""
+    room = 1
+    for byte in text:
+        room += byte == END
+    hashes, ends = np.empty(room, np.uint64), np.empty(room + 1, np.int64)
+    value, count, ends[0] = _SEED, np.uint64(0), -1
+    for position in range(len(text)):
+        byte = text[np.uint64(position)]
+        hashes[count], ends[count + np.uint64(1)] = value, position
+        count += np.uint64(byte == END)
+        value = _SEED if byte == END else (value ^ np.uint64(byte)) * _PRIME
+    return hashes[: room - 1], ends[: room - 1] + 1, ends[1:room]
 
 
 @jit()  # it keeps the GIL, which takes longer to win back than a batch's texts take
-def _find_packed(slots: np.ndarray, offsets: np.ndarray, text: np.ndarray, wanted: Packed) -> np.ndarray:
-    ends, count = np.empty(len(wanted) + 2, np.int64), 0
-    ends[0] = -1
-    for position in range(len(wanted)):
-        ends[count + 1] = position
-        count += wanted[position] == END
-    return _find(slots, offsets, text, ends[:count] + 1, ends[1 : count + 1], wanted)
+def _find(
+    slots: np.ndarray,
+    offsets: np.ndarray,
+    text: np.ndarray,
+    hashes: np.ndarray,
+    starts: np.ndarray,
+    ends: np.ndarray,
+    wanted: np.ndarray,
+) -> np.ndarray:
+    """Each round tries the next slot of every text that is still open, so that their cache misses overlap."""
+    found, still_open = np.full(len(hashes), -1), np.arange(len(hashes)).astype(np.uint64)
+    numbers, firsts, count, step = np.empty_like(still_open), np.empty_like(still_open), len(hashes), np.uint64(0)
+    while count:
+        tried, count = count, 0
+        for query in still_open[:tried]:
+            number = slots[(_first_slot(hashes[query], slots) + step) & np.uint64(len(slots) - 1)]
+            still_open[count], numbers[count] = query, number
+            count += number >= 0
+        for at in range(count):
+            firsts[at] = offsets[numbers[at]]
+        tried, count = count, 0
+        for at in range(tried):
+            query, number, first = still_open[at], numbers[at], firsts[at]
+            start, length = np.uint64(starts[query]), ends[query] - starts[query]
+            differs = np.uint8(offsets[number + np.uint64(1)] - np.int64(first) != length)
+            for byte in range(np.uint64(0 if differs else length)):
+                differs |= text[first + byte] ^ wanted[start + byte]
+            found[query], still_open[count] = -1 if differs else np.int64(number), query
+            count += differs != 0
+        step += np.uint64(1)
+    return found

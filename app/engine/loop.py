@@ -42,9 +42,9 @@ class _Share(NamedTuple):
 @dataclass
 class _Batch:
     items: list[Waiting]
+    timings: Timings
     started: float = field(default_factory=time.monotonic)
     seconds: float = 0.0  # that its launch took
-    timings: Timings = field(default_factory=Timings)
     shares: list[_Share] = field(default_factory=list)
     results: dict[int, Result] = field(default_factory=dict)
 
@@ -57,6 +57,7 @@ class BatchLoop:
         self._decode_query = msgspec.json.Decoder(Query).decode
         self._heartbeat = self._checked_at = time.monotonic()
         self._device_fault: str | None = None
+        self._awake_seconds = 0.0
 
     def fault(self) -> str | None:
         """Why this process should be replaced, if it should."""
@@ -67,21 +68,33 @@ class BatchLoop:
     def answer_queries(self, socket: zmq.Socket[bytes], stopping: threading.Event) -> None:
         """The socket is this thread's alone. While the device works on one batch, the next is launched behind it."""
         under_way: deque[_Batch] = deque()
+        awake_until = 0.0
         while under_way or not stopping.is_set():
             self._heartbeat = time.monotonic()
-            if under_way and (len(under_way) == _MOST_UNDER_WAY or self._is_done(under_way[0])):
+            self._receive(socket)
+            has_room = self.batcher and len(under_way) < _MOST_UNDER_WAY and not stopping.is_set()
+            if under_way and (not has_room or self._is_done(under_way[0])):
                 self._finish(socket, under_way.popleft())
-            elif self._receive(socket) and not stopping.is_set():
-                items, late = self.batcher.take(time.monotonic())
-                self._send(socket, late, [Result(fault=_LATE)] * len(late))
-                under_way.extend([self._launch(items)] if items else [])
-            elif under_way:
-                self._finish(socket, under_way.popleft())
+                awake_until = time.monotonic() + self._awake_seconds
+            elif has_room:
+                under_way.extend(self._start(socket))
+            elif self._heartbeat < awake_until:
+                socket.poll(0)  # which lets other threads have the GIL
             elif not socket.poll(_POLL_MILLISECONDS) and self._heartbeat > self._checked_at + _IDLE_CHECK_SECONDS:
                 self._check_device()
 
-    def _receive(self, socket: zmq.Socket[bytes]) -> bool:
-        """Queue all that has arrived. Returns whether any query is waiting."""
+    def _start(self, socket: zmq.Socket[bytes]) -> list[_Batch]:
+        """The next batch, unless all of its queries have been refused."""
+        items, late = self.batcher.take(time.monotonic())
+        self._send(socket, late, [Result(fault=_LATE)] * len(late))
+        try:
+            return [self._launch(items)] if items else []
+        except Exception as error:  # a fault of the engine's own must not leave its callers waiting
+            log.exception("a batch failed")
+            self._send(socket, items, [Result(fault=Fault.of(error))] * len(items))
+            return []
+
+    def _receive(self, socket: zmq.Socket[bytes]) -> None:
         while wire.has_message(socket):
             sender, queries = socket.recv(), []
             for number, text in self._decode_message(socket.recv()):
@@ -91,7 +104,6 @@ class BatchLoop:
                     refusal = InputError(f"a value of the request or of its stored user cannot be used: {error}")
                     self._send_to(socket, sender, [(number, Result(fault=Fault.of(refusal)))])
             self.batcher.add(sender, queries)
-        return bool(self.batcher)
 
     def _send(self, socket: zmq.Socket[bytes], items: Sequence[Waiting], results: Sequence[Result]) -> None:
         by_sender = defaultdict(list)
@@ -106,7 +118,7 @@ class BatchLoop:
         socket.send(message)
 
     def _launch(self, items: list[Waiting]) -> _Batch:
-        batch, arms = _Batch(items), self._replica.arms
+        batch, arms = _Batch(items, Timings()), self._replica.arms
         groups: dict[Generation, list[int]] = defaultdict(list)
         for number, item in enumerate(items):
             generation = arms.pick(item.query)
@@ -153,7 +165,7 @@ class BatchLoop:
         self._observe(len(results), batch.started - batch.items[0].query.arrived, batch.timings)
 
     def _recover(self, error: Exception, generation: Generation, queries: Sequence[Query]) -> list[Result]:
-        """A fault of the engine's own must not leave its callers waiting, nor harm more of them than it concerns."""
+        """A fault must harm no more callers than it concerns."""
         self._check_device()
         if len(queries) > 1 and not self.fault():
             log.warning("a batch failed, so its requests are answered one by one: %s", repr(error))

@@ -33,6 +33,9 @@ _VECTOR = Ad._fields.index("vector")
 _PRESENT = (tables.ads.c.status != DELETED) & ~tables.ads.c.withdrawn
 # Built once, since a replica asks for these after every change.
 _ADS_AFTER = sa.select(tables.ads).where(tables.ads.c.position > sa.bindparam("after"))
+_LATEST_CAMPAIGN = sa.select(sa.func.coalesce(sa.func.max(tables.campaigns.c.position), 0))
+POSITIONS = sa.select(tables.counter.c.position, _LATEST_CAMPAIGN.scalar_subquery())
+"""Of the latest change, and of the latest to a campaign."""
 _CAMPAIGNS_AFTER = sa.select(tables.campaigns).where(tables.campaigns.c.position > sa.bindparam("after"))
 _ROWS = 20_000
 _CHANGES = 1_000  # requests wait while a page of them is applied

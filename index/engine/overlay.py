@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from index.ads import Ad
-from index.catalog.ads import DELETED, Changed, ads_as_changes, changed_ads, changed_campaigns
+from index.catalog.ads import DELETED, POSITIONS, Changed, ads_as_changes, changed_ads, changed_campaigns
 from index.catalog.database import Database
 from index.engine import tiers
 from index.engine.eligibility import Eligibility
@@ -70,6 +70,7 @@ class Overlay:
         self.position = position  # every change up to here serves
         self._built_at = position
         self._maker, self._database, self._cap, self._owns = maker, database, cap, owns
+        self._positions = database.prepare(POSITIONS)
         self._entries: dict[str, _Entry] = {}
         self._staged: Mapping[str, bytes] = {}
         self._pending: dict[str, _Edit] = {}  # oldest first
@@ -163,10 +164,9 @@ class Overlay:
     def _apply_campaigns(self) -> int:
         """Returns the position that they were read at."""
         with self._updating:
-            position = self._database.position()
-            if position == self._campaigns_read:
-                return position
-            if campaigns := changed_campaigns(self._database, self._campaigns_read):
+            ((position, of_campaigns),) = self._positions()
+            if of_campaigns > self._campaigns_read:
+                campaigns = changed_campaigns(self._database, self._campaigns_read)
                 with self.lock:
                     self.campaigns |= {campaign.id: campaign for campaign in campaigns}
                     for eligibility in self.eligibilities:

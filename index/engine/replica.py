@@ -32,6 +32,7 @@ from index.sources.staging import apply_staged
 from index.workspace import Workspace
 from kernels.device import loading
 from kernels.ranking import Precision
+from kernels.scratch import one_batch
 from towers.errors import InputError
 from towers.packed import pack_texts
 
@@ -102,7 +103,8 @@ class Replica:
         self.follow()
 
     def launch(self, generation: Generation, queries: Sequence[Query], timings: Timings) -> Pending:
-        return launch(generation, queries, timings)
+        with one_batch(self.device):
+            return launch(generation, queries, timings)
 
     def fault(self) -> str | None:
         """Why this replica can never answer again. Only a group of shards has such a state."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from index.query.messages import RECORD_TEXTS, Query, Result
 from index.rules.filter_batch import FilterBatch
+from towers.names import Wanted
 from towers.packed import END, Packed, joined_array
 from towers.users import Users
 
@@ -21,7 +22,7 @@ class QueryBatch:
         self.sizes = np.array([query.size for query in queries])
         self.filtered = any(query.filter for query in queries)
         self.partial = [number for number, query in enumerate(queries) if query.partial]
-        self.excluded_ids = joined_array([query.exclude for query in queries], np.uint8)
+        self.excluded_ids = Wanted.of(joined_array([query.exclude for query in queries], np.uint8))
         self.excluders = np.arange(len(queries)).repeat([query.exclude.count(END) for query in queries])
         self.users = Users(
             [query.user for query in queries],

@@ -10,7 +10,8 @@ import numpy as np
 from index.rules.filters import BID, Filter, Pass
 from kernels.masks.filters import ACTION, Filters, tabulate
 from kernels.masks.steps import FLIP, TEST, TEST_BID
-from towers.packed import END, Packed, joined_array
+from towers.names import Wanted
+from towers.packed import END, joined_array
 
 _ANY_AD = Filter([FLIP], [])
 _RANGE_BYTES, _RUN_BYTES = 48, 16
@@ -21,7 +22,7 @@ class FieldPasses(NamedTuple):
 
     steps: np.ndarray
     text_offsets: np.ndarray
-    texts: Packed
+    texts: Wanted
     range_offsets: np.ndarray
     ranges: np.ndarray
 
@@ -54,7 +55,7 @@ def _joined(passes: dict[int, Pass]) -> FieldPasses:
     return FieldPasses(
         np.array(list(passes)),
         _offsets([own.count(END) for own in texts]),
-        joined_array(texts, np.uint8),
+        Wanted.of(joined_array(texts, np.uint8)),
         _offsets([len(own) // _RANGE_BYTES for own in ranges]),
         joined_array(ranges, np.float64).reshape(-1, 2, 3),
     )

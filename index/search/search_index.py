@@ -12,6 +12,7 @@ from torch import Tensor
 from index.search import storage
 from index.search.arrange import invert, read_vectors
 from index.search.storage import Setting
+from kernels.scratch import scratch
 from kernels.search.contents import MOST_RESULTS, AnyQueries, Contents, Hits, Probe, Queries, Scope
 from kernels.search.faiss_index import describe_faiss
 from kernels.search.inverted_list import has_features
@@ -117,11 +118,11 @@ class SearchIndex:
         count, slots = self._count(queries), self._searcher.slots
         if not 1 <= k <= MOST_RESULTS:
             raise ValueError(f"k must be from 1 to {MOST_RESULTS}, not {k}")
-        rows = torch.empty((count, k), dtype=torch.int64, device=self.device)
-        scores = torch.empty((count, k), dtype=torch.float32, device=self.device)
+        rows = scratch((count, k), torch.int64, self.device)
+        scores = scratch((count, k), torch.float32, self.device)
         if not self.size:
             return Hits(rows.fill_(-1), scores.fill_(-torch.inf))
-        hits = Hits(rows, scores, scope.probe and torch.empty(count, dtype=torch.int32, device=self.device))
+        hits = Hits(rows, scores, scope.probe and scratch((count,), torch.int32, self.device))
         if 0 < count <= slots:
             self._searcher.search(queries, scope, hits)
             return hits

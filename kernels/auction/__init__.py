@@ -11,10 +11,11 @@ from torch import Tensor
 from kernels.auction.heap import NO_ADVERTISER as NO_ADVERTISER
 from kernels.auction.heap import fill_winners
 from kernels.cuda import kernel
+from kernels.scratch import scratch
 from kernels.transfer import to_kernel
 
 _SOURCE = Path(__file__).with_name("auction.cu")
-_THREADS, _SHARED_SIZE, _SCRATCH_BYTES = 512, 2_048, 12
+_THREADS, _SHARED_SIZE, _SORTED_BYTES = 512, 2_048, 12
 
 
 class Candidates(NamedTuple):
@@ -35,14 +36,13 @@ def run_auctions(candidates: Candidates, terms: np.ndarray) -> Tensor:
     """
     (count, width), device = candidates.places.shape, candidates.places.device
     most = min(int(terms[:, 1].max()), width)
-    winners = torch.empty((count, most, 5), dtype=torch.float64, device=device)
+    winners = scratch((count, most, 5), torch.float64, device)
     if device.type != "cuda":
         fill_winners(*(own.numpy().reshape(count, width) for own in candidates), terms, winners.numpy())
         return winners
     size = max(2, 1 << (width - 1).bit_length())
-    large = size > _SHARED_SIZE
-    scratch = torch.empty(count * size * _SCRATCH_BYTES, dtype=torch.uint8, device=device) if large else None
+    room = scratch((count, size, _SORTED_BYTES), torch.uint8, device) if size > _SHARED_SIZE else None
     arguments = (struct.pack("5q", *map(Tensor.data_ptr, candidates)), width, size, *to_kernel(terms, device))
     run = kernel(_SOURCE, "run_auctions", device, THREADS=_THREADS, SHARED_SIZE=_SHARED_SIZE)
-    run((count,), (_THREADS,), *arguments, scratch, most, winners)
+    run((count,), (_THREADS,), *arguments, room, most, winners)
     return winners

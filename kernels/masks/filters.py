@@ -12,7 +12,8 @@ from torch import Tensor
 from kernels.cuda import kernel
 from kernels.jit import jit
 from kernels.masks.steps import FLIP, POP, PUSH, TEST, TEST_BID
-from kernels.transfer import send, to_device, upload
+from kernels.scratch import scratch
+from kernels.transfer import send, upload
 
 ACTION, COLUMN, LOW, SPAN, TABLE = range(5)
 """A step's parts. A test wants the codes from `LOW`, `SPAN` of them; or those of them whose bit is set in the table
@@ -47,7 +48,7 @@ class Filters(NamedTuple):
 def apply_filters(masks: Tensor, filters: Filters, columns: Sequence[CodeColumn], bids: Tensor | None) -> Tensor:
     """A new mask for each query, from its own or from one for all. `bids` is needed only if there are edges."""
     count, words, device = len(filters.step_offsets) - 1, masks.shape[1], masks.device
-    passed = torch.empty((count, words), dtype=torch.int32, device=device)
+    passed = scratch((count, words), torch.int32, device)
     if device.type != "cuda":
         given = np.broadcast_to(masks.numpy().view(np.uint32), (count, words))
         for q, out in enumerate(passed.numpy().view(np.uint32)):
@@ -66,7 +67,7 @@ def clear_rows(masks: Tensor, queries: np.ndarray, rows: np.ndarray) -> None:
         _clear_bits(bits, masks.numpy().view(np.uint32).reshape(-1))
     elif len(bits):
         grid, device = (-(-len(bits) // _THREADS),), masks.device
-        kernel(_SOURCE, "clear_bits", device)(grid, (_THREADS,), to_device(bits, device), len(bits), masks)
+        kernel(_SOURCE, "clear_bits", device)(grid, (_THREADS,), send([bits], device)[0], len(bits), masks)
 
 
 @jit()

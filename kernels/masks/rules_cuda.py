@@ -10,6 +10,7 @@ from torch import Tensor
 from kernels.cuda import kernel
 from kernels.masks.launch import BLOCK, WORDS_A_WARP, grid
 from kernels.masks.programs import LANES, Programs
+from kernels.scratch import scratch
 from kernels.transfer import to_kernel, upload
 
 _SOURCE = Path(__file__).with_name("rules.cu")
@@ -36,7 +37,7 @@ class CudaRules:
         sent, atoms = to_kernel(jobs, self._device), (self._postings, self._ranges)
         words, mark_words, run = live.shape[1], self._mark_words, self._kernels
         rows = (self._rule_of_row, live, words)
-        masks = torch.empty((users, words), dtype=torch.int32, device=self._device)
+        masks = scratch((users, words), torch.int32, self._device)
         if self._few:
             arguments = (*sent, len(jobs), *atoms, mark_words, *self._program, *rows, masks)
             run["mask_few"]((users,), (1024,), *arguments, shared_bytes=self._shared_bytes)
@@ -44,8 +45,8 @@ class CudaRules:
 
         # One allocation holds the rules' answers, the marks by atom, and the marks by user.
         sizes = (LANES // 4 * self._groups, 0) if users == 1 else (LANES * self._groups, 32 * mark_words)
-        scratch = torch.empty(sum(sizes) + users * mark_words, dtype=torch.int32, device=self._device)
-        answers, by_atom, marks = itertools.accumulate((4 * size for size in sizes), initial=scratch.data_ptr())
+        memory = scratch((sum(sizes) + users * mark_words,), torch.int32, self._device)
+        answers, by_atom, marks = itertools.accumulate((4 * size for size in sizes), initial=memory.data_ptr())
         run["clear_marks"](grid(users * mark_words, 32 * WORDS_A_WARP), BLOCK, marks, users * mark_words)
         blocks_a_job = min(grid(mark_words, 4)[0], _MARKING_BLOCKS // (len(jobs) + 1) + 1)
         run["mark_atoms"]((len(jobs), blocks_a_job), BLOCK, *sent, *atoms, marks, mark_words)

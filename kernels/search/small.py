@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kernels.cuda import Kernel, kernel
 from kernels.jit import jit
+from kernels.scratch import scratch
 from kernels.search.contents import AnyQueries, Hits
 from kernels.search.vectors import to_halves
 from kernels.transfer import send, to_kernel
@@ -61,7 +62,8 @@ class SmallIndex:
         mask: Tensor | None = None,
         boost: Tensor | None = None,
     ) -> Hits:
-        merged = Hits(torch.empty_like(earlier.rows), torch.empty_like(earlier.scores), earlier.scanned)
+        rows, scores = (scratch(own.shape, own.dtype, self._device) for own in (earlier.rows, earlier.scores))
+        merged = Hits(rows, scores, earlier.scanned)
         hits, count = (earlier.rows, earlier.scores, merged.rows, merged.scores), len(queries)
         weights = queries.boost_weights
         if boost is None or weights is None:

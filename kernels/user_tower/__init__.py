@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from kernels.cuda import kernel
+from kernels.scratch import scratch
 from kernels.search.contents import AnyQueries, GpuQueries, Queries
 from kernels.transfer import send, upload
 
@@ -53,8 +54,8 @@ class CudaTower:
     def __call__(self, ids: np.ndarray, clicks: Sequence[np.ndarray]) -> GpuQueries:
         users, device = len(ids), self._device
         _inputs, addresses = send((*clicks, ids), device)
-        rows = torch.empty((users, 1 + self._dim + 2 * _MAX_FEATURES), dtype=torch.int32, device=device)
-        scratch = torch.empty(users * self._stride, dtype=torch.uint8, device=device)
+        rows = scratch((users, 1 + self._dim + 2 * _MAX_FEATURES), torch.int32, device)
+        entries = scratch((users, self._stride), torch.uint8, device)
         batch = struct.pack("6q", *addresses, rows.data_ptr())
-        self._kernel((users,), (_THREADS,), self._model, batch, scratch, self._stride)
+        self._kernel((users,), (_THREADS,), self._model, batch, entries, self._stride)
         return GpuQueries(rows, self._dim)
