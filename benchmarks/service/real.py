@@ -24,7 +24,7 @@ from benchmarks.service.servers import Server
 _USERS, _ADVERTISERS, _FILTERED = 256, 5_000, "ad4"
 _CHANGE_SECONDS = 0.05
 _BULK = 2_500
-_BULK_CHANGES = [{"bid": 2.0}, {"fields": {"ad0": 1}}, {"bid": 1.0}, {"fields": {"ad0": 2}}]
+_BULK_CHANGES: list[dict[str, object]] = [{"bid": 2.0}, {"fields": {"ad0": 1}}, {"bid": 1.0}, {"fields": {"ad0": 2}}]
 _STAGES = ("encode", "search", "rank", "respond")
 
 
@@ -71,7 +71,9 @@ def _disturbed(bench: Bench, server: Server, bodies: Sequence[bytes]) -> Iterato
             "callers": callers,
             **result.columns(),
         }
-        yield row if name == "quiet" else {**row, "changes/s": len(times) / sum(times)}
+        if name != "quiet":
+            row["changes/s"] = len(times) / sum(times)
+        yield row
 
 
 def _while_ads_change(
