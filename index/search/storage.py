@@ -13,7 +13,7 @@ from index.errors import check_format
 from index.search.arrange import flat_lists
 from index.storage.arrays import read_array
 from kernels.search.contents import Contents, Lists, Probe
-from kernels.search.inverted_list import InvertedList
+from kernels.search.inverted_list import InvertedList, spread_over_banks
 from kernels.search.vectors import encode, padded_shape
 
 _VERSION = 1
@@ -79,4 +79,4 @@ def read(folder: Path, device: torch.device) -> tuple[Contents, list[Setting]]:
         lists: Lists | None = Lists(centroids, starts, load("radii", np.float32, size), spread)
     else:
         lists = flat_lists(vectors)
-    return Contents(vectors, postings, lists), settings
+    return Contents(vectors, spread_over_banks(postings), lists), settings

@@ -28,8 +28,12 @@ struct Tally {
 };
 
 // The score less the inner product. Rounding is monotonic, so bounds that add this same value stay bounds.
+__device__ inline float sparse_score(float hit, float hit_unit, float weighted_boost) {
+    return __fmaf_rn(hit, hit_unit, weighted_boost);
+}
+
 __device__ inline float sparse_score(int hit, float hit_unit, float boost, float boost_weight) {
-    return __fmaf_rn((float)hit, hit_unit, __fmul_rn(boost, boost_weight));
+    return sparse_score((float)hit, hit_unit, __fmul_rn(boost, boost_weight));
 }
 
 __device__ inline float upper_bfloat(unsigned pair) { return __uint_as_float(pair & 0xffff0000u); }

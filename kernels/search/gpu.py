@@ -15,11 +15,12 @@ from kernels.search.contents import AnyQueries, Contents, GpuQueries, Hits, Prob
 from kernels.search.launch import ceil_div
 from kernels.search.pipeline import Inputs, Pipeline
 
-_MOST_SLOTS = 32
+_USUAL_SLOTS, _MOST_SLOTS = 32, 128
+_MOST_SLOTS_BYTES = 1 << 30  # an index whose working memory would pass this has the usual number
 _SLOT_BYTES_PER_ROW = 5.125  # a query's HitMatch sums, mask, upper bounds and list of groups
 _FREE_SHARE = 0.7
 _REST_SECONDS = 0.008  # captures are Python that holds the GIL; back to back they stall a generation that is serving
-_FIRST_TERMS = _MOST_SLOTS * 10_000
+_FIRST_TERMS = _USUAL_SLOTS * 10_000
 
 
 class GpuSearcher:
@@ -80,42 +81,49 @@ class GpuSearcher:
         scores = torch.empty((len(queries), self._padded), dtype=torch.float32, device=self._device)
         with self._lock, self._context:
             self._hitmatch(self._pack(queries))
-            self._pipeline.score_all(self._inputs, scores)
+            self._pipeline.score_all(self._inputs(len(queries)), scores)
             self._mark_done()
         return scores[:, : self._contents.vectors.size]
 
     def _stage(self, terms: int) -> None:
         """Make room for a batch with this many features. The graphs hold the old addresses, so they go."""
-        starts = Batch.starts(_MOST_SLOTS, self._contents.vectors.width)
         self._graphs.clear()
+        self._term_room = terms
+        self._staged = {slots: self._buffers(slots, terms) for slots in {_layout_for(1), _layout_for(self.slots)}}
+
+    def _buffers(self, slots: int, terms: int) -> tuple[Batch, Inputs]:
+        starts = Batch.starts(slots, self._contents.vectors.width)
         pinned = torch.empty(starts[-1] + 8 * terms, dtype=torch.uint8, pin_memory=True)
         pinned.numpy()[: starts[-1]] = 0
         staged = torch.empty_like(pinned, device=self._device)
-        self._batch = Batch(pinned.numpy(), _MOST_SLOTS, self._contents)
         pieces = torch.zeros(1, dtype=torch.int32, pin_memory=True)
-        self._pieces, self._terms_start = pieces.numpy(), starts[-1]
-        self._inputs = Inputs(pinned, pieces, staged, *(staged.data_ptr() + start for start in starts))
+        inputs = Inputs(pinned, pieces, staged, *(staged.data_ptr() + start for start in starts))
+        return Batch(pinned.numpy(), slots, self._contents), inputs
+
+    def _inputs(self, slots: int) -> Inputs:
+        return self._staged[_layout_for(slots)][1]
 
     def _pack(self, queries: Queries, k: int = 1, **options: Any) -> int:
         """Returns the slots that the batch takes."""
         slots = _slots_for(len(queries))
         self._done.synchronize()  # the search before this one may still be reading the buffers
-        if len(queries.features) > len(self._batch.terms):
+        if len(queries.features) > self._term_room:
             self._stage(2 * len(queries.features))
-        self._batch.pack(queries, k, **options)
-        self._pieces[0] = ceil_div(self._terms_start + 8 * len(queries.features), 16)
-        self._pipeline.copy_in(self._inputs, slots)
+        batch, inputs = self._staged[_layout_for(slots)]
+        batch.pack(queries, k, **options)
+        inputs.pieces.numpy()[0] = ceil_div(inputs.terms - inputs.queries + 8 * len(queries.features), 16)
+        self._pipeline.copy_in(inputs, slots)
         return slots
 
     def _pack_on_device(self, queries: GpuQueries, k: int, margin: float, addresses: tuple[int, ...]) -> int:
         """As `_pack`. The stream keeps searches in order, so it waits only for one on another stream."""
         slots, terms = _slots_for(len(queries)), len(queries) * queries.room
-        if self._last_stream != stream_handle(self._context.id) or terms > len(self._batch.terms):
+        if self._last_stream != stream_handle(self._context.id) or terms > self._term_room:
             self._done.synchronize()
-        if terms > len(self._batch.terms):
+        if terms > self._term_room:
             self._stage(2 * terms)
         search = struct.pack("10q2d", *addresses, k, self._contents.vectors.unit, margin)
-        self._pipeline.pack(self._inputs, slots, queries, search)
+        self._pipeline.pack(self._inputs(slots), slots, queries, search)
         return slots
 
     def _graph(self, launch: Callable[..., None], *shape: int) -> Any:
@@ -143,10 +151,10 @@ class GpuSearcher:
         return torch.cuda.stream(torch.cuda.ExternalStream(stream.ptr, self._device))
 
     def _hitmatch(self, slots: int) -> None:
-        self._pipeline.hitmatch(self._inputs, slots)
+        self._pipeline.hitmatch(self._inputs(slots), slots)
 
     def _search(self, slots: int, probes: int) -> None:
-        pipeline, inputs = self._pipeline, self._inputs
+        pipeline, inputs = self._pipeline, self._inputs(slots)
         if probes:
             beside = pipeline.faiss.stream
             beside.wait_event(self._capturing.record())
@@ -165,10 +173,16 @@ class GpuSearcher:
 
 def _slots_that_fit(rows: int, device: torch.device) -> int:
     """An index that nearly fills its GPU takes fewer queries at a time."""
-    if _MOST_SLOTS * _SLOT_BYTES_PER_ROW * rows < 1 << 28:
-        return _MOST_SLOTS
+    most = _MOST_SLOTS if _MOST_SLOTS * _SLOT_BYTES_PER_ROW * rows <= _MOST_SLOTS_BYTES else _USUAL_SLOTS
+    if most * _SLOT_BYTES_PER_ROW * rows < 1 << 28:
+        return most
     fitting = int(_FREE_SHARE * free_bytes(device) / (_SLOT_BYTES_PER_ROW * rows))
-    return min(_MOST_SLOTS, _slots_for(fitting // 2 + 1))
+    return min(most, _slots_for(fitting // 2 + 1))
+
+
+def _layout_for(slots: int) -> int:
+    """A buffer's empty slots are copied in too, so small batches have a buffer of their own."""
+    return _USUAL_SLOTS if slots <= _USUAL_SLOTS else _MOST_SLOTS
 
 
 def _slots_for(count: int) -> int:

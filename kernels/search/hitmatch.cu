@@ -1,4 +1,4 @@
-// HitMatch: hits[q][row] is the sum of query q's fixed-point weights over the features that the row has.
+// HitMatch: a row's sum is that of the query's fixed-point weights over the features that the row has.
 // Sums of integers do not depend on their order, so every run gives the same bits.
 // peaks[q][tile] is no less than any sum in the tile, which lets the faiss plan pass over most sums unread.
 
@@ -6,63 +6,194 @@
 #include "inverted_list.cuh"
 
 #define TILE_THREADS 512
-#define ROUND 256  // features looked up at a time
+#define PIECE_BITS 21  // enough to count the pieces of TILE_THREADS full lists
+#define AHEAD 2        // pieces that a thread reads before it adds any; 4 is up to a tenth slower on an H100
 
-// A block sums one tile for one query in shared memory. The postings of all its features are cut into 16-byte pieces
+// One feature's postings in a tile. The pieces, 16 bytes each, of all of a round's segments are numbered in one series.
+struct alignas(16) Segment {
+    unsigned address;  // added to a piece's number, it gives the piece's place in the inverted list
+    unsigned first;    // its first posting, counted from the start of piece 0
+    unsigned count;
+    int weight;
+};
+
+// A rare feature's record, which lists its rows in order.
+struct RareList {
+    const unsigned* record;
+    int row_bits;
+
+    // Padding gives a row past every other.
+    __device__ unsigned row(unsigned posting) const {
+        const unsigned bit = posting * row_bits;
+        const unsigned number = __funnelshift_r(__ldg(record + bit / 32), __ldg(record + bit / 32 + 1), bit);
+        return (number & ((1u << row_bits) - 1)) - 1;
+    }
+};
+
+// Until its sums are written, their memory holds a tile's rare postings: each a place in the tile, and a weight.
+struct Inbox {
+    int2* postings;
+    unsigned room;
+
+    __device__ Inbox(unsigned short* hits, long long rows, int q, int tile)
+        : postings((int2*)(hits + 2 * q * rows + (long long)tile * TILE)),
+          room(min((long long)TILE, rows - (long long)tile * TILE) / 4) {}
+};
+
+// Sends the postings of a query's rare features to their tiles. A block takes 32 terms at a time, and deals out their
+// postings to its threads. `rare_counts` starts at zero, and `sum_tiles` leaves it so.
+extern "C" __global__ void send_rare(const Query* queries, const int2* terms, const unsigned* offsets,
+                                     const unsigned* words, int tiles, int row_bits, long long rows,
+                                     unsigned short* hits, unsigned* rare_counts) {
+    const int q = blockIdx.y, last = queries[q].last;
+    for (int first = queries[q].first + blockIdx.x; first < last; first += 32 * gridDim.x) {
+        const int at = first + threadIdx.x % 32 * gridDim.x;
+        const int2 term = at < last ? terms[at] : int2{};
+        const unsigned record = at < last ? offsets[term.x] : 0, length = at < last ? offsets[term.x + 1] - record : 0;
+        const unsigned count = is_frequent(length, tiles) ? 0 : 32 * length / row_bits;
+        const unsigned before = warp_prefix_sum(count) - count, total = __shfl_sync(FULL_WARP, before + count, 31);
+        for (unsigned posting = threadIdx.x; posting - threadIdx.x % 32 < total; posting += blockDim.x) {
+            int owner = 0;
+#pragma unroll
+            for (int step = 16; step; step /= 2)
+                if (__shfl_sync(FULL_WARP, before, owner + step) <= posting) owner += step;
+            const RareList list = {words + __shfl_sync(FULL_WARP, record, owner), row_bits};
+            const unsigned within = posting - __shfl_sync(FULL_WARP, before, owner);
+            const int weight = __shfl_sync(FULL_WARP, term.y, owner);
+            const unsigned row = posting < total ? list.row(within) : ~0u;
+            if (row == ~0u) continue;
+            const Inbox inbox(hits, rows, q, row / TILE);
+            const unsigned place = atomicAdd(rare_counts + q * tiles + row / TILE, 1u);
+            if (place < inbox.room) inbox.postings[place] = make_int2(row % TILE, weight);
+        }
+    }
+}
+
+// For a tile whose inbox overflowed: its rows are found in the list itself, by halving.
+__device__ inline void add_rare(RareList list, unsigned count, int tile, int weight, int* sums) {
+    const unsigned first_row = tile * TILE;
+    unsigned low = 0;
+    for (unsigned high = count; low < high;) {
+        const unsigned middle = (low + high) / 2;
+        if (list.row(middle) < first_row) low = middle + 1;
+        else high = middle;
+    }
+    for (; low < count && list.row(low) - first_row < TILE; ++low)
+        atomicAdd(sums + (list.row(low) - first_row), weight);
+}
+
+// Hopper's copy engine brings a whole segment into L2 at once, which saves 6% on ten million rows.
+__device__ inline void prefetch_pieces(const uint4* first, unsigned count) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(first), "r"(16 * count));
+#endif
+}
+
+// Each warp takes an equal run of the pieces, 32 at a time. Segment `s` ends before piece `ends[s]`, and none is empty.
+__device__ inline void add_pieces(const Segment* segments, const unsigned* ends, int segment_count,
+                                  unsigned piece_count, const uint4* words, int* sums) {
+    const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32, turns = (piece_count + 31) / 32;
+    const unsigned begin = warp * turns / (TILE_THREADS / 32) * 32;
+    const unsigned end = min((warp + 1) * turns / (TILE_THREADS / 32) * 32, piece_count);
+    if (begin >= end) return;
+    int ended = 0;  // the segments before the next piece's
+    for (int at = lane; at < segment_count; at += 32) ended += ends[at] <= begin;
+    ended = __reduce_add_sync(FULL_WARP, ended);
+
+    for (unsigned first = begin; first < end; first += 32 * AHEAD) {
+        int owners[AHEAD];
+        uint4 places[AHEAD];
+#pragma unroll
+        for (int turn = 0; turn < AHEAD; ++turn) {
+            // The next 32 segments mark the lanes at which they end, so a lane finds its own by counting marks.
+            const unsigned top = first + 32 * turn;
+            const unsigned distance = ended + lane < segment_count ? ends[ended + lane] - top : 64;
+            const unsigned marks = __reduce_or_sync(FULL_WARP, distance <= 32 ? 1u << (distance - 1) : 0);
+            owners[turn] = ended + __popc(marks & ((1u << lane) - 1));
+            ended += __popc(marks);
+            // An idle lane reads too: after a read that may not happen, the compiler waits before it starts the next.
+            places[turn] = __ldg(words + (top + lane < end ? segments[owners[turn]].address + top + lane : 0));
+        }
+#pragma unroll
+        for (int turn = 0; turn < AHEAD; ++turn) {
+            const unsigned piece = first + 32 * turn + lane;
+            if (piece >= end) continue;
+            const Segment segment = segments[owners[turn]];
+            const unsigned posting = 8 * piece - segment.first;  // wraps round before the segment's first
+            const unsigned pairs[4] = {places[turn].x, places[turn].y, places[turn].z, places[turn].w};
+            // What lies outside the segment adds nothing, which costs less than a branch around it.
+#pragma unroll
+            for (int i = 0; i < 8; ++i) {
+                const unsigned place = (pairs[i / 2] >> (i % 2 * 16)) % TILE;
+                atomicAdd(sums + place, posting + i < segment.count ? segment.weight : 0);
+            }
+        }
+    }
+}
+
+// A block sums one tile for one query in shared memory. The postings of all its frequent features are cut into pieces
 // and dealt out to the threads, so the work is even however uneven the lists are.
 extern "C" __global__ void __launch_bounds__(TILE_THREADS, 3)
-add_frequent(const Query* queries, const int2* terms, const unsigned* offsets, const unsigned* words, int tiles,
-             long long stride, int* hits, int* peaks) {
+sum_tiles(const Query* queries, const int2* terms, const unsigned* offsets, const unsigned* words, int tiles,
+          int row_bits, long long rows, unsigned short* hits, unsigned* rare_counts, int* peaks) {
     extern __shared__ int4 tile_sums[];
-    __shared__ unsigned pieces_before[ROUND + 1], warp_sums[32];
-    __shared__ int4 segments[ROUND];  // the first piece, the postings to skip in it, the postings, the weight
+    __shared__ Segment segments[TILE_THREADS];
+    __shared__ unsigned ends[TILE_THREADS], warp_sums[32], totals;
     int* sums = (int*)tile_sums;
     const int q = blockIdx.x, tile = blockIdx.y + blockIdx.z * gridDim.y;  // a tile's queries run together, sharing L2
     const int first = queries[q].first, last = queries[q].last;
     if (queries[q].k == 0 || tile >= tiles) return;
-    const int quads = min((long long)TILE, stride - (long long)tile * TILE) / 4;
+    const int quads = min((long long)TILE, rows - (long long)tile * TILE) / 4;
+    const Inbox inbox(hits, rows, q, tile);
+    const unsigned rare_count = rare_counts[q * tiles + tile];
     for (int i = threadIdx.x; i < quads; i += TILE_THREADS) tile_sums[i] = make_int4(0, 0, 0, 0);
-    if (threadIdx.x == 0) pieces_before[0] = 0;
+    __syncthreads();
+    if (threadIdx.x == 0) rare_counts[q * tiles + tile] = 0;
+    const bool overflowed = rare_count > inbox.room;
+    // The last threads take these, since the first have terms to look up.
+    for (unsigned i = TILE_THREADS - 1 - threadIdx.x; i < rare_count && !overflowed; i += TILE_THREADS) {
+        const int2 posting = inbox.postings[i];
+        atomicAdd(sums + posting.x, posting.y);
+    }
 
-    for (int round = first; round < last; round += ROUND) {
-        unsigned pieces = 0;
-        if (threadIdx.x < min(ROUND, last - round)) {
-            int2 term = terms[round + threadIdx.x];
-            u64 record = offsets[term.x];
-            if (is_frequent(offsets[term.x + 1] - record, tiles)) {
-                unsigned begin = words[record + tile], count = words[record + tile + 1] - begin;
-                u64 start = 2 * (record + tiles + 1) + begin;
-                segments[threadIdx.x] = make_int4(start / 8, start % 8, count, term.y);
-                pieces = count ? (start % 8 + count + 7) / 8 : 0;
-            }
+    for (int round = first; round < last; round += TILE_THREADS) {
+        const bool has_term = round + threadIdx.x < last;
+        const int2 term = has_term ? terms[round + threadIdx.x] : int2{};
+        const u64 record = has_term ? offsets[term.x] : 0;
+        const unsigned length = has_term ? offsets[term.x + 1] - record : 0;
+        unsigned begin = 0, count = 0;
+        if (is_frequent(length, tiles)) {
+            begin = words[record + tile];
+            count = words[record + tile + 1] - begin;
+        } else if (overflowed) {
+            add_rare({words + record, row_bits}, 32 * length / row_bits, tile, term.y, sums);
         }
-        pieces = block_prefix_sum(pieces, warp_sums);
-        if (threadIdx.x < ROUND) pieces_before[threadIdx.x + 1] = pieces;
+        const u64 start = 2 * (record + tiles + 1) + begin;
+        const unsigned pieces = count ? (start % 8 + count + 7) / 8 : 0;
+
+        // One prefix sum counts both the pieces and the segments that have any.
+        const unsigned through = block_prefix_sum(pieces | (count > 0) << PIECE_BITS, warp_sums);
+        if (count) {
+            const unsigned place = (through >> PIECE_BITS) - 1;
+            const unsigned end = through % (1 << PIECE_BITS), before = end - pieces;
+            ends[place] = end;
+            segments[place] = {(unsigned)(start / 8) - before, 8 * before + (unsigned)(start % 8), count, term.y};
+        }
+        if (threadIdx.x == TILE_THREADS - 1) totals = through;
         __syncthreads();
-
-        const unsigned total = pieces_before[ROUND];
-        for (unsigned piece = threadIdx.x; piece < total; piece += TILE_THREADS) {
-            int owner = 0;
-#pragma unroll
-            for (int step = ROUND / 2; step; step /= 2)
-                if (pieces_before[owner + step] <= piece) owner += step;
-            const int4 segment = segments[owner];
-            const unsigned within = piece - pieces_before[owner], posting = 8 * within - segment.y;
-            const uint4 packed = __ldg((const uint4*)words + ((unsigned)segment.x + within));
-            const unsigned pairs[4] = {packed.x, packed.y, packed.z, packed.w};
-#pragma unroll
-            for (int i = 0; i < 8; ++i)
-                if (posting + i < (unsigned)segment.z)
-                    atomicAdd(sums + ((pairs[i / 2] >> (i % 2 * 16)) & 0xffff), segment.w);
-        }
+        if (count) prefetch_pieces((const uint4*)words + start / 8, pieces);
+        add_pieces(segments, ends, totals >> PIECE_BITS, totals % (1 << PIECE_BITS), (const uint4*)words, sums);
         __syncthreads();
     }
 
-    int4* out = (int4*)(hits + q * stride + (long long)tile * TILE);
+    uint2* highs = (uint2*)(hits + 2 * q * rows + (long long)tile * TILE);
+    uint2* lows = highs + rows / 4;
     int greatest = 0;
     for (int i = threadIdx.x; i < quads; i += TILE_THREADS) {
-        const int4 four = out[i] = tile_sums[i];
+        const int4 four = tile_sums[i];
         greatest = max(max(greatest, max(four.x, four.y)), max(four.z, four.w));
+        highs[i] = make_uint2(__byte_perm(four.x, four.y, 0x7632), __byte_perm(four.z, four.w, 0x7632));
+        __stcs(lows + i, make_uint2(__byte_perm(four.x, four.y, 0x5410), __byte_perm(four.z, four.w, 0x5410)));
     }
     greatest = __reduce_max_sync(FULL_WARP, greatest);
     if (threadIdx.x % 32 == 0) warp_sums[threadIdx.x / 32] = greatest;
@@ -70,25 +201,5 @@ add_frequent(const Query* queries, const int2* terms, const unsigned* offsets, c
     if (threadIdx.x < 32) {
         greatest = __reduce_max_sync(FULL_WARP, threadIdx.x < TILE_THREADS / 32 ? warp_sums[threadIdx.x] : 0u);
         if (threadIdx.x == 0) peaks[q * tiles + tile] = greatest;
-    }
-}
-
-// Rare features hold a few thousandths of a query's postings, so they go straight to the finished sums.
-extern "C" __global__ void add_rare(const Query* queries, const int2* terms, const unsigned* offsets,
-                                    const unsigned* words, int tiles, int row_bits, long long stride, int* hits,
-                                    int* peaks) {
-    const int q = blockIdx.y;
-    for (int at = queries[q].first + blockIdx.x; at < queries[q].last; at += gridDim.x) {
-        const int2 term = terms[at];
-        const unsigned length = offsets[term.x + 1] - offsets[term.x];
-        if (is_frequent(length, tiles)) continue;
-        const unsigned* record = words + offsets[term.x];
-        for (unsigned bit = threadIdx.x * row_bits; bit + row_bits <= 32 * length; bit += blockDim.x * row_bits) {
-            unsigned number = __funnelshift_r(record[bit / 32], record[bit / 32 + 1], bit) & ((1u << row_bits) - 1);
-            if (!number) continue;
-            int* peak = peaks + q * tiles + (number - 1) / TILE;
-            const int known = *(volatile int*)peak, sum = atomicAdd(hits + q * stride + number - 1, term.y) + term.y;
-            if (sum > known) atomicMax(peak, sum);
-        }
     }
 }

@@ -1,8 +1,10 @@
 // Builds the inverted list from chunks of rows whose postings have been sorted by feature.
 
+#include "../sums.cuh"
 #include "inverted_list.cuh"
 
 #define COUNTER_BITS 12
+#define SPREAD_WARPS 8
 
 // Counts each feature's postings. A block keeps counters for the first features that it meets, which are mostly the
 // frequent ones: counting those in global memory queues the whole GPU behind a few addresses.
@@ -74,5 +76,43 @@ extern "C" __global__ void close_directories(const unsigned* offsets, const long
     for (int tile = 1; tile <= tiles; ++tile) {
         if (directory[tile]) end = directory[tile];
         else directory[tile] = end;
+    }
+}
+
+// Reorders a frequent feature's postings within each tile, so that HitMatch's additions meet less often in one of the
+// 32 banks of shared memory. A warp adds every eighth posting at once. So the postings are taken in rounds, one from
+// each bank that has any left, and dealt to positions 0, 8, 16 and on, then to 1, 9, 17 and on. A block takes a
+// feature, and a warp a tile.
+extern "C" __global__ void spread_over_banks(const unsigned* offsets, const long long* features, int tiles,
+                                             unsigned* words) {
+    __shared__ unsigned all_bits[SPREAD_WARPS][TILE / 1024][32];
+    const unsigned lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const auto bits = all_bits[warp];  // a bit for each row of the tile, with a column for each bank
+    unsigned* directory = words + offsets[features[blockIdx.x]];
+    for (int tile = warp; tile < tiles; tile += SPREAD_WARPS) {
+        unsigned short* places = (unsigned short*)(directory + tiles + 1) + directory[tile];
+        const unsigned count = directory[tile + 1] - directory[tile];
+        if (count <= 8) continue;
+        for (int word = 0; word < TILE / 1024; ++word) bits[word][lane] = 0;
+        __syncwarp();
+        bool repeated = false;
+        for (unsigned at = lane; at < count; at += 32) {
+            const unsigned place = places[at], bit = 1u << (place / 32 % 32);
+            repeated |= atomicOr(&bits[place / 1024][place % 32], bit) & bit;
+        }
+        __syncwarp();
+        if (__any_sync(FULL_WARP, repeated)) continue;  // a row that has the feature twice would lose one
+
+        const unsigned depth = count / 8, in_longer = count % 8 * (depth + 1);
+        unsigned word = 0, left = bits[0][lane];
+        for (unsigned dealt = 0; dealt < count;) {
+            while (!left && word + 1 < TILE / 1024) left = bits[++word][lane];
+            const unsigned round = __ballot_sync(FULL_WARP, left), turn = dealt + __popc(round & ((1u << lane) - 1));
+            const unsigned column = turn < in_longer ? turn / (depth + 1) : count % 8 + (turn - in_longer) / depth;
+            const unsigned line = turn < in_longer ? turn % (depth + 1) : (turn - in_longer) % depth;
+            if (left) places[8 * line + column] = 1024 * word + 32 * (__ffs(left) - 1) + lane;
+            left &= left - 1;
+            dealt += __popc(round);
+        }
     }
 }

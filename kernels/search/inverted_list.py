@@ -3,6 +3,7 @@
 Feature `f`'s record is `words[offsets[f]:offsets[f + 1]]`, and its length tells its form.
 
 - Frequent (two postings a tile or more): `tiles + 1` running counts, then each row's 16-bit place in its tile.
+  The places are in order as built and as stored, but `spread_over_banks` reorders a tile's in a GPU's memory.
 - Rare: each row number plus one, packed into as many bits as the row count needs. Zero is padding.
 """
 
@@ -23,6 +24,7 @@ _SOURCE = Path(__file__).with_suffix(".cu")
 _CHUNK_POSTINGS = 1 << 26  # sorting them takes about 3 GiB
 _COUNTING_THREADS = 768 * THREADS
 _MOST_WORDS = 2**32 - 1
+_SPREAD_WORDS = 8  # for each tile; a shorter list is too small a part of a warp's additions for its order to matter
 _TAIL_WORDS = 4  # kernels read 16 bytes at a time, so up to this far past the last record
 
 
@@ -103,6 +105,16 @@ def _launch(name: str, threads: int, first: Tensor, *others: Tensor | int) -> No
     kernel(_SOURCE, name, first.device)((ceil_div(threads, THREADS),), (THREADS,), first, *others)
 
 
+def spread_over_banks(postings: InvertedList) -> InvertedList:
+    """On a GPU, reorder the places within each tile, in place, so that HitMatch adds them faster."""
+    if postings.words.is_cuda:
+        lengths = postings.offsets.diff().long() & _MOST_WORDS
+        features = (lengths > _SPREAD_WORDS * postings.tiles).nonzero()
+        layout = (postings.offsets, features, postings.tiles, postings.words)
+        _launch("spread_over_banks", THREADS * len(features), *layout)
+    return postings
+
+
 def _build_with_numba(indptr: Tensor, indices: Tensor, columns: int, order: Tensor) -> InvertedList:
     rows = len(order)
     tiles, row_bits = ceil_div(rows, TILE), rows.bit_length()
@@ -161,7 +173,7 @@ def _place(
 
 
 def has_features(postings: InvertedList, row: int, features: np.ndarray) -> np.ndarray:
-    """Whether the row is in each feature's list. Every list is searched at once, by halving."""
+    """Whether the row is in each feature's list. Of a frequent feature's, only the row's tile is read."""
     numbers = torch.as_tensor(np.array(features, np.int64), device=postings.words.device)
     record, end = (postings.offsets[numbers + step].long() & _MOST_WORDS for step in (0, 1))
     frequent = end - record > 2 * postings.tiles
@@ -173,12 +185,13 @@ def has_features(postings: InvertedList, row: int, features: np.ndarray) -> np.n
     first_bit = 32 * torch.where(frequent, record + postings.tiles + 1, record)
     low = torch.where(frequent, word(record + row // TILE), 0)
     high = torch.where(frequent, word(record + row // TILE + 1), 32 * (end - record) // bits)
-    target, found = torch.where(frequent, row % TILE, row + 1), torch.zeros_like(frequent)
-    while (searching := low < high).any():
-        middle = (low + high) // 2
-        bit = first_bit + middle * bits
-        value = (word(bit // 32) | word(bit // 32 + 1) << 32) >> bit % 32 & (1 << bits) - 1
-        found |= searching & (value == target)
-        below = (value < target) & (frequent | (value > 0))
-        low, high = torch.where(searching & below, middle + 1, low), torch.where(below, high, middle)
+    target = torch.where(frequent, row % TILE, row + 1)
+
+    counts = high - low
+    owners = torch.repeat_interleave(counts)  # the feature of each posting that is read
+    posting = torch.arange(len(owners), device=owners.device) + (high - counts.cumsum(0))[owners]
+    bit = first_bit[owners] + posting * bits[owners]
+    value = (word(bit // 32) | word(bit // 32 + 1) << 32) >> bit % 32 & (1 << bits[owners]) - 1
+    found = torch.zeros_like(frequent)
+    found[owners[value == target[owners]]] = True
     return found.cpu().numpy()

@@ -19,12 +19,14 @@ _BATCH, _HITMATCH, _PACK, _PROPOSE, _SCAN, _SELECT = (
 )
 _TALLY_WORDS = 7
 _USUAL_TERMS = 384  # for each query
-_SCAN_BLOCKS = 256  # two for each multiprocessor of an H100; their 65,536 buckets are the most that are folded
+# Two for each multiprocessor of an H100, or past eight queries, one. Their 65,536 buckets are the most that are folded.
+_SCAN_BLOCKS = 256
 _SELECT_THREADS = _COPY_THREADS = 1024
 _CANDIDATE_ROOM = 1 << 15
 _SPARE = 256  # keys past k that cost less to put in order than to cut off
 _SMALL_GRID = 1024  # blocks shared among the queries, where the amount of work is known only on the device
 _TILE_THREADS = 512
+_TOGETHER = 32  # queries whose masks are united, and which one block scans
 _MOST_GRID_ROWS = 65535
 
 
@@ -56,11 +58,12 @@ class Pipeline:
         def empty(count: int, dtype: torch.dtype) -> Tensor:
             return torch.empty((slots, count), dtype=dtype, device=self._device)
 
-        self._hits = empty(padded, torch.int32)
+        self._hits = empty(2 * padded, torch.int16)
         self._peaks = empty(self._postings.tiles, torch.int32)
+        self._rare_counts = torch.zeros_like(self._peaks)
         self._tallies = empty(_TALLY_WORDS, torch.int32)
         self._masks = empty(words, torch.int32)
-        self._wanted = torch.empty_like(self._masks[0])
+        self._wanted = torch.empty_like(self._masks[::_TOGETHER])
         self._uppers, self._groups = empty(4 * words, torch.float32), empty(4 * words, torch.int32)
         self._buckets = empty(self._scan_blocks * THREADS, torch.float32)
         self._candidates, self._kept = empty(self._room, torch.int64), empty(self._room, torch.int64)
@@ -85,15 +88,18 @@ class Pipeline:
     def hitmatch(self, inputs: Inputs, slots: int) -> None:
         postings = self._postings
         lookup = (inputs.queries, inputs.terms, postings.offsets, postings.words, postings.tiles)
-        sums = (self._hits.shape[1], self._hits, self._peaks)
+        sums = (postings.row_bits, 32 * self._words, self._hits, self._rare_counts)
+        blocks = 256 if slots <= 4 else 32  # for each query
+        threads = THREADS if slots <= _TOGETHER else THREADS // 4
+        self._launch(_HITMATCH, "send_rare", (blocks, slots), *lookup, *sums, threads=threads)
         grid = (slots, min(postings.tiles, _MOST_GRID_ROWS), ceil_div(postings.tiles, _MOST_GRID_ROWS))
-        kernel(_HITMATCH, "add_frequent", self._device)(grid, (_TILE_THREADS,), *lookup, *sums, shared_bytes=4 * TILE)
-        threads = 512 if slots <= 4 else 128
-        self._launch(_HITMATCH, "add_rare", (256, slots), *lookup, postings.row_bits, *sums, threads=threads)
+        sum_tiles = kernel(_HITMATCH, "sum_tiles", self._device)
+        sum_tiles(grid, (_TILE_THREADS,), *lookup, *sums, self._peaks, shared_bytes=4 * TILE)
 
     def reset_masks(self, inputs: Inputs, slots: int, *, open_eligible: bool) -> None:
         """Mark every eligible row for the scan, or none."""
-        grid, shape = (ceil_div(self._words, THREADS),), (slots, self._size, self._words)
+        grid = (ceil_div(self._words, THREADS), ceil_div(slots, _TOGETHER))
+        shape = (min(slots, _TOGETHER), self._size, self._words)
         masks = (open_eligible, self._masks, self._wanted)
         self._launch(_PROPOSE, "reset_masks", grid, inputs.queries, *shape, *masks)
 
@@ -115,20 +121,22 @@ class Pipeline:
         # In a flat index, the last product that Faiss found bounds all those that it left out.
         scores = self._nearest_scores.view(-1)[probes - 1 :] if self._lists.flat else self._list_scores
         stride = probes if self._lists.flat else len(self._lists)
-        grid = (ceil_div(4 * self._words, THREADS),)
+        grid = (ceil_div(4 * self._words, THREADS), ceil_div(slots, _TOGETHER))
         rows = (self._places, scores, stride, self._hits, self._peaks, self._size, self._words)
         out = (probes == len(self._lists), self._tallies, self._masks, self._wanted)
-        self._launch(_PROPOSE, "open_within_reach", grid, inputs.queries, slots, *rows, *out)
+        self._launch(_PROPOSE, "open_within_reach", grid, inputs.queries, min(slots, _TOGETHER), *rows, *out)
 
     def scan(self, inputs: Inputs, slots: int) -> None:
         """Bound the marked rows' scores, and find each query's threshold."""
-        vectors = self._vectors
-        teams = ceil_div(slots, 16)
-        shape = {"WIDTH": vectors.width, "TEAMS": teams, "SETS": ceil_div(slots, 8 * teams), "ALONE": int(slots == 1)}
-        scan = kernel(_SCAN, "scan", self._device, **shape)
+        vectors, together = self._vectors, min(slots, _TOGETHER)
+        scan = kernel(
+            _SCAN, "scan", self._device, WIDTH=vectors.width, SETS=ceil_div(together, 8), ALONE=int(slots == 1)
+        )
+        blocks = self._scan_blocks if slots <= 8 else min(self._scan_blocks, _SCAN_BLOCKS // 2)
+        grid = (slots // together, blocks)
         rows = (vectors.codes, vectors.steps, self._hits, self._masks, self._wanted, self._words)
-        scan((self._scan_blocks,), (THREADS, teams), inputs.queries, inputs.codes, *rows, self._uppers, self._buckets)
-        buckets = (self._buckets, self._buckets.shape[1], self._masks, self._uppers, self._words, self._tallies)
+        scan(grid, (THREADS,), inputs.queries, inputs.codes, *rows, self._uppers, self._buckets)
+        buckets = (self._buckets, blocks * THREADS, self._masks, self._uppers, self._words, self._tallies)
         self._launch(_SELECT, "find_threshold", (slots,), inputs.queries, *buckets, threads=_SELECT_THREADS)
 
     def select(self, inputs: Inputs, slots: int) -> None:
@@ -142,7 +150,9 @@ class Pipeline:
         found = (self._candidates, self._groups, self._hits, words, room, _SPARE, tallies, self._kept)
         self._launch(_SELECT, "keep_best", (slots,), queries, *found, threads=_SELECT_THREADS)
         grid = (min(words, max(_SMALL_GRID // 4 // slots, 40)), slots)
-        self._launch(_SELECT, "write_in_order", grid, queries, self._kept, room, tallies, threads=512)
+        self._launch(
+            _SELECT, "write_in_order", grid, queries, self._kept, room, tallies, threads=512 if slots <= 8 else 128
+        )
 
     def score_all(self, inputs: Inputs, scores: Tensor) -> None:
         grid = (ceil_div(4 * scores.shape[1], THREADS), len(scores))

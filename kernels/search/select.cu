@@ -1,6 +1,7 @@
 // From the scan's bounds to each query's k best rows, in order. A group is eight neighbouring rows.
 
 #include "batch.cuh"
+#include "hitmatch.cuh"
 
 #define SELECT_THREADS 1024
 #define DIGIT_BITS 11
@@ -84,7 +85,7 @@ __device__ inline float score_to_beat(const Query& query) {
     return last / query.unscale;
 }
 
-// The k-th greatest bucket, which k different rows are proven to reach; minus infinity if fewer are filled.
+// About the k-th greatest bucket, which k different rows are proven to reach; minus infinity if fewer are filled.
 extern "C" __global__ void __launch_bounds__(SELECT_THREADS)
 find_threshold(const Query* queries, const float4* buckets, int bucket_count, const unsigned* masks,
                const float4* uppers, int words, Tally* tallies) {
@@ -111,11 +112,12 @@ find_threshold(const Query* queries, const float4* buckets, int bucket_count, co
         for (int i = 0; i < 32; ++i)
             if (i < 8 || !few) visit(keys[i]);
     };
-    const float threshold =
-        fmaxf(score_to_beat(queries[q]), from_ordered(kth_greatest<unsigned>(for_each, queries[q].k, 0)));
+    // A threshold that a few more reach will do, unless the bounds are scores and may tie with it.
+    const unsigned k = queries[q].k, enough = queries[q].slack ? k + k / 16 : 0;
+    const float kth = from_ordered(max(kth_greatest<unsigned>(for_each, k, enough), to_ordered(MINUS_INFINITY)));
+    const float threshold = fmaxf(score_to_beat(queries[q]), kth);
     const long long own = (long long)q * words;
-    const int tie_words =
-        queries[q].slack ? words : words_for_ties(masks + own, uppers + own, words, threshold, queries[q].k);
+    const int tie_words = queries[q].slack ? words : words_for_ties(masks + own, uppers + own, words, threshold, k);
     if (threadIdx.x == 0) {
         Tally& tally = tallies[q];
         tally.threshold = threshold, tally.tie_words = tie_words;
@@ -154,11 +156,13 @@ __device__ inline float2 widen(unsigned two_halves) {
     return pair;
 }
 
-// A row's full score in the query's unit. Four neighbouring lanes share the row, and every lane must call this.
-__device__ inline float full_score(const Query& query, const float4* vector, const uint4* halves, const float* scales,
-                                   int width, long long row, bool eligible, int hit) {
+__device__ inline void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" : : "l"(address)); }
+
+// The query times a row's halves, or 0 for row -1. Four neighbouring lanes share the row. Every lane must call this.
+__device__ inline float half_product(const Query& query, const float4* vector, const uint4* halves, int width,
+                                     long long row) {
     float sum = 0;
-    if (eligible && query.vector_scale != 0) {
+    if (row >= 0 && query.vector_scale != 0) {
 #pragma unroll 4
         for (int column = threadIdx.x % 4; column < width / 8; column += 4) {
             const uint4 packed = halves[row * (width / 8) + column];
@@ -168,10 +172,14 @@ __device__ inline float full_score(const Query& query, const float4* vector, con
             sum = fmaf(d.y, high.w, fmaf(d.x, high.z, fmaf(c.y, high.y, fmaf(c.x, high.x, sum))));
         }
     }
-    const float scale = scales[row] * query.vector_scale, boost = eligible && query.boost ? query.boost[row] : 0;
     sum += __shfl_xor_sync(FULL_WARP, sum, 1);
-    sum += __shfl_xor_sync(FULL_WARP, sum, 2);
-    return __fadd_rn(sparse_score(hit, query.hit_unit, boost, query.boost_weight), __fmul_rn(sum, scale));
+    return sum + __shfl_xor_sync(FULL_WARP, sum, 2);
+}
+
+// A row's score in the query's unit.
+__device__ inline float full_score(const Query& query, float product, float scale, int hit, float boost) {
+    const float dense = __fmul_rn(product, scale * query.vector_scale);
+    return __fadd_rn(sparse_score(hit, query.hit_unit, boost, query.boost_weight), dense);
 }
 
 // Saturates instead of overflowing. CuPy compiles with denormals flushed, which this conversion must not do.
@@ -182,24 +190,37 @@ __device__ inline float reported_score(const Query& query, float score) {
     return reported;
 }
 
-// A warp scores a group. Rows that reach the threshold go into `candidates` while there is room, and every row's
+// A warp scores four groups. Rows that reach the threshold go into `candidates` while there is room, and every row's
 // ordered score (or 0) replaces its HitMatch sum, for when there is not.
 extern "C" __global__ void rescore(const Query* queries, const float4* vectors, const uint4* halves,
                                    const float* scales, int width, const unsigned char* masks, const int* groups,
-                                   int words, int room, Tally* tallies, int* hits, u64* candidates) {
+                                   int words, int room, Tally* tallies, unsigned short* hits, u64* candidates) {
     const long long q = blockIdx.y;
     const Query query = queries[q];
     if (query.k == 0) return;
     const float threshold = tallies[q].threshold;
     const unsigned count = tallies[q].groups, lane = threadIdx.x % 32;
-    for (unsigned i = (blockIdx.x * blockDim.x + threadIdx.x) / 32; i < count; i += gridDim.x * blockDim.x / 32) {
-        const long long group = groups[4 * q * words + i], row = 8 * group + lane / 4;
-        const bool eligible = masks[4 * q * words + group] >> (lane / 4) & 1, leads = lane % 4 == 0;
-        int* hit = hits + 32 * q * words + row;
-        const float score =
-            full_score(query, vectors + q * width / 4, halves, scales, width, row, eligible, leads ? *hit : 0);
-        const bool reaches = leads && eligible && score >= threshold;
-        if (leads) *hit = reaches ? to_ordered(score) : 0;
+    const long long rows = 32ll * words;
+    unsigned short* sums = hits + 2 * q * rows;
+    const unsigned warp = (blockIdx.x * blockDim.x + threadIdx.x) / 32, warps = gridDim.x * blockDim.x / 32;
+    for (unsigned first = warp; first < count; first += 4 * warps) {
+        // Each of a row's four lanes looks after that row of one group, so the reads for all four groups overlap.
+        const unsigned i = first + lane % 4 * warps;
+        const long long group = i < count ? groups[4 * q * words + i] : 0, row = 8 * group + lane / 4;
+        const bool eligible = i < count && masks[4 * q * words + group] >> (lane / 4) & 1;
+        for (int column = 0; eligible && query.vector_scale != 0 && column < width / 8; column += 8)
+            prefetch(halves + row * (width / 8) + column);
+        const int hit = eligible ? read_sum(sums, rows, row) : 0;
+        const float scale = eligible ? scales[row] : 0, boost = eligible && query.boost ? query.boost[row] : 0;
+        float product = 0;
+        for (unsigned turn = 0; turn < 4 && first + turn * warps < count; ++turn) {
+            const int from = lane / 4 * 4 + turn, shared_row = __shfl_sync(FULL_WARP, eligible ? (int)row : -1, from);
+            const float sum = half_product(query, vectors + q * width / 4, halves, width, shared_row);
+            if (turn == lane % 4) product = sum;
+        }
+        const float score = full_score(query, product, scale, hit, boost);
+        const bool reaches = eligible && score >= threshold;
+        if (i < count) write_sum(sums, rows, row, reaches ? to_ordered(score) : 0);
         const unsigned reaching = __ballot_sync(FULL_WARP, reaches);
         unsigned at = lane == 0 && reaching ? atomicAdd(&tallies[q].candidates, __popc(reaching)) : 0;
         at = __shfl_sync(FULL_WARP, at, 0) + __popc(reaching & ((1u << lane) - 1));
@@ -207,7 +228,22 @@ extern "C" __global__ void rescore(const Query* queries, const float4* vectors, 
     }
 }
 
-// Keeps the best candidates: k of them or all, and at most `spare` more.
+// A bitonic sort of a warp's keys, which leaves the greatest in lane 0.
+__device__ inline u64 sorted_in_warp(u64 key) {
+#pragma unroll
+    for (int run = 2; run <= 32; run *= 2) {
+#pragma unroll
+        for (int distance = run / 2; distance; distance /= 2) {
+            const u64 other = __shfl_xor_sync(FULL_WARP, key, distance);
+            const bool falling = !(threadIdx.x % 32 & run), is_first = !(threadIdx.x & distance);
+            key = falling == is_first ? max(key, other) : min(key, other);
+        }
+    }
+    return key;
+}
+
+// Keeps the best candidates: k of them or all, and at most `spare` more. Each 32 are left in order, and the
+// last 32 are padded with 0.
 extern "C" __global__ void __launch_bounds__(SELECT_THREADS)
 keep_best(const Query* queries, const u64* candidates, const int* groups, const uint4* scores, int words, int room,
           int spare, Tally* tallies, u64* kept) {
@@ -220,14 +256,13 @@ keep_best(const Query* queries, const u64* candidates, const int* groups, const 
             for (unsigned i = threadIdx.x; i < count; i += SELECT_THREADS) visit(candidates[q * room + i]);
             return;
         }
-#pragma unroll 4
-        for (unsigned i = threadIdx.x; i < 2 * group_count; i += SELECT_THREADS) {
-            const unsigned quad = 2 * groups[4 * q * words + i / 2] + i % 2;
-            const uint4 four = scores[8 * q * words + quad];
-            const unsigned ordered[4] = {four.x, four.y, four.z, four.w};
+#pragma unroll 2
+        for (unsigned i = threadIdx.x; i < group_count; i += SELECT_THREADS) {
+            const unsigned group = groups[4 * q * words + i];
+            const uint4 highs = scores[8 * q * words + group], lows = scores[(8 * q + 4) * words + group];
 #pragma unroll
-            for (int j = 0; j < 4; ++j)
-                if (ordered[j]) visit(row_key(ordered[j], 4 * quad + j));
+            for (int j = 0; j < 8; ++j)
+                if (const unsigned ordered = sum_of(highs, lows, j)) visit(row_key(ordered, 8 * group + j));
         }
     };
     if (threadIdx.x == 0) kept_count = 0;
@@ -238,6 +273,8 @@ keep_best(const Query* queries, const u64* candidates, const int* groups, const 
     });
     __syncthreads();
     if (threadIdx.x == 0) tallies[q].kept = kept_count;
+    for (unsigned at = threadIdx.x; at - at % 32 < kept_count; at += SELECT_THREADS)
+        kept[q * room + at] = sorted_in_warp(at < kept_count ? kept[q * room + at] : 0);
 }
 
 __device__ inline float key_score(const Query& query, u64 key) {
@@ -266,6 +303,15 @@ __device__ inline void write_earlier(const Query& query, const u64* keys, unsign
     }
 }
 
+// How many of a warp's `others`, which fall from lane to lane, are greater than `key`.
+__device__ inline unsigned count_greater(u64 others, u64 key) {
+    unsigned greater = 0;
+#pragma unroll
+    for (int step = 16; step; step /= 2)
+        if (__shfl_sync(FULL_WARP, others, greater + step - 1) > key) greater += step;
+    return greater + (__shfl_sync(FULL_WARP, others, greater) > key);
+}
+
 // A key's place is the number of greater keys. Counting them takes the whole GPU, where a sort would take one block.
 extern "C" __global__ void write_in_order(const Query* queries, const u64* kept, int room, const Tally* tallies) {
     __shared__ unsigned places[32];
@@ -274,15 +320,12 @@ extern "C" __global__ void write_in_order(const Query* queries, const u64* kept,
     const u64* keys = kept + (long long)blockIdx.y * room;
     const unsigned count = tallies[blockIdx.y].kept, lane = threadIdx.x % 32, warp = threadIdx.x / 32;
     for (unsigned first = 32 * blockIdx.x; first < count; first += 32 * gridDim.x) {
-        const u64 key = first + lane < count ? keys[first + lane] : 0;
+        const u64 key = keys[first + lane];
         if (warp == 0) places[lane] = 0;
         __syncthreads();
         unsigned greater = 0;
-        for (unsigned others = 32 * warp; others < count; others += blockDim.x) {
-            const u64 other = others + lane < count ? keys[others + lane] : 0;
-#pragma unroll
-            for (int i = 0; i < 32; ++i) greater += __shfl_sync(FULL_WARP, other, i) > key;
-        }
+#pragma unroll 4
+        for (unsigned run = 32 * warp; run < count; run += blockDim.x) greater += count_greater(keys[run + lane], key);
         atomicAdd(places + lane, greater);
         __syncthreads();
         if (warp != 0 || !key) continue;
@@ -301,10 +344,13 @@ extern "C" __global__ void write_in_order(const Query* queries, const u64* kept,
 
 // Every row's score, exactly as a search reports it.
 extern "C" __global__ void score_all(const Query* queries, const float4* vectors, const uint4* halves,
-                                     const float* scales, int width, const int* hits, int words, float* scores) {
+                                     const float* scales, int width, const unsigned short* hits, int words,
+                                     float* scores) {
     const long long q = blockIdx.y, row = ((long long)blockIdx.x * blockDim.x + threadIdx.x) / 4;
-    const long long at = 32 * q * words + row;
-    if (row >= 32ll * words) return;
-    const float score = full_score(queries[q], vectors + q * width / 4, halves, scales, width, row, true, hits[at]);
-    if (threadIdx.x % 4 == 0) scores[at] = reported_score(queries[q], score);
+    const long long rows = 32ll * words;
+    if (row >= rows) return;
+    const int hit = read_sum(hits + 2 * q * rows, rows, row);
+    const float product = half_product(queries[q], vectors + q * width / 4, halves, width, row);
+    const float score = full_score(queries[q], product, scales[row], hit, 0);
+    if (threadIdx.x % 4 == 0) scores[q * rows + row] = reported_score(queries[q], score);
 }

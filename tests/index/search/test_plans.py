@@ -193,6 +193,16 @@ def test_the_eight_bit_pass_loses_no_row_that_it_cannot_tell_apart(device):
     assert torch.equal(index.search(queries, 30, plan="exact").rows, best)
 
 
+def test_rare_features_that_crowd_into_one_tile(device):
+    """The last tile has 40 rows, which have a hundred features each that no other row has."""
+    random, size = np.random.default_rng(7), TILE + 40
+    matrix = scipy.sparse.csr_array((np.ones(4000, "f"), (TILE + np.arange(4000) % 40, np.arange(4000))), (size, 4000))
+    vectors = random.standard_normal((size, 4), np.float32)
+    index, queries = SearchIndex.from_arrays(vectors, matrix, device), random_queries(random, 5, 4, 4000, terms=2000)
+    scores, tolerance = true_scores(vectors, matrix, queries)
+    assert (abs(index.scores(queries).cpu().numpy() - scores) <= tolerance).all()
+
+
 def test_queries_with_ten_thousand_features(large):
     index, vectors, matrix, _ = large
     random = np.random.default_rng(6)
@@ -212,6 +222,21 @@ def test_an_answer_depends_on_neither_its_batch_nor_its_thread(large, plan):
     for (start, stop), hits in zip(spans, answers, strict=True):
         assert torch.equal(hits.rows, together.rows[start:stop])
         assert torch.equal(hits.scores, together.scores[start:stop])
+
+
+@pytest.mark.parametrize("plan", PLANS)
+@pytest.mark.parametrize("count", [70, 131])
+def test_a_large_batch_with_a_mask_for_each_query(large, device, plan, count):
+    if device.type == "cpu" and count > 70:
+        pytest.skip("a CPU takes eight queries at a time, so one large batch is enough")
+    index, vectors, matrix, queries = large
+    random = np.random.default_rng(count)
+    near = np.resize(queries.vectors, (count, 24))
+    queries = dataclasses.replace(random_queries(random, count, 24, 300), vectors=near, boost_weights=near[:, 0].copy())
+    eligible, boost = random.random((count, index.size)) < 0.3, random.random(index.size, np.float32)
+    given = {"mask": pack_mask(eligible, device), "boost": torch.from_numpy(boost).to(device)}
+    hits = index.search(queries, 100, plan=plan, **given)
+    assert check_hits(hits, 100, *true_scores(vectors, matrix, queries, boost), eligible) >= 0.98
 
 
 def test_explanations_read_back_the_rows(large):

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from kernels.search import inverted_list
-from kernels.search.inverted_list import TILE, build_inverted_list
+from kernels.search.inverted_list import TILE, build_inverted_list, has_features, spread_over_banks
 from tests.index.search.brute_force import random_matrix
 
 
@@ -45,6 +45,23 @@ def test_both_devices_build_the_same_bytes(monkeypatch, chunk):
     on_cpu, on_gpu = build(matrix, "cpu", order), build(matrix, "cuda", order)
     assert torch.equal(on_cpu.offsets, on_gpu.offsets.cpu())
     assert torch.equal(on_cpu.words, on_gpu.words.cpu())
+
+
+def bank_conflicts(rows):
+    """The turns that shared memory takes for the first 256 postings, of which a warp adds every eighth at once."""
+    return sum(np.bincount(np.array(rows[first:256:8]) % 32).max() for first in range(8))
+
+
+@pytest.mark.gpu
+def test_spreading_over_banks_keeps_each_lists_rows():
+    random, size = np.random.default_rng(1), 2 * TILE + 300
+    matrix = random_matrix(random, size, 2000)
+    built, spread = (build(matrix, "cuda", np.arange(size)) for _ in range(2))
+    spread_over_banks(spread)
+    for feature in [*range(20), *range(20, 2000, 97)]:
+        assert sorted(read_list(spread, feature)) == read_list(built, feature)
+    assert bank_conflicts(read_list(spread, 1)) < 0.7 * bank_conflicts(read_list(built, 1))
+    assert (has_features(spread, TILE + 5, np.arange(2000)) == matrix[[TILE + 5]].toarray()[0]).all()
 
 
 @pytest.mark.parametrize("column", [-1, 3])
