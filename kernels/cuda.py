@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from kernels.device import stream_handle
-from kernels.driver import LAUNCH_CONFIG, allow_shared_bytes, check, entered, library, primary_context
+from kernels.driver import LAUNCH_CONFIG, allow_shared_bytes, check, entered, library, primary_context, waiting_library
 from kernels.errors import DeviceError
 
 _DEFAULT_SHARED_BYTES = 48 * 1024
+_AS_CUPY = ("-ftz=true", "--device-as-default-execution-space")  # what it adds to the options of its own modules
 _LOCAL_INCLUDE = re.compile(r'^#include "([^"]+)"$', re.MULTILINE)
 
 
@@ -25,8 +26,57 @@ def read_source(path: Path) -> str:
     return _LOCAL_INCLUDE.sub(lambda match: read_source(path.parent / match[1]), path.read_text())
 
 
+def architecture(device_index: int) -> str:
+    """What NVRTC compiles for: the GPU's own machine code, or for a newer GPU, PTX that the driver then compiles."""
+    major, minor = torch.cuda.get_device_capability(device_index)
+    own = 10 * major + minor
+    known = max((number for number in _known_architectures() if number <= own), default=own)
+    return f"sm_{own}{'a' * (own == 90)}" if known == own else f"compute_{known}"
+
+
+def _known_architectures() -> Sequence[int]:
+    from cupy.cuda import nvrtc
+
+    return nvrtc.getSupportedArchs()
+
+
 @functools.cache
-def _module(source: str, options: tuple[str, ...], device_index: int) -> Any:
+def load_module(source: str, target: str, device_index: int, options: tuple[str, ...] = ()) -> ctypes.c_void_p:
+    """Compiled through CuPy's binding of NVRTC. CuPy's own modules cannot ask for Hopper's instructions, or for PTX."""
+    from cupy.cuda import nvrtc
+
+    program, module = nvrtc.createProgram(source, "kernels.cu", [], []), ctypes.c_void_p()
+    try:
+        nvrtc.compileProgram(program, ["--std=c++17", f"-arch={target}", *options])
+        image = nvrtc.getPTX(program) if target.startswith("compute_") else nvrtc.getCUBIN(program)
+    except nvrtc.NVRTCError as error:
+        raise RuntimeError(f"a kernel did not compile:\n{nvrtc.getProgramLog(program)}") from error
+    finally:
+        nvrtc.destroyProgram(program)
+    with entered(device_index):
+        check(waiting_library().cuModuleLoadData(ctypes.byref(module), image))
+    return module
+
+
+def find_function(module: ctypes.c_void_p, name: str, device_index: int) -> ctypes.c_void_p:
+    function = ctypes.c_void_p()
+    with entered(device_index):
+        check(waiting_library().cuModuleGetFunction(ctypes.byref(function), module, name.encode()))
+    return function
+
+
+def _load_function(source: str, name: str, options: tuple[str, ...], device_index: int) -> ctypes.c_void_p:
+    """Machine code comes through CuPy, which keeps it on the disk."""
+    import cupy
+
+    if (target := architecture(device_index)).startswith("compute_"):
+        return find_function(load_module(source, target, device_index, (*options, *_AS_CUPY)), name, device_index)
+    with cupy.cuda.Device(device_index):
+        return ctypes.c_void_p(_cached_module(source, options, device_index).get_function(name).kernel.ptr)
+
+
+@functools.cache
+def _cached_module(source: str, options: tuple[str, ...], device_index: int) -> Any:
     import cupy
 
     with cupy.cuda.Device(device_index):
@@ -51,12 +101,8 @@ class Kernel:
     """
 
     def __init__(self, source: str, name: str, device: torch.device, options: Sequence[str] = ()) -> None:
-        import cupy
-
         self._index = device.index or 0
-        with cupy.cuda.Device(self._index):
-            self._function = _module(source, tuple(options), self._index).get_function(name)
-            self._handle = ctypes.c_void_p(self._function.kernel.ptr)
+        self._handle = _load_function(source, name, tuple(options), self._index)
         self._context, self._current = primary_context(self._index).value, ctypes.c_void_p()
         self._find_context = functools.partial(library().cuCtxGetCurrent, ctypes.byref(self._current))
         self._shared_limit = _DEFAULT_SHARED_BYTES

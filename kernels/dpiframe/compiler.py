@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from kernels.cuda import architecture
 from kernels.dpiframe.compiled import Compiled, Executor, Runner, Signature, Uncompiled
 from kernels.dpiframe.fallback import Shape
 from kernels.dpiframe.lower import lower
@@ -40,7 +41,7 @@ def compile(
         raise ValueError(f"the model and the inputs must be on one device, but are on {device} and {others.pop()}")
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"cannot compile for {device}: use a CPU or a CUDA device")
-    hopper = device.type == "cuda" and options.own_products and torch.cuda.get_device_capability(device) == (9, 0)
+    hopper = device.type == "cuda" and options.own_products and architecture(device.index) == "sm_90a"
     target = "hopper" if hopper else device.type
     try:
         plan, nesting = plan_model(model, signature, inputs, target=target, precision=precision, options=options)

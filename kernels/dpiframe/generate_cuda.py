@@ -44,9 +44,11 @@ class KernelForm:
     shared_bytes: int
     column_tiles: int = 1
     alone_bytes: int = 0  # taken instead of `shared_bytes` while there is a multiprocessor for each block
+    looped: bool = False  # its blocks go on until the rows end, so it has no more than can run at once
 
-    def grid(self, rows: int) -> tuple[int, int]:
-        return -(-rows // self.rows), self.column_tiles
+    def grid(self, rows: int, processors: int = 1) -> tuple[int, int]:
+        blocks = -(-rows // self.rows)
+        return min(blocks, max(1, processors // self.column_tiles)) if self.looped else blocks, self.column_tiles
 
 
 def _type(floating: bool) -> str:

@@ -2,7 +2,7 @@
 
 from kernels.dpiframe.generate_cuda import KernelForm, KernelWriter, block, flag, loads
 from kernels.dpiframe.hopper import ALONE_BYTES, Tiled
-from kernels.dpiframe.stages import Stage
+from kernels.dpiframe.stages import Address, Stage
 
 
 def multiplications(columns: int) -> str:
@@ -40,37 +40,45 @@ class ProductWriter(KernelWriter):
         self.before = ["[[maybe_unused]] const char* pool = (const char*)words.at[0];"]
         self.lines.append(f"{self.name_of(result)}[k] = y;")
         self.declare_buffers("((const i64*)words.at[1] + zero)")
+        ahead: dict[str, None] = {}
         for number, stage in enumerate(stages):
             self.lines += block("", [*self.values(stage), *self._ending(stage, number)])
-            for buffer, _ in loads(stage):
+            for buffer, address in loads(stage):
                 if buffer.place == "pool" and buffer.dtype.is_floating_point:
                     self.before.append(f"prefetch<{columns}>({self.name_of(buffer)}, {buffer.pitch});")
+                elif buffer.place == "work" and not buffer.shared and address == Address(per_item=tiled.lanes):
+                    ahead[f"prefetch_row<{columns}>({self.name_of(buffer)}, {buffer.pitch});"] = None
         sizes, count = "nullptr", 0
         if tiled.split:
             sizes, count = "(const float*)words.at[3]", self.work[1].pitch  # the second buffer that it reads
-        settings = ", ".join(map(str, [flag(tiled.split), tiled.rows, columns, tiled.slots, turns, count]))
-        call = f"product<{settings}>(&left, (const char*)words.at[{2 + len(self.work)}], {sizes}, "
-        call += f"[&](int zero, i64 row, int r, int j, bool last, Vec<float, {tiled.lanes}> y)"
-        finish = [
-            f"[[maybe_unused]] const int k = 0, i = {self.inside} ? j : {items - 1};",
-            "[[maybe_unused]] const i64 rows = ((const i64*)words.at[1] + zero)[0];",
-            *self.declarations,
-            *self.lines,
-        ]
+        shape = (tiled.rows, columns, tiled.slots, turns, count)
+        settings = ", ".join(map(str, [flag(tiled.split), *shape, flag(tiled.looped)]))
+        operands = f"&left, (const char*)words.at[{2 + len(self.work)}], {sizes}, (const i64*)words.at[1]"
+        declarations = ["[[maybe_unused]] const i64 rows = ((const i64*)words.at[1] + zero)[0];", *self.declarations]
+        prepare = block("const auto prepare = [&](int zero, i64 row)", [*declarations, *ahead] if tiled.looped else [])
+        finish = block(
+            f"const auto finish = [&](int zero, i64 row, int r, int j, bool last, Vec<float, {tiled.lanes}> y)",
+            [f"[[maybe_unused]] const int k = 0, i = {self.inside} ? j : {items - 1};", *declarations, *self.lines],
+        )
+        body = [*self.before, *prepare, ";", *finish, ";", f"product<{settings}>({operands}, prepare, finish);"]
         name, words = f"step{self.number}", f"const __grid_constant__ Words<{3 + len(self.work)}> words"
         head = f"PRODUCT({tiled.threads}) {name}({words}, const __grid_constant__ TensorMap left)"
-        text = "\n".join(block(head, [*self.before, *block(call, finish), ");"]))
-        return KernelForm(name, text, (tiled.threads, 1), tiled.rows, tiled.shared_bytes, tiles, ALONE_BYTES)
+        text = "\n".join(block(head, body))
+        return KernelForm(
+            name, text, (tiled.threads, 1), tiled.rows, tiled.shared_bytes, tiles, ALONE_BYTES, tiled.looped
+        )
 
     def _ending(self, stage: Stage, number: int) -> list[str]:
         """A reduction leaves one number for each row of the tile."""
         if stage.reduction is None:
             return self.store(stage, f"v{len(stage.values) - 1}", self.inside)
         start, step = self.accumulate(stage, self.inside)
+        restart = start.removeprefix("auto ")  # for the block's next tile
         self.before += [start.replace("total", f"total{number}_{r}") for r in range(2)]
         summing, (target,) = flag(stage.reduction == "sum"), stage.targets
         finish = [
             f"const auto partial = across_warp<{summing}, 1, 4>(across_lanes<{summing}>(total));",
             f"if (j % 4 == 0) store<true>({self.name_of(target)} + blockIdx.y, partial);",
+            restart,
         ]
         return [f"auto& total = r ? total{number}_1 : total{number}_0;", step, *block("if (last)", finish)]

@@ -3,6 +3,7 @@
 // A block takes ROWS x COLUMNS of the result. One thread feeds a ring of shared-memory slots through the copy engine,
 // and each warpgroup multiplies 64 rows. A slot holds 128 bytes of each row of both operands: 64 halves, or with SPLIT,
 // 32 floats on the left and their weights' 32 high and 32 low halves on the right. `hopper.py` lays the weights out.
+// A LOOPED block takes one tile of rows after another, and the ring fills for the next while it finishes the last.
 
 #define PRODUCT(threads) extern "C" __global__ __launch_bounds__(threads, 1) void
 
@@ -48,16 +49,36 @@ template <int COLUMNS> DEVICE void prefetch(const float* vector, int length) {
   if (threadIdx.x < COLUMNS / 8 && column < length) asm volatile("prefetch.global.L1 [%0];" : : "l"(vector + column));
 }
 
+// Starts to fetch into L2 the block's part of a row that `finish` will read. Four neighbouring threads share the row.
+template <int COLUMNS, class Cell> DEVICE void prefetch_row(const Cell* row, int length) {
+  constexpr int LINE = 128 / sizeof(Cell);
+  _Pragma("unroll") for (int first = 0; first < COLUMNS; first += 4 * LINE) {
+    const int own = first + threadIdx.x % 4 * LINE, column = blockIdx.y * COLUMNS + own;
+    if (own < COLUMNS && column < length) asm volatile("prefetch.global.L2 [%0];" : : "l"(row + column));
+  }
+}
+
+// A place in the ring. Its parity changes with each lap, as that of the slot's barriers does.
+template <int SLOTS> struct Cursor {
+  int slot, parity;
+  DEVICE void advance() {
+    if (++slot == SLOTS) slot = 0, parity ^= 1;
+  }
+};
+
 // `sizes` has SIZES numbers a row, the largest of which is the largest size in that row of the left operand.
+// `prepare(zero, row)` is told of a row well before it is finished.
 // `finish(zero, row, r, item, last, y)` gets a row's `item`th vector of results. A thread has two rows, `r` 0 and 1, and
 // shares each with three neighbours. `last` marks its last vector of that row.
-template <bool SPLIT, int ROWS, int COLUMNS, int SLOTS, int TURNS, int SIZES, class Finish>
-DEVICE void product(const TensorMap* left, const char* weights, const float* sizes, Finish finish) {
+template <bool SPLIT, int ROWS, int COLUMNS, int SLOTS, int TURNS, int SIZES, bool LOOPED, class Prepare, class Finish>
+DEVICE void product(const TensorMap* left, const char* weights, const float* sizes, const i64* record, Prepare prepare,
+                    Finish finish) {
   constexpr int WARPS = ROWS / 16, SLOT = (ROWS + COLUMNS) * 128;
   const unsigned local = __cvta_generic_to_shared(local_memory), ring = local + 1023 & ~1023u;
   const unsigned full = ring + SLOTS * SLOT, empty = full + 8 * SLOTS;
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-  if (threadIdx.x == WARPS * 32) {
+  const bool fetches = threadIdx.x == WARPS * 32;
+  if (fetches) {
     asm volatile("prefetch.tensormap [%0];" : : "l"(left) : "memory");
     for (int slot = 0; slot < SLOTS; ++slot) {
       asm volatile("mbarrier.init.shared::cta.b64 [%0], 1;" : : "r"(full + 8 * slot) : "memory");
@@ -66,26 +87,41 @@ DEVICE void product(const TensorMap* left, const char* weights, const float* siz
     asm volatile("fence.mbarrier_init.release.cluster;" : : : "memory");
   }
   __syncthreads();
+  // A block has at least one, whose weights it asks for before it knows the number of rows.
+  const auto count_tiles = [&](int zero) {
+    if (!LOOPED) return 1;
+    const int stride = gridDim.x * ROWS, first = blockIdx.x * ROWS;
+    return max(((int)record[zero] - first + stride - 1) / stride, 1);
+  };
 
   if (warp >= WARPS) {
     if (ROWS > 64) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x == WARPS * 32) {
+    if (fetches) {
       weights += (i64)blockIdx.y * TURNS * COLUMNS * 128;
       const auto right = [&](int turn, int slot) {
         expect_bytes(full + 8 * slot, SLOT);
         fetch_bytes(ring + slot * SLOT + ROWS * 128, weights + turn * COLUMNS * 128, COLUMNS * 128, full + 8 * slot);
       };
       for (int turn = 0; turn < SLOTS; ++turn) right(turn, turn);  // while the kernel before this one ends
-      wait_for_inputs();
-      _Pragma("unroll 1") for (int turn = 0; turn < TURNS; ++turn) {
-        const int slot = turn % SLOTS;
-        if (turn >= SLOTS) await(empty + 8 * slot, turn / SLOTS + 1 & 1), right(turn, slot);
-        fetch_rows(ring + slot * SLOT, left, turn * (SPLIT ? 32 : 64), blockIdx.x * ROWS, full + 8 * slot);
+      const int tiles = count_tiles(wait_for_inputs());
+      Cursor<SLOTS> next = {0, 1};
+      for (int tile = 0; tile < tiles; ++tile) {
+        const int top = (tile * gridDim.x + blockIdx.x) * ROWS;
+        _Pragma("unroll 1") for (int turn = 0; turn < TURNS; ++turn, next.advance()) {
+          if (tile || turn >= SLOTS) await(empty + 8 * next.slot, next.parity), right(turn, next.slot);
+          fetch_rows(ring + next.slot * SLOT, left, turn * (SPLIT ? 32 : 64), top, full + 8 * next.slot);
+        }
       }
     }
-  } else {
-    if (ROWS > 64) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    const int zero = wait_for_inputs(), own = warp * 16 + lane / 4, row = blockIdx.x * ROWS + own + zero;  // and the row 8 below
+    return;
+  }
+
+  if (ROWS > 64) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+  const int zero = wait_for_inputs(), tiles = count_tiles(zero);
+  const int own = warp * 16 + lane / 4;  // and the row 8 below
+  Cursor<SLOTS> next = {0, 0};
+  _Pragma("unroll 1") for (int tile = 0; tile < tiles; ++tile) {
+    const int row = (tile * gridDim.x + blockIdx.x) * ROWS + own + zero;
     float sums[COLUMNS / 2] = {}, small_sums[SPLIT ? COLUMNS / 2 : 1] = {}, unit[2], scale[2];
     if constexpr (SPLIT) _Pragma("unroll") for (int r = 0; r < 2; ++r) {
       Vec<float, 1> size = {};
@@ -94,9 +130,12 @@ DEVICE void product(const TensorMap* left, const char* weights, const float* siz
       size = op_unit(across_warp<false, 1, 4>(size));
       unit[r] = size.at[0], scale[r] = op_invert(size).at[0];
     }
+    if (LOOPED) prepare(zero, row), prepare(zero, row + 8);
     // A turn's slot is free once the next turn has begun, and its own products are done.
-    const auto free_slot = [&](int turn, int slot) {
-      if (lane == 0 && turn >= 0 && turn + SLOTS < TURNS) release(empty + slot * 8);
+    int last_slot = 0;
+    const auto free_slot = [&](int turn) {
+      const bool needed = turn >= 0 && turn + SLOTS < (tiles - tile) * TURNS;
+      if (needed && lane == 0) release(empty + last_slot * 8);
     };
     settle(sums), settle(small_sums);
     if constexpr (SPLIT) {
@@ -106,8 +145,7 @@ DEVICE void product(const TensorMap* left, const char* weights, const float* siz
       const char* cells = local_memory + (ring - local) + own * 128;
       float4 x[2][2];                        // by step and row
       unsigned high[2][2][4], low[2][2][4];  // by turn and step: products in flight still read the last turn's
-      int slot = 0, last_slot = 0, parity = 0;
-      const auto read = [&] {
+      const auto read = [&](int slot) {
         _Pragma("unroll") for (int k = 0; k < 2; ++k) _Pragma("unroll") for (int r = 0; r < 2; ++r)
           x[k][r] = *(const float4*)(cells + slot * SLOT + r * 8 * 128 + ((lane % 4 * 2 + k) ^ lane / 4) * 16);
       };
@@ -128,34 +166,35 @@ DEVICE void product(const TensorMap* left, const char* weights, const float* siz
         commit_products();
       };
       const auto take_turn = [&](int turn, int now) {
-        const int own_slot = slot;
-        take_step(now, 0, own_slot);
+        const int slot = next.slot;
+        take_step(now, 0, slot);
         split(now, 1);
-        if (++slot == SLOTS) slot = 0, parity ^= 1;
-        if (turn + 1 < TURNS) await(full + slot * 8, parity);
-        read();  // after the last turn, an old slot, which nothing uses
-        take_step(now, 1, own_slot);
+        next.advance();
+        if (turn + 1 < TURNS) await(full + next.slot * 8, next.parity);
+        read(turn + 1 < TURNS ? next.slot : slot);  // after the last turn, nothing uses it
+        take_step(now, 1, slot);
         await_products<2>();
-        free_slot(turn - 1, last_slot), last_slot = own_slot;
+        free_slot(turn - 1), last_slot = slot;
         split(1 - now, 0);
       };
-      await(full, 0), read(), split(0, 0);
+      await(full + next.slot * 8, next.parity), read(next.slot), split(0, 0);
       _Pragma("unroll 1") for (int turn = 0; turn + 1 < TURNS; turn += 2) take_turn(turn, 0), take_turn(turn + 1, 1);
       if (TURNS % 2) take_turn(TURNS - 1, 0);
     } else {
-      _Pragma("unroll 2") for (int turn = 0; turn < TURNS; ++turn) {
-        const unsigned slot = ring + turn % SLOTS * SLOT;
-        await(full + turn % SLOTS * 8, turn / SLOTS & 1);
+      _Pragma("unroll 2") for (int turn = 0; turn < TURNS; ++turn, next.advance()) {
+        const unsigned slot = ring + next.slot * SLOT;
+        await(full + next.slot * 8, next.parity);
         begin_products();
         _Pragma("unroll") for (int k = 0; k < 4; ++k)
           multiply(sums, tile_at(slot + warp / 4 * 64 * 128) + 2 * k, tile_at(slot + ROWS * 128) + 2 * k);
         commit_products();
         await_products<1>();
-        free_slot(turn - 1, (turn - 1) % SLOTS);
+        free_slot(turn - 1), last_slot = next.slot;
       }
     }
     await_products<0>();
     settle(sums), settle(small_sums);
+    if (LOOPED) free_slot(TURNS - 1);
     if constexpr (SPLIT) {
       _Pragma("unroll") for (int n = 0; n < COLUMNS / 2; ++n) sums[n] = (sums[n] + small_sums[n]) * unit[n / 2 % 2];
       settle(sums);

@@ -6,11 +6,13 @@ import math
 import struct
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from kernels.cuda import architecture, find_function, load_module
 from kernels.dpiframe.generate_cuda import KernelForm
 from kernels.driver import (
     LAUNCH_CONFIG,
@@ -28,36 +30,16 @@ _MAP_TYPES, _SWIZZLE_128, _L2_128 = {torch.float16: 6, torch.float32: 7}, 3, 2
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 
 
-@functools.cache
-def _module(source: str, device_index: int) -> ctypes.c_void_p:
-    """Through CuPy's binding of NVRTC, since its own modules cannot ask for the instructions that only Hopper has."""
-    from cupy.cuda import nvrtc
-
-    major, minor = torch.cuda.get_device_capability(device_index)
-    program, module = nvrtc.createProgram(source, "dpiframe.cu", [], []), ctypes.c_void_p()
-    try:
-        nvrtc.compileProgram(program, ["--std=c++17", f"-arch=sm_{major}{minor}{'a' * (major == 9)}"])
-        binary = nvrtc.getCUBIN(program)
-    except nvrtc.NVRTCError as error:
-        raise RuntimeError(f"a generated kernel did not compile:\n{nvrtc.getProgramLog(program)}") from error
-    finally:
-        nvrtc.destroyProgram(program)
-    with entered(device_index):
-        check(waiting_library().cuModuleLoadData(ctypes.byref(module), binary))
-    return module
-
-
 def load_functions(header: str, forms: Sequence[KernelForm], device_index: int) -> list[ctypes.c_void_p]:
     """Compiled in a few parts at once."""
     sources = [
         "\n".join([header, *(form.text for form in forms[part::_PARTS])]) for part in range(_PARTS)[: len(forms)]
     ]
     with ThreadPoolExecutor(_PARTS) as threads:
-        modules = list(threads.map(_module, sources, [device_index] * _PARTS))
-    functions, cuda = [ctypes.c_void_p() for _ in forms], waiting_library()
+        modules = list(threads.map(load_module, sources, repeat(architecture(device_index)), repeat(device_index)))
+    functions = [find_function(modules[number % _PARTS], form.name, device_index) for number, form in enumerate(forms)]
     with entered(device_index):
-        for number, (form, function) in enumerate(zip(forms, functions, strict=True)):
-            check(cuda.cuModuleGetFunction(ctypes.byref(function), modules[number % _PARTS], form.name.encode()))
+        for form, function in zip(forms, functions, strict=True):
             allow_shared_bytes(function, max(form.shared_bytes, form.alone_bytes))
     return functions
 
@@ -119,8 +101,9 @@ class KernelLaunch:
         self._arguments = [(ctypes.c_int64 * (len(words) + record))(*words), *others]
         self._parameters = (ctypes.c_void_p * len(self._arguments))(*map(ctypes.addressof, self._arguments))
         self._attribute = (ctypes.c_int64 * 9)(_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
-        alone = math.prod(form.grid(rows)) <= torch.cuda.get_device_properties().multi_processor_count
-        grid, block = (*form.grid(rows), 1), (*form.threads, 1)
+        processors = torch.cuda.get_device_properties().multi_processor_count
+        grid, block = (*form.grid(rows, processors), 1), (*form.threads, 1)
+        alone = math.prod(grid) <= processors
         shared_bytes = max(form.shared_bytes, form.alone_bytes * alone)
         self._config = (ctypes.c_int64 * (LAUNCH_CONFIG.size // 8))()
         LAUNCH_CONFIG.pack_into(

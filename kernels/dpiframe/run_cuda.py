@@ -16,9 +16,10 @@ from torch import Tensor
 from kernels import driver
 from kernels.device import stream_handle
 from kernels.dpiframe.cublas import SCRATCH_BYTES, ProductLaunch
+from kernels.dpiframe.generate_cuda import KernelForm
 from kernels.dpiframe.launch import GraphLaunch, KernelLaunch, can_capture, load_functions, tensor_map
 from kernels.dpiframe.plan import Launch, Plan
-from kernels.dpiframe.program import generate
+from kernels.dpiframe.program import generate, large_products
 from kernels.dpiframe.schedule import MAX_STREAMS
 
 _USUAL_ROWS = 2048  # the buffers that every model has; larger ones are made when a larger batch comes
@@ -72,13 +73,12 @@ class _Bucket:
 
 
 class CudaRunner:
-    max_rows = 16384
+    max_rows = 32768
 
     def __init__(self, plan: Plan, device: torch.device, *, graphs: bool) -> None:
         self._plan, self._device, self._index, self._graphs = plan, device, device.index, graphs
-        header, self._forms = generate(plan)
-        functions = load_functions(header, list(self._forms.values()), device.index)
-        self._functions = dict(zip(self._forms, functions, strict=True))
+        self._header, forms = generate(plan)
+        self._kernels = self._load(forms)
         self._foreign = any(launch.kind == "torch" for launch in plan.launches)
         with _CAPTURE:
             self._streams = _capture_streams(device) if graphs else _Streams(device)
@@ -122,6 +122,15 @@ class CudaRunner:
                 self._ready = {form: [*map(torch.empty_like, outputs)]}
             self._last_form = form
         return outputs
+
+    def _load(self, forms: dict[int, KernelForm]) -> dict[int, tuple[Any, KernelForm]]:
+        functions = load_functions(self._header, list(forms.values()), self._index)
+        return dict(zip(forms, zip(functions, forms.values(), strict=True), strict=True))
+
+    @functools.cached_property
+    def _large_kernels(self) -> dict[int, tuple[Any, KernelForm]]:
+        """Their products skip the rows that pad a batch, where PyTorch's operators would then find stale values."""
+        return self._kernels if self._foreign else self._kernels | self._load(large_products(self._plan))
 
     def _run_in_context(self, bucket: _Bucket, stream: int) -> None:
         if self._only_device:
@@ -190,14 +199,13 @@ class CudaRunner:
         previous = [n for n in range(number) if self._plan.launches[n].stream == launch.stream][-1:]
         generated = all(self._plan.launches[n].stages for n in (*previous, *launch.after))
         early = number > 0 and generated and not self._foreign and torch.cuda.get_device_capability() >= (9, 0)
+        function, form = (self._large_kernels if size > _USUAL_ROWS else self._kernels)[number]
         maps = []
         if launch.kind == "product":
             words.append(launch.detail.weight.data_ptr())
-            maps.append(tensor_map(buffers[0][:rows], launch.detail.rows))
+            maps.append(tensor_map(buffers[0][:rows], form.rows))
         record = 0 if number else len(self._record)
-        return KernelLaunch(
-            self._functions[number], self._forms[number], rows, words, *maps, record=record, early=early
-        )
+        return KernelLaunch(function, form, rows, words, *maps, record=record, early=early)
 
     def _rehearse(self, calls: list[_Call], work: list[Tensor]) -> bool:
         """Let the libraries set themselves up, which a capture forbids, and see whether they can be captured."""

@@ -22,8 +22,8 @@ BLOCK_ROWS = 128  # the most that a block takes, all of which it reads and write
 PRODUCT = """
 #define PRODUCT(threads) extern "C" void
 template <int> DEVICE void prefetch(const float*, int) {}
-template <bool SPLIT, int, int COLUMNS, int, int, int, class Finish>
-DEVICE void product(const TensorMap* map, const char*, const float*, Finish finish) {
+template <bool SPLIT, int, int COLUMNS, int, int, int, bool, class Prepare, class Finish>
+DEVICE void product(const TensorMap* map, const char*, const float*, const i64*, Prepare, Finish finish) {
   constexpr int N = SPLIT ? 4 : 8, ITEMS = COLUMNS / N;
   const int row = blockIdx.x * 8 + threadIdx.x / 4;
   for (int item = threadIdx.x % 4, j = blockIdx.y * ITEMS + item; item < ITEMS; item += 4, j += 4)

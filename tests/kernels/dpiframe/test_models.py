@@ -51,6 +51,18 @@ def test_half_is_close(name, own_products):
     assert_same(dpiframe.compile(model, inputs, "half", options=options)(*inputs), reference(model, inputs), 1e-3)
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 5e-6), ("half", 2e-3)])
+@pytest.mark.gpu
+def test_products_that_loop_over_a_large_batch(precision, tolerance):
+    """The second batch is in the first one's bucket, and leaves out its last tiles. Half rounds one row by 1.6e-3."""
+    device, model = torch.device("cuda"), trained(RANKERS["dcnv2"](SLOTS))
+    inputs = example_inputs(SLOTS, 12_288)
+    expected, inputs = reference(model, inputs), move(inputs, device)
+    fast = dpiframe.compile(model.to(device), inputs, precision)
+    for rows in (12_288, 8193, 2049):
+        assert_same(fast(*(x[-rows:] for x in inputs)), expected[-rows:], tolerance)
+
+
 @pytest.mark.parametrize(
     ("name", "precision", "shared", "target"),
     [("dcn", "half", USER, "cuda"), ("dcnv2", "float32", USER, "hopper"), ("mixture", "half", (), "hopper")],
