@@ -15,13 +15,14 @@ PARTS = {
     "compiled": (speed.compiled, "eight of them beside torch.compile in a CUDA graph, or ONNX Runtime on a CPU"),
     "forms": (speed.forms, "torch.compile with a table for each field, and with the one table that it is given (GPU)"),
     "shared": (speed.shared, "one user and 1,000 ads"),
+    "users": (speed.users, "up to 128 users with 1,000 ads each (GPU)"),
     "batches": (speed.batches, "batches of 1 to 16,384"),
     "cost": (speed.cost, "time to compile with a cold cache, and device memory"),
     "parts": (ablations.parts, "each part of the method left out, with and without graphs (GPU)"),
     "lookup": (ablations.lookup, "threads laid over the lookup's output, or over its input (GPU)"),
     "timeline": (ablations.timeline, "a picture of the streams (GPU)"),
 }
-_GPU_ONLY = ("forms", "parts", "lookup", "timeline")
+_GPU_ONLY = ("forms", "users", "parts", "lookup", "timeline")
 
 
 def main(arguments: list[str]) -> None:

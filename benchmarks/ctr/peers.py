@@ -57,12 +57,16 @@ def in_graph(model: Call, example: Inputs) -> Call:
     return call
 
 
-def torch_compiled(model: nn.Module, example: Inputs, *, one_table: bool, half: bool) -> Call:
+def torch_compiled(model: nn.Module, example: Inputs, *, one_table: bool, half: bool, tf32: bool = False) -> Call:
     """`torch.compile` in a graph of our own, which has less overhead than its `reduce-overhead` mode."""
     twin = with_one_table(model) if one_table else copy.deepcopy(model)
     torch.compiler.reset()
-    with warnings.catch_warnings(action="ignore"):  # that TF32 is off, as float32 accuracy needs
-        return in_graph(torch.compile(twin.half() if half else twin, dynamic=False, fullgraph=True), example)
+    torch.backends.cuda.matmul.allow_tf32 = tf32  # the graph keeps the kernels that it captures
+    try:
+        with warnings.catch_warnings(action="ignore"):  # that TF32 is off, as float32 accuracy needs
+            return in_graph(torch.compile(twin.half() if half else twin, dynamic=False, fullgraph=True), example)
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def onnx_runtime(model: nn.Module, example: Inputs) -> Call:

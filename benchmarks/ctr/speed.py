@@ -15,7 +15,9 @@ from kernels import dpiframe
 from towers.ctr import MODELS, Slot, example_inputs
 
 _LIMITS = {"float32": 5e-6, "half": 1e-2}
-_ADS = 1000
+_ADS, _USERS = 1000, (1, 4, 8, 32, 128)
+# Criteo's 39 tables, of which 20 are the user's, and one of those a history of 50.
+_USER_SLOTS = [Slot(size, 50 if field == 15 else 1, ad=field >= 20) for field, size in enumerate(TABLES["criteo"])]
 
 
 def grid(harness: Harness) -> None:
@@ -59,12 +61,18 @@ def _compiled_case(item: tuple[str, Case], device: torch.device) -> Measure:
         "torch.compile": peers.torch_compiled(model, inputs[0], one_table=True, half=precision == "half"),
         "dpiframe": dpiframe.compile(model, inputs[0], precision),
     }
-    errors = [checked_error(call(*inputs[1]), model(*inputs[1]), _LIMITS[precision]) for call in calls.values()]
+    expected = model(*inputs[1])
+    errors = {
+        f"{name} error": checked_error(call(*inputs[1]), expected, _LIMITS[precision]) for name, call in calls.items()
+    }
+    if precision == "float32":
+        calls["with TF32"] = peers.torch_compiled(model, inputs[0], one_table=True, half=False, tf32=True)
+        errors["with TF32 error"] = checked_error(calls["with TF32"](*inputs[1]), expected, _LIMITS["half"])
 
     def measure() -> list[Row]:
         times = microseconds(calls, inputs, 1000)
-        ratio = times["torch.compile"] / times["dpiframe"]
-        return [{"case": str(case), **times, "x": ratio, "its error": errors[0], "our error": errors[1]}]
+        ratios = {f"x {peer}": times[peer] / times["dpiframe"] for peer in times if peer != "dpiframe"}
+        return [{"case": str(case), **times, **ratios, **errors}]
 
     return measure
 
@@ -115,11 +123,10 @@ def shared(harness: Harness) -> None:
 
 
 def _shared_case(name: str, device: torch.device) -> Measure:
-    """Criteo's 39 tables, of which 20 are the user's, and one of those a history of 50."""
-    slots = [Slot(size, 50 if field == 15 else 1, ad=field >= 20) for field, size in enumerate(TABLES["criteo"])]
+    torch.manual_seed(0)
     with device:
-        model = spread_out(MODELS[name](slots, dim=16, hidden=(512,) * 3))
-    drawn = [[x.to(device) for x in example_inputs(slots, _ADS, seed=seed)] for seed in range(8)]
+        model = spread_out(MODELS[name](_USER_SLOTS, dim=16, hidden=(512,) * 3))
+    drawn = [[x.to(device) for x in example_inputs(_USER_SLOTS, _ADS, seed=seed)] for seed in range(8)]
     once = [(ids[:1], numbers[:1], *ads) for ids, numbers, *ads in drawn]
     repeated = [(ids.repeat(_ADS, 1), numbers.repeat(_ADS, 1), *ads) for ids, numbers, *ads in once]
     plain = dpiframe.compile(model, repeated[0])
@@ -131,6 +138,31 @@ def _shared_case(name: str, device: torch.device) -> Measure:
         times = microseconds({"eager": model, "repeated": plain}, repeated) | microseconds({"shared": sharing}, once)
         gains = {f"x {peer}": times[peer] / times["shared"] for peer in ("eager", "repeated")}
         return [{"model": name, **times, **gains}]
+
+    return measure
+
+
+def users(harness: Harness) -> None:
+    publish("ctr-users", harness.run(_users_case, _precisions(harness.device)), harness.device)
+
+
+def _users_case(precision: str, device: torch.device) -> Measure:
+    """The DCNv2 of `shared`, with each user repeated beside their 1,000 ads, as the server calls it on a GPU."""
+    torch.manual_seed(0)
+    with device:
+        model = spread_out(MODELS["dcnv2"](_USER_SLOTS, dim=16, hidden=(512,) * 3))
+    ids, numbers, *ads = (x.to(device) for x in example_inputs(_USER_SLOTS, _USERS[-1] * _ADS))
+    rows = (*(x[: _USERS[-1]].repeat_interleave(_ADS, 0) for x in (ids, numbers)), *ads)
+    inputs = {count: tuple(x[: count * _ADS] for x in rows) for count in _USERS}
+    fast = dpiframe.compile(model, inputs[1], precision)
+    for given in inputs.values():
+        checked_error(fast(*given), model(*given), _LIMITS[precision])
+
+    def measure() -> list[Row]:
+        calls: dict[str, peers.Call] = {"eager": model, "dpiframe": fast}
+        return [
+            {"precision": precision, "users": count, **microseconds(calls, [inputs[count]], 15)} for count in _USERS
+        ]
 
     return measure
 

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from benchmarks.retrieval.peers import FaissAlone, Peer, ScipyPeer, TorchPeer
+from benchmarks.retrieval.peers import FaissAlone, Peer, make_peers
 from benchmarks.retrieval.workload import DIM, Workload
 from benchmarks.timing import median_seconds
 from index.search import Queries, SearchIndex
 from index.search.arrange import group_into_lists, read_vectors
 from index.search.tuning import recall_of, scanned_share, tune
 from kernels.search.contents import Contents
-from kernels.search.inverted_list import build_inverted_list
+from kernels.search.inverted_list import build_inverted_list, spread_over_banks
 
 K, RECALL_FLOOR = 1000, 0.98
-_INPUTS = {1: 24, 32: 3}  # different batches to rotate through; the GPU peer holds each as a dense matrix
+_INPUTS = {1: 24, 32: 3, 128: 2}  # different batches to rotate through; the GPU peer holds each as a dense matrix
 _ROW_BYTES = DIM + 4  # a row's codes and steps
 Row = dict[str, Any]
 
@@ -27,16 +27,15 @@ def label(size: int) -> str:
 
 
 class Case:
-    """One workload's index, built as `build_index` builds it but with no files, and its peer."""
+    """One workload's index, built as `build_index` builds it but with no files, and its peers."""
 
     def __init__(self, workload: Workload) -> None:
         self.workload, self.device = workload, workload.device
         vectors, lists, self._order = group_into_lists(read_vectors(workload.vectors, self.device))
         self._indptr = workload.indptr()
-        self.index = SearchIndex(Contents(vectors, self._invert(), lists))
+        self.index = SearchIndex(Contents(vectors, spread_over_banks(self._invert()), lists))
         self._lengths = workload.features.view(-1).bincount(minlength=workload.columns).cpu().numpy()
-        make_peer = TorchPeer if self.device.type == "cuda" else ScipyPeer
-        self.peer: Peer = make_peer(vectors, workload.features[self._order], workload.columns)
+        self.peers = make_peers(vectors, workload.features[self._order], workload.columns)
         self.index.settings = tuple(tune(self.index, workload.queries(96, seed=10**6), RECALL_FLOOR)[0])
 
     def _invert(self) -> Any:
@@ -60,46 +59,51 @@ class Case:
         }
 
     def searching(self, form: str, batch: int, weight_scale: float = 1.0) -> Iterator[Row]:
-        index, peer, batches = self.index, self.peer, self._batches(batch, weight_scale)
-        prepared = [peer.prepare(queries) for queries in batches]
-        self._check(batches[0], prepared[0])
+        index, batches = self.index, self._batches(batch, weight_scale)
         calls: dict[str, Callable[[int], object]] = {
             # After the peer's product, BLAS threads spin on a CPU's cores for a while, and would slow what comes next.
             "rest": lambda _: time.sleep(0.04 if self.device.type == "cpu" else 0),
             "HitMatch": lambda step: index.hitmatch(batches[step % len(batches)]),
             "exact": lambda step: index.search(batches[step % len(batches)], K, plan="exact"),
             "faiss": lambda step: index.search(batches[step % len(batches)], K, plan="faiss"),
-            "peer HitMatch": lambda step: peer.hitmatch(prepared[step % len(batches)]),
-            "peer job": lambda step: peer.job(prepared[step % len(batches)], K),
         }
+        for peer in self.peers:
+            calls |= self._peer_calls(peer, batches)
         seconds = median_seconds(calls, self.device, repeats=max(12, len(batches)), warmup=2)
         recall, scanned, narrowed = self._faiss_quality(batches)
         sums = 4 * index.size * batch
         postings = 2 * np.mean([self._lengths[queries.features].sum() for queries in batches])
         moved = {
             "HitMatch": postings + sums,
-            "exact": postings + 2 * sums + _ROW_BYTES * index.size,
-            "faiss": postings + 2 * sums + index.size * (4 * narrowed + _ROW_BYTES * min(scanned * batch, 1)),
+            "exact": postings + 1.5 * sums + _ROW_BYTES * index.size,
+            "faiss": postings + 1.5 * sums + index.size * (4 * narrowed + _ROW_BYTES * min(scanned * batch, 1)),
         }
         for job, size in moved.items():
-            against = (
-                (peer.hitmatch_name, seconds["peer HitMatch"])
-                if job == "HitMatch"
-                else (peer.job_name, seconds["peer job"])
-            )
-            row = self._row(form, job, batch, seconds[job]) | _beside(*against, seconds[job])
+            names = [peer.hitmatch_name if job == "HitMatch" else peer.job_name for peer in self.peers]
+            fastest = min(names, key=seconds.__getitem__)
+            row = self._row(form, job, batch, seconds[job]) | _beside(fastest, seconds[fastest], seconds[job])
+            if len(names) > 1:
+                row["each peer's µs"] = ", ".join(f"{1e6 * seconds[name]:.0f}" for name in names)
             yield (
                 row
                 | {"GB/s": size / seconds[job] / 1e9}
                 | ({"recall": recall, "scanned": scanned} if job == "faiss" else {})
             )
 
-    def _check(self, queries: Queries, prepared: Any) -> None:
+    def _peer_calls(self, peer: Peer, batches: Sequence[Queries]) -> dict[str, Callable[[int], object]]:
+        prepared = [peer.prepare(queries) for queries in batches]
+        self._check(peer, batches[0], prepared[0])
+        return {
+            peer.hitmatch_name: lambda step: peer.hitmatch(prepared[step % len(batches)]),
+            peer.job_name: lambda step: peer.job(prepared[step % len(batches)], K),
+        }
+
+    def _check(self, peer: Peer, queries: Queries, prepared: Any) -> None:
         few = queries.part(0, min(len(queries), 4))
         bare = Queries(0 * few.vectors, few.offsets, few.features, few.weights)
-        sums = torch.as_tensor(self.peer.hitmatch(prepared)).reshape(self.index.size, -1)[:, : len(few)].T
+        sums = torch.as_tensor(peer.hitmatch(prepared)).reshape(self.index.size, -1)[:, : len(few)].T
         torch.testing.assert_close(self.index.scores(bare), sums, rtol=0, atol=1e-5)
-        best = torch.as_tensor(self.peer.job(prepared, K))
+        best = torch.as_tensor(peer.job(prepared, K))
         torch.testing.assert_close(self.index.search(queries, K, plan="exact").scores, best, rtol=0, atol=4e-3)
 
     def _faiss_quality(self, batches: Sequence[Queries]) -> tuple[float, float, float]:
@@ -146,7 +150,7 @@ def exact_alone(size: int, device: torch.device, batches: Sequence[int]) -> Iter
     source, last_features = workload.vectors, workload.features[-K:].cpu().numpy()
     del workload
     torch.cuda.empty_cache()
-    index = SearchIndex(Contents(read_vectors(source, device), postings))
+    index = SearchIndex(Contents(read_vectors(source, device), spread_over_banks(postings)))
     memory = (torch.cuda.memory_allocated(device) - before) / 2**30
 
     query = inputs[batches[0]][0].part(0, 1)

@@ -1,12 +1,14 @@
 """What a user would otherwise write, each in its best form: the inputs are made ready before the clock starts."""
 
 import warnings
+from itertools import pairwise
 from typing import Any, Protocol
 
 import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from index.search import Queries
 from kernels.search.faiss_index import load_faiss
@@ -30,7 +32,7 @@ class Peer(Protocol):
 
 
 class TorchPeer:
-    hitmatch_name, job_name = "cuSPARSE", "PyTorch"
+    hitmatch_name, job_name = "cuSPARSE", "PyTorch, cuSPARSE"
 
     def __init__(self, vectors: Vectors, features: Tensor, columns: int) -> None:
         size, fields = features.shape
@@ -55,6 +57,63 @@ class TorchPeer:
         return (products + self.hitmatch(prepared).view(len(self._vectors), -1).T).topk(k).values
 
 
+class InvertedPeer:
+    """PyTorch with an inverted list of its own: `index_add_` over each query's postings, which `cat` gathers."""
+
+    hitmatch_name, job_name = "index_add_", "PyTorch, inverted list"
+
+    def __init__(self, vectors: Vectors, features: Tensor, columns: int) -> None:
+        size, fields = features.shape
+        self._vectors = vectors.decode(slice(size)).half()
+        self._rows = (features.view(-1).sort(stable=True).indices // fields).int()
+        self._starts = pad(features.view(-1).bincount(minlength=columns).cumsum(0), (1, 0)).cpu().numpy()
+
+    def prepare(self, queries: Queries) -> tuple[Tensor, Any]:
+        return torch.from_numpy(queries.vectors).to(self._rows.device).half(), self._find_lists(queries)
+
+    def hitmatch(self, prepared: tuple[Tensor, Any]) -> Tensor:
+        sums = torch.zeros((len(prepared[0]), len(self._vectors)), device=self._rows.device)
+        return self._add_postings(sums, prepared[1]).T
+
+    def job(self, prepared: tuple[Tensor, Any], k: int) -> Tensor:
+        return self._add_postings((prepared[0] @ self._vectors.T).float(), prepared[1]).topk(k).values
+
+    def _find_lists(self, queries: Queries) -> Any:
+        """Views of each query's lists, and of their weights. `repeat_interleave` takes twice as long on long lists."""
+        spans = zip(self._starts[queries.features], self._starts[queries.features + 1], strict=True)
+        lists = [self._rows[start:stop] for start, stop in spans]
+        given = torch.from_numpy(queries.weights).to(self._rows.device)
+        weights = [weight.expand(len(rows)) for weight, rows in zip(given, lists, strict=True)]
+        return [(lists[start:stop], weights[start:stop]) for start, stop in pairwise(queries.offsets)]
+
+    def _add_postings(self, scores: Tensor, lists: Any) -> Tensor:
+        for own, (rows, weights) in zip(scores, lists, strict=True):
+            own.index_add_(0, torch.cat(rows), torch.cat(weights))
+        return scores
+
+
+class BatchedInvertedPeer(InvertedPeer):
+    """The same with one `index_add_` for the whole batch, which launches less, and moves more to find the postings."""
+
+    hitmatch_name, job_name = "one index_add_", "PyTorch, inverted list at once"
+
+    def _find_lists(self, queries: Queries) -> Any:
+        starts, lengths = self._starts[queries.features], np.diff(self._starts)[queries.features]
+        shifts = starts - (lengths.cumsum() - lengths)  # from a posting's place in the batch to its place in the lists
+        first_cells = np.repeat(np.arange(len(queries)) * len(self._vectors), np.diff(queries.offsets))
+        numbers = np.int32 if max(lengths.sum(), len(queries) * len(self._vectors)) < 2**31 else np.int64
+        arrays = (*(array.astype(numbers) for array in (lengths, shifts, first_cells)), queries.weights)
+        return int(lengths.sum()), *(torch.from_numpy(array).to(self._rows.device) for array in arrays)
+
+    def _add_postings(self, scores: Tensor, lists: Any) -> Tensor:
+        total, lengths, shifts, first_cells, weights = lists
+        terms = torch.repeat_interleave(lengths, output_size=total)
+        places = torch.arange(total, dtype=terms.dtype, device=terms.device).add_(shifts.index_select(0, terms))
+        cells = first_cells.index_select(0, terms).add_(self._rows.index_select(0, places))
+        scores.view(-1).index_add_(0, cells, weights.index_select(0, terms))
+        return scores
+
+
 class ScipyPeer:
     hitmatch_name, job_name = "SciPy CSC", "NumPy + SciPy"
 
@@ -77,6 +136,11 @@ class ScipyPeer:
         scores += self.hitmatch(prepared).T
         best = np.take_along_axis(scores, np.argpartition(scores, -k)[:, -k:], 1)
         return np.take_along_axis(best, np.argsort(-best), 1)
+
+
+def make_peers(vectors: Vectors, features: Tensor, columns: int) -> list[Peer]:
+    kinds = (TorchPeer, InvertedPeer, BatchedInvertedPeer) if features.is_cuda else (ScipyPeer,)
+    return [kind(vectors, features, columns) for kind in kinds]
 
 
 class FaissAlone:
