@@ -1,9 +1,17 @@
 """Writing one function in LLVM's assembly language."""
 
+import hashlib
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
+
 ATTRIBUTES = 'attributes #0 = { noinline nounwind "min-legal-vector-width"="512" }'
+
+
+def literal(value: float, floating: bool) -> str:
+    return f"0x{struct.pack('>d', np.float32(value)).hex()}" if floating else str(int(value))
 
 
 class Function:
@@ -17,6 +25,12 @@ class Function:
 
     def define(self, head: str) -> str:
         return "\n".join([f"define void {head} #0 {{", *self.entry, *self.lines, "ret void", "}"])
+
+    def define_once(self, parameters: str) -> str:
+        """Adds the function to its module under a name made from its text, so that equal layers share one."""
+        name = f"@shared{hashlib.sha256(self.define(parameters).encode()).hexdigest()[:16]}"
+        self.declarations[self.define(f"{name}({parameters})")] = None
+        return name
 
     def let(self, expression: str) -> str:
         self.lines.append(f"%v{len(self.lines)} = {expression}")

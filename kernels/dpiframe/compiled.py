@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from kernels.dpiframe.inputs import ID_TYPES
 from kernels.dpiframe.plan import Plan
-
-_IDS = (torch.int32, torch.int64)
 
 
 class Runner(Protocol):
@@ -19,7 +18,8 @@ class Runner(Protocol):
 
     def warm(self, rows: int) -> None: ...
 
-    def run(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]: ...
+    def run(self, inputs: Sequence[Tensor], rows: int, extents: Sequence[int] = ()) -> list[Tensor]:
+        """A plan with ragged bags takes `extents`: the first row's number, then each input's last dimension."""
 
 
 class Signature:
@@ -40,10 +40,15 @@ class Signature:
         self.names = [names[path[0].idx] + pytree.keystr(path[1:]) for path, _ in tensors]
         self.shared = [names[path[0].idx] in shared for path, _ in tensors]
         self.plain = all(isinstance(example, Tensor) for example in examples)
+        self._lengths = [len(x) if type(x) in (list, tuple) else None for x in examples]
+        parts = [x if type(x) in (list, tuple) else [x] for x in examples]
+        self._shallow = all(isinstance(x, Tensor) for part in parts for x in part)
         if all(self.shared):
             raise ValueError("at least one input must be a tensor that is not shared, to give the batch its size")
 
     def flatten(self, arguments: Sequence[Any], keywords: dict[str, Any]) -> list[Tensor]:
+        if self._shallow and not keywords and (flat := self._flatten_lists(arguments)):
+            return flat
         bound = self._python.bind(*arguments, **keywords)
         leaves, nesting = pytree.tree_flatten(_ordered(bound.args, self._outline))
         if bound.kwargs or nesting != self._nesting:
@@ -52,6 +57,15 @@ class Signature:
             if isinstance(leaves[place], Tensor) or leaves[place] != value:
                 raise ValueError(f"an input that is not a tensor must stay {value!r}, as in the example")
         return [leaf for place, leaf in enumerate(leaves) if place not in self._fixed]
+
+    def _flatten_lists(self, arguments: Sequence[Any]) -> list[Tensor] | None:
+        """For tensors and lists of them, in a small part of the time that PyTorch's trees take."""
+        if [len(x) if type(x) in (list, tuple) else None for x in arguments] != self._lengths:
+            return None
+        flat: list[Tensor] = []
+        for x, length in zip(arguments, self._lengths, strict=True):
+            flat += [x] if length is None else x
+        return flat
 
     def nest(self, tensors: Sequence[Tensor]) -> Any:
         leaves: list[Any] = list(tensors)
@@ -109,6 +123,9 @@ class Executor(Compiled):
         except (AttributeError, LookupError):
             known = False
         outputs = self._runner.run(inputs, rows) if known else self._run_checked(inputs)
+        return outputs[0] if self._simple else self._arrange(outputs)
+
+    def _arrange(self, outputs: list[Tensor]) -> Any:
         if self._simple:
             return outputs[0]
         arranged = [shape.arrange(output) for shape, output in zip(self.plan.outputs, outputs, strict=True)]
@@ -120,7 +137,7 @@ class Executor(Compiled):
         if not rows:
             return [shape.empty(0, self._device) for shape in self.plan.outputs]
         if rows <= most:
-            self._known[rows] = _guard(inputs)
+            self._known[rows] = guard(inputs, [False] * len(inputs))
             return self._runner.run(inputs, rows)
         pieces = []
         for first in range(0, rows, most):
@@ -137,31 +154,42 @@ class Executor(Compiled):
             if not isinstance(x, Tensor) or not x.dim():
                 raise TypeError(f"{name} must be a tensor with a row for each row of the batch")
         rows, conformed = len(inputs[self._batched]), []
-        for name, x, form, shared in zip(names, inputs, self.plan.inputs, self._signature.shared, strict=True):
-            shape, dtype = form.one_row[1:], form.dtype
-            if x.shape != (expected := (1 if shared else rows, *shape)):
-                why = "it is shared, so it has one row" if shared else f"{names[self._batched]} has {rows} rows"
-                raise ValueError(f"{name} has shape {list(x.shape)}, and must have {list(expected)}: {why}")
-            if x.device != self._device:
-                raise ValueError(f"{name} is on {x.device}, but the model was compiled for {self._device}")
-            if x.dtype != dtype and x.numel() and not (x.dtype in _IDS and dtype in _IDS):
-                raise TypeError(f"{name} is {x.dtype}, but the example was {dtype}")
-            if x.dtype == torch.int64 and dtype == torch.int32:  # so that a huge id does not wrap round to a valid one
-                x = x.clamp(-(2**31), 2**31 - 1)
-            conformed.append(x.to(dtype).contiguous())
+        for number, (x, form) in enumerate(zip(inputs, self.plan.inputs, strict=True)):
+            expected = [1 if self._signature.shared[number] else rows, *form.one_row[1:]]
+            conformed.append(self._checked(number, x, expected, rows).contiguous())
         return conformed, rows
 
+    def _checked(self, number: int, x: Tensor, expected: list[int], rows: int) -> Tensor:
+        names, dtype = self._signature.names, self.plan.inputs[number].dtype
+        name = names[number]
+        if list(x.shape) != expected:
+            shared = self._signature.shared[number]
+            why = "it is shared, so it has one row" if shared else f"{names[self._batched]} has {rows} rows"
+            raise ValueError(f"{name} has shape {list(x.shape)}, and must have {expected}: {why}")
+        if x.device != self._device:
+            raise ValueError(f"{name} is on {x.device}, but the model was compiled for {self._device}")
+        if x.dtype != dtype and x.numel() and not (x.dtype in ID_TYPES and dtype in ID_TYPES):
+            raise TypeError(f"{name} is {x.dtype}, but the example was {dtype}")
+        if x.dtype == torch.int64 and dtype == torch.int32:  # so that a huge id does not wrap round to a valid one
+            x = x.clamp(-(2**31), 2**31 - 1)
+        return x.to(dtype)
 
-def _guard(inputs: Sequence[Tensor]) -> Callable[..., bool]:
+
+def guard(inputs: Sequence[Tensor], free: Sequence[bool]) -> Callable[..., bool]:
     """Whether inputs have these ones' shapes, strides, types and device, in a tenth of the time that Python takes.
 
-    PyTorch keeps this test private. Without it, every call is checked in full.
+    A vector that is `free` may have any length. PyTorch keeps this test private. Without it, every call is checked in
+    full.
     """
     if len(set(map(id, inputs))) < len(inputs):  # one guard would refuse the same tensor twice
-        guards = [_guard([x]) for x in inputs]
+        guards = [guard([x], [own]) for x, own in zip(inputs, free, strict=True)]
         return lambda *given: all(map(operator.call, guards, given))
+    sizes: Any = [[None] if own and x.stride() == (1,) else list(x.shape) for x, own in zip(inputs, free, strict=True)]
+    strides: Any = [list(x.stride()) for x in inputs]
     try:
-        return torch._C._dynamo.guards.TensorGuards(*inputs, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        return torch._C._dynamo.guards.TensorGuards(
+            *inputs, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides
+        ).check
     except (AttributeError, TypeError):
         return lambda *given: False
 

@@ -1,6 +1,6 @@
 """From a module to a plan, and from the plan to a callable."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -11,9 +11,12 @@ from torch.utils import _pytree as pytree
 from kernels.cuda import architecture
 from kernels.dpiframe.compiled import Compiled, Executor, Runner, Signature, Uncompiled
 from kernels.dpiframe.fallback import Shape
+from kernels.dpiframe.graph import Graph
+from kernels.dpiframe.inputs import Ragged, possible_shapes, probe
 from kernels.dpiframe.lower import lower
 from kernels.dpiframe.plan import Launch, Options, Plan, make_plan
-from kernels.dpiframe.trace import PROBE_ROWS, UnsupportedError, trace
+from kernels.dpiframe.ragged import RaggedExecutor
+from kernels.dpiframe.trace import PROBE_ROWS, ProbeError, UnsupportedError, record_once, trace
 
 PRECISIONS = ("float32", "half")
 
@@ -48,29 +51,49 @@ def compile(
     except UnsupportedError as reason:
         plan = Plan(device.type, [Launch("torch", 0, [], f"the whole model, because {reason}")])
         return Uncompiled(plan, _evaluating(model), signature)
-    return Executor(plan, _runner(plan, device, options), signature, nesting, device)
+    return executor(plan, _runner(plan, device, options), signature, nesting, device)
+
+
+def executor(
+    plan: Plan, runner: Runner, signature: Signature, nesting: pytree.TreeSpec, device: torch.device
+) -> Executor:
+    batch_first = not any(shape.axis or isinstance(shape, Ragged) for shape in plan.inputs)
+    return (Executor if batch_first else RaggedExecutor)(plan, runner, signature, nesting, device)
 
 
 def plan_model(
     model: nn.Module, signature: Signature, inputs: Sequence[Tensor], *, target: str, precision: str, options: Options
 ) -> tuple[Plan, pytree.TreeSpec]:
     """The plan for `cpu`, `cuda` or `hopper`, wherever the model is, and how the outputs nest."""
-    sizes = {x.shape[:1] for x, shared in zip(inputs, signature.shared, strict=True) if not shared}
-    if len(sizes) > 1 or any(x.dim() == 0 for x in inputs):
-        raise UnsupportedError("its inputs do not all have a row for each row of the batch")
     evaluating = _evaluating(model)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
-        probes = [[_probe(x, rows) for x in inputs] for rows in PROBE_ROWS]
-        shapes = [Shape((1, *x.shape[1:]), 0, x.dtype) for x in inputs]
-        with trace(lambda *flat: evaluating(*signature.nest(flat)), probes) as (traced, nesting):
-            graph, outputs = lower(traced, signature.shared, inputs[0].device)
+        graph, shapes, outputs, nesting = _read(lambda *flat: evaluating(*signature.nest(flat)), signature, inputs)
         return make_plan(graph, shapes, outputs, target=target, precision=precision, options=options), nesting
 
 
-def _probe(example: Tensor, rows: int) -> Tensor:
-    if not len(example):
-        return example.new_zeros(rows, *example.shape[1:])
-    return example.detach()[torch.arange(rows, device=example.device) % len(example)].contiguous()
+def _read(
+    forward: Callable[..., Any], signature: Signature, inputs: Sequence[Tensor]
+) -> tuple[Graph, list[Shape], list[Shape], pytree.TreeSpec]:
+    """The graph, the shapes of its inputs and outputs, and how those nest. Each place of the batch is tried in turn."""
+    failures: list[UnsupportedError] = []
+    for shapes in possible_shapes(forward, inputs, signature.shared):
+        batch_first = not any(shape.axis for shape in shapes if not isinstance(shape, Ragged))
+        probes = [[probe(x, shape, rows) for x, shape in zip(inputs, shapes, strict=True)] for rows in PROBE_ROWS]
+        try:
+            with trace(forward, probes) as (traced, nesting):
+                graph, outputs = lower(traced, shapes, signature.shared, inputs[0].device)
+        except UnsupportedError as reason:
+            if batch_first and not isinstance(reason, ProbeError):
+                raise
+            failures.append(reason)
+            continue
+        if batch_first or not any(shape.axis for shape in outputs):
+            return graph, shapes, outputs, nesting
+    if failures and (error := failures[0].__cause__) and isinstance(record_once(forward, inputs)[1], ProbeError):
+        raise error  # the example itself is wrong
+    sizes = ", ".join(f"{name} is {list(x.shape)}" for name, x in zip(signature.names, inputs, strict=True))
+    unclear = f"its inputs have no batch dimension in common, first or second ({sizes})"
+    raise UnsupportedError(f"{failures[0]} ({sizes})" if failures else unclear)
 
 
 def _evaluating(model: nn.Module) -> nn.Module:

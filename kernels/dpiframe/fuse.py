@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from kernels.dpiframe.graph import HEAVY, REDUCTIONS, Elements, Graph, Layout, Node
+from kernels.dpiframe.graph import HEAVY, MATRICES, REDUCTIONS, Elements, Graph, Layout, Node
 from kernels.dpiframe.hopper import Tiled
 
 
@@ -38,7 +38,7 @@ def group_nodes(graph: Graph, *, fuse: bool, merge_lookups: bool) -> dict[Node, 
         waits[node] = frozenset().union(*(waits[source] for source in graph.sources(node)))
         if node.op == "result":
             keys[node] = keys[graph.sources(node)[0]]
-        elif node.op in HEAVY or (node.fusible and not fuse) or (node.op == "lookup" and not merge_lookups):
+        elif node.op in HEAVY or (node.fusible and not fuse) or (node.op in ("lookup", "bag") and not merge_lookups):
             keys[node], waits[node] = node, waits[node] | {node}
         elif node.fusible:
             keys[node] = (waits[node], node.shared)
@@ -78,7 +78,7 @@ def _take_epilogue(
         return source.op in ("constant", "literal") or bool((steps == 0).all() or (steps == 1).all())
 
     for node in readers:
-        if not node.fusible or node.op == "lookup" or taken.isdisjoint(graph.sources(node)):
+        if not node.fusible or node.op in ("lookup", *MATRICES) or taken.isdisjoint(graph.sources(node)):
             continue
         if node.op not in REDUCTIONS:
             in_order = not isinstance(node.detail, Layout) or node.detail.pitch == node.width

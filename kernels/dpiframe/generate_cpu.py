@@ -1,19 +1,21 @@
 """A plan as LLVM's assembly language. Going straight to it compiles a model in a fraction of Numba's time."""
 
-import struct
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 
-from kernels.dpiframe.assembly import ATTRIBUTES, Function
+from kernels.dpiframe.assembly import ATTRIBUTES, Function, literal
+from kernels.dpiframe.bags_cpu import ENTRY, BagWriter
 from kernels.dpiframe.memory import Buffer
 from kernels.dpiframe.panels import PanelWriter
 from kernels.dpiframe.plan import Launch, Plan
+from kernels.dpiframe.routines import Routine
+from kernels.dpiframe.routines_cpu import BilinearWriter, RoutineWriter
 from kernels.dpiframe.stages import Address, Stage, Value
 
-# A kernel's one argument is an array of 64-bit words: these, then the addresses of the plan's inputs, outputs and work
-# buffers, and of its products' weights.
+# A kernel's one argument is an array of 64-bit words: these, the addresses of the plan's inputs and outputs, a call's
+# extents if it has bags, and the addresses of the work buffers and of the products' weights.
 ROWS, BLOCK, NEXT_ROW, BAD_ID, POOL, HEADER = range(6)
 LIBRARY_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "pow")
 
@@ -31,18 +33,18 @@ def generate(plan: Plan, runs: Sequence[Sequence[int]], library_lanes: int) -> s
     functions = [_RunWriter(plan, declarations).text(run) for run in runs]
     for number, launch in enumerate(plan.launches):
         if launch.kind == "fused":
-            functions.append(_StepWriter(launch, library_lanes, declarations).text(f"step{number}"))
+            functions.append(_StepWriter(plan, launch, library_lanes, declarations).text(f"step{number}"))
+        elif launch.kind == "bilinear":
+            functions.append(BilinearWriter(declarations).text(f"step{number}", launch.stages[0].routine))
         elif launch.kind == "product":
             functions.append(PanelWriter(launch.detail, declarations).text(f"step{number}"))
     return "\n".join([*functions, *declarations, ATTRIBUTES])
 
 
 def _cell(dtype: torch.dtype) -> str:
+    if dtype == torch.float64:
+        return "double"
     return "float" if dtype.is_floating_point else f"i{8 * dtype.itemsize}"
-
-
-def _number(value: float, floating: bool) -> str:
-    return f"0x{struct.pack('>d', value).hex()}" if floating else str(int(value))
 
 
 class _RunWriter(Function):
@@ -65,13 +67,13 @@ class _RunWriter(Function):
         return self.define(f"@run{run[0]}(ptr %words)")
 
     def pointers(self, number: int) -> list[str]:
-        """A step's buffers, and then a product's weights, or the pool and the flag for a bad id."""
+        """A step's buffers, and then a product's weights, or the pool and all the words."""
         plan, launch = self.plan, self.plan.launches[number]
         first = {"input": HEADER, "output": HEADER + len(plan.inputs)}
-        first["work"] = first["output"] + len(plan.outputs)
+        first["work"] = HEADER + plan.record_length - 1
         pointers = [self.address(first[buffer.place] + buffer.number) for buffer in launch.buffers]
-        if launch.kind == "fused":
-            return [*pointers, self.address(POOL), self.at("%words", "i64", BAD_ID)]
+        if launch.stages:
+            return [*pointers, self.address(POOL), "%words"]
         products = sum(earlier.kind == "product" for earlier in plan.launches[:number])
         return [*pointers, self.address(first["work"] + len(plan.work) + products)]
 
@@ -80,46 +82,61 @@ class _RunWriter(Function):
 
 
 class _StepWriter(Function):
-    def __init__(self, launch: Launch, library_lanes: int, declarations: dict[str, None]) -> None:
+    def __init__(self, plan: Plan, launch: Launch, library_lanes: int, declarations: dict[str, None]) -> None:
         super().__init__(declarations)
-        self.launch, self.library_lanes = launch, library_lanes
+        self.plan, self.launch, self.library_lanes = plan, launch, library_lanes
         self.pointers: dict[Buffer, str] = {}
         self.turn, self.item = "0", "0"
 
     def text(self, name: str) -> str:
         bases = {buffer: f"%{buffer.place}{buffer.number}" for buffer in self.launch.buffers}
+        self.bad_id = self.at("%words", "i64", BAD_ID)
+        local = [buffer for stage in self.launch.stages for buffer in stage.targets if buffer.start is not None]
+        if local:
+            arena = self.variable(f"[{max(buffer.end for buffer in local)} x i8]")
+            self.pointers |= {buffer: self.at(arena, "i8", buffer.start or 0) for buffer in local}
         with self.loop("%end", start="%first") as row:
+            self.row = row
             for buffer, base in bases.items():
                 self.pointers[buffer] = self.at(
                     base, f"[{buffer.pitch} x {_cell(buffer.dtype)}]", 0 if buffer.shared else row
                 )
             for stage in self.launch.stages:
                 self.stage(stage)
-        pointers = "".join(f"ptr {pointer}, " for pointer in (*bases.values(), "%pool", "%bad_id"))
+        pointers = "".join(f"ptr {pointer}, " for pointer in (*bases.values(), "%pool", "%words"))
         return self.define(f"@{name}({pointers}i64 %first, i64 %end)")
 
     def kind(self, floating: bool) -> str:
         return self.vector("float" if floating else "i64")
 
     def stage(self, stage: Stage) -> None:
+        if stage.routine:
+            self.call_routine(stage.routine)
+            return
         self.lanes, self.turn = stage.lanes, "0"
         floating = stage.values[-1].floating
         if stage.total:
-            partial = self.reduce(stage, "item", stage.items)
-            lanes = [self.lane(partial, "float" if floating else "i64", number) for number in range(self.lanes)]
-            self.lanes, self.item = 1, "0"
-            while len(lanes) > 1:
-                lanes = [self.combine(stage, *lanes[n : n + 2]) for n in range(0, len(lanes), 2)]
-            self.store(stage, lanes[0])
+            with self.loop(stage.turns) as turn:
+                self.turn = turn
+                partial = self.reduce(stage, "item", stage.items)
+                lanes = [self.lane(partial, "float" if floating else "i64", number) for number in range(self.lanes)]
+                self.lanes, self.item = 1, turn
+                while len(lanes) > 1:
+                    lanes = [self.combine(stage, *lanes[n : n + 2]) for n in range(0, len(lanes), 2)]
+                self.store(stage, lanes[0])
             return
         with self.loop(stage.items) as self.item:
             self.store(stage, self.reduce(stage, "turn", stage.turns) if stage.reduction else self.evaluate(stage))
+
+    def call_routine(self, routine: Routine) -> None:
+        pointers = [f"ptr {self.pointer(view.buffer, Address(view.base))}" for view in routine.views]
+        self.lines.append(f"call void {RoutineWriter(routine, self.declarations).declare()}({', '.join(pointers)})")
 
     def reduce(self, stage: Stage, counter: str, count: int) -> str:
         floating = stage.values[-1].floating
         kind, start = self.kind(floating), 0 if stage.reduction == "sum" else -np.inf if floating else -(2**63)
         total = self.variable(kind)
-        first = self.splat(_number(start, floating), "float" if floating else "i64")
+        first = self.splat(literal(start, floating), "float" if floating else "i64")
         self.lines.append(f"store {kind} {first}, ptr {total}")
         with self.loop(count) as now:
             setattr(self, counter, now)
@@ -178,11 +195,13 @@ class _StepWriter(Function):
     def compute(self, value: Value, operands: list[str]) -> str:
         op, kind, truth = value.op, self.kind(value.floating), self.vector("i1")
         if op == "literal":
-            return self.splat(_number(value.literal, value.floating), "float" if value.floating else "i64")
+            return self.splat(literal(value.literal, value.floating), "float" if value.floating else "i64")
         if op == "load":
             return self.load(value)
         if op == "lookup":
             return self.lookup(value, self.lane(operands[0], "i64", 0))
+        if op == "bag":
+            return self.bag(value)
         if op in LIBRARY_FUNCTIONS:
             return self.library(op, operands)
         if op in ("abs", "sqrt"):
@@ -218,6 +237,8 @@ class _StepWriter(Function):
         pointer = self.pointer(value.buffer, address)
         loaded = self.let(f"load {self.vector(cell) if address.run else cell}, ptr {pointer}, align 1")
         loaded = loaded if address.run else self.splat(loaded, cell)
+        if dtype == torch.float64:
+            return self.let(f"fptrunc {self.vector(cell)} {loaded} to {self.kind(True)}")
         if value.floating or dtype == torch.int64:
             return loaded
         return self.let(f"{'sext' if dtype.is_signed else 'zext'} {self.vector(cell)} {loaded} to {self.kind(False)}")
@@ -230,11 +251,27 @@ class _StepWriter(Function):
         stride, length = (self.let(f"zext i32 {self.let(f'load i32, ptr {field}')} to i64") for field in fields)
         bad = self.let(f"icmp uge i64 {row}, {length}")
         with self.branch(bad):
-            self.lines.append("store i64 1, ptr %bad_id")
+            self.lines.append(f"store i64 1, ptr {self.bad_id}")
         start = self.let(f"mul i64 {self.let(f'select i1 {bad}, i64 0, i64 {row}')}, {stride}")
         cell = self.let(f"add i64 {start}, {self.offset(value.addresses[1])}")
         pointer = self.at(self.let(f"load ptr, ptr {entry}"), "float", cell)
         return self.let(f"load {self.kind(True)}, ptr {pointer}, align 4")
+
+    def bag(self, value: Value) -> str:
+        assert value.buffer is not None
+        extents = self.at("%words", "i64", HEADER + len(self.plan.inputs) + len(self.plan.outputs))
+        row = "0" if value.literal.shared else self.let(f"add i64 {self.row}, {self.let(f'load i64, ptr {extents}')}")
+        result = self.variable(self.kind(True))
+        arguments = [
+            f"ptr {self.pointer(value.buffer, value.addresses[0], ENTRY)}",
+            f"i64 {self.offset(value.addresses[1])}",
+            f"ptr {self.at('%words', 'i64', HEADER)}",
+            f"ptr {self.at(extents, 'i64', 1)}",
+            f"i64 {row}, ptr {result}, ptr {self.bad_id}",
+        ]
+        name = BagWriter(value.literal, self.lanes, self.declarations).declare()
+        self.lines.append(f"call void {name}({', '.join(arguments)})")
+        return self.let(f"load {self.kind(True)}, ptr {result}")
 
     def library(self, op: str, operands: list[str]) -> str:
         """Through SLEEF's vector functions, which PyTorch uses too, or else lane by lane through C's."""

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from kernels.dpiframe import routines_cuda
+from kernels.dpiframe.bilinear import BLOCK_OUTPUTS, BLOCK_POSITIONS, Bilinear
 from kernels.dpiframe.memory import Buffer
 from kernels.dpiframe.plan import Launch, Plan
+from kernels.dpiframe.routines import Routine
 from kernels.dpiframe.stages import LOCAL_BYTES, Address, Stage, Value
 
 # On an H200, whole calls take up to 4% longer with 3, and a lookup 12% longer with 10.
@@ -15,9 +18,12 @@ _BLOCK_THREADS = 128
 _MAX_TEAM = 256
 # With no such bound the compiler saves registers by reading one vector at a time, and a call takes up to 3 us longer.
 _RESIDENT_THREADS, _RESIDENT_BLOCKS = 1024, 16
+# For a row that multiplies matrices, whose threads need 128 registers each.
+_MATRIX_TEAM, _MATRIX_RESIDENT_THREADS = 128, 512
 _FEW_VECTORS = 8  # a row with no more than these in any stage is one thread's
 _MAX_UNROLLED = 12  # vectors of one value that a thread keeps in registers
 _CELLS = {
+    torch.float64: "double",
     torch.float32: "float",
     torch.float16: "half",
     torch.int64: "i64",
@@ -33,8 +39,8 @@ _CELLS = {
 class KernelForm:
     """A kernel's one argument is 64-bit words: the pool, the call record, and its work buffers.
 
-    The call record is the number of rows, then the addresses of the inputs and outputs. The first kernel of a plan gets
-    it as further words and stores it for the others, so a captured graph serves every call with nothing copied.
+    `Plan.record_length` says what the call record holds. The first kernel of a plan gets it as further words and stores
+    it for the others, so a captured graph serves every call with nothing copied.
     """
 
     name: str
@@ -64,6 +70,8 @@ def flag(value: bool) -> str:
 
 
 def loads(stage: Stage) -> list[tuple[Buffer, Address]]:
+    if stage.routine:
+        return [(view.buffer, Address()) for view in stage.routine.operands if view]
     return [(value.buffer, value.addresses[0]) for value in stage.values if value.op == "load" and value.buffer]
 
 
@@ -82,6 +90,7 @@ class KernelWriter:
 
     def declare_buffers(self, record: str) -> None:
         """Rows past the batch's end repeat its last, so that every step sees valid values."""
+        self.record = record
         for buffer in self.launch.buffers:
             word, row = {
                 "input": (f"{record}[{1 + buffer.number}]", "(row < rows ? row : rows - 1)"),
@@ -106,6 +115,8 @@ class KernelWriter:
         if buffer not in self.names and buffer in self.private:
             lanes = self.private[buffer]
             self._declare(buffer, f"Vec<{cell}, {lanes}> {{}}[{-(-buffer.pitch // (lanes * self.team))}];")
+        elif buffer not in self.names and buffer.start is not None:
+            self._declare(buffer, f"{cell}* {{}} = ({cell}*)(local + {buffer.start});")
         elif buffer not in self.names:
             self._declare(buffer, f"{cell}* {{}} = {self._reserve(cell, buffer.pitch * buffer.dtype.itemsize)};")
         return self.names[buffer]
@@ -161,6 +172,8 @@ class KernelWriter:
             entry = f"{self.name_of(buffer, 'Table')} + {self._offset(address)}"
             aligned = flag(column.aligned and value.alignment % lanes == 0)
             return f"lookup<{lanes}, {aligned}>({entry}, {self._offset(column)}, {operands[0]})"
+        if value.op == "bag":
+            return self._bag(value, buffer, lanes)
         if buffer in self.private:
             name = self.name_of(buffer)
             return f"splat<{vector}>({name}[0].at[0])" if buffer.pitch == 1 else f"{name}[k]"
@@ -172,14 +185,51 @@ class KernelWriter:
             return f"load_unchanging<{vector}>({cells})"
         return f"load<{vector}, {aligned}>({cells})"
 
+    def _bag(self, value: Value, entries: Buffer, lanes: int) -> str:
+        (entry, column), pooling = value.addresses, value.literal
+        extents = 1 + len(self.plan.inputs) + len(self.plan.outputs)
+        aligned = flag(column.aligned and value.alignment % lanes == 0)
+        settings = f"{lanes}, {aligned}, Mode::{pooling.mode}, {flag(pooling.weighted)}"
+        row = "0" if pooling.shared else f"{self.record}[{extents}] + (row < rows ? row : rows - 1)"
+        arguments = [f"{self.name_of(entries, 'Bag')} + {self._offset(entry)}", self._offset(column)]
+        arguments += [f"{self.record} + 1", f"{self.record} + {extents + 1}", row]
+        return f"pool_bag<{settings}, {_CELLS[pooling.id_type]}, {_CELLS[pooling.offset_type]}>({', '.join(arguments)})"
+
+
+class BilinearWriter(KernelWriter):
+    def form(self) -> KernelForm:
+        routine = self.launch.stages[0].routine
+        assert routine is not None
+        layer: Bilinear = routine.detail
+        rows = BLOCK_POSITIONS // layer.positions
+        settings = f"{flag(routine.exact)}, {rows}, {layer.positions}, {layer.wide}, {layer.narrow}, {layer.outputs}"
+        weights = self.name_of(routine.views[2].buffer, "float4")
+        arguments = (
+            f"(const float*)words.at[2] + zero, (const float*)words.at[3] + zero, {weights}, (float*)words.at[4]"
+        )
+        body = [
+            "const int zero = wait_for_inputs();",
+            "const char* pool = (const char*)words.at[0];",
+            f"bilinear<{settings}>(((const i64*)words.at[1] + zero)[0], {arguments});",
+        ]
+        name, threads = f"step{self.number}", BLOCK_POSITIONS // 2
+        text = "\n".join(block(f"KERNEL({threads}, 2) {name}(const __grid_constant__ Words<5> words)", body))
+        tiles = -(-layer.outputs // BLOCK_OUTPUTS)
+        return KernelForm(name, text, (threads, 1), rows, 4 * layer.narrow * BLOCK_POSITIONS, tiles)
+
 
 class RowWriter(KernelWriter):
     def form(self) -> KernelForm:
-        vectors = max(stage.items * stage.turns for stage in self.launch.stages)
-        self.team = _team(vectors, shared=self.launch.shared)
+        stages = self.launch.stages
+        self.multiplies = any(stage.routine for stage in stages)
+        vectors = max(stage.items * (_VECTORS_A_THREAD if stage.pools else stage.turns) for stage in stages)
+        self.team = _MATRIX_TEAM if self.multiplies else _team(vectors, shared=self.launch.shared)
+        arena = max((buffer.end for stage in stages for buffer in stage.targets if buffer.start is not None), default=0)
+        self._reserve("char", arena)
+        self.in_use: set[Buffer] = set()  # read or written since the last barrier
         self.private = self._private_buffers()
         self.unsynchronized: set[Buffer] = set()
-        length = 1 + len(self.plan.inputs) + len(self.plan.outputs)
+        length = self.plan.record_length
         words, record = 2 + len(self.work), "((const i64*)words.at[1] + zero)"
         if self.number == 0:
             record, words = f"(words.at + {words})", words + length
@@ -187,7 +237,7 @@ class RowWriter(KernelWriter):
                 loop = f"for (int n = t; n < {length}; n += {self.team})"
                 self.lines.append(f"if (row == 0) {loop} ((i64*)words.at[1])[n] = {record}[n];")
         self.declare_buffers(record)
-        for stage in sorted(self.launch.stages, key=self._turn):
+        for stage in stages if self.multiplies else sorted(stages, key=self._turn):  # an arena relies on their order
             self._stage(stage)
         rows = 1 if self.launch.shared else max(1, _BLOCK_THREADS // self.team)
         while rows > 1 and rows * self.row_bytes > LOCAL_BYTES:
@@ -203,7 +253,8 @@ class RowWriter(KernelWriter):
             *self.lines,
         ]
         threads = rows * self.team
-        head = f"KERNEL({threads}, {min(_RESIDENT_BLOCKS, _RESIDENT_THREADS // threads)}) step{self.number}"
+        resident = _MATRIX_RESIDENT_THREADS if self.multiplies else _RESIDENT_THREADS
+        head = f"KERNEL({threads}, {min(_RESIDENT_BLOCKS, resident // threads)}) step{self.number}"
         head += f"(const __grid_constant__ Words<{words}> words)"
         text = "\n".join(block(head, body))
         return KernelForm(f"step{self.number}", text, (self.team, rows), rows, rows * self.row_bytes)
@@ -222,20 +273,38 @@ class RowWriter(KernelWriter):
                 in_order = address == Address(per_item=stage.lanes if stage.items > 1 else 0)
                 whole = in_order and stage.items * stage.lanes == buffer.pitch and stage.turns == 1
                 fits = stage.items <= _MAX_UNROLLED * self.team and not (stage.total and buffer in stage.targets)
-                if buffer.place == "local":
+                if stage.routine:
+                    uses.setdefault(buffer, set()).add(0)
+                elif buffer.place == "local":
                     uses.setdefault(buffer, set()).add(1 if buffer.pitch == 1 else stage.lanes if whole and fits else 0)
         return {buffer: lanes.pop() for buffer, lanes in uses.items() if len(lanes) == 1 and 0 not in lanes}
 
     def _stage(self, stage: Stage) -> None:
         """Threads past a stage's end repeat its last item, so that no branch keeps their reads from overlapping."""
-        if self.unsynchronized & {buffer for buffer, _ in loads(stage)}:
+        read = {buffer for buffer, _ in loads(stage) if buffer not in self.private}
+        written = {buffer for buffer in stage.targets if buffer not in self.private}
+        if self.unsynchronized & read or any(new.overlaps(old) for new in written for old in self.in_use):
             self.lines.append(f"row_barrier<{self.team}>();")
             self.unsynchronized.clear()
-        if stage.reduction is None:
+            self.in_use.clear()
+        if stage.routine:
+            self.lines.append(self._call(stage.routine))
+        elif stage.reduction is None:
             self.lines += self._pointwise(stage)
         else:
             self.lines += self._total(stage) if stage.total else self._columns(stage)
-        self.unsynchronized.update(target for target in stage.targets if target not in self.private)
+        self.unsynchronized |= written
+        self.in_use |= read | written
+
+    def _call(self, routine: Routine) -> str:
+        matrices = []
+        for view in (*routine.operands, routine.result):
+            if view is None:
+                matrices.append("Absent{}")
+            else:
+                cell = ("" if view is routine.result else "const ") + _CELLS[view.buffer.dtype]
+                matrices.append(routines_cuda.matrix(view, self.name_of(view.buffer), cell))
+        return routines_cuda.call(routine, matrices, self.team // 32)
 
     def _over_items(self, stage: Stage, body: list[str]) -> list[str]:
         item = f"[[maybe_unused]] const int j = k * {self.team} + t, i = j < {stage.items} ? j : {stage.items - 1};"
@@ -271,6 +340,8 @@ class RowWriter(KernelWriter):
         parts = 1
         while 2 * parts <= min(stage.turns, self.team // stage.items, 32 if along_turns else 8):
             parts *= 2
+        if self.multiplies and along_turns and stage.turns >= 8:  # or a warp's reads would meet in a few banks
+            parts = max(parts, 8)
         apart, at_once = 1 if along_turns else 32 // parts, self.team // parts
         start, step = self.accumulate(stage, f"turn < {stage.turns}")
         turn = f"const int turn = q * {parts} + part, r = turn < {stage.turns} ? turn : {stage.turns - 1};"

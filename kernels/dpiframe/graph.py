@@ -17,7 +17,8 @@ Elements = NDArray[np.int64]
 
 REDUCTIONS = ("sum", "amax")  # over the last axis of a [width, length] operand
 COPIES = ("join", "copy", "split", "output")  # the only nodes that finally read several nodes through one operand
-HEAVY = ("product", "torch")  # each is a launch of its own; everything else fuses
+MATRICES = ("matmul", "attention")  # within a row; their operands have three axes
+HEAVY = ("product", "bilinear", "torch")  # each is a launch of its own; everything else fuses
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ class Graph:
         self.device = device
         self.outputs: list[Node] = []
         self.tables: list[Tensor] = []
+        self.bags: dict[int, Any] = {}  # for a table that ragged bags read, its `Bag`
         self._nodes: list[Node] = []
         self._literals: dict[tuple[str, torch.dtype], Node] = {}
         self._homes = np.empty(1 << 16, np.int64)  # for each element, its node << 32 | its column

@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 
+from kernels.dpiframe import bags
 from kernels.dpiframe.fallback import Fallback, Shape
 from kernels.dpiframe.graph import Graph, Layout
+from kernels.dpiframe.inputs import Ragged
 from kernels.dpiframe.operators import MOVES, OPERATORS
 from kernels.dpiframe.rows import DTYPES, NotFusibleError, Rows, elements_of, lookup
 from kernels.dpiframe.trace import PROBE_ROWS, Sized, UnsupportedError
@@ -20,17 +22,21 @@ _VIEWS = ("view", "_unsafe_view", "_reshape_alias")
 _FACTORIES = ("new_zeros", "new_ones", "new_full", "new_empty")  # take nothing but a type from their tensor
 
 
-def lower(traced: fx.Graph, shared: Sequence[bool], device: torch.device) -> tuple[Graph, list[Shape]]:
+def lower(
+    traced: fx.Graph, inputs: Sequence[Shape], shared: Sequence[bool], device: torch.device
+) -> tuple[Graph, list[Shape]]:
     """The graph, and the shapes of its outputs."""
     lowering = _Lowering(Graph(device))
     graph = lowering.graph
     *body, last = traced.nodes
-    for number, node in enumerate(body):
-        if node.op == "placeholder":
-            shape = _shape(node)
-            source = graph.add("input", shape.dtype, int(np.prod(shape.one_row)), detail=number)
-            source.shared = shared[number]
-            lowering.values[node] = Rows(graph, source.elements.reshape(shape.one_row), 0, shape.dtype)
+    for number, (node, shape) in enumerate(zip(body, inputs, strict=False)):
+        if isinstance(shape, Ragged):
+            lowering.values[node] = bags.Line(number, shape, shared[number], matrix=shape.axis > 0)
+            continue
+        _refuse_type(shape.dtype, float64=True)
+        source = graph.add("input", shape.dtype, int(np.prod(shape.one_row)), detail=number)
+        source.shared = shared[number]
+        lowering.values[node] = Rows(graph, source.elements.reshape(shape.one_row), shape.axis, shape.dtype)
     needed = _needed(last)
     for node in body:
         if node in needed and node.op != "placeholder":
@@ -40,6 +46,7 @@ def lower(traced: fx.Graph, shared: Sequence[bool], device: torch.device) -> tup
         rows = lowering.value(output)
         if not isinstance(rows, Rows) or not rows.elements.size:
             raise UnsupportedError("an output is empty, or has no row for each row of the batch")
+        _refuse_type(rows.dtype)
         shapes.append(rows.form)
         layout = Layout.plain(rows.elements.size)
         graph.outputs.append(graph.add("output", shapes[number].dtype, layout.pitch, [rows.elements.ravel()], layout))
@@ -60,10 +67,15 @@ def _shape(node: fx.Node, place: int | None = None) -> Shape:
     axes = [axis for axis, (a, b) in enumerate(zip(first.shape, second.shape, strict=False)) if a != b]
     if len(axes) != 1 or first.shape[axes[0]] * PROBE_ROWS[1] != second.shape[axes[0]] * PROBE_ROWS[0]:
         raise UnsupportedError(f"{node.target} mixes the rows of a batch")
-    if first.dtype not in DTYPES:
-        raise UnsupportedError(f"it computes in {first.dtype}")
+    _refuse_type(first.dtype, float64=_name(node) in MOVES)
     one_row = tuple(size // PROBE_ROWS[0] if axis in axes else size for axis, size in enumerate(first.shape))
     return Shape(one_row, axes[0], first.dtype)
+
+
+def _refuse_type(dtype: torch.dtype, *, float64: bool = False) -> None:
+    """An input in float64 may be moved about until it is cast. Kernels round it as they read it."""
+    if dtype not in DTYPES and not (float64 and dtype == torch.float64):
+        raise UnsupportedError(f"it computes in {dtype}")
 
 
 def _name(node: fx.Node) -> str:
@@ -85,9 +97,16 @@ class _Lowering:
             assert isinstance(whole, fx.Node)
             self.values[node] = self.values[whole][place]
             return
+        if any(isinstance(self.values.get(source), bags.Line) for source in node.all_input_nodes):
+            self.values[node] = self._ragged(node, name, needed)
+            return
         single = isinstance(node.meta["values"][0], Tensor)
         places: list[Any] = [None] if single else [user.args[1] for user in node.users if user in needed]
         shapes = {place or 0: _shape(node, place) for place in places}
+        if name not in MOVES and (name != "_to_copy" or shapes[0].dtype != torch.float32):
+            for source in node.all_input_nodes:
+                if source.meta["varies"]:
+                    _refuse_type(self.values[source].dtype)
         try:
             results = self._move(node, name, shapes) if name in MOVES else self._compute(node, name, shapes)
         except NotFusibleError:
@@ -115,6 +134,15 @@ class _Lowering:
                 )
         return self.values[node]
 
+    def _ragged(self, node: fx.Node, name: str, needed: set[fx.Node]) -> Any:
+        arguments: Any = fx.node.map_arg(node.args, self.value)
+        keywords: Any = node.kwargs
+        if "embedding_bag" not in name:
+            return bags.pass_on(name, *arguments, **keywords)
+        if any(user.args[1] for user in node.users if user in needed):
+            raise UnsupportedError("it reads more of a bag than its pooled vector")
+        return [bags.pool(self.graph, *arguments, **keywords)]
+
     def _compute(self, node: fx.Node, name: str, shapes: dict[int, Shape]) -> dict[int, Rows]:
         if name not in OPERATORS or any(isinstance(leaf, Sized) for leaf in _leaves((node.args, node.kwargs))):
             raise NotFusibleError
@@ -141,6 +169,9 @@ class _Lowering:
         if any(isinstance(leaf, torch.dtype) for leaf in node.args):
             raise NotFusibleError
         _refuse_fixed_slice(node, name)
+        if not dtype.is_floating_point:  # which a copy may round to
+            for source in (source for source in node.all_input_nodes if source.meta["varies"]):
+                _refuse_type(self.values[source].dtype)
         tagged: Any = fx.node.map_arg(node.args[:data], lambda source: self._tagged(self.value(source), dtype))
         rest: Any = fx.node.map_arg(node.args[data:], lambda index: index.meta["values"][0].cpu())
         rest = fx.node.map_aggregate(rest, lambda leaf: leaf.at(PROBE_ROWS[0]) if isinstance(leaf, Sized) else leaf)
@@ -184,6 +215,7 @@ class _Lowering:
             value = self.value(source)
             if not isinstance(value, Rows):
                 return value.to(self.graph.device) if value.dim() else value
+            _refuse_type(value.dtype)
             operands.append(value)
             return value.form
 
@@ -191,6 +223,8 @@ class _Lowering:
         arguments = fx.node.map_arg((node.args, node.kwargs), argument)
         if torch.Tag.dynamic_output_shape in operator.tags and _name(node) != "index":
             raise UnsupportedError(f"the shape that {operator} gives depends on the data")
+        for shape in shapes.values():
+            _refuse_type(shape.dtype)
         outer = max((x.outer for x in operands), default=1)
         shapes = {place: replace(s, outer=1 if s.one_row[s.axis] % outer else outer) for place, s in shapes.items()}
         call, inputs = Fallback(operator, arguments, shapes), [x.form for x in operands]

@@ -25,6 +25,17 @@ class Buffer:
     dtype: torch.dtype
     pitch: int
     shared: bool = False
+    start: int | None = None  # the first byte of a local buffer that lies in an arena
+
+    @property
+    def end(self) -> int:
+        return (self.start or 0) + self.pitch * self.dtype.itemsize
+
+    def overlaps(self, other: "Buffer") -> bool:
+        """Whether two buffers take turns in the same bytes of an arena."""
+        if self.start is None or other.start is None or self == other:
+            return False
+        return self.start < other.end and other.start < self.end
 
 
 class Memory:

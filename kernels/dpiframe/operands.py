@@ -82,7 +82,7 @@ def _feed_split(graph: Graph, products: list[Node], tiled: bool) -> None:
     [low, high, high] to multiply by [HIGH, LOW, HIGH].
     """
     first: Dense = products[0].detail
-    balance = _power_of_two(torch.cat([node.detail.weight for node in products]).abs().amax(0))
+    balance = power_of_two(torch.cat([node.detail.weight for node in products]).abs().amax(0))
     x = Rows(graph, products[0].operands[0].reshape(1, first.repeat, -1), 0, torch.float32) * balance
     size = apply("abs", x).reduce("amax", 2)
     if tiled:
@@ -95,7 +95,7 @@ def _feed_split(graph: Graph, products: list[Node], tiled: bool) -> None:
         sources = [graph.add("split", torch.float16, len(scaled), [scaled], _padded(first, 3))]
     for node in products:
         weight = node.detail.weight / balance
-        units = _power_of_two(weight.abs().amax(1)) * 2.0**-14
+        units = power_of_two(weight.abs().amax(1)) * 2.0**-14
         weight = weight / units[:, None]
         if tiled:
             _finish(node, _product(graph, node, hopper.tile(weight, split=True), sources) * units)
@@ -116,7 +116,7 @@ def _finish(old: Node, y: Rows) -> None:
     y.graph.replace([old], (y if old.detail.bias is None else y + old.detail.bias).elements.ravel())
 
 
-def _power_of_two(sizes: Tensor) -> Tensor:
+def power_of_two(sizes: Tensor) -> Tensor:
     """The largest that is no greater. Zero gets a tiny one, since what it scales does not matter."""
     return (sizes.clamp(2.0**-60, 2.0**60).view(torch.int32) & 0x7F800000).view(torch.float32)
 

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kernels.dpiframe import attention, matrices
 from kernels.dpiframe.rows import NotFusibleError, Rows, apply, elements_of, lookup, product
 from kernels.dpiframe.trace import UnsupportedError
 
-# A product of two varying matrices fuses up to this many multiplications a row. Past it, a library is faster.
-_FUSED_MULTIPLICATIONS = 8192
+# A product of two varying matrices fuses up to so many multiplications a row: in tiles, or else one by one. Past that,
+# a library is faster.
+_TILED_MULTIPLICATIONS, _SINGLE_MULTIPLICATIONS = 2**23, 2**17
 
 
 def _real(op: str, x: Rows) -> Rows:
@@ -94,6 +96,13 @@ def _softmax(x: Rows, dim: int, half_to_float: bool = False, *, log: bool = Fals
     powers = _real("exp", shifted)
     total = powers.reduce("sum", dim)
     return shifted - _real("log", total) if log else powers / total
+
+
+def _safe_softmax(x: Rows, dim: int, dtype: Any = None) -> Rows:
+    """Zeros, and not NaN, where everything is masked."""
+    top = x.reduce("amax", dim)
+    powers = _real("exp", x - top)
+    return _where(apply("eq", top, -math.inf), 0.0, powers / powers.reduce("sum", dim))
 
 
 def _extreme(x: Rows, dim: Any = None, keepdim: bool = False, *, sign: int = 1) -> Rows:
@@ -182,9 +191,68 @@ def _matmul(a: Any, b: Any) -> Rows:
             raise NotFusibleError
         parts = [product(replace(a, elements=x, axis=0), w.mT).elements for x, w in zip(a.elements, b, strict=True)]
         return replace(a, elements=np.stack(parts))
-    if len(a.shape) != 3 or a.axis or b.axis or a.elements.size * b.shape[2] > _FUSED_MULTIPLICATIONS:
+    return _matmul_within_row(a, b)
+
+
+def _matmul_within_row(a: Rows, b: Rows) -> Rows:
+    last = len(a.shape) - 1
+    if a.axis >= last - 1 or (a.shape[:-2], a.axis, a.outer) != (b.shape[:-2], b.axis, b.outer):
         raise NotFusibleError
-    return (a.unsqueeze(2) * b.transpose().unsqueeze(1)).reduce("sum", -1, keepdim=False)
+    (rows, inputs), columns = a.shape[-2:], b.shape[-1]
+    count = a.elements.size * columns
+    if a.dtype == torch.float32 and rows >= matrices.MIN_SIDE and inputs > 1 and 0 < count <= _TILED_MULTIPLICATIONS:
+        left, right = a.elements.reshape(-1, rows, inputs), b.transpose().elements.reshape(-1, columns, inputs)
+        result = attention.attend(a.graph, left, right)
+        if result is None and columns >= matrices.MIN_SIDE:
+            result = matrices.multiply(a.graph, left, right)
+        if result is not None:
+            return replace(a, elements=result.reshape(*a.shape[:-1], columns))
+    if count > _SINGLE_MULTIPLICATIONS:
+        raise NotFusibleError
+    return (a.unsqueeze(last) * b.transpose().unsqueeze(last - 1)).reduce("sum", -1, keepdim=False)
+
+
+def _attention(q: Any, k: Any, v: Any, bias: Any, dropout: float, causal: bool, scale: float | None) -> tuple[Rows]:
+    if dropout or not all(isinstance(x, Rows) for x in (q, k, v)):
+        raise NotFusibleError
+    scores = _matmul_within_row(q, k.transpose()) * (q.shape[-1] ** -0.5 if scale is None else float(scale))
+    if bias is not None:
+        scores = scores + bias
+    if causal:
+        scores = _where(torch.ones(scores.shape[-2:], dtype=torch.bool).tril(), scores, -math.inf)
+    return (_matmul_within_row(_safe_softmax(scores, -1), v),)
+
+
+def _cpu_attention(
+    q: Any, k: Any, v: Any, dropout: float = 0, causal: bool = False, *, attn_mask: Any = None, scale: Any = None
+) -> tuple[Rows]:
+    return _attention(q, k, v, attn_mask, dropout, causal, scale)
+
+
+def _gpu_attention(
+    q: Any, k: Any, v: Any, bias: Any, log_sum: bool, dropout: float = 0, causal: bool = False, *, scale: Any = None
+) -> tuple[Rows]:
+    return _attention(q, k, v, bias, dropout, causal, scale)
+
+
+def _convolution(
+    x: Any, weight: Any, bias: Any, stride: Any, padding: Any, dilation: Any, transposed: bool, extra: Any, groups: int
+) -> Rows:
+    """With a kernel of one cell, it is a product at each position."""
+    plain = max(stride) == groups == 1 and not any(padding) and not transposed
+    if (
+        not plain
+        or not isinstance(weight, Tensor)
+        or math.prod(weight.shape[2:]) > 1
+        or not isinstance(x, Rows)
+        or x.axis
+    ):
+        raise NotFusibleError
+    y = product(replace(x, elements=np.moveaxis(x.elements, 1, -1)), weight.flatten(1))
+    y = replace(y, elements=np.moveaxis(y.elements, -1, 1))
+    if isinstance(bias, Rows):
+        raise NotFusibleError
+    return y if bias is None else y + bias.view(-1, *[1] * (len(x.shape) - 2))
 
 
 def _addmm(bias: Any, a: Any, b: Any, beta: float = 1, alpha: float = 1) -> Rows:
@@ -248,6 +316,10 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "gelu": _gelu,
     "softplus": _softplus,
     "_softmax": _softmax,
+    "_safe_softmax": _safe_softmax,
+    "_scaled_dot_product_flash_attention_for_cpu": _cpu_attention,
+    "_scaled_dot_product_efficient_attention": _gpu_attention,
+    "convolution": _convolution,
     "_log_softmax": partial(_softmax, log=True),
     "sum": lambda x, dim=None, keepdim=False, dtype=None: x.to(dtype or x.dtype).reduce("sum", dim, keepdim),
     "mean": lambda x, dim=None, keepdim=False, dtype=None: x.to(dtype or x.dtype).mean(dim, keepdim),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from kernels.dpiframe.graph import COPIES, REDUCTIONS, Dense, Elements, Graph, Layout, Node
+from kernels.dpiframe.graph import COPIES, MATRICES, REDUCTIONS, Dense, Elements, Graph, Layout, Node
 from kernels.dpiframe.rows import Rows, product
 
 _LONG_SUM = 6  # fewer terms are cheaper added where they are
@@ -87,11 +87,11 @@ def merge_siblings(graph: Graph) -> None:
     levels: dict[int, dict[Node, None]] = defaultdict(dict)
     for node in graph.nodes():
         key: Any = (node.shared, node.dtype) if node.op == "input" else node.dtype
-        if node.operands and (not node.fusible or node.op in COPIES):
+        if node.operands and (not node.fusible or node.op in (*COPIES, *MATRICES)):
             key = node
         elif node.operands:
             sources = (frozenset(kind[owner] for owner in graph.owners(operand)) for operand in node.operands)
-            key = (node.op, node.dtype, node.operands[0].shape[1:], *sources)
+            key = (node.op, node.dtype, node.detail, node.operands[0].shape[1:], *sources)
         kind[node] = kinds.setdefault(key, len(kinds))
         depth[node] = max((depth[source] + 1 for source in graph.sources(node)), default=0)
         levels[depth[node]][node] = None
@@ -111,7 +111,8 @@ def merge_siblings(graph: Graph) -> None:
 
 def _merge(graph: Graph, nodes: list[Node]) -> Node:
     operands = [np.concatenate(parts) for parts in zip(*(node.operands for node in nodes), strict=True)]
-    merged = graph.add(nodes[0].op, nodes[0].dtype, len(operands[0]), operands)
+    merged = graph.add(nodes[0].op, nodes[0].dtype, len(operands[0]), operands, nodes[0].detail)
+    merged.shared &= nodes[0].shared  # a bag's operand is constant, and does not show it
     graph.replace(nodes, merged.elements)
     return merged
 

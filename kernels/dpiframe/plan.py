@@ -3,20 +3,22 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
 
-from kernels.dpiframe import operands, passes
+from kernels.dpiframe import bilinear, matrices, operands, passes
 from kernels.dpiframe.fallback import Shape
 from kernels.dpiframe.fuse import Step, group_nodes, make_steps
 from kernels.dpiframe.graph import Graph, Node
 from kernels.dpiframe.hopper import Tiled
+from kernels.dpiframe.inputs import Ragged
 from kernels.dpiframe.memory import Buffer, Memory
 from kernels.dpiframe.panels import Panels
 from kernels.dpiframe.schedule import ORDERS, schedule
-from kernels.dpiframe.stages import Stage, StageBuilder, plan_storage
+from kernels.dpiframe.stages import Stage, StageBuilder, local_buffers
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Options:
 
 @dataclass
 class Launch:
-    kind: str  # fused, product or torch
+    kind: str  # fused, product, bilinear or torch
     stream: int
     after: list[int]  # the launches that it waits for
     summary: str
@@ -70,6 +72,15 @@ class Plan:
     pool: bytes = b""
     tables: list[torch.Tensor] = field(default_factory=list)  # the pool holds their addresses
 
+    @cached_property
+    def has_bags(self) -> bool:
+        return any(isinstance(shape, Ragged) for shape in self.inputs)
+
+    @property
+    def record_length(self) -> int:
+        """The words of a call: its rows, the addresses of its inputs and outputs, and the extents of `Runner.run`."""
+        return 1 + len(self.inputs) + len(self.outputs) + self.has_bags * (1 + len(self.inputs))
+
     def allocate(self, rows: int, device: torch.device) -> list[torch.Tensor]:
         """Work buffers for up to this many rows, which calls may use in inference mode or out of it."""
         with torch.inference_mode(False):
@@ -89,7 +100,7 @@ class Plan:
         kinds = Counter(launch.kind for launch in self.launches)
         streams = len({launch.stream for launch in self.launches})
         lines = [
-            f"{self.title}: fused kernels {kinds['fused']}, products {kinds['product']}, "
+            f"{self.title}: fused kernels {kinds['fused']}, products {kinds['product'] + kinds['bilinear']}, "
             f"left to PyTorch {kinds['torch']}, streams {streams}"
         ]
         for number, launch in enumerate(self.launches):
@@ -105,25 +116,30 @@ def make_plan(
     graph: Graph, inputs: list[Shape], outputs: list[Shape], *, target: str, precision: str, options: Options
 ) -> Plan:
     """`target` is `cpu`, `cuda` or `hopper`, wherever the weights are."""
+    bilinear.factor_outer_products(graph, target)
     if target == "cpu":  # which is bound by arithmetic; on a GPU, the shared product would be one more launch
         passes.sum_before_products(graph)
     if options.merge_lookups:
         passes.collapse_sums(graph)
         passes.merge_siblings(graph)
     half = target != "cpu" and precision == "half"
-    passes.fold_into_products(graph, lambda product: half and not operands.is_tiled(product, target))
+    passes.fold_into_products(
+        graph, lambda product: matrices.is_within_row(product) or (half and not operands.is_tiled(product, target))
+    )
+    matrices.fuse_small_products(graph)
     operands.prepare_products(graph, target, precision)
+    matrices.make_operands_strided(graph)
     passes.join_operands(graph)
     keys = group_nodes(graph, fuse=options.fuse, merge_lookups=options.merge_lookups)
     operands.read_operand_copies(graph, keys)
     steps = schedule(make_steps(graph, keys), "single" if target == "cpu" else options.order)
     memory = Memory()
-    launches = _launches(graph, steps, memory, target)
+    launches = _launches(graph, steps, memory, target, precision)
     title = f"{target}, {'half' if half else 'float32'}"
     return Plan(title, launches, inputs, outputs, memory.work, bytes(memory.pool), graph.tables)
 
 
-def _launches(graph: Graph, steps: Sequence[Step], memory: Memory, target: str) -> list[Launch]:
+def _launches(graph: Graph, steps: Sequence[Step], memory: Memory, target: str, precision: str) -> list[Launch]:
     readers = graph.readers()
     step_of = {node: step for step in steps for node in step.nodes}
     buffers = {n: Buffer("input", n.detail, n.dtype, n.width, n.shared) for n in readers if n.op == "input"}
@@ -131,11 +147,11 @@ def _launches(graph: Graph, steps: Sequence[Step], memory: Memory, target: str) 
     launches = []
     for step in steps:
         first = step.nodes[0]
-        generated = step.kind == "fused" or isinstance(first.detail, Tiled)
+        generated = step.kind in ("fused", "bilinear") or isinstance(first.detail, Tiled)
         if generated:
-            local, stored = plan_storage(graph, step.nodes, readers)
+            local, spaced, stored = local_buffers(graph, step.nodes, readers, target)
         else:
-            local, stored = set(), {node for node in step.nodes if node.op != "torch"}
+            stored = {node for node in step.nodes if node.op != "torch"}
         written = [node for node in step.nodes if node in stored]
         for node in written:
             if node not in buffers:
@@ -146,7 +162,7 @@ def _launches(graph: Graph, steps: Sequence[Step], memory: Memory, target: str) 
         launch.reads = [buffers[source] for source in sources if source in buffers and step_of.get(source) is not step]
         launch.writes = [buffers[node] for node in written]
         if generated:
-            builder = StageBuilder(graph, memory, buffers, [node for node in step.nodes if node in local], target)
+            builder = StageBuilder(graph, memory, buffers, local, spaced, target, precision)
             launch.stages = [stage for node in step.nodes for stage in builder.stages(node)]
             launch.result = builder.local[first] if step.kind == "product" else None
         if step.kind == "torch":
@@ -161,6 +177,8 @@ def _summary(graph: Graph, step: Step) -> str:
     first = step.nodes[0]
     if step.kind == "torch":
         return str(first.detail.operator)
+    if step.kind == "bilinear":
+        return f"{first.detail.wide} x {first.detail.narrow} -> {first.detail.outputs} at each position"
     if isinstance(tiled := first.detail, Tiled):
         words = [f"{tiled.inputs} -> {tiled.outputs} in {'split halves' if tiled.split else 'float16'}"]
         return ", then ".join(words + ([_operators(graph, step.nodes[1:])] if step.nodes[1:] else []))
@@ -177,7 +195,10 @@ def _summary(graph: Graph, step: Step) -> str:
 
 def _operators(graph: Graph, nodes: Sequence[Node]) -> str:
     counts = Counter(node.op for node in nodes)
-    places = [graph.values(node.operands[1]) for node in nodes if node.op == "lookup"]
-    tables = len({number for place in places if place is not None for number in (place >> 32).tolist()})
-    words = [f"lookup in {tables} table{'s' * (tables > 1)}"] if counts.pop("lookup", 0) else []
+    words = []
+    for op in ("lookup", "bag"):
+        if counts.pop(op, 0):
+            places = [graph.values(node.operands[-1]) for node in nodes if node.op == op]
+            tables = len({number for place in places if place is not None for number in (place >> 32).tolist()})
+            words.append(f"{op} in {tables} table{'s' * (tables > 1)}")
     return ", ".join(words + [op if count == 1 else f"{op} x{count}" for op, count in counts.items()])

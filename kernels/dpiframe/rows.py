@@ -11,6 +11,7 @@ from torch import Tensor
 
 from kernels.dpiframe.fallback import Shape
 from kernels.dpiframe.graph import Dense, Elements, Graph
+from kernels.dpiframe.matrices import MIN_SIDE
 
 DTYPES = (torch.float32, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 _COMPARISONS = ("lt", "le", "eq", "ne")
@@ -53,6 +54,8 @@ class Rows:
             return self
         if dtype == torch.bool:
             return apply("ne", self, 0)
+        if dtype.is_floating_point and self.dtype.is_floating_point:
+            return replace(self, dtype=dtype)
         if dtype.is_floating_point or self.dtype.is_floating_point:
             return _node("float" if dtype.is_floating_point else "int", dtype, self, [self.elements])
         if self.dtype != torch.bool and dtype.itemsize < 4:
@@ -140,7 +143,7 @@ def product(x: Rows, weight: Tensor) -> Rows:
     if not x.elements.size or not outputs:
         return replace(x, elements=np.broadcast_to(elements_of(graph, 0, x.dtype), (*x.shape[:-1], outputs)))
     flat = x.elements.reshape(-1, inputs)
-    fused = min(outputs, inputs) <= _NARROW or weight.numel() <= _SMALL
+    fused = min(outputs, inputs) <= _NARROW or (weight.numel() <= _SMALL and len(flat) < MIN_SIDE)
     parts = graph.shared(flat).all(0).astype(np.int64)
     if fused and len(owners := graph.owners(flat[0])) <= _NARROW:  # a head over branches: each sums its own
         parts = np.argmax([graph.owned_by(owner, flat[0]) for owner in owners], 0)

@@ -18,6 +18,9 @@ from kernels.dpiframe.plan import Launch, Plan
 
 # The least work for which a thread is woken: 0.1 ms or more. On a busy machine, waiting for one has taken 12 ms.
 _THREAD_NUMBERS = 250_000
+_USUAL_BAG = 8  # ids
+_BAD_ID = "an id is negative, or past the end of its embedding table"
+_BAD_BAG = "; or a bag's offsets fall or pass the end of its ids, or its weights are not as many as its ids"
 _CPU = torch.device("cpu")
 _KERNEL = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
@@ -84,7 +87,7 @@ class CpuRunner:
         self._engine = _engine(generate_cpu.generate(plan, generated, _library_lanes()))
         self._pool = torch.frombuffer(bytearray(plan.pool or b"\0"), dtype=torch.uint8).clone()
         self._weights = [launch.detail.weight.data_ptr() for launch in plan.launches if launch.kind == "product"]
-        slots = len(plan.inputs) + len(plan.outputs) + len(plan.work)
+        slots = plan.record_length - 1 + len(plan.work)
         self._words = ctypes.c_int64 * (generate_cpu.HEADER + slots + len(self._weights))
         self._idle: dict[int, list[Tensor]] = {}  # work buffers that no call holds, by their rows
         self._runs = [
@@ -99,11 +102,12 @@ class CpuRunner:
     def warm(self, rows: int) -> None:
         """Everything was compiled with the plan."""
 
-    def run(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
+    def run(self, inputs: Sequence[Tensor], rows: int, extents: Sequence[int] = ()) -> list[Tensor]:
         outputs = [shape.empty(rows, _CPU) for shape in self._plan.outputs]
         capacity = 1 << (rows - 1).bit_length()
         work = self._idle.pop(capacity, None) or self._plan.allocate(capacity, _CPU)
-        addresses = [self._pool.data_ptr(), *map(Tensor.data_ptr, (*inputs, *outputs, *work)), *self._weights]
+        addresses = [self._pool.data_ptr(), *map(Tensor.data_ptr, (*inputs, *outputs)), *extents]
+        addresses += [*map(Tensor.data_ptr, work), *self._weights]
         for launch, kernel, cost in self._runs:
             count = 1 if launch.shared else rows
             if kernel is None:
@@ -116,7 +120,7 @@ class CpuRunner:
             else:
                 kernel(words)
             if words[generate_cpu.BAD_ID]:
-                raise IndexError("an id is negative, or past the end of its embedding table")
+                raise IndexError(_BAD_ID + _BAD_BAG * self._plan.has_bags)
         self._idle[capacity] = work  # new pages would cost a large batch a tenth of its time
         return outputs
 
@@ -132,7 +136,7 @@ def _cost(launch: Launch) -> int:
     """Of one row, in numbers that a fused step computes. A product multiplies about 16 times as fast."""
     if launch.kind == "product":
         return int(launch.detail.repeat * launch.detail.weight.numel() // 16)
-    return sum(stage.turns * stage.items * stage.lanes for stage in launch.stages)
+    return sum(stage.turns * stage.items * stage.lanes * (_USUAL_BAG if stage.pools else 1) for stage in launch.stages)
 
 
 def _block(rows: int, threads: int) -> int:

@@ -85,7 +85,7 @@ class CudaRunner:
         self._turn = self._streams.turn if self._foreign else _Turn()
         self._only_device = torch.cuda.device_count() == 1
         self._pool = torch.frombuffer(bytearray(plan.pool or b"\0"), dtype=torch.uint8).to(device)
-        self._record = torch.empty(1 + len(plan.inputs) + len(plan.outputs), dtype=torch.int64, device=device)
+        self._record = torch.empty(plan.record_length, dtype=torch.int64, device=device)
         streams = {launch.stream for launch in plan.launches if launch.kind == "product" and not launch.stages}
         self._scratch = {stream: torch.zeros(SCRATCH_BYTES, dtype=torch.uint8, device=device) for stream in streams}
         self._waits = _waits(plan.launches)
@@ -105,7 +105,7 @@ class CudaRunner:
             self._use_current_stream()
             self._bucket(rows)
 
-    def run(self, inputs: Sequence[Tensor], rows: int) -> list[Tensor]:
+    def run(self, inputs: Sequence[Tensor], rows: int, extents: Sequence[int] = ()) -> list[Tensor]:
         stream = stream_handle(self._index)
         form = (rows, stream, torch.is_inference_mode_enabled())
         with self._turn.lock:
@@ -113,7 +113,7 @@ class CudaRunner:
                 self._use_current_stream()
             bucket = self._by_rows.get(rows) or self._bucket(rows)
             outputs = self._ready.pop(form, None) or [shape.empty(rows, self._device) for shape in self._plan.outputs]
-            bucket.set_record(rows, *map(Tensor.data_ptr, (*inputs, *outputs)))
+            bucket.set_record(rows, *map(Tensor.data_ptr, (*inputs, *outputs)), *extents)
             if bucket.whole and hasattr(_THREAD, "has_the_only_context"):
                 bucket.start(stream)
             else:

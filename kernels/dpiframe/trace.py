@@ -19,13 +19,17 @@ aten = torch.ops.aten
 
 # Above 1, which squeezes and broadcasts, and small, since every value of both runs is kept.
 PROBE_ROWS = (3, 5)
-_LOOKUPS = (aten.embedding, aten._embedding_bag, aten._embedding_bag_forward_only)
+BAGS = (aten._embedding_bag, aten._embedding_bag_forward_only)
 _READS_VALUES = {"tolist", "numpy", "__array__", "item"}
 _RANDOM_ONLY_IN_TRAINING = ("attention", "lstm", "gru", "rnn")
 
 
 class UnsupportedError(Exception):
     """The forward pass is not one fixed computation on each row, so all of it is left to PyTorch."""
+
+
+class ProbeError(UnsupportedError):
+    """The model fails or takes another path at a probe's size, as it does if the wrong dimension was resized."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ def trace(
         nesting = first.record(forward, probes[0])
         second.record(forward, probes[1])
         if [node.target for node in first.graph.nodes] != [node.target for node in second.graph.nodes]:
-            raise UnsupportedError("its operators change with the batch size")
+            raise ProbeError("its operators change with the batch size")
         for node, twin in zip(first.graph.nodes, second.graph.nodes, strict=True):
             node.meta["values"] = (node.meta.pop("value", None), twin.meta.get("value"))
             if node.meta["varies"]:
@@ -67,6 +71,19 @@ def trace(
     finally:
         for node in (*first.graph.nodes, *second.graph.nodes):
             node.meta.clear()
+
+
+def record_once(forward: Callable[..., Any], inputs: Sequence[Tensor]) -> tuple[fx.Graph, UnsupportedError | None]:
+    """The operators of one run, with no values, up to what stopped it, if anything did."""
+    recorder = _Recorder()
+    try:
+        recorder.record(forward, inputs)
+    except UnsupportedError as reason:
+        return recorder.graph, reason
+    finally:
+        for node in recorder.graph.nodes:
+            node.meta.clear()
+    return recorder.graph, None
 
 
 def _compare(first: Any, second: Any) -> Any:
@@ -100,7 +117,10 @@ class _Recorder(TorchDispatchMode):
         for number, tensor in enumerate(inputs):
             self._bind(tensor, self.graph.placeholder(f"input{number}"), varies=True)
         with _ValueGuard(self), self:
-            result = forward(*inputs)
+            try:
+                result = forward(*inputs)
+            except (AssertionError, IndexError, RuntimeError, ValueError) as error:
+                raise ProbeError(f"it fails at another batch size: {error}") from error
         outputs, nesting = pytree.tree_flatten(result)
         if not outputs or not all(isinstance(output, Tensor) for output in outputs):
             raise UnsupportedError("it returns something other than tensors")
@@ -121,8 +141,10 @@ class _Recorder(TorchDispatchMode):
             aliases = [(t, node) for t, node in self.known.values() if _storage(t) == _storage(args[0])]
             for _, node in aliases:
                 node.meta["value"] = node.meta["value"].clone()
-        if func.overloadpacket in _LOOKUPS:
+        if func.overloadpacket in (aten.embedding, *BAGS):
             _check_ids(*args)
+        if func.overloadpacket in BAGS:
+            _check_offsets(*args)
         result = func(*args, **kwargs)
         node = self.graph.create_node("call_function", target, tuple(nodes), keywords, name="op")
         varies = any(source.meta["varies"] for source in node.all_input_nodes)
@@ -195,6 +217,11 @@ def _check_ids(table: Tensor, ids: Tensor, *rest: Any) -> None:
     """On a GPU, PyTorch's own check would leave the whole process unusable."""
     if ids.numel() and not 0 <= int(ids.min()) <= int(ids.max()) < len(table):
         raise IndexError(f"an id in the example is negative, or past the end of its table of {len(table)} rows")
+
+
+def _check_offsets(table: Tensor, ids: Tensor, offsets: Tensor, *rest: Any) -> None:
+    if offsets.numel() and (offsets[0] != 0 or offsets[-1] > ids.numel() or (offsets.diff() < 0).any()):
+        raise IndexError("the offsets in the example do not rise from 0 to at most the number of ids")
 
 
 def _storage(tensor: Tensor) -> int:

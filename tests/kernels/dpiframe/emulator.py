@@ -11,8 +11,8 @@ import torch
 
 import kernels.dpiframe
 from kernels.dpiframe import Options
-from kernels.dpiframe.compiled import Executor, Signature
-from kernels.dpiframe.compiler import plan_model
+from kernels.dpiframe.compiled import Signature
+from kernels.dpiframe.compiler import executor, plan_model
 from kernels.dpiframe.generate_products import multiplications
 from kernels.dpiframe.program import generate
 from kernels.dpiframe.run_cuda import bucket_of
@@ -58,7 +58,7 @@ def gpu_plan(model, inputs, precision="float32", shared=(), target="cuda", **opt
 
 def emulate(model, inputs, precision="float32", shared=(), target="hopper"):
     plan, nesting, signature = _planned(model, inputs, precision, shared, target, Options())
-    return Executor(plan, Emulator(plan), signature, nesting, torch.device("cpu"))
+    return executor(plan, Emulator(plan), signature, nesting, torch.device("cpu"))
 
 
 def _planned(model, inputs, precision, shared, target, options):
@@ -78,6 +78,8 @@ class Emulator:
         hardware = Path(kernels.dpiframe.__file__).with_name("hardware.cuh").read_text()
         source = source.replace(hardware, Path(__file__).with_name("emulator.h").read_text())
         source = source.replace(Path(kernels.dpiframe.__file__).with_name("hopper.cuh").read_text(), PRODUCT)
+        tensor_cores = Path(kernels.dpiframe.__file__).with_name("tensor_cores.cuh").read_text()
+        source = source.replace(tensor_cores, Path(__file__).with_name("tensor_cores.h").read_text())
         for columns in range(32, 257, 32):
             source = source.replace(multiplications(columns), "")
         source += "".join(f"{form.text}\nEMULATE({form.name})\n" for form in self.forms.values())
@@ -95,9 +97,9 @@ class Emulator:
         self.pool = torch.frombuffer(bytearray(plan.pool or b"\0"), dtype=torch.uint8).clone()
         self.work = plan.allocate(BLOCK_ROWS, "cpu")
 
-    def run(self, inputs, rows):
+    def run(self, inputs, rows, extents=()):
         outputs = [shape.empty(rows, "cpu").fill_(1) for shape in self.plan.outputs]
-        call = [rows, *(x.data_ptr() for x in (*inputs, *outputs))]
+        call = [rows, *(x.data_ptr() for x in (*inputs, *outputs)), *extents]
         record = torch.zeros(len(call), dtype=torch.int64)
         for number, launch in enumerate(self.plan.launches):
             size = 1 if launch.shared else bucket_of(rows)

@@ -12,6 +12,7 @@ from tests.kernels.dpiframe import published
 from tests.kernels.dpiframe.checks import SLOTS, USER, assert_same, left_to_pytorch, move, one_user, reference, trained
 from tests.kernels.dpiframe.emulator import emulate
 from tests.kernels.dpiframe.random_models import RandomModel, random_inputs
+from tests.kernels.dpiframe.random_sequences import RandomSequenceModel, sequence_inputs
 from towers.ctr import DCN, DCNv2, DeepFM, WideDeep, example_inputs
 
 RANKERS = {
@@ -21,14 +22,7 @@ RANKERS = {
     "deepfm": partial(DeepFM, hidden=(50,), dim=10, activation="gelu"),
     "mixture": partial(DCNv2, hidden=(37,), dim=5, cross_layers=1, experts=3, structure="stacked_parallel"),
 }
-PUBLISHED = {
-    published.XDeepFM: {"convolution"},
-    published.AutoInt: {"attention"},
-    published.PNN: set(),
-    published.FiBiNet: set(),
-    published.DLRM: set(),
-    published.DIN: set(),
-}
+PUBLISHED = [published.XDeepFM, published.AutoInt, published.PNN, published.FiBiNet, published.DLRM, published.DIN]
 
 
 @pytest.mark.parametrize("shared", [(), USER], ids=["rows", "shared"])
@@ -89,13 +83,10 @@ def test_switches_change_no_answer(options, device):
 
 
 @pytest.mark.parametrize("kind", PUBLISHED)
-def test_published_models_compile_unchanged(kind, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_published_models_compile_unchanged(kind, device):
     model = trained(kind()).to(device)
     fast = dpiframe.compile(model, (published.published_ids(2).to(device),))
-    left = left_to_pytorch(fast.plan)
-    assert {word for word in PUBLISHED[kind] if any(word in summary for summary in left)} == PUBLISHED[kind]
-    assert all(summary.startswith("aten.") and any(word in summary for word in PUBLISHED[kind]) for summary in left)
+    assert not left_to_pytorch(fast.plan)
     assert "lookup in" in fast.plan.launches[0].summary
     for rows in (1, 77):
         ids = published.published_ids(rows)
@@ -121,3 +112,27 @@ def test_random_graphs(seed, device):
 @pytest.mark.parametrize("seed", range(100, 104))
 def test_random_graphs_as_cuda_source(seed):
     check_random_model(seed, emulate, torch.device("cpu"))
+
+
+def check_random_sequence_model(seed, compiler, device, sizes):
+    model, shared = trained(RandomSequenceModel(seed)).to(device), ("history",) if seed % 2 else ()
+    fast = compiler(model, move(sequence_inputs(3), device), shared=shared)
+    assert not left_to_pytorch(fast.plan)
+    for rows in sizes:
+        given, whole = one_user(sequence_inputs(rows), len(shared))
+        assert_same(fast(*move(given, device)), reference(model, whole))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_graphs_over_sequences(seed, device):
+    check_random_sequence_model(seed, dpiframe.compile, device, (1, 27))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", range(6, 30))
+def test_more_random_graphs_over_sequences(seed):
+    check_random_sequence_model(seed, dpiframe.compile, torch.device("cuda"), (1, 600))
+
+
+def test_a_random_graph_over_sequences_as_cuda_source():
+    check_random_sequence_model(100, emulate, torch.device("cpu"), (2,))

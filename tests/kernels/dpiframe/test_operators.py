@@ -134,12 +134,6 @@ def test_models_that_cannot_be_compiled_are_right_and_say_why(reason, device):
     assert left.startswith("the whole model") and reason in left
 
 
-def test_bags_of_any_length_run_through_pytorch(device):
-    model = nn.EmbeddingBag(10, 4).to(device)
-    given = move((torch.tensor([1, 2, 3, 4, 5]), torch.tensor([0, 2])), device)
-    assert_same(dpiframe.compile(model, given)(*given), reference(model, given))
-
-
 def test_a_model_that_counts_its_calls_is_not_changed_by_compiling():
     model = Function(lambda m, x: x + m.calls.add_(1), calls=torch.zeros(()))
     fast = dpiframe.compile(model, (torch.zeros(2),))

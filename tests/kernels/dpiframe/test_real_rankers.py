@@ -25,9 +25,11 @@ def compiled_predictions(ranker, table, device):
     return fast(*inputs).cpu().numpy().astype(np.float64)
 
 
-@pytest.mark.parametrize("case", CASES.split())
+@pytest.mark.parametrize(
+    "case", [*(f"fuxictr/{case}" for case in CASES.split()), "fuxictr_2_3_10/bucket", "fuxictr_2_3_10/scaled"]
+)
 def test_checkpoints_give_fuxictrs_predictions(reference_data, case, device):
-    folder = reference_data / "fuxictr" / case
+    folder = reference_data / case
     ranker = import_checkpoint(folder)
     (table,) = read_rows(ranker, folder / "rows.csv", warn=pytest.fail)
     expected = np.loadtxt(folder / "expected.csv", skiprows=1)
