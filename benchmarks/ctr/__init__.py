@@ -1,11 +1,12 @@
 """The DPIFrame executor beside its peers."""
 
 import argparse
+import importlib.util
 import os
 
 import torch
 
-from benchmarks.ctr import ablations, speed
+from benchmarks.ctr import ablations, speed, torchrec_peer, wide
 from benchmarks.ctr.harness import Harness
 from kernels.device import select_device
 from kernels.errors import DeviceError
@@ -13,6 +14,8 @@ from kernels.errors import DeviceError
 PARTS = {
     "grid": (speed.grid, "the paper's 48 cases beside eager PyTorch"),
     "compiled": (speed.compiled, "eight of them beside torch.compile in a CUDA graph, or ONNX Runtime on a CPU"),
+    "wide": (wide.wide, "AutoInt, BST, DIN, xDeepFM and DLRM beside torch.compile, or eager PyTorch on a CPU"),
+    "torchrec": (torchrec_peer.torchrec, "the lookup and DLRM beside TorchRec, which must be installed (CPU)"),
     "forms": (speed.forms, "torch.compile with a table for each field, and with the one table that it is given (GPU)"),
     "shared": (speed.shared, "one user and 1,000 ads"),
     "users": (speed.users, "up to 128 users with 1,000 ads each (GPU)"),
@@ -47,6 +50,8 @@ def main(arguments: list[str]) -> None:
     for name in options.parts:
         if name not in PARTS or (name in _GPU_ONLY and device.type != "cuda"):
             parser.error(f"{name} needs a GPU" if name in PARTS else f"no part is named {name}")
+        if name == "torchrec" and (device.type != "cpu" or not importlib.util.find_spec("torchrec")):
+            parser.error("torchrec needs --device cpu, and the packages torchrec and fbgemm-gpu-cpu")
     with torch.no_grad(), Harness(device, options.workers if device.type == "cuda" else 1) as harness:
         for name in options.parts:
             PARTS[name][0](harness)

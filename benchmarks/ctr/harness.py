@@ -63,6 +63,15 @@ def microseconds(calls: Mapping[str, Callable[..., Any]], inputs: Sequence[Input
     return {name: seconds * 1e6 for name, seconds in times.items()}
 
 
+def side_by_side(
+    contestants: Mapping[str, tuple[Callable[..., Any], Sequence[Any]]], device: torch.device, repeats: int
+) -> Row:
+    """As `microseconds`, for large batches that each call takes in a form of its own."""
+    rotating = {name: partial(_rotate, *contestant) for name, contestant in contestants.items()}
+    times = median_seconds(rotating, device, repeats=repeats)
+    return {name: seconds * 1e6 for name, seconds in times.items()}
+
+
 def _rotate(call: Callable[..., Any], inputs: Sequence[Inputs], step: int) -> Any:
     return call(*inputs[step % len(inputs)])
 
