@@ -41,6 +41,7 @@ class RecommendedAd(RetrievedAd):
     value: float
     ctr: float
     bid: float
+    price: float
 
 
 class Recommended(Served):
@@ -66,6 +67,7 @@ class Explained(Served):
     value: float | None = None
     ctr: float | None = None
     bid: float | None = None
+    price: float | None = None
 
 
 class UsedField(BaseModel):

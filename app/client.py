@@ -40,6 +40,7 @@ class RecommendOptions(RetrieveOptions, total=False):
     ranker: str | None
     per_advertiser: int | None
     min_value: float | None
+    reserve: float | None
 
 
 class ExplainOptions(RecommendOptions, total=False):

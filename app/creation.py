@@ -16,7 +16,7 @@ from app.settings import FILE, SHARED_SETTINGS, layered_settings
 from app.settings_file import render_settings
 from index.catalog.ads import count_ads
 from index.catalog.database import put_document
-from index.config import Columns, Config, FieldSettings, InteractionColumns, Sources
+from index.config import NEW_RESERVE, Columns, Config, Delivery, FieldSettings, InteractionColumns, Sources
 from index.sources.supplied import store_supplied, supplied_fingerprint
 from index.sources.sync import sync_sources
 from index.storage.bucket import check_credentials
@@ -68,6 +68,7 @@ def create_workspace(
     schema = inferred.schema
     sources = sources.model_copy(update={"ad_columns": tuple(new_name(n, inferred.rename) for n in sources.ad_columns)})
     config = Config(
+        delivery=Delivery(reserve=NEW_RESERVE),
         sources=sources.model_copy(update={name: _portable(getattr(sources, name), root) for name in _FILES}),
         columns=Columns(
             user_id=schema.user_id,
@@ -122,7 +123,7 @@ def adopt_if_empty(root: Path) -> bool:
     if occupied or layered_settings(root / FILE, {}).database_url:
         return False
     root.mkdir(parents=True, exist_ok=True)
-    write_atomically(root / FILE, render_settings(Config()))
+    write_atomically(root / FILE, render_settings(Config(delivery=Delivery(reserve=NEW_RESERVE))))
     return True
 
 

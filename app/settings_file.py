@@ -20,6 +20,7 @@ _SECTIONS = {
     "build": "The recall that the faiss plan is tuned to, and how many generations are kept.",
     "gates": "What a build or a source must pass to reach traffic.",
     "overlay": "How many new or edited ads start a rebuild, and how many are searched before it.",
+    "delivery": 'The least that a click costs, and what else decides its price: auction = "first" charges the bid.',
     "schedule": 'When `adframe serve` rebuilds: every_seconds (3600 by default), or cron = "0 * * * *".',
     "rebuilds": 'How those rebuilds run. device = "cpu" keeps them off a serving GPU.',
     "fleet": "When a replica is too stale to be ready, and how long a fleet waits for its database and store.",

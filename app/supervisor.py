@@ -26,7 +26,7 @@ _ENGINE, _FRONT_END = "app.engine.main", "app.front.main"
 _POLL_SECONDS = 0.1
 _LONGEST_PAUSE = 30  # before a process that keeps failing to start is tried again
 _STOP_SECONDS = 40  # a front end drains for up to 30
-_MOST_WORKERS = 8
+_MOST_WORKERS = 12
 _MEMORY = "/dev/shm"
 
 
@@ -113,9 +113,9 @@ def serve(
 
 
 def default_workers() -> int:
-    """Half of the cores, which leaves the engine and the builds theirs."""
+    """Most of the cores, since a request takes a front end far longer than the engine. The rest also serve builds."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, min(cores // 2, _MOST_WORKERS))
+    return max(1, min(cores * 5 // 8, _MOST_WORKERS))
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """The settings that decide what a workspace reads, builds and accepts."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, field_validator
 from pydantic import Field as Setting
@@ -86,6 +86,14 @@ class Overlay(Section):
     cap: int = Setting(default=100_000, ge=0)
 
 
+class Delivery(Section):
+    reserve: float = Setting(default=0, ge=0, allow_inf_nan=False)  # a new workspace's file sets `NEW_RESERVE`
+    auction: Literal["second", "first"] = "second"
+
+
+NEW_RESERVE = 0.01
+
+
 class Fleet(Section):
     max_staleness_seconds: float = Setting(default=300, gt=0)  # past this, a replica is not ready
     timeout_seconds: float = Setting(default=5, gt=0)  # a database or a store that is silent this long is down
@@ -106,6 +114,7 @@ class Config(Section):
     build: Build = Build()
     gates: Gates = Gates()
     overlay: Overlay = Overlay()
+    delivery: Delivery = Delivery()
 
     def read_options(self, source: str) -> ReadOptions:
         """How the ads, users, events or interactions are read."""

@@ -198,7 +198,7 @@ class Retrieve(Request):
         query.bid_weight = self.bid_weight
         query.filter = self.filter.compiled if self.filter else None
         query.exclude = pack_texts(self.exclude).tobytes() if self.exclude else b""
-        query.with_records = self.fields is not None
+        query.with_fields = self.fields is not None
         if self.vector is not None:
             query.vector = np.array(self.vector, np.float32).tobytes()
         if self.features is not None:
@@ -215,6 +215,9 @@ class Recommend(Retrieve):
     ranker: str | None = None
     per_advertiser: int | None = Field(default=None, ge=1)
     min_value: Number | None = None
+    reserve: Annotated[Number, Field(ge=0)] | None = Field(
+        default=None, description="Raises the least price of a click."
+    )
     bid_weight: BidWeight | None = Field(
         default=None,
         description=f"{_BID_WEIGHT} By default it is 1 for a recommendation whose score comes from the trained "
@@ -228,6 +231,7 @@ class Recommend(Retrieve):
         query.ranker = self.ranker
         query.per_advertiser = self.per_advertiser
         query.min_value = self.min_value
+        query.reserve = self.reserve or 0.0
         return query
 
 
@@ -242,7 +246,7 @@ class Explain(Recommend):
 
     def query(self) -> Query:
         """It discloses none of what is stored about the user."""
-        ranking = self.model_fields_set & {"candidates", "ranker", "per_advertiser", "min_value"}
+        ranking = self.model_fields_set & {"candidates", "ranker", "per_advertiser", "min_value", "reserve"}
         if self.route == "recommend" or (self.route is None and ranking):
             query = super().query()
             query.k = self.k if "k" in self.model_fields_set else Recommend.model_fields["k"].default

@@ -27,6 +27,7 @@ class _Recommended(msgspec.Struct, omit_defaults=True):
     ctr: float
     bid: float
     score: float
+    price: float
     fields: dict[str, Any] | None = None
 
 
@@ -57,8 +58,9 @@ def _ads(kind: type, figures: Sequence[str], result: Result, fields: Sequence[st
     columns: list[Any] = np.frombuffer(result.figures).reshape(-1, len(figures)).T.tolist()
     if fields is not None:
         names = list(dict.fromkeys(fields))
-        texts = iter(unpack_texts(result.records))
-        columns.append([_picked(names, *record) for record in zip(texts, texts, texts, strict=True)])
+        owners = unpack_texts(result.owners)
+        records = zip(unpack_texts(result.fields), owners[::2], owners[1::2], strict=True)
+        columns.append([_picked(names, *record) for record in records])
     return list(map(kind, unpack_texts(result.ids), *columns))
 
 

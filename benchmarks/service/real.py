@@ -9,6 +9,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -32,10 +33,14 @@ def real(bench: Bench) -> Iterator[Row]:
     """A stored user, a filter, 50 exclusions, a cap and two fields, with 20 new bids and 2 new ads every 50 ms."""
     bodies, plain = real_requests(bench.ads), workload.recommendations("faiss")
     with contextlib.ExitStack() as stack:
-        rivals = {"adframe": stack.enter_context(serving_a_copy(bench, "ours"))}
+        servings = {"adframe": serving_a_copy(bench, "ours")}
         if bench.checkout:
-            rivals["checkout"] = stack.enter_context(serving_a_copy(bench, "theirs", bench.checkout))
-        for requests, sent, callers in (("real, alone", bodies, 1), ("no options", plain, bench.callers[0])):
+            servings["checkout"] = serving_a_copy(bench, "theirs", bench.checkout)
+        with ThreadPoolExecutor() as threads:
+            rivals = dict(zip(servings, threads.map(stack.enter_context, servings.values()), strict=True))
+        for server in rivals.values():
+            dataclasses.replace(bench, seconds=0.5).load(server, RECOMMEND, bodies, bench.callers[-1])  # to warm it
+        for requests, sent, callers in (("real, alone", bodies, 1), ("no options", plain, bench.callers[-1])):
             results = bench.in_turns(RECOMMEND, [(server, sent) for server in rivals.values()], callers)
             for name, result in zip(rivals, results, strict=True):
                 yield {"server": name, "requests": requests, "callers": callers, **result.columns()}

@@ -11,12 +11,15 @@ import torch
 
 from index.ads import Ad
 from index.catalog.ads import Campaign
+from index.engine.campaigns import Campaigns
+from index.engine.delivery import Rules
 from index.engine.texts import text_chunks
+from index.query.allowances import OPEN, PACED, SPENT
 from index.query.batches import QueryBatch
 from index.query.messages import Query
 from index.rules.ad_values import AdValues
 from index.rules.targeting import Targeting
-from kernels.auction import NO_ADVERTISER
+from kernels.auction import NO_OWNER
 from kernels.masks.bits import full_mask, pack, read_bits
 from kernels.masks.filters import clear_rows
 from kernels.transfer import to_device
@@ -47,7 +50,7 @@ class States(NamedTuple):
             ads["bid"].to_numpy().copy(),
             ads["starts_at"].fill_null(-np.inf).to_numpy(),
             ads["ends_at"].fill_null(np.inf).to_numpy(),
-            np.where(named, fingerprints(ads["advertiser"]).view(np.int64), NO_ADVERTISER),
+            np.where(named, fingerprints(ads["advertiser"]).view(np.int64), NO_OWNER),
             campaigns.dictionary,
             campaigns.indices.fill_null(-1).to_numpy(),
         )
@@ -60,18 +63,19 @@ class Eligibility:
     keeps the two apart with a lock. The device's copies are written in place, behind any batch that still reads them.
     """
 
-    def __init__(self, states: States, targeting: Targeting, values: AdValues, device: torch.device) -> None:
+    def __init__(
+        self, states: States, targeting: Targeting, values: AdValues, device: torch.device, reserve: float
+    ) -> None:
         self.ads, self._active, self._bids, self._starts, self._ends, self._advertisers, *_ = states
-        self.targeting, self.values, self._device = targeting, values, device
+        self.targeting, self.values, self._device, self._reserve = targeting, values, device, reserve
         self.ids, self.text_chunks = Names(self.ads["id"]), text_chunks(self.ads)
         self.present = np.ones(len(self.ads), bool)  # false once the ad is deleted, or a newer row stands for it
         dates = np.concatenate([self._starts, self._ends])
         dated = np.flatnonzero(np.isfinite(dates))
         dated = dated[np.argsort(dates[dated])]
         self._dates, self._dated_rows = dates[dated], dated % max(len(self), 1)
-        self._campaigns, self._campaign_of = Names(states.campaigns), states.campaign_of
-        self._running = np.ones(len(self._campaigns) + 1, bool)  # the last entry is for no campaign
-        self._multipliers = np.ones(len(self._campaigns) + 1)
+        self.campaigns = Campaigns(states.campaigns, states.campaign_of, device)
+        self._opened_by: Rules | None = None  # those that `_open` was made for, if no row has changed since
         self._dates_passed = 0
         self._live = np.zeros((len(self) + 31) // 32 * 32, bool)
         self._stale: list[np.ndarray] = [np.arange(len(self))]
@@ -89,14 +93,8 @@ class Eligibility:
         self._mark(np.array(rows, np.int64))
 
     def set_campaigns(self, campaigns: Sequence[Campaign]) -> None:
-        changed = np.zeros(len(self._running), bool)
-        for campaign, number in zip(campaigns, self._campaigns.find([c.id for c in campaigns]), strict=True):
-            if number >= 0:
-                self._running[number] = campaign.status == "active" and campaign.bid_multiplier > 0
-                self._multipliers[number] = campaign.bid_multiplier
-                changed[number] = True
-        if changed.any():
-            self._mark(np.flatnonzero(changed[self._campaign_of]))
+        if len(rows := self.campaigns.change(campaigns)):
+            self._mark(rows)
 
     def stored(self, row: int) -> Ad:
         """The row's ad, without its vector and features."""
@@ -104,9 +102,9 @@ class Eligibility:
         return ad._replace(status="active" if self._active[row] else "paused", bid=float(self._bids[row]))
 
     def paced_bids(self, rows: np.ndarray | slice) -> np.ndarray:
-        if not len(self._campaigns):
+        if not len(self.campaigns):
             return self._bids[rows]
-        return self._bids[rows] * self._multipliers[self._campaign_of[rows]]
+        return self._bids[rows] * self.campaigns.multipliers[self.campaigns.of_row[rows]]
 
     @functools.cached_property
     def live(self) -> torch.Tensor:
@@ -120,20 +118,26 @@ class Eligibility:
 
     @functools.cached_property
     def bidders(self) -> tuple[torch.Tensor, torch.Tensor]:
-        """A column of the paced bids, and one of the advertisers."""
-        return self._send(self.paced_bids(slice(None))[:, None].copy()), self._send(self._advertisers[:, None])
+        """A column of the paced bids, and the owners as an auction takes them."""
+        owners = np.stack([self._advertisers, self.campaigns.keys[self.campaigns.of_row]], 1)
+        return self._send(self.paced_bids(slice(None))[:, None].copy()), self._send(owners)
 
     @functools.cached_property
     def _own_bids(self) -> torch.Tensor:
         return self._send(self._bids.copy())
 
-    def mask(self, batch: QueryBatch, now: float) -> torch.Tensor:
+    @functools.cached_property
+    def _open(self) -> torch.Tensor:
+        return torch.empty_like(self.live)
+
+    def mask(self, batch: QueryBatch, now: float, rules: Rules) -> torch.Tensor:
         """The eligible rows: one mask for each query, or one for all."""
         self.refresh(now)
-        mask = self.targeting.mask(batch.users.fields, self.live)
+        shared = self._of_open_campaigns(rules)
+        mask = self._allowed(batch, self.targeting.mask(batch.users.fields, shared))
         if not (batch.filtered or batch.partial or len(batch.excluders)):
             return mask
-        if batch.filtered or mask is self.live:
+        if batch.filtered or mask is shared:
             mask = self._filtered(batch, mask)
         if len(batch.excluders):
             clear_rows(mask, batch.excluders, self.ids.find_packed(batch.excluded_ids))
@@ -141,7 +145,7 @@ class Eligibility:
             mask[number : number + 1] &= self.positive_rules
         return mask
 
-    def obstacles(self, query: Query, row: int, now: float) -> list[str]:
+    def obstacles(self, query: Query, row: int, now: float, rules: Rules) -> list[str]:
         """Which of the conditions that make up `mask` one present row fails."""
         self.refresh(now)
         batch, every_row = QueryBatch([query]), full_mask(len(self), self._device)
@@ -149,9 +153,16 @@ class Eligibility:
         def lacks_row(mask: torch.Tensor) -> bool:
             return not read_bits(mask, self._send(np.array([row]))).item()
 
+        campaign = self.campaigns.of_row[row]
+        state, exhausted = self.campaigns.states(rules)[campaign], batch.exhausted
         failed = {
             "paused": not self._active[row],
-            "campaign_paused": not self._running[self._campaign_of[row]],
+            "campaign_paused": not self.campaigns.running[campaign],
+            "budget": state == SPENT,
+            "pacing": state == PACED,
+            "frequency_cap": campaign >= 0 and exhausted and campaign in self.campaigns.ids.find_packed(exhausted[1]),
+            "reserve": self.campaigns.running[campaign]
+            and self.paced_bids(np.array([row]))[0] < max(self._reserve, query.reserve),
             "not_started": now < self._starts[row],
             "ended": now >= self._ends[row],
             "targeting": lacks_row(self.targeting.mask([query.user], every_row)),
@@ -160,6 +171,27 @@ class Eligibility:
             "profile_unavailable": self._lacks_fields(query) and lacks_row(self.positive_rules),
         }
         return [code for code, fails in failed.items() if fails]
+
+    def _of_open_campaigns(self, rules: Rules) -> torch.Tensor:
+        """`live`, less the campaigns that are spent or paced."""
+        if not (len(self.campaigns) and rules.closes_any):
+            return self.live
+        if self._opened_by is not rules:
+            closed = np.flatnonzero(self.campaigns.states(rules) != OPEN)
+            self._open.copy_(self.campaigns.without(self.live, np.array([0, len(closed)]), closed, np.zeros(1), None))
+            self._opened_by = rules
+        return self._open
+
+    def _allowed(self, batch: QueryBatch, mask: torch.Tensor) -> torch.Tensor:
+        """Less the campaigns that each user has seen enough of, and the bids under each query's own reserve."""
+        exhausted = batch.exhausted if len(self.campaigns) else None
+        if exhausted is None and batch.reserves is None:
+            return mask
+        offsets, numbers = np.zeros(len(batch) + 1, np.int64), np.zeros(0, np.int64)
+        if exhausted:
+            offsets, numbers = exhausted[0], self.campaigns.ids.find_packed(exhausted[1])
+        reserves, bids = (np.zeros(len(batch)), None) if batch.reserves is None else (batch.reserves, self.bidders[0])
+        return self.campaigns.without(mask, offsets, numbers, reserves, bids)
 
     def _filtered(self, batch: QueryBatch, mask: torch.Tensor) -> torch.Tensor:
         return self.values.mask(batch.filters, mask, lambda: self._own_bids)
@@ -185,9 +217,10 @@ class Eligibility:
             return
         rows = np.concatenate(self._stale)
         in_flight = (self._starts[rows] <= now) & (now < self._ends[rows])
-        self._live[rows] = self.present[rows] & self._active[rows] & self._running[self._campaign_of[rows]] & in_flight
+        running = self._active[rows] & self.campaigns.running[self.campaigns.of_row[rows]]
+        self._live[rows] = self.present[rows] & running & in_flight & (self.paced_bids(rows) >= self._reserve)
         self._send_changes(rows if len(rows) <= len(self) // 64 else slice(None))
-        self._stale = []
+        self._stale, self._opened_by = [], None
 
     def _send_changes(self, rows: np.ndarray | slice) -> None:
         """To those of the device's copies that have been made."""

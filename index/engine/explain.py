@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from pydantic_core import from_json
 
 from index.ads import Ad, iso_time
+from index.engine.delivery import Rules
 from index.engine.generation import Generation
 from index.engine.segment import Segment, Terms
 from index.engine.view import View
 from index.query.batches import QueryBatch
 from index.query.messages import Query
 from index.rules.language import Rule, failing_clause, tested_fields
-from kernels.auction import Candidates, run_auctions
+from kernels.auction import Candidates
 from kernels.masks.bits import read_bits
 from towers.packed import unpack_texts
 
@@ -43,14 +44,14 @@ def explain(
         body["parts"]["features"] = {}  # the model chose them from the stored profile and history
     if not eligible[place]:
         holder, held_row = current
-        ad, codes = holder.stored(held_row), holder.obstacles(query, held_row, view.now)
+        ad, codes = holder.stored(held_row), holder.obstacles(query, held_row, view.now, view.rules)
         return _answer(False, [(code, _detail(code, ad, query, generation)) for code in codes], **body)
     ahead = (scores > scores[place]) | ((scores == scores[place]) & (torch.arange(len(scores)) < place))
     position = next(iter(np.flatnonzero(found[0].cpu() == place).tolist()), None)
-    return _answer(True, [], **body) | outcome(query, ranked, position, int((ahead & eligible).sum()))
+    return _answer(True, [], **body) | outcome(query, ranked, position, int((ahead & eligible).sum()), view.rules)
 
 
-def outcome(query: Query, ranked: Candidates | None, position: int | None, ahead: int) -> dict[str, Any]:
+def outcome(query: Query, ranked: Candidates | None, position: int | None, ahead: int, rules: Rules) -> dict[str, Any]:
     """What became of an eligible ad: it has a `position` among the candidates, or else is behind `ahead` others."""
     if position is None:
         rank, limit = ahead + 1, "candidates" if query.ranks else "k"
@@ -60,7 +61,7 @@ def outcome(query: Query, ranked: Candidates | None, position: int | None, ahead
         return _verdict([reason], rank=rank)
     if ranked is None:
         return _verdict([], rank=position + 1)
-    return _verdict(**_auction(query, ranked, position), retrieval_rank=position + 1)
+    return _verdict(**_auction(query, ranked, position, rules), retrieval_rank=position + 1)
 
 
 def _answer(eligible: bool, reasons: list[Reason], **details: Any) -> dict[str, Any]:
@@ -80,6 +81,15 @@ def _detail(code: str, ad: Ad, query: Query, generation: Generation) -> str:
             campaign = generation.overlay.campaigns[ad.campaign or ""]
             cause = "has a bid_multiplier of 0" if campaign.status == "active" else "is paused"
             return f"its campaign {campaign.id!r} {cause}"
+        case "budget":
+            return f"its campaign {ad.campaign!r} has spent its budget"
+        case "pacing":
+            return f"its campaign {ad.campaign!r} is held back at this moment, to spend its budget evenly"
+        case "frequency_cap":
+            return f"the user has had as many impressions of its campaign {ad.campaign!r} as its frequency_cap allows"
+        case "reserve":
+            reserve = max(generation.delivery.rules.reserve, query.reserve)
+            return f"its bid of {ad.bid:g}, times any bid_multiplier of its campaign, is under the reserve {reserve:g}"
         case "not_started":
             return f"its flight starts at {iso_time(ad.starts_at)} (starts_at)"
         case "ended":
@@ -146,24 +156,29 @@ def _parts(generation: Generation, segment: Segment, row: int, terms: Terms) -> 
     return {**parts, "hitmatch": sum(features.values(), 0.0), "features": by_size}
 
 
-def _auction(query: Query, candidates: Candidates, position: int) -> dict[str, Any]:
+def _auction(query: Query, candidates: Candidates, position: int, rules: Rules) -> dict[str, Any]:
     """What became of a candidate. Its rank is its place in the answer, or else its place by value."""
-
     places = candidates.places
     by_position = candidates._replace(places=torch.arange(places.numel(), device=places.device).where(places >= 0, -1))
 
-    def winners(**changes: Any) -> list[float]:
-        return run_auctions(by_position, np.array([replace(query, **changes).auction_terms], float))[0, :, 0].tolist()
+    def winners(**changes: Any) -> dict[int, tuple[int, float]]:
+        """The rank and the price of each, by its position."""
+        rows = rules.run_auctions(by_position, [replace(query, **changes)])[0].tolist()
+        return {int(row[0]): (rank, row[-1]) for rank, row in enumerate(rows, 1)}
 
     ctr, bid = (float(own.view(-1)[position]) for own in (candidates.ctr, candidates.bids))
     figures = {"value": (value := bid * ctr), "ctr": ctr, "bid": bid}
-    if position in (shown := winners()):
-        return {"reasons": [], "rank": shown.index(position) + 1, **figures}
-    rank = winners(k=query.candidates, min_value=None, per_advertiser=None).index(position) + 1
+    if shown := winners().get(position):
+        return {"reasons": [], "rank": shown[0], **figures, "price": shown[1]}
+    rank, _ = winners(k=query.candidates, min_value=None, per_advertiser=None, capped=False)[position]
     if query.min_value is not None and value < query.min_value:
         reason = ("min_value", f"its value {value:.6g} is under min_value {query.min_value:g}")
-    elif position not in winners(k=query.candidates):
+    elif position in winners(k=query.candidates):
+        reason = ("outranked", f"its value ranks {rank:,} among the candidates, and k is {query.k:,}")
+    elif position in winners(k=query.candidates, per_advertiser=None) or position not in winners(
+        k=query.candidates, capped=False
+    ):
         reason = ("per_advertiser", f"its advertiser has {query.per_advertiser} ads of higher value (per_advertiser)")
     else:
-        reason = ("outranked", f"its value ranks {rank:,} among the candidates, and k is {query.k:,}")
+        reason = ("frequency_cap", "its campaign's ads of higher value take all the impressions that the user has left")
     return {"reasons": [reason], "rank": rank, **figures}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from index.ads import show
+from index.engine.delivery import Delivery
 from index.engine.drafting import Drafting
 from index.engine.drafts import Drafter
 from index.engine.overlay import Overlay, Owns
@@ -38,11 +39,12 @@ class Generation:
         workspace: Workspace,
         lease: Lease,
         rankers: RankerCache,
+        delivery: Delivery,
         drafting: Drafting | None = None,
         owns: Owns | None = None,
     ) -> None:
         self._lease, self.manifest, self.database = lease, lease.manifest, workspace.database
-        self.id, self.device = self.manifest.id, rankers.device
+        self.id, self.device, self.delivery = self.manifest.id, rankers.device, delivery
         folder, recipe = lease.folder, self.manifest.recipe
         self.schema = recipe.columns
         self.key_columns = KeyColumns(self.schema.user_id, self.schema.time)
@@ -54,7 +56,7 @@ class Generation:
             self._tower = shared_tower(self.embedder.model, self.device) if self.embedder.model else None
             base = self._load_base(folder)
         drafter = drafting.drafter(folder, self.manifest) if drafting else self.drafter
-        self.maker = SegmentMaker(self.embedder, drafter, base.eligibility.values, self.device)
+        self.maker = SegmentMaker(self.embedder, drafter, base.eligibility.values, self.device, delivery.rules.reserve)
         cap = workspace.config.overlay.cap
         self.overlay = Overlay(base, self.manifest.position, self.maker, self.database, cap, owns)
         if self.manifest.staged:
@@ -113,7 +115,8 @@ class Generation:
         with loading(self.device), self.overlay.lock:
             base.refresh(time.time())
             base.values.prepare(filtered)
-            _ = base.live, self.rankers and (base.boost, base.bidders), self.database.remote and base.positive_rules
+            _ = base.live, len(base.campaigns) and base.campaigns.column, self.database.remote and base.positive_rules
+            _ = self.rankers and (base.boost, base.bidders)
 
     def filter_fields(self) -> set[str]:
         """The fields that a filter can test. Call it under the overlay's lock."""
@@ -160,4 +163,4 @@ class Generation:
                 f"generation {self.id} needs about {needed / 2**20:,.0f} MiB on {self.device}, "
                 f"and {free / 2**20:,.0f} MiB are free"
             )
-        return load_segment(folder, list(self.rankers), self.device)
+        return load_segment(folder, list(self.rankers), self.device, self.delivery.rules.reserve)

@@ -41,7 +41,7 @@ class Layout:
 
     @cached_property
     def bidders(self) -> RowTables:
-        """The paced bid and the advertiser of each holder."""
+        """The paced bid and the owners of each holder."""
         return RowTables([eligibility.bidders for eligibility in self.eligibilities])
 
     @cached_property

@@ -13,7 +13,6 @@ import numpy as np
 
 from index.engine.explain import explain
 from index.engine.generation import Generation
-from index.engine.layout import Layout
 from index.engine.scoring import score_ads
 from index.engine.timings import Timings
 from index.engine.view import View
@@ -22,7 +21,7 @@ from index.query.batches import QueryBatch, ResultBatch
 from index.query.messages import Query, Result
 from index.search import Plan
 from index.search.tuning import K_RANGES
-from kernels.auction import Candidates, run_auctions
+from kernels.auction import Candidates
 from kernels.search.contents import plans_of
 from kernels.transfer import Download
 from towers.errors import InputError
@@ -45,7 +44,7 @@ class _Launched(NamedTuple):
 
     batch: QueryBatch
     results: Sequence[Result]
-    layout: Layout
+    view: View
     ranks: bool
     download: Download
 
@@ -85,13 +84,14 @@ def launch(generation: Generation, queries: Sequence[Query], timings: Timings) -
             except InputError as error:
                 result.fault = Fault.of(error)
                 continue
-            result.calibrated = ranker is not None and generation.rankers[ranker].ranker.calibrated
+            if ranker:
+                result.ranker, result.calibrated = ranker, generation.rankers[ranker].ranker.calibrated
             result.unused_fields = generation.unused(query.sent_fields)
             result.unheld_fields = generation.unheld(query.filter)
             alone = number if query.explained is not None or query.rows is not None else None
             k_range = bisect_left(K_RANGES, query.size)
             passes[query.route, ranker, query.plan, query.brings_terms, k_range, alone].append(number)
-        view = View(generation.overlay, time.time())
+        view = View(generation.overlay, time.time(), generation.delivery.rules)
         for kind, numbers in zip(map(_Pass._make, passes), passes.values(), strict=True):
             batch, own = QueryBatch([queries[number] for number in numbers]), [results[number] for number in numbers]
             if kind.route == "score":
@@ -123,14 +123,14 @@ def _retrieve(
         results[0].explanation = explain(generation, view, batch, terms, found.rows, candidates)
         timings.lap("respond")
         return None
-    shown = [run_auctions(candidates, batch.auction_terms())] if candidates else [holders, found.scores]
+    shown = [view.rules.run_auctions(candidates, batch.queries)] if candidates else [holders, found.scores]
     download = Download(shown if found.scanned is None else [*shown, found.scanned])
     timings.lap("rank" if candidates else "search")
-    return _Launched(batch, results, layout, candidates is not None, download)
+    return _Launched(batch, results, view, candidates is not None, download)
 
 
 def _share_out(launched: _Launched, arrays: list[np.ndarray]) -> None:
-    batch, results, layout, ranks, _ = launched
+    batch, results, view, ranks, _ = launched
     if ranks:
         winners, *scanned = arrays
         shown = winners[:, :, 0] >= 0
@@ -142,8 +142,10 @@ def _share_out(launched: _Launched, arrays: list[np.ndarray]) -> None:
         places, figures = places[shown], scores[shown].astype(np.float64)[:, None]
     for result, plan in zip(results, plans_of(scanned[0].tolist() if scanned else None, len(batch)), strict=True):
         result.plan = plan
-    records = layout.texts.records(places) if any(query.with_records for query in batch.queries) else NO_TEXTS
-    ResultBatch(shown.sum(1), layout.texts.ids(places), figures, records).share_out(batch, results)
+    texts, with_fields = view.layout.texts, any(query.with_fields for query in batch.queries)
+    fields = texts.fields(places) if with_fields else NO_TEXTS
+    owners = texts.owners(places) if with_fields or ranks else NO_TEXTS
+    ResultBatch(shown.sum(1), texts.ids(places), figures, fields, owners).share_out(batch, results)
 
 
 def _score(generation: Generation, view: View, batch: QueryBatch, ranker: str, results: Sequence[Result]) -> None:

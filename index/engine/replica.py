@@ -17,6 +17,7 @@ import torch
 from msgspec.structs import replace
 
 from index.ads import check_ad, merge
+from index.engine.delivery import Delivery
 from index.engine.drafting import Drafting
 from index.engine.generation import Generation
 from index.engine.pipeline import Pending, launch
@@ -24,6 +25,7 @@ from index.engine.rankers import RankerCache
 from index.engine.timings import Timings
 from index.errors import ConflictError, DamagedError, NotFoundError, RejectedError, UnavailableError
 from index.lifecycle import Canary, State
+from index.query.allowances import Allowances
 from index.query.batches import QueryBatch
 from index.query.messages import DEFAULT_CANDIDATES, Query
 from index.rebuild import failed_gates
@@ -91,6 +93,7 @@ class Replica:
         self.workspace, self.device, self._drafting = workspace, device, drafting
         self._filtered: list[str] = []  # the fields that requests filter on
         self._rankers = RankerCache(device, precision)
+        self._delivery = Delivery(workspace.config.delivery, device)
         self._swapping = threading.Lock()
         # The generations about to serve. They get every change that is acknowledged after their last replay began.
         self._incoming: list[Generation] = []
@@ -105,6 +108,10 @@ class Replica:
     def launch(self, generation: Generation, queries: Sequence[Query], timings: Timings) -> Pending:
         with one_batch(self.device):
             return launch(generation, queries, timings)
+
+    def allow(self, allowances: Allowances) -> None:
+        """They hold from the next batch on, in every generation. Call it from one thread at a time."""
+        self._delivery.allow(allowances)
 
     def fault(self) -> str | None:
         """Why this replica can never answer again. Only a group of shards has such a state."""
@@ -220,7 +227,9 @@ class Replica:
 
     def _open(self, generation: str) -> Generation:
         lease = self.workspace.generations.lease(generation)
-        loaded = warmed(Generation(self.workspace, lease, self._rankers, self._drafting), self._filtered)
+        loaded = warmed(
+            Generation(self.workspace, lease, self._rankers, self._delivery, self._drafting), self._filtered
+        )
         if self._drafting:
             _rehearse_a_change(loaded)  # which has its models loaded there
         return loaded
@@ -281,13 +290,19 @@ def _rehearse_a_change(generation: Generation) -> None:
     ad = merge(
         None, check_ad({"id": "-", "targeting": rule, "fields": {"a": ["b", "d"], "c": 0}, "features": ["-"]}, "")
     )
-    options = {"user": {"a": "b", "c": 0}, "filter": compile_filter(rule, ""), "exclude": pack_texts("-").tobytes()}
+    options = {
+        "reserve": 0.5,
+        "user": {"a": "b", "c": 0},
+        "filter": compile_filter(rule, ""),
+        "exclude": pack_texts("-").tobytes(),
+    }
     query, base = replace(_any_query(generation), **options), generation.overlay.base
     with loading(generation.device):
         segment = generation.maker.segment([ad])
         for count in (1, 2):
             batch = QueryBatch([query] * count)
-            mask, terms = segment.eligibility.mask(batch, time.time()), generation.terms(batch)[0]
+            mask = segment.eligibility.mask(batch, time.time(), generation.delivery.rules)
+            terms = generation.terms(batch)[0]
             found = base.index.search(base.queries(terms), 1, plan="exact")
             segment.index.merge_into(found, 1, segment.queries(terms), mask)
 
@@ -298,7 +313,7 @@ def _warm_up_queries(generation: Generation) -> Iterator[Query]:
     unused = [name for name, ranker in generation.rankers.items() if not ranker.used]  # the others may be serving
     for plan in ("faiss", "exact"):
         for k in (100, DEFAULT_CANDIDATES):
-            yield replace(retrieve, plan=plan, k=k, candidates=k, with_records=True)
+            yield replace(retrieve, plan=plan, k=k, candidates=k, with_fields=True)
         for ranker in unused:
             yield replace(retrieve, route="recommend", plan=plan, k=10, candidates=DEFAULT_CANDIDATES, ranker=ranker)
 

@@ -74,12 +74,16 @@ class Patch:
     rows: torch.Tensor  # ascending
 
 
-def load_segment(folder: Path, rankers: Sequence[str], device: torch.device) -> BaseSegment:
+def load_segment(folder: Path, rankers: Sequence[str], device: torch.device, reserve: float) -> BaseSegment:
     """The ads' table stays on the disk, and is read as rows are asked for."""
     with pa.memory_map(str(folder / "ads.arrow")) as source:
         ads = pa.ipc.open_file(source).read_all()
     eligibility = Eligibility(
-        States.of(ads), Targeting.load(folder / "targeting", device), AdValues.load(folder / "values", device), device
+        States.of(ads),
+        Targeting.load(folder / "targeting", device),
+        AdValues.load(folder / "values", device),
+        device,
+        reserve,
     )
 
     def read(name: str, dtype: type) -> torch.Tensor:
@@ -97,6 +101,7 @@ class SegmentMaker:
     drafter: Drafter | RemoteDrafter
     base_values: AdValues
     device: torch.device
+    reserve: float
 
     def patch(self, ads: Sequence[Ad], rows: np.ndarray) -> Patch:
         return Patch(
@@ -120,7 +125,7 @@ class SegmentMaker:
 
     def _eligibility(self, draft: RulesDraft) -> Eligibility:
         targeting, values = Targeting(*draft.targeting, self.device), AdValues.from_draft(draft.values, self.device)
-        return Eligibility(draft.states, targeting, values, self.device)
+        return Eligibility(draft.states, targeting, values, self.device, self.reserve)
 
 
 def encoded_on(device: torch.device, ids: np.ndarray, numbers: np.ndarray) -> Encoded:

@@ -38,9 +38,12 @@ class Texts:
     def ids(self, places: np.ndarray) -> Packed:
         return _read(self._chunks, self._ends, places, 0, 1)
 
-    def records(self, places: np.ndarray) -> Packed:
-        """Three texts for each ad, as `Result.records` has them."""
-        return _read(self._chunks, self._ends, places, 1, len(COLUMNS))
+    def fields(self, places: np.ndarray) -> Packed:
+        return _read(self._chunks, self._ends, places, 1, 2)
+
+    def owners(self, places: np.ndarray) -> Packed:
+        """Each ad's advertiser, and then its campaign."""
+        return _read(self._chunks, self._ends, places, 2, 4)
 
 
 def _addresses(column: pa.Array) -> tuple[int, int]:

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from index.engine.delivery import Rules
 from index.engine.overlay import Overlay
 from index.engine.segment import Segment, Terms
 from index.query.batches import QueryBatch
@@ -12,17 +13,18 @@ from towers.packed import Packed
 
 
 class View:
-    """The overlay at one moment. It is used under the overlay's lock, for one batch."""
+    """The overlay and the rules of delivery at one moment. It is used under the overlay's lock, for one batch."""
 
-    def __init__(self, overlay: Overlay, now: float) -> None:
+    def __init__(self, overlay: Overlay, now: float, rules: Rules) -> None:
+        self.rules = rules
         self.overlay, self.now, self.layout = overlay, now, overlay.layout
         self.segments, self.starts = self.layout.segments, self.layout.starts
 
     def mask(self, segment: Segment, batch: QueryBatch) -> torch.Tensor:
-        mask = segment.eligibility.mask(batch, self.now)
+        mask = segment.eligibility.mask(batch, self.now, self.rules)
         for patch in self.layout.patches if segment is self.overlay.base else ():
             rows = torch.arange(len(patch.rows), device=mask.device)
-            own = read_bits(patch.eligibility.mask(batch, self.now), rows)
+            own = read_bits(patch.eligibility.mask(batch, self.now, self.rules), rows)
             mask = with_bits(mask, patch.rows, own | read_bits(mask, patch.rows))
         return mask
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from index.query.messages import RECORD_TEXTS, Query, Result
+from index.query.messages import Query, Result
 from index.rules.filter_batch import FilterBatch
 from towers.names import Wanted
-from towers.packed import END, Packed, joined_array
+from towers.packed import END, Packed, join_texts, joined_array
 from towers.users import Users
 
 
@@ -21,6 +21,9 @@ class QueryBatch:
         self.queries = queries
         self.sizes = np.array([query.size for query in queries])
         self.filtered = any(query.filter for query in queries)
+        self.reserves = (
+            np.array([query.reserve for query in queries]) if any(query.reserve for query in queries) else None
+        )
         self.partial = [number for number, query in enumerate(queries) if query.partial]
         self.excluded_ids = Wanted.of(joined_array([query.exclude for query in queries], np.uint8))
         self.excluders = np.arange(len(queries)).repeat([query.exclude.count(END) for query in queries])
@@ -39,9 +42,14 @@ class QueryBatch:
     def filters(self) -> FilterBatch:
         return FilterBatch([query.filter for query in self.queries])
 
-    def auction_terms(self) -> np.ndarray:
-        """As `kernels.auction` takes them."""
-        return np.array([query.auction_terms for query in self.queries], np.float64)
+    @cached_property
+    def exhausted(self) -> tuple[np.ndarray, Wanted] | None:
+        """The campaigns of which each user may see no more, after each query's offset among them. None if none."""
+        lists = [
+            [key for key, left in own.items() if left <= 0] if (own := query.impressions_left) else ()
+            for query in self.queries
+        ]
+        return (np.array([0, *accumulate(map(len, lists))]), Wanted.of(join_texts(lists))) if any(lists) else None
 
     def bid_weights(self, *, trained: bool) -> np.ndarray | None:
         """A `trained` score is a log-probability, so adding ln(bid) picks a ranker's candidates by expected value.
@@ -69,18 +77,21 @@ class ResultBatch(NamedTuple):
     counts: np.ndarray
     ids: Packed
     figures: np.ndarray  # float64 [ads, figures]
-    records: Packed  # empty if no query wants them
+    fields: Packed  # this and the next are empty if no query wants them
+    owners: Packed
 
     def share_out(self, batch: QueryBatch, results: Sequence[Result]) -> None:
         offsets = np.array([0, *accumulate(self.counts.tolist())])
         ids = _pieces(self.ids, _text_starts(self.ids)[offsets])
         figures = _pieces(self.figures, offsets * (8 * self.figures.shape[1]))
-        for result, own_ids, own_figures in zip(results, ids, figures, strict=True):
-            result.ids, result.figures = own_ids, own_figures
-        if len(self.records):
-            records = _pieces(self.records, _text_starts(self.records)[offsets * RECORD_TEXTS])
-            for query, result, own in zip(batch.queries, results, records, strict=True):
-                result.records = own if query.with_records else b""
+        fields, owners = (
+            _pieces(texts, _text_starts(texts)[offsets * each]) if len(texts) else [b""] * len(batch)
+            for texts, each in ((self.fields, 1), (self.owners, 2))
+        )
+        for number, (query, result) in enumerate(zip(batch.queries, results, strict=True)):
+            result.ids, result.figures = ids[number], figures[number]
+            result.fields = fields[number] if query.with_fields else b""
+            result.owners = owners[number] if query.with_fields or query.ranks else b""
 
 
 def _text_starts(texts: Packed) -> np.ndarray:

@@ -1,6 +1,5 @@
 """One request and its result, as they travel between a front end and the engine."""
 
-import math
 from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
@@ -11,9 +10,7 @@ from index.rules.filters import Filter
 MAX_K = 10_000
 DEFAULT_CANDIDATES = 1_000
 RETRIEVED = ("score",)
-RECOMMENDED = ("value", "ctr", "bid", "score")
-
-RECORD_TEXTS = 3
+RECOMMENDED = ("value", "ctr", "bid", "score", "price")
 
 
 class KeyColumns(NamedTuple):
@@ -49,11 +46,14 @@ class Query(Struct, kw_only=True, omit_defaults=True):
     exclude: bytes = b""  # packed
     candidates: int = 1  # how many ads retrieval must find
     k: int = 1
-    with_records: bool = False
+    with_fields: bool = False
 
     ranker: str | None = None
     per_advertiser: int | None = None
     min_value: float | None = None
+    reserve: float = 0.0  # counts where it is above the settings'
+    impressions_left: dict[str, int] = {}  # for capped campaigns that the user has seen, in place of their caps
+    capped: bool = True  # whether those and the caps bound the answer
     ads: list[str] | None = None
     rows: list[dict[str, Any]] | None = None
 
@@ -75,12 +75,6 @@ class Query(Struct, kw_only=True, omit_defaults=True):
         """The ads that it finds or scores, which its cost follows."""
         return len(self.ads or self.rows or ()) if self.route == "score" else self.candidates
 
-    @property
-    def auction_terms(self) -> tuple[int, int, float, int]:
-        """How many candidates count, k, the least value, and the most ads of one advertiser or 0 for any number."""
-        floor = -math.inf if self.min_value is None else self.min_value
-        return self.candidates, self.k, floor, min(self.per_advertiser or 0, self.k)
-
 
 class Result(Struct, kw_only=True, omit_defaults=True):
     fault: Fault | None = None
@@ -89,11 +83,13 @@ class Result(Struct, kw_only=True, omit_defaults=True):
     generation: str = ""
     model: str = ""
     plan: str = ""
+    ranker: str = ""
     calibrated: bool = False
 
     ids: bytes = b""  # packed
     figures: bytes = b""  # float64: each ad's `RETRIEVED` or `RECOMMENDED`, or its score with NaN for an unknown ad
-    records: bytes = b""  # packed: each ad's fields as JSON, its advertiser and its campaign, or an empty text
+    fields: bytes = b""  # packed: each ad's as JSON, if the query is `with_fields`
+    owners: bytes = b""  # packed: each ad's advertiser and campaign, or an empty text, if it is that or `ranks`
     explanation: dict[str, Any] = {}
 
     partial: bool = False  # as its query's

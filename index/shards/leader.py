@@ -19,6 +19,7 @@ from index.engine.pipeline import Pending
 from index.engine.replica import Replica
 from index.engine.timings import Timings
 from index.errors import ConflictError, UnavailableError
+from index.query.allowances import Allowances
 from index.query.messages import Query, Result
 from index.shards.group import Channel, Group
 from index.shards.member import Member
@@ -103,11 +104,12 @@ class _GroupGeneration(Generation):
         self.id, self.manifest, self.device, self.key_columns = own.id, own.manifest, own.device, own.key_columns
         self.embedder, self.maker, self.features, self.rankers = own.embedder, own.maker, own.features, own.rankers
         self.overlay = _GroupOverlay(own.overlay, own.database.position, ask)  # type: ignore[assignment]
-        self._ask = ask
+        self.delivery, self._ask = own.delivery, ask
 
     def answer(self, queries: Sequence[Query], timings: Timings) -> list[Result]:
         by_rank = msgspec.convert(self._ask(Channel.QUERY, "shares", queries, timings=timings), list[list[Share]])
-        results = [merge(query, shares, self._count_ahead) for query, *shares in zip(queries, *by_rank, strict=True)]
+        rules, by_query = self.delivery.rules, zip(queries, *by_rank, strict=True)
+        results = [merge(query, shares, rules, self._count_ahead) for query, *shares in by_query]
         timings.lap("respond")
         return results
 
@@ -121,13 +123,18 @@ class _GroupGeneration(Generation):
 class _GroupReplica(Replica):
     def __init__(self, leader: Leader, member: Member, workspace: Workspace, device: torch.device) -> None:
         self._group, self._dropped, self._member = leader.group, leader.dropped, member
-        self._handles = itertools.count()
+        self._handles, self._allowances = itertools.count(), Allowances()
         super().__init__(workspace, device)
 
     def launch(self, generation: Generation, queries: Sequence[Query], timings: Timings) -> Pending:
         """The ranks answer together, so nothing is left pending."""
         assert isinstance(generation, _GroupGeneration)
         return Pending(generation.answer(queries, timings), timings)
+
+    def allow(self, allowances: Allowances) -> None:
+        if allowances != self._allowances:
+            self._group.call(Channel.UPDATE, ["allow", allowances], lambda: self._member.allow(allowances))
+            self._allowances = allowances
 
     def fault(self) -> str | None:
         return self._group.fault

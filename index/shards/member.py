@@ -7,10 +7,12 @@ from typing import Any
 import msgspec
 import torch
 
+from index.engine.delivery import Delivery
 from index.engine.rankers import RankerCache
 from index.engine.replica import warmed
 from index.engine.timings import Timings
 from index.errors import ConflictError, UnavailableError
+from index.query.allowances import Allowances
 from index.query.messages import Query
 from index.shards.group import Channel, Group
 from index.shards.part import Part, Share
@@ -33,10 +35,11 @@ class Member:
     def __init__(self, workspace: Workspace, device: torch.device, precision: Precision, shard: Shard) -> None:
         self._workspace, self._shard = workspace, shard
         self._rankers = RankerCache(device, precision)
+        self._delivery = Delivery(workspace.config.delivery, device)
         self.parts: dict[int, Part] = {}
 
     def carry_out(self, order: list[Any]) -> Any:
-        steps = (self.pulse, self.load, self.catch_up, self.shares, self.count_ahead, self.describe_fields)
+        steps = (self.pulse, self.load, self.catch_up, self.allow, self.shares, self.count_ahead, self.describe_fields)
         step: Any = next(step for step in steps if step.__name__ == order[0])
         return step(*order[1:])
 
@@ -48,7 +51,13 @@ class Member:
     def load(self, handle: int, generation: str) -> float:
         """Returns when it was built, by which rank 0 knows that this rank has the same workspace."""
         try:
-            part = Part(self._workspace, self._workspace.generations.lease(generation), self._rankers, self._shard)
+            part = Part(
+                self._workspace,
+                self._workspace.generations.lease(generation),
+                self._rankers,
+                self._delivery,
+                self._shard,
+            )
             warmed(part)
         except (OSError, MemoryError, torch.OutOfMemoryError) as error:
             raise ConflictError(f"generation {generation} cannot be loaded: {error}") from None
@@ -60,6 +69,9 @@ class Member:
         position, overlay = self._workspace.database.position(), self.parts[handle].overlay
         overlay.catch_up(ids)
         return position, len(overlay), len(overlay.waiting)
+
+    def allow(self, allowances: Any) -> None:
+        self._delivery.allow(msgspec.convert(allowances, Allowances))
 
     def shares(self, handle: int, queries: Any, timings: Timings | None = None) -> list[Share]:
         return self.parts[handle].shares(msgspec.convert(queries, list[Query]), timings or Timings())

@@ -8,17 +8,18 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from index.engine.delivery import Rules
 from index.engine.explain import outcome
-from index.query.messages import RECOMMENDED, RECORD_TEXTS, RETRIEVED, Query, Result
+from index.query.messages import RECOMMENDED, RETRIEVED, Query, Result
 from index.shards.part import Share
-from kernels.auction import Candidates, run_auctions
+from kernels.auction import Candidates
 from towers.packed import pack_texts, unpack_texts
 
 CountAhead = Callable[[Query, float, int], int]
-_OF_THE_SLICE = ("value", "ctr", "bid", "retrieval_rank")  # what only the merged list can tell
+_OF_THE_SLICE = ("value", "ctr", "bid", "price", "retrieval_rank")  # what only the merged list can tell
 
 
-def merge(query: Query, shares: Sequence[Share], count_ahead: CountAhead) -> Result:
+def merge(query: Query, shares: Sequence[Share], rules: Rules, count_ahead: CountAhead) -> Result:
     results = [share.result for share in shares]
     if refusal := next((result for result in results if result.fault), None):
         return refusal
@@ -33,17 +34,22 @@ def merge(query: Query, shares: Sequence[Share], count_ahead: CountAhead) -> Res
     ids = unpack_texts(b"".join(result.ids for result in results))
     places, figures, ranked = _best_overall(query, shares)
     if query.explained is not None:
-        explanation = _explanation(query, shares, ranked, [ids[place] for place in places.tolist()], count_ahead)
-        return replace(merged, ids=b"", figures=b"", records=b"", explanation=explanation)
+        explanation = _explanation(query, shares, ranked, [ids[place] for place in places.tolist()], rules, count_ahead)
+        return replace(merged, ids=b"", figures=b"", fields=b"", owners=b"", explanation=explanation)
     if ranked and len(places):
-        winners = run_auctions(ranked, np.array([query.auction_terms], float))[0].numpy()
+        winners = rules.run_auctions(ranked, [query])[0].numpy()
         winners = winners[winners[:, 0] >= 0]
         places, figures = winners[:, 0].astype(np.int64), winners[:, 1:]
     merged.ids, merged.figures = pack_texts(ids[place] for place in places.tolist()).tobytes(), figures.tobytes()
-    if query.with_records:
-        records = np.array(unpack_texts(b"".join(result.records for result in results)), object)
-        merged.records = pack_texts(records.reshape(-1, RECORD_TEXTS)[places].flat).tobytes()
+    merged.fields = _picked([result.fields for result in results], places, 1)
+    merged.owners = _picked([result.owners for result in results], places, 2)
     return merged
+
+
+def _picked(by_rank: Sequence[bytes], places: np.ndarray, each: int) -> bytes:
+    """Of packed texts, of which every ad has `each`, or else none."""
+    texts = np.array(unpack_texts(b"".join(by_rank)), object).reshape(-1, each)
+    return pack_texts(texts[places].flat).tobytes() if len(texts) else b""
 
 
 def _on_every_rank(lists: Sequence[list[str]]) -> list[str]:
@@ -59,14 +65,19 @@ def _best_overall(query: Query, shares: Sequence[Share]) -> tuple[np.ndarray, np
     places = np.lexsort((orders, -figures[:, names.index("score")]))[: query.candidates]
     if not query.ranks:
         return places, figures[places], None
-    _, ctr, bids, scores = figures[places].T
-    advertisers = np.frombuffer(b"".join(share.advertisers for share in shares), np.int64)[places]
-    columns = (places, scores.astype(np.float32), ctr.astype(np.float32), bids.copy(), advertisers)
+    _, ctr, bids, scores, _ = figures[places].T
+    owners = np.frombuffer(b"".join(share.owners for share in shares), np.int64).reshape(-1, 2)[places]
+    columns = (places, scores.astype(np.float32), ctr.astype(np.float32), bids.copy(), owners)
     return places, figures[places], Candidates(*(torch.from_numpy(column[None]) for column in columns))
 
 
 def _explanation(
-    query: Query, shares: Sequence[Share], candidates: Candidates | None, ids: list[str], count_ahead: CountAhead
+    query: Query,
+    shares: Sequence[Share],
+    candidates: Candidates | None,
+    ids: list[str],
+    rules: Rules,
+    count_ahead: CountAhead,
 ) -> dict[str, Any]:
     """The ad's own rank knows whether it is eligible, and its score."""
     owner = next(share for share in shares if share.result.explanation)
@@ -76,7 +87,7 @@ def _explanation(
     position = ids.index(query.explained) if query.explained in ids else None
     ahead = 0 if position is not None else count_ahead(query, account["score"], owner.explained_order)
     own = {name: value for name, value in account.items() if name not in _OF_THE_SLICE}
-    return own | outcome(query, candidates, position, ahead)
+    return own | outcome(query, candidates, position, ahead, rules)
 
 
 def merge_fields(descriptions: Sequence[dict[str, Any]]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
+from index.engine.delivery import Delivery
 from index.engine.explain import all_scores
 from index.engine.generation import Generation
 from index.engine.pipeline import launch
@@ -30,27 +31,29 @@ class Share(Struct):
 
     result: Result
     orders: bytes = b""  # int64, for each candidate
-    advertisers: bytes = b""  # int64, if they are ranked
+    owners: bytes = b""  # int64, two for each, if they are ranked
     explained_order: int = 0  # on the rank that has the explained ad, whose `result` holds the explanation too
 
 
 class Part(Generation):
     """An ad's *order* settles equal scores as one process would: it is its row in the whole generation."""
 
-    def __init__(self, workspace: Workspace, lease: Lease, rankers: RankerCache, shard: Shard) -> None:
+    def __init__(
+        self, workspace: Workspace, lease: Lease, rankers: RankerCache, delivery: Delivery, shard: Shard
+    ) -> None:
         self._shard = shard
-        super().__init__(workspace, lease, rankers, owns=shard.owns)
+        super().__init__(workspace, lease, rankers, delivery, owns=shard.owns)
 
     def shares(self, queries: Sequence[Query], timings: Timings) -> list[Share]:
         with self.overlay.lock:
             results = launch(self, [*map(_uncapped, queries)], timings).collect()
-            view = View(self.overlay, time.time())
+            view = View(self.overlay, time.time(), self.delivery.rules)
             return [self._share(view, query, result) for query, result in zip(queries, results, strict=True)]
 
     def count_ahead(self, query: Query, score: float, order: int) -> int:
         """How many of this slice's eligible ads come before an ad with this score and order."""
         with self.overlay.lock:
-            view, batch = View(self.overlay, time.time()), QueryBatch([query])
+            view, batch = View(self.overlay, time.time(), self.delivery.rules), QueryBatch([query])
             scores, eligible = all_scores(view, batch, self.terms(batch)[0])
             tied = np.flatnonzero((eligible & (scores == score)).numpy())
             return int((eligible & (scores > score)).sum()) + int((self._orders(view, tied) < order).sum())
@@ -65,8 +68,8 @@ class Part(Generation):
         places = self._places(view, result.ids)
         share = Share(result, self._orders(view, places).tobytes())
         if query.ranks and len(places):
-            _, advertisers = view.layout.bidders.gather(view.layout.holders(to_device(places, self.device)))
-            share.advertisers = to_host([advertisers])[0].tobytes()
+            _, owners = view.layout.bidders.gather(view.layout.holders(to_device(places, self.device)))
+            share.owners = to_host([owners])[0].tobytes()
         if query.explained is not None and self._shard.owns(query.explained) and not result.fault:
             result.explanation = launch(self, [query], Timings()).collect()[0].explanation
             if result.explanation["eligible"]:
@@ -88,5 +91,5 @@ class Part(Generation):
 
 
 def _uncapped(query: Query) -> Query:
-    """The query for all of a slice's candidates. The floor and the caps apply once the best overall are known."""
-    return replace(query, k=query.candidates, per_advertiser=None, min_value=None, explained=None)
+    """The query for all of a slice's candidates. The floor, caps and prices apply once the best overall are known."""
+    return replace(query, k=query.candidates, per_advertiser=None, min_value=None, capped=False, explained=None)

@@ -4,7 +4,8 @@ import numpy as np
 
 from kernels.jit import jit
 
-NO_ADVERTISER = 0
+NO_OWNER = 0
+_ANY_NUMBER = 1 << 30
 
 
 @jit(nogil=True)
@@ -13,40 +14,63 @@ def fill_winners(
     scores: np.ndarray,
     ctr: np.ndarray,
     bids: np.ndarray,
-    advertisers: np.ndarray,
+    owners: np.ndarray,
     terms: np.ndarray,
+    table: np.ndarray,
+    own_offsets: np.ndarray,
+    own_keys: np.ndarray,
+    own_limits: np.ndarray,
     winners: np.ndarray,
 ) -> None:
-    heap, shown_advertisers = np.empty(places.shape[1], np.int64), np.empty(places.shape[1], np.int64)
+    """An ad that is shown is priced by the next of another advertiser to leave the heap, or else by the reserve."""
+    heap, positions = np.empty(places.shape[1], np.int64), np.empty(places.shape[1], np.int64)
     winners[:] = 0
     winners[:, :, 0] = -1
-    for query in range(len(terms)):
-        count, k, floor, cap = terms[query]
-        values = bids[query] * ctr[query]
-        size, shown = _fill_heap(heap, values, places[query, : int(count)], floor), 0
-        while size and shown < k:
+    for q in range(len(terms)):
+        count, k, floor, cap, capped, reserve, first_price = terms[q]
+        values, own = bids[q] * ctr[q], slice(own_offsets[q], own_offsets[q + 1])
+        size, shown, priced = _fill_heap(heap, values, places[q, : int(count)]), 0, 0
+        while size and (priced < shown or (shown < k and values[heap[0]] >= floor)):
             best = heap[0]
             size -= 1
             heap[0] = heap[size]
             _sift_down(heap, size, 0, values)
-            if cap:
-                advertiser = advertisers[query, best]
-                if advertiser != NO_ADVERTISER and _count(shown_advertisers[:shown], advertiser) >= cap:
-                    continue
-                shown_advertisers[shown] = advertiser
-            winner = winners[query, shown]
-            winner[0], winner[1] = places[query, best], values[best]
-            winner[2], winner[3], winner[4] = ctr[query, best], bids[query, best], scores[query, best]
+            advertiser, campaign = owners[q, best]
+            if priced < shown and (advertiser == NO_OWNER or advertiser != owners[q, positions[priced], 0]):
+                for winner in winners[q, priced:shown]:  # these have one advertiser
+                    if winner[2] > 0 and not first_price:
+                        winner[5] = min(winner[3], max(reserve, values[best] / winner[2]))
+                priced = shown
+            if shown == k or values[best] < floor:
+                continue
+            if cap and advertiser != NO_OWNER and _count(owners[q, :, 0], positions[:shown], advertiser) >= cap:
+                continue
+            limit = _limit(table, own_keys[own], own_limits[own], campaign) if capped else _ANY_NUMBER
+            if limit <= shown and _count(owners[q, :, 1], positions[:shown], campaign) >= limit:
+                continue
+            winner, bid, positions[shown] = winners[q, shown], bids[q, best], best
+            winner[0], winner[1], winner[2] = places[q, best], values[best], ctr[q, best]
+            winner[3], winner[4], winner[5] = bid, scores[q, best], bid if first_price else min(bid, reserve)
             shown += 1
 
 
 @jit(nogil=True)
-def _fill_heap(heap: np.ndarray, values: np.ndarray, places: np.ndarray, floor: float) -> int:
-    """Returns its size. A value that is not a number is never shown."""
+def _limit(table: np.ndarray, own_keys: np.ndarray, own_limits: np.ndarray, campaign: int) -> int:
+    """The most ads of a campaign that the query may show."""
+    at = np.searchsorted(own_keys, campaign)
+    if at < len(own_keys) and own_keys[at] == campaign:
+        return own_limits[at]
+    at = np.searchsorted(table[0], campaign)
+    return table[1, at] if at < table.shape[1] and table[0, at] == campaign else _ANY_NUMBER
+
+
+@jit(nogil=True)
+def _fill_heap(heap: np.ndarray, values: np.ndarray, places: np.ndarray) -> int:
+    """Returns its size. A value that is not a number is left out."""
     size = 0
     for position in range(len(places)):
         heap[size] = position
-        size += (values[position] >= floor) & (places[position] >= 0)
+        size += (values[position] > -np.inf) & (places[position] >= 0)
     for parent in range(size // 2 - 1, -1, -1):
         _sift_down(heap, size, parent, values)
     return size
@@ -74,8 +98,8 @@ def _beats(values: np.ndarray, one: int, other: int) -> bool:
 
 
 @jit(inline="always")
-def _count(advertisers: np.ndarray, wanted: int) -> int:
+def _count(owners: np.ndarray, positions: np.ndarray, wanted: int) -> int:
     count = 0
-    for advertiser in advertisers:
-        count += advertiser == wanted
+    for position in positions:
+        count += owners[position] == wanted
     return count

@@ -120,7 +120,7 @@ def _run_program(
 ) -> np.ndarray:
     """Its value is right only for the eligible rows."""
     edges = filters.edges[filters.edge_offsets[q] : filters.edge_offsets[q + 1]]
-    bid_codes = [_code_bids(bids.numpy(), edges, eligible)] if bids is not None and len(edges) else []
+    bid_codes = [_code_bids(bids.numpy().ravel(), edges, eligible)] if bids is not None and len(edges) else []
     value, stack = np.zeros_like(eligible), []
     steps = filters.steps[filters.step_offsets[q] : filters.step_offsets[q + 1]]
     for action, column, low, span, first_byte in steps.tolist():

@@ -53,7 +53,7 @@ async def _answer(request: Request, kind: type[bodies.Request]) -> Response:
         raise result.fault.error()
     if kind is bodies.Recommend:
         front.metrics.recommended(result.arm, click_probabilities(result))
-    size = query.k * len(fields or ()) + len(result.records)
+    size = query.k * len(fields or ()) + len(result.fields)
     answer = await front.sized(size, answer_json, query, result, fields, scope["request_id"])
     return Response(answer, media_type="application/json")
 

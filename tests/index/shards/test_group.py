@@ -9,6 +9,7 @@ from index.catalog.ads import put_campaign
 from index.engine.replica import Replica
 from index.errors import ConflictError, UnavailableError
 from index.lifecycle import Canary
+from tests.index.engine.test_delivery import RESERVE, check_prices, write_campaigns
 from tests.index.shards.groups import answers, group_of, nearly
 from tests.workspaces import CPU, assert_top, brute_force, build, create, opened, wait_until, write_ads, write_lines
 
@@ -83,6 +84,13 @@ def test_shards_answer_as_one_process_through_changes_a_canary_and_a_swap(traine
         assert assert_alike(group, single)[0]["generation"] == newer
         wait_until(lambda: all([part.id for part in member.parts.values()] == [newer] for member in group.members))
     assert [life.result() for life in group.lives] == [None] * (size - 1)
+
+
+def test_prices_budgets_and_caps_span_the_shards(trained):
+    with opened(trained, delivery={"reserve": RESERVE}) as workspace, opened(trained, delivery={"reserve": 0}) as other:
+        write_campaigns(workspace, range(140))
+        with group_of(2, workspace) as group:
+            check_prices(group, Replica(other, CPU), 12)
 
 
 @pytest.fixture

@@ -1,0 +1,73 @@
+"""The rules of delivery as batches use them: the reserve, the kind of auction, and what each campaign is allowed."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+
+import numpy as np
+import torch
+
+from index import config
+from index.query.allowances import Allowances
+from index.query.messages import Query
+from kernels.auction import Candidates, CapTable, OwnCaps, run_auctions
+from kernels.device import loading
+from towers.names import Wanted
+from towers.packed import join_texts, joined_array
+
+
+@dataclass(frozen=True, eq=False)
+class Rules:
+    """At one moment. `states` and the table's caps are those of `campaigns`."""
+
+    reserve: float
+    first_price: bool
+    campaigns: Wanted
+    states: np.ndarray
+    closes_any: bool
+    caps: CapTable
+
+    def run_auctions(self, candidates: Candidates, queries: Sequence[Query]) -> torch.Tensor:
+        """As `kernels.auction` gives them."""
+        terms = np.array([self._terms(query) for query in queries], np.float64)
+        left = [query.impressions_left for query in queries]
+        if not any(left):
+            return run_auctions(candidates, terms, self.caps)
+        keys = Wanted.of(join_texts([list(own) for own in left])).hashes.view(np.int64)
+        counts = np.array([count for own in left for count in own.values()], np.int64)
+        order = np.lexsort((keys, np.arange(len(left)).repeat([*map(len, left)])))
+        own = OwnCaps(np.array([0, *accumulate(map(len, left))]), keys[order], counts[order])
+        return run_auctions(candidates, terms, self.caps, own)
+
+    def _terms(self, query: Query) -> tuple[float, ...]:
+        floor = -math.inf if query.min_value is None else query.min_value
+        cap, reserve = min(query.per_advertiser or 0, query.k), max(self.reserve, query.reserve)
+        return query.candidates, query.k, floor, cap, query.capped, reserve, self.first_price
+
+
+class Delivery:
+    """One for a process. A batch reads `rules` once, and holds them until it is collected."""
+
+    def __init__(self, settings: config.Delivery, device: torch.device) -> None:
+        self._settings, self._device = settings, device
+        self._allowances: Allowances | None = None
+        self.allow(Allowances())
+
+    def allow(self, allowances: Allowances) -> None:
+        """From one thread at a time."""
+        if allowances == (last := self._allowances):
+            return
+        if last and (last.campaigns, last.caps) == (allowances.campaigns, allowances.caps):
+            campaigns, caps = self.rules.campaigns, self.rules.caps
+        else:
+            campaigns = Wanted.of(joined_array([allowances.campaigns], np.uint8))
+            limits = np.frombuffer(allowances.caps, np.int32)
+            with loading(self._device):
+                caps = CapTable(campaigns.hashes.view(np.int64)[limits > 0], limits[limits > 0], self._device)
+        states = np.frombuffer(allowances.states, np.uint8)
+        if len(states) != len(campaigns.hashes):
+            raise ValueError(f"{len(campaigns.hashes)} campaigns have {len(states)} states")
+        first_price = self._settings.auction == "first"
+        self.rules: Rules = Rules(self._settings.reserve, first_price, campaigns, states, bool(states.any()), caps)
+        self._allowances = allowances
