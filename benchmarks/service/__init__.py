@@ -8,13 +8,13 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 from benchmarks.report import Row, publish
-from benchmarks.service import heavy, parts, real, workload
+from benchmarks.service import heavy, imports, parts, real, workload
 from kernels.device import select_device
 
 _PARTS = {
     part.__name__: part
     for part in (
-        *(real.real, heavy.heavy, parts.overhead),
+        *(real.real, heavy.heavy, imports.imports, parts.overhead),
         *(parts.recommend, parts.retrieve, parts.changes, parts.building, parts.soak),
     )
 }
@@ -55,6 +55,7 @@ def main(arguments: list[str]) -> None:
             real=folder / f"real-{market_size}{'-default' * options.default_ranker}",
             vectors=vectors,
             ads=market_size,
+            imported=options.ads or 1_000_000,
             device=device,
             seconds=options.seconds,
             workers=options.workers,

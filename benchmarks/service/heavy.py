@@ -2,63 +2,96 @@
 
 import time
 from collections.abc import Iterator
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import orjson
 
 from benchmarks.report import Row
-from benchmarks.service import workload
+from benchmarks.service import servers, workload
 from benchmarks.service.parts import RECOMMEND, RETRIEVE, Bench, meanwhile
 from benchmarks.service.real import serving_a_copy
+from benchmarks.service.servers import Server
 
 _SCORE, _ADS = "/v1/score", "/admin/ads"
+_REFUSALS = 7
+_MEMORY_SECONDS = 0.1
+
+
+class _Case(NamedTuple):
+    name: str
+    path: str
+    body: Any
+    repeats: int = 1
+    callers: int = 1
 
 
 def heavy(bench: Bench) -> Iterator[Row]:
     """Meanwhile one caller retrieves, another pauses an ad, and the memory of all processes is read."""
-    with serving_a_copy(bench, "heavy") as server:
-        for name, path, body, repeats in _cases(bench.ads):
-            sent, memory = orjson.dumps(body), [0.0]
-            started = time.monotonic()
-            orjson.loads(sent)
-            parse_seconds = time.monotonic() - started
-
-            def watch_memory(memory: list[float] = memory) -> None:
-                memory.append(server.host_mib())
-                time.sleep(0.2)
-
-            with (
-                meanwhile(lambda: server.call("POST", RETRIEVE, b'{"k": 1}'), 0.02) as retrievals,
-                meanwhile(lambda: server.call("PATCH", f"{_ADS}/1", b'{"status": "paused"}'), 0.05) as pauses,
-                meanwhile(watch_memory),
-            ):
-                responses = [server.post(path, sent) for _ in range(repeats)]
-            yield {
-                "call": name,
-                "MB": len(sent) / 1e6,
-                "status": responses[-1].status_code,
-                "seconds": min(response.elapsed.total_seconds() for response in responses),
-                "plain parse s": parse_seconds,
-                "worst retrieval s": max(retrievals),
-                "worst pause s": max(pauses),
-                "most host MiB": max(memory),
-            }
+    with serving_a_copy(bench, "heavy") as server, servers.peer() as peer:
+        peer.wait()
+        for case in _cases(bench.ads):
+            sent = orjson.dumps(case.body)
+            row = _beside_others(server, case, sent)
+            yield row | (_beside_a_parse(server, peer, case.path, sent) if row["status"] >= 400 else {})
 
 
-def _cases(ads: int) -> Iterator[tuple[str, str, Any, int]]:
+def _beside_others(server: Server, case: _Case, sent: bytes) -> dict[str, Any]:
+    memory = []
+    with (
+        meanwhile(lambda: server.call("POST", RETRIEVE, b'{"k": 1}'), 0.02) as retrievals,
+        meanwhile(lambda: server.call("PATCH", f"{_ADS}/1", b'{"status": "paused"}'), 0.05) as pauses,
+        meanwhile(lambda: memory.append(server.host_mib()), _MEMORY_SECONDS),
+        ThreadPoolExecutor(case.callers) as callers,
+    ):
+        responses = list(callers.map(lambda _: server.post(case.path, sent), range(case.repeats)))
+    return {
+        "call": case.name,
+        "MB": len(sent) / 1e6,
+        "status": min(response.status_code for response in responses),
+        "seconds": min(response.elapsed.total_seconds() for response in responses),
+        "worst retrieval s": max(retrievals),
+        "worst pause s": max(pauses),
+        "most host MiB": max(memory),
+        "summed peaks MiB": server.peak_mib(),
+    }
+
+
+def _beside_a_parse(server: Server, peer: Server, path: str, sent: bytes) -> dict[str, float]:
+    """With no other caller, in turns with a route that only reads the body and parses it with orjson."""
+    refusals, parses = [], []
+    for _ in range(_REFUSALS):
+        refusals.append(server.post(path, sent).elapsed.total_seconds())
+        parses.append(peer.post("/parsed", sent).raise_for_status().elapsed.total_seconds())
+        time.sleep(refusals[-1])  # a front end rests after a large body
+    return {"refusal s": min(refusals), "plain parse s": min(parses), "over a parse": min(refusals) / min(parses)}
+
+
+def _cases(ads: int) -> Iterator[_Case]:
     history = [{"ad": str(ad % ads)} for ad in range(10_000)]
     in_words = [{"ad": "1", "time": f"{1 + n % 28} March {1990 + n // 28 % 400} 9:30 PM"} for n in range(10_000)]
     records = workload.ad_table(min(ads, 10_000)).drop_columns("ad_id").to_pylist()
-    yield "70 refused bodies", RETRIEVE, {"k": 0, "model": "m" * (15 << 20)}, 70
-    yield "k 10,000 with a long name", RETRIEVE, {"k": 10_000, "fields": ["n" * 30_000]}, 1
-    yield "k 10,000 with 50 fields", RETRIEVE, {"k": 10_000, "fields": [f"ad{n}" for n in range(50)]}, 1
-    yield "1.3M unknown keys", RETRIEVE, {f"{n:x}": 0 for n in range(1_300_000)}, 3
-    yield "10,000 candidates", RECOMMEND, {"k": 10_000, "per_advertiser": 2}, 1
-    yield "10,000 rows and clicks", _SCORE, {"user": {"history": history}, "rows": records}, 1
     clauses = [{"field": "bid", "in": [n / 100]} for n in range(5_000)]
-    yield "5,000 bid clauses", RETRIEVE, {"filter": {"any": clauses}}, 1
-    yield "10,000 times in words", RECOMMEND, {"user": {"history": in_words}}, 1
-    yield "a list of a million values", "/admin/users", {"users": [{"id": "u0", "user0": [*range(10**6)]}]}, 1
-    for count, note in ((100_000, 400), (5_000, 1_000)):
-        new = [{"id": f"{count}-{n}", "fields": records[n % len(records)] | {"note": "x" * note}} for n in range(count)]
-        yield f"{count:,} new ads", _ADS, {"ads": new}, 1
+    keys = {f"{n:x}": 0 for n in range(1_300_000)}
+    refused = {"k": 0, "model": "m" * (15 << 20)}
+
+    def new_ads(count: int, note: int) -> dict[str, Any]:
+        fields = [record | {"note": "x" * note} for record in records]
+        return {"ads": [{"id": f"{count}-{note}-{n}", "fields": fields[n % len(fields)]} for n in range(count)]}
+
+    yield _Case("70 refused bodies", RETRIEVE, refused, repeats=70)
+    yield _Case("70 refused bodies at once", RETRIEVE, refused, repeats=70, callers=70)
+    yield _Case("k 10,000 with a long name", RETRIEVE, {"k": 10_000, "fields": ["n" * 30_000]})
+    yield _Case("k 10,000 with 50 fields", RETRIEVE, {"k": 10_000, "fields": [f"ad{n}" for n in range(50)]})
+    yield _Case("1.3M unknown keys", RETRIEVE, keys, repeats=3)
+    yield _Case("1.3M fields of a user", RETRIEVE, {"user": keys}, repeats=3)
+    yield _Case("10,000 candidates", RECOMMEND, {"k": 10_000, "per_advertiser": 2})
+    yield _Case("10,000 rows and clicks", _SCORE, {"user": {"history": history}, "rows": records})
+    yield _Case("5,000 bid clauses", RETRIEVE, {"filter": {"any": clauses}})
+    yield _Case("10,000 times in words", RECOMMEND, {"user": {"history": in_words}})
+    yield _Case("a list of a million values", "/admin/users", {"users": [{"id": "u0", "user0": [*range(10**6)]}]})
+    yield _Case("100,000 new ads", _ADS, new_ads(100_000, 400))
+    yield _Case("70,000 new ads", _ADS, new_ads(70_000, 0))
+    for count, note in ((5_000, 1_000), (5_000, 1), (5_000, 2), (4_000, 0)):
+        yield _Case(f"{count:,} new ads", _ADS, new_ads(count, note))
+    yield _Case("one edit, after those 19,000", _ADS, {"ads": [{"id": "2", "fields": {"note": "x"}}]})

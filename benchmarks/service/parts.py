@@ -32,6 +32,7 @@ class Bench:
     real: Path
     vectors: Path
     ads: int  # of the market
+    imported: int
     device: torch.device
     seconds: float
     workers: Sequence[int]

@@ -130,6 +130,10 @@ def serve(port: int, peer: Peer | None) -> None:
         await request.body()
         return Response(b" " * int(request.path_params["size"]), media_type="application/json")
 
+    @application.post("/parsed")
+    async def parsed(request: Request) -> None:
+        orjson.loads(await request.body())
+
     @application.post("/v1/recommend")
     async def recommend(body: Body) -> Response:
         return Response(orjson.dumps({"ads": peer.recommend(body) if peer else []}), media_type="application/json")

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -50,6 +51,11 @@ class Server:
     def host_mib(self) -> float:
         """Of all its processes, with the pages that they share counted once."""
         return sum(memory.pss for _, memory in self._memory()) / 2**20
+
+    def peak_mib(self) -> float:
+        """The sum of the most that each of its processes has ever had resident, which no moment can have exceeded."""
+        statuses = (Path(f"/proc/{pid}/status").read_text() for pid, _ in self._memory())
+        return sum(int(peak) for status in statuses for peak in re.findall(r"VmHWM:\s*(\d+)", status)) / 2**10
 
     def private_mib(self) -> dict[str, float]:
         """What each of its processes adds, in the order of their start."""
