@@ -23,7 +23,17 @@ from pydantic_core import from_json, to_json
 
 from app.faults import describe_faults
 from app.http.problems import MalformedError
-from index.ads import MAX_DIM, MAX_FEATURES, MAX_ID_LENGTH, MAX_MAGNITUDE, check_id, check_time, check_values, show
+from index.ads import (
+    MAX_DIM,
+    MAX_FEATURES,
+    MAX_FIELDS,
+    MAX_ID_LENGTH,
+    MAX_MAGNITUDE,
+    check_id,
+    check_time,
+    check_values,
+    show,
+)
 from index.query.messages import DEFAULT_CANDIDATES, MAX_K, Query
 from index.query.users import packed_clicks
 from index.rules.filters import Filter, compile_filter
@@ -54,6 +64,8 @@ class SentUser(NamedTuple):
 def check_user(value: Any, place: str = "user") -> SentUser:
     if not isinstance(value, dict):
         raise InputError(f"{place} must be an object of raw fields, not {show(value)}")
+    if len(value) > MAX_FIELDS + 1:
+        check_values(value, place)  # which refuses it, before a million keys are copied
     fields = value.copy()
     entries = fields.pop("history", None)
     entries = [] if entries is None else entries

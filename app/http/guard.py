@@ -25,12 +25,15 @@ _ADMIN, _USERS = "/admin", "/admin/users/"
 HEAD_BYTES = 1 << 16
 _BODIES_HELD = 8  # of the largest size. Past that, only small ones and an admin's are taken
 _SMALL_BYTES = 1 << 16
+_ADMINS_TURNS = 4  # for bodies past `_LARGE_BYTES`. An admin's is never refused for want of room: it waits, unread
+_LARGE_BYTES = 1 << 20
 
 
 class Guard:
     def __init__(self, front: FrontEnd) -> None:
         self._metrics, self._settings, self.limits = front.metrics, front.settings, front.settings.limits
         self.held_bytes = 0  # of the bodies of the requests under way
+        self.admins_turns = asyncio.Semaphore(_ADMINS_TURNS)
         self._admin_token = front.admin_token.encode()
         self._api_token = self._settings.api_token.get_secret_value().encode() if self._settings.api_token else None
         self._prefix, self._numbers = secrets.token_hex(6), itertools.count()
@@ -89,10 +92,13 @@ class _Intake:
         self._guard, self._receive, self._limit, self._by_admin = guard, receive, limit, by_admin
         self._received = 0
         self._whole = False
+        self._has_turn = False
 
     async def receive(self) -> Message:
         if self._whole:
             return await self._receive()
+        if self._by_admin and self._received > _LARGE_BYTES and not self._has_turn:
+            self._has_turn = await self._guard.admins_turns.acquire()
         limits = self._guard.limits
         try:
             async with asyncio.timeout(limits.body_seconds):
@@ -110,6 +116,8 @@ class _Intake:
 
     def close(self) -> None:
         self._guard.held_bytes -= self._received
+        if self._has_turn:
+            self._guard.admins_turns.release()
 
 
 class GuardMiddleware:

@@ -24,6 +24,7 @@ class _Case(NamedTuple):
     body: Any
     repeats: int = 1
     callers: int = 1
+    by_admin: bool = True
 
 
 def heavy(bench: Bench) -> Iterator[Row]:
@@ -44,7 +45,9 @@ def _beside_others(server: Server, case: _Case, sent: bytes) -> dict[str, Any]:
         meanwhile(lambda: memory.append(server.host_mib()), _MEMORY_SECONDS),
         ThreadPoolExecutor(case.callers) as callers,
     ):
-        responses = list(callers.map(lambda _: server.post(case.path, sent), range(case.repeats)))
+        responses = list(
+            callers.map(lambda _: server.post(case.path, sent, by_admin=case.by_admin), range(case.repeats))
+        )
     return {
         "call": case.name,
         "MB": len(sent) / 1e6,
@@ -81,6 +84,7 @@ def _cases(ads: int) -> Iterator[_Case]:
 
     yield _Case("70 refused bodies", RETRIEVE, refused, repeats=70)
     yield _Case("70 refused bodies at once", RETRIEVE, refused, repeats=70, callers=70)
+    yield _Case("the same, with no token", RETRIEVE, refused, repeats=70, callers=70, by_admin=False)
     yield _Case("k 10,000 with a long name", RETRIEVE, {"k": 10_000, "fields": ["n" * 30_000]})
     yield _Case("k 10,000 with 50 fields", RETRIEVE, {"k": 10_000, "fields": [f"ad{n}" for n in range(50)]})
     yield _Case("1.3M unknown keys", RETRIEVE, keys, repeats=3)

@@ -45,8 +45,8 @@ class Server:
             raise RuntimeError(f"the rebuild {run['state']}: {run['error']}")
         return run["generation"]
 
-    def post(self, path: str, body: bytes) -> httpx.Response:
-        return self._client.post(path, content=body)
+    def post(self, path: str, body: bytes, *, by_admin: bool = True) -> httpx.Response:
+        return self._client.post(path, content=body, headers={} if by_admin else {"Authorization": ""})
 
     def host_mib(self) -> float:
         """Of all its processes, with the pages that they share counted once."""
@@ -85,7 +85,7 @@ def running(
     headers = {"Authorization": f"Bearer {token}"}
     with (
         subprocess.Popen(command, env=variables, cwd=folder) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=300, trust_env=False) as client,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, timeout=900, trust_env=False) as client,
     ):
         try:
             yield Server(process, port, client)

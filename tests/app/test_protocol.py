@@ -5,8 +5,10 @@ import http.client
 import json
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 
-from tests.app.servers import client_of, ok, serving
+from app.http import guard
+from tests.app.servers import TOKEN, client_of, ok, serving
 from tests.workspaces import wait_until
 
 
@@ -111,3 +113,26 @@ def test_large_bodies_are_refused_while_too_many_are_held(supplied):
             ok(caller.post("/v1/retrieve", json={"features": {}}))
             ok(client.post("/v1/retrieve", content=large))
         wait_until(lambda: caller.post("/v1/retrieve", content=large).is_success)
+
+
+def test_an_admins_large_bodies_are_read_a_few_at_a_time(supplied, monkeypatch):
+    monkeypatch.setattr(guard, "_ADMINS_TURNS", 1)
+    head = f"POST /admin/ads HTTP/1.1\r\nHost: test\r\nAuthorization: Bearer {TOKEN}\r\nContent-Length: 3000000\r\n\r\n"
+    body = b"{}".ljust(3_000_000)
+    with serving(supplied[0]) as client, connected(client) as (first, answer), ThreadPoolExecutor(1) as thread:
+        first.sendall(head.encode() + body[:-1])
+
+        def send_another():
+            with client_of(client.base_url.port) as other:
+                return other.post("/admin/ads", content=body)
+
+        def held_back():
+            sending = thread.submit(send_another)
+            return not wait([sending], 1).done and sending
+
+        second = wait_until(held_back, 20)
+        ok(client.patch("/admin/ads/a0", json={"status": "paused"}))
+        assert not second.done()
+        first.sendall(body[-1:])
+        assert read(answer)[0] == 200
+        ok(second.result())
