@@ -89,4 +89,4 @@ def check_bytes(kind: str, sizes: Sequence[int]) -> None:
 
 def size_of(row: Iterable[Any] | None) -> int:
     """Of its text and bytes."""
-    return sum(len(value) for value in row or () if type(value) in (str, bytes))
+    return sum([len(value) for value in row or () if type(value) is str or type(value) is bytes])

@@ -1,6 +1,5 @@
 """Changes to any number of ads, from a file. All are tried without the write lock, and then stored a part at a time."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -72,7 +71,7 @@ class _Rehearsal(AdWriter):
 
     def __init__(self, connection: sa.Connection, dim: int | None, model: str | None, began: float) -> None:
         super().__init__(connection, dim, model, began)
-        self.sizes: Counter[str] = Counter()
+        self.sizes: dict[str, int] = {}
         self._last_read: dict[sa.Table, dict[str, Row]] = {}
 
     def read(self, table: sa.Table, ids: Collection[str]) -> dict[str, Row]:
@@ -81,7 +80,9 @@ class _Rehearsal(AdWriter):
 
     def write(self, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
         replaced = self._last_read[table]
-        self.sizes.update({row[0]: max(size_of(row), size_of(replaced.get(row[0]))) for row in rows})
+        for row in rows:
+            size = max(size_of(row), size_of(replaced[row[0]])) if row[0] in replaced else size_of(row)
+            self.sizes[row[0]] = self.sizes.get(row[0], 0) + size
 
     def _set_dim(self, length: int) -> None:
         self.dim = length
