@@ -45,7 +45,7 @@ def test_bags_of_any_length(example_rows, stacked, device):
     model = Bags().to(device)
     fast = dpiframe.compile(model, move(bag_inputs(example_rows, stacked), device))
     assert not left_to_pytorch(fast.plan)
-    for rows in (1, 13, 13, 2100 if device.type == "cpu" else 17_000):
+    for rows in (1, 13, 13, 2100 if device.type == "cpu" else 33_000):
         given = bag_inputs(rows, stacked)
         assert_same(fast(*move(given, device)), reference(model, given))
     assert [x.shape for x in fast(*move(bag_inputs(0, stacked), device))] == [(0, 24), (0, 16)]
