@@ -60,13 +60,23 @@ class Update:
         def rehearse(writer: AdWriter, ids: Sequence[str]) -> None:
             kept_out.extend(follow(writer, map(by_id.__getitem__, ids)))
 
-        dim, model = self.workspace.vector_length(), _trained_model(self.workspace)
-        write = LongWrite(self._database, self._began, dim, model)
+        write = self._long_write()
         counts = write.rehearse(sorted(by_id), rehearse, progress)
         if check:
             check(counts)
         self._write_ads(write, by_id, progress)
         return kept_out
+
+    def staged_ads(self) -> None:
+        """Read a part at a time, since a server runs this: collecting among a million ads stops it for a second."""
+
+        def apply(writer: AdWriter, ids: Sequence[str]) -> None:
+            rows = select_by_id(writer.connection, tables.staged, [f"ad:{ad_id}" for ad_id in ids])
+            follow(writer, (SourceAd.restored(ad_id, *rows[f"ad:{ad_id}"][1:]) for ad_id in ids))
+
+        write = self._long_write()
+        write.rehearse([row[0] for row in _staged_rows(self._database, "ad")], apply, silent)
+        write.store(apply, silent)
 
     def users(self, kind: str, values: Iterable[tuple[str, str | None]]) -> None:
         """Each part is a transaction of its own, so that a pause never waits behind a million users."""
@@ -82,6 +92,9 @@ class Update:
             put_document(connection, STAMPS, (get_document(connection, STAMPS) or {}) | {self.name: self.reading.stamp})
             if (replaced := get_document(connection, _REPLACED) or {}).pop(self.name, None):
                 put_document(connection, _REPLACED, replaced)
+
+    def _long_write(self) -> LongWrite:
+        return LongWrite(self._database, self._began, self.workspace.vector_length(), _trained_model(self.workspace))
 
     def _write_ads(self, write: LongWrite, entries: Mapping[str, SourceAd], progress: Progress) -> None:
         write.store(lambda writer, ids: follow(writer, map(entries.__getitem__, ids)), progress)
@@ -162,7 +175,7 @@ def apply_staged(workspace: Workspace, generation: str) -> None:
             update = Update(workspace, name, reading)
             for kind in reading.kinds:
                 if kind == "ad":
-                    update.ads(itertools.starmap(SourceAd.restored, _staged_rows(database, kind)), silent)
+                    update.staged_ads()
                 else:
                     update.users(kind, (row[:2] for row in _staged_rows(database, kind)))
             update.finish()
