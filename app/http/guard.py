@@ -27,6 +27,7 @@ _BODIES_HELD = 8  # of the largest size. Past that, only small ones and an admin
 _SMALL_BYTES = 1 << 16
 _ADMINS_TURNS = 4  # for bodies past `_LARGE_BYTES`. An admin's is never refused for want of room: it waits, unread
 _LARGE_BYTES = 1 << 20
+_DISCARD_SECONDS = 5  # a slower sender loads nobody, and is answered before it has finished
 
 
 class Guard:
@@ -93,6 +94,7 @@ class _Intake:
         self._received = 0
         self._whole = False
         self._has_turn = False
+        self.crowded_out = False
 
     async def receive(self) -> Message:
         if self._whole:
@@ -111,8 +113,16 @@ class _Intake:
         _check_size(self._received, self._limit)
         too_many = self._guard.held_bytes > _BODIES_HELD * limits.body_bytes
         if too_many and self._received > _SMALL_BYTES and not self._by_admin:
+            self.crowded_out = True
             raise OverloadedError("too many large bodies are being read; try again shortly")
         return message
+
+    async def discard_rest(self) -> None:
+        """Once it is answered, uvicorn would read the rest at full speed, and many at once would stall its loop."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_DISCARD_SECONDS):
+                while not self._whole:
+                    self._whole = not (await self._receive()).get("more_body")
 
     def close(self) -> None:
         self._guard.held_bytes -= self._received
@@ -139,6 +149,7 @@ class GuardMiddleware:
                 message["headers"] = [*message["headers"], (b"x-request-id", scope["request_id"].encode())]
             await send(message)
 
+        intake = None
         try:
             intake = _Intake(guard, receive, guard.admit(scope, headers), by_admin=scope["by_admin"])
             with contextlib.closing(intake):
@@ -148,6 +159,8 @@ class GuardMiddleware:
             _forget_frames(error)
             if response is None:
                 return None
+            if intake and intake.crowded_out:
+                await intake.discard_rest()
             if not status:
                 await response(scope, receive, marked)
         route = getattr(scope.get("route"), "path_format", "other")
