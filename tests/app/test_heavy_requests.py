@@ -10,6 +10,7 @@ import pytest
 
 from app.front import dispatch
 from app.http import bodies
+from app.http.routes import catalog
 from index.engine.replica import Replica
 from tests.app.servers import ok, problem, serving
 from tests.workspaces import build
@@ -58,6 +59,7 @@ def test_refused_bodies_are_freed_without_the_collector(supplied):
         (bodies.Retrieve, {"k": 10_000, "fields": ["n" * 30_000]}, "fields: with k = 10,000 the names alone"),
         (bodies.Score, {"rows": [None] * 5000}, "rows[0]"),
         (bodies.Score, [1], "the body must be an object"),
+        (catalog.BulkBody, {"ads": [{}] * 5000, "delete": ["a"]}, "ads and delete have 5,001 entries"),
     ],
 )
 def test_a_refusal_stops_at_the_first_fault(kind, body, words):

@@ -1,9 +1,11 @@
 """The admin routes for ads, campaigns and users. A change is stored, then applied, and only then answered."""
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
+import msgspec
 import sqlalchemy as sa
 from anyio import from_thread
 from fastapi import APIRouter
@@ -17,7 +19,7 @@ from app.http.bodies import Body, Id, at_most, check_user, parse_json
 from app.http.routing import Bytes, Front, documented, reply
 from index.ads import MAX_MAGNITUDE, Change, check_ad, check_id, iso_time, show
 from index.catalog.ads import Campaign, Counts, WrittenAds, count_ads, get_ad, get_campaign, put_campaign, write_ads
-from index.catalog.bulk import MAX_BULK
+from index.catalog.bulk import MAX_BULK, check_count
 from index.catalog.users import UserChange, erase_user, get_users, put_user, write_users
 from index.errors import NotFoundError
 from index.workspace import Workspace
@@ -50,7 +52,25 @@ class AdBody(Body):
     features: list[Id] | None = None
 
 
-class BulkBody(Body):
+class _Entries(msgspec.Struct):
+    ads: list[msgspec.Raw] = []
+    users: list[msgspec.Raw] = []
+    delete: list[msgspec.Raw] = []
+
+
+class _Counted(Body):
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        """Too many entries are refused before any is made an object."""
+        entries = _Entries()
+        with contextlib.suppress(ValueError, RecursionError):  # the parser names the cause
+            entries = msgspec.json.decode(body, type=_Entries)
+        kind = "users" if "users" in cls.model_fields else "ads"
+        check_count(kind, len(getattr(entries, kind)), len(entries.delete))
+        return super().parse(body)
+
+
+class BulkBody(_Counted):
     ads: list[Any] = Field(
         default=[], max_length=MAX_BULK, description="Ads to merge, each as in PATCH, with its `id`."
     )
@@ -58,7 +78,7 @@ class BulkBody(Body):
     create: StrictBool | None = Field(default=None, description="Whether an unknown or a deleted id is created.")
 
 
-class BulkUsersBody(Body):
+class BulkUsersBody(_Counted):
     users: list[Any] = Field(
         default=[], max_length=MAX_BULK, description="Users to merge, each as in PATCH, with its id."
     )
