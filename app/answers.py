@@ -42,6 +42,7 @@ class RecommendedAd(RetrievedAd):
     ctr: float
     bid: float
     price: float
+    token: str
 
 
 class Recommended(Served):
@@ -110,6 +111,11 @@ class StoredAd(BaseModel):
     features: list[str] | None
 
 
+class AdPage(BaseModel):
+    ads: list[StoredAd]
+    cursor: str | None
+
+
 class AdCounts(BaseModel):
     created: int
     updated: int
@@ -122,12 +128,66 @@ class Deleted(BaseModel):
     deleted: str
 
 
+class FrequencyCap(BaseModel):
+    impressions: int
+    seconds: int
+
+
 class StoredCampaign(BaseModel):
     id: str
     status: Literal["active", "paused"]
     bid_multiplier: float
+    daily_budget: float | None = None
+    total_budget: float | None = None
+    timezone: str = "UTC"
+    pacing: Literal["even", "asap"] = "even"
+    frequency_cap: FrequencyCap | None = None
     ads: int = 0
+    spent_today: float = 0
+    spent_total: float = 0
     warnings: list[str] = []
+
+
+class CampaignPage(BaseModel):
+    campaigns: list[StoredCampaign]
+    cursor: str | None
+
+
+class RefusedEvent(BaseModel):
+    index: int
+    code: Literal["bad_token", "expired", "invalid"]
+    detail: str
+
+
+class Recorded(BaseModel):
+    accepted: int
+    duplicates: int
+    refused: list[RefusedEvent]
+    request_id: str
+
+
+class ReportRow(BaseModel):
+    """It has the keys that the report was asked `by`."""
+
+    ad: str | None = None
+    campaign: str | None = None
+    advertiser: str | None = None
+    day: str | None = None
+    hour: str | None = None
+    generation: str | None = None
+    ranker: str | None = None
+    position: int | None = None
+    impressions: int
+    clicks: int
+    conversions: int
+    conversion_value: float
+    spend: float
+    unbilled: float
+    predicted_clicks: float
+
+
+class Report(BaseModel):
+    rows: list[ReportRow]
 
 
 class Gate(BaseModel):

@@ -15,8 +15,11 @@ from index.catalog.ads import count_ads
 from index.catalog.database import get_document
 from index.catalog.snapshot import private_catalog, snapshot
 from index.config import Config
+from index.delivery.archive import is_cut_at
+from index.delivery.budgets import latest_sequence
 from index.errors import ConflictError, DamagedError, NotFoundError
 from index.lifecycle import read_state
+from index.storage.event_files import EventFiles
 from index.storage.files import checksums, sync, write_atomically
 from index.storage.generations import Lease
 from index.workspace import CATALOG, Workspace
@@ -89,8 +92,11 @@ def _fill(workspace: Workspace, target: Path, progress: Progress, warn: Warn) ->
     snapshot(workspace.database, target / CATALOG, progress)
     with private_catalog(target / CATALOG) as copy, copy.write() as connection:
         served, ads = read_state(connection).served, count_ads(connection)
+        sequence = latest_sequence(connection)
         shared = {name: get_document(connection, name) for name in (SHARED_SETTINGS, tokens.DOCUMENT)}
         connection.execute(tables.documents.delete().where(tables.documents.c.name.in_(FLEET_DOCUMENTS)))
+    progress("copying events", 0, 0)
+    workspace.event_files.copy_to(EventFiles(target), lambda name: not is_cut_at(name, sequence))
     held |= {generation: workspace.generations.lease(generation) for generation in served - held.keys()}
     for done, (generation, lease) in enumerate(held.items()):
         progress("copying generations", done, len(held))

@@ -2,8 +2,9 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from datetime import date
 from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import httpx
 from pydantic import BaseModel, ValidationError
@@ -14,6 +15,7 @@ from app import answers
 __all__ = ["Client", "ServiceError"]
 
 Id = str | int
+Time = str | float | date
 Record = Mapping[str, Any]
 _Answer = TypeVar("_Answer", bound=BaseModel)
 
@@ -56,6 +58,19 @@ class ScoreOptions(RequestOptions, total=False):
 class CampaignOptions(TypedDict, total=False):
     status: Literal["active", "paused"]
     bid_multiplier: float
+    daily_budget: float | None
+    total_budget: float | None
+    timezone: str
+    pacing: Literal["even", "asap"]
+    frequency_cap: Mapping[str, int] | None
+
+
+class ListOptions(TypedDict, total=False):
+    campaign: Id | None
+    advertiser: Id | None
+    status: Literal["active", "paused"] | None
+    limit: int
+    cursor: str | None
 
 
 class ScheduleOptions(TypedDict, total=False):
@@ -81,9 +96,9 @@ class ServiceError(Exception):
 class Client:
     """One method for each route. Threads may share a client, and it keeps its connections open until `close`.
 
-    `token` is the API token, or the admin token, which opens every route. NumPy arrays, tensors and datetimes may stand
-    in any body. A refusal raises `ServiceError`, a failure to connect raises httpx's own error, and nothing is retried.
-    `options` go to `httpx.Client`.
+    `token` is the API token, the catalogue token, or the admin token, which opens every route. NumPy arrays, tensors
+    and datetimes may stand in any body. A refusal raises `ServiceError`, a failure to connect raises httpx's own error,
+    and nothing is retried. `options` go to `httpx.Client`.
     """
 
     def __init__(
@@ -120,6 +135,17 @@ class Client:
         """Why an ad was, or was not, returned for a request."""
         return self._call(answers.Explained, "POST", "/v1/explain", {"ad": ad, "user": user, **options})
 
+    def send_events(self, events: Iterable[Record]) -> answers.Recorded:
+        """Each counts once, so a call that failed is safe to repeat."""
+        return self._call(answers.Recorded, "POST", "/v1/events", {"events": events})
+
+    def report(self, *by: str, start: Time | None = None, end: Time | None = None) -> answers.Report:
+        """Sums of the events for each value of the keys `by`, in the hours from `start` up to `end`."""
+        return self._call(answers.Report, "GET", _report_path(by, start, end, "json"))
+
+    def report_csv(self, *by: str, start: Time | None = None, end: Time | None = None) -> str:
+        return self._send("GET", _report_path(by, start, end, "csv")).text
+
     def schema(self) -> answers.Fields:
         return self._call(answers.Fields, "GET", "/v1/schema")
 
@@ -132,6 +158,10 @@ class Client:
     def metrics(self) -> str:
         """In Prometheus's text format."""
         return self._send("GET", "/metrics").text
+
+    def ads(self, **options: Unpack[ListOptions]) -> answers.AdPage:
+        """One page. Its `cursor` leads to the next, and is None after the last."""
+        return self._call(answers.AdPage, "GET", _with_parameters("/admin/ads", options))
 
     def get_ad(self, id: Id) -> answers.StoredAd:
         return self._call(answers.StoredAd, "GET", _path("ads", id))
@@ -153,11 +183,15 @@ class Client:
         """Merge and delete many ads, all or nothing. `create` says whether unknown and deleted ids are `skipped`."""
         return self._call(answers.AdCounts, "POST", "/admin/ads", {"ads": ads, "delete": delete, "create": create})
 
+    def campaigns(self, **options: Unpack[ListOptions]) -> answers.CampaignPage:
+        """One page, as for `ads`."""
+        return self._call(answers.CampaignPage, "GET", _with_parameters("/admin/campaigns", options))
+
     def get_campaign(self, id: Id) -> answers.StoredCampaign:
         return self._call(answers.StoredCampaign, "GET", _path("campaigns", id))
 
     def put_campaign(self, id: Id, **changes: Unpack[CampaignOptions]) -> answers.StoredCampaign:
-        """Pace or stop all of a campaign's ads. An absent option keeps its value."""
+        """Stop, budget, pace or cap all of a campaign's ads. An absent option keeps its value."""
         return self._call(answers.StoredCampaign, "PUT", _path("campaigns", id), changes)
 
     def get_user(self, id: Id) -> dict[str, Any]:
@@ -257,6 +291,14 @@ class Client:
 def _path(kind: str, id: Id) -> str:
     # Dots are escaped too, or the ids `.` and `..` would be resolved as folders.
     return f"/admin/{kind}/{quote(str(id), safe='').replace('.', '%2E')}"
+
+
+def _with_parameters(path: str, parameters: Record) -> str:
+    return f"{path}?{urlencode({name: value for name, value in parameters.items() if value is not None})}"
+
+
+def _report_path(by: Iterable[str], start: Time | None, end: Time | None, format: str) -> str:
+    return _with_parameters("/admin/reports", {"by": ",".join(by), "from": start, "to": end, "format": format})
 
 
 def _plain(value: Any) -> Any:

@@ -21,7 +21,10 @@ from towers.progress import Progress
 
 FLEET_DOCUMENTS = (IDENTITY, LAST_NUMBER, SHARED_SETTINGS, shared_models.DOCUMENT, tokens.DOCUMENT)
 _ROWS = 20_000
-_LARGE_TABLES = (tables.ads, tables.source_ads, tables.campaigns, tables.users, tables.erasures, tables.staged)
+_LARGE_TABLES = (
+    *(tables.ads, tables.source_ads, tables.campaigns, tables.users, tables.erasures, tables.staged),
+    *(tables.budgets, tables.spend, tables.receipts, tables.viewers, tables.batches, tables.totals, tables.traffic),
+)
 
 
 def move_to_fleet(root: Path, progress: Progress, warn: Callable[[str], None]) -> str:
@@ -118,6 +121,8 @@ def copy_to_fleet(
             if generation in served:
                 raise
             warn(f"{error}, so it was left behind")
+    progress("uploading events", 0, 0)
+    source.event_files.copy_to(fleet.event_files)
     documents = {
         shared_models.DOCUMENT: models,
         LAST_NUMBER: max([*map(number_of, ids), fleet.database.document(LAST_NUMBER) or 0]),
@@ -132,7 +137,7 @@ def copy_to_fleet(
             for page in pages(source.database, table, rows=_ROWS):
                 upsert(target, table, [tuple(row) for row in page])
                 progress(f"copying {table.name}", done := done + len(page), 0)
-        for table in (tables.documents, tables.runs):
+        for table in (tables.documents, tables.runs, tables.ledger):
             upsert(target, table, [tuple(row) for row in origin.execute(sa.select(table))])
         for row in rows:
             target.execute(tables.generations.insert().values(row))

@@ -21,10 +21,12 @@ from index.catalog.carry import carry_ads, carry_campaigns, carry_erasures
 from index.catalog.database import Database, get_document, put_document
 from index.catalog.erasures import UNSWEPT
 from index.catalog.snapshot import private_catalog
+from index.delivery.carry import carry_events, carry_spend, unlink_erased
 from index.errors import ConflictError, DamagedError
 from index.lifecycle import carry_withheld
 from index.presence import members
 from index.sources.staging import STAMPS
+from index.storage.event_files import EventFiles
 from index.storage.files import checksums, remove_folder, sync, write_atomically
 from index.workspace import CATALOG, MOVED_CATALOG, RESTORING, Workspace
 from towers.errors import InputError
@@ -37,8 +39,10 @@ _CARRIED = {
     "paused or deleted ads": carry_ads,
     "paused campaigns": carry_campaigns,
     "withheld inputs": carry_withheld,
+    "batches of events": carry_events,
+    "campaigns' spend": carry_spend,
 }
-_OF_THE_PLACE = ("database_url", "store_url", "admin_token", "api_token", "require_api_token")
+_OF_THE_PLACE = ("database_url", "store_url", "admin_token", "catalog_token", "api_token", "require_api_token")
 
 
 def restore(backup: Path, root: Path, progress: Progress, warn: Warn) -> str:
@@ -122,6 +126,7 @@ def _carry(current: Database, copy: Path, progress: Progress, warn: Warn) -> str
                 if current.remote:
                     raise
                 warn(f"the replaced catalogue is damaged ({error.orig}), so {name} since the backup may be lost")
+        unlink_erased(restored)
         with restored.write() as connection:  # an ad that has left its source returns at a reading that names it
             if any(counts.values()) and "ads" in (stamps := get_document(connection, STAMPS) or {}):
                 put_document(connection, STAMPS, stamps | {"ads": ""})
@@ -145,6 +150,7 @@ def _into_folder(copy: Path, root: Path, settings: Settings, progress: Progress,
         if_untouched.pop_all()
     for name, pattern in (("generations", "g[0-9]*"), ("models", "m-*")):
         _replace_folders(copy / name, root / name, pattern)
+    EventFiles(copy).copy_to(EventFiles(root))
     _put_back_settings(copy, root, warn)
     for end in ("-wal", "-shm", "-journal"):
         Path(f"{catalog}{end}").unlink(missing_ok=True)
@@ -167,7 +173,10 @@ def _replaced_catalog(root: Path, warn: Warn) -> Iterator[Database | None]:
                 raise  # it is whole, and of a later release
             fault = "is damaged"
         if current is None:
-            warn(f"{root / CATALOG} {fault}, so make again any pauses, deletes and erasures since the backup")
+            warn(
+                f"{root / CATALOG} {fault}, so make again any pauses, deletes and erasures since the backup. "
+                "Events and spend since then are not counted"
+            )
         yield current
 
 

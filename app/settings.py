@@ -37,13 +37,14 @@ class Settings(BaseSettings, Config):
     workers: int | None = Field(default=None, ge=1)  # front ends; the default follows the cores
     access_log: bool = False
     admin_token: SecretStr | None = None
+    catalog_token: SecretStr | None = None
     api_token: SecretStr | None = None
     require_api_token: bool = False  # the images set it, since they listen on every address
     limits: Limits = Limits()
     schedule: Schedule = Schedule()
     rebuilds: Rebuilds = Rebuilds()
 
-    @field_validator("admin_token", "api_token", mode="before")
+    @field_validator("admin_token", "catalog_token", "api_token", mode="before")
     @classmethod
     def _trim(cls, token: Any) -> Any:
         """A secret that was made from a file ends in a line break, which no header can carry."""

@@ -5,6 +5,7 @@ x-fleet: &fleet
   ADFRAME_DATABASE_URL: postgresql://adframe:${POSTGRES_PASSWORD:?set it to letters and digits}@postgres/adframe
   ADFRAME_STORE_URL: s3://adframe
   ADFRAME_ADMIN_TOKEN: ${ADFRAME_ADMIN_TOKEN:?set it to a long random text}
+  ADFRAME_CATALOG_TOKEN: ${ADFRAME_CATALOG_TOKEN:-}
   ADFRAME_API_TOKEN: ${ADFRAME_API_TOKEN:?set it to another long random text}
   ADFRAME_REBUILDS__HERE: "false"
   AWS_ENDPOINT_URL: http://store:8333

@@ -86,9 +86,15 @@ class Overlay(Section):
     cap: int = Setting(default=100_000, ge=0)
 
 
+MAX_TOKEN_DAYS = 30
+
+
 class Delivery(Section):
     reserve: float = Setting(default=0, ge=0, allow_inf_nan=False)  # a new workspace's file sets `NEW_RESERVE`
     auction: Literal["second", "first"] = "second"
+    token_seconds: int = Setting(default=86_400, ge=1, le=MAX_TOKEN_DAYS * 86_400)  # for an impression or a click
+    conversion_seconds: int = Setting(default=30 * 86_400, ge=1)
+    keep_days: int = Setting(default=90, ge=1, le=36_500)  # of events in the store; the reports' sums stay
 
 
 NEW_RESERVE = 0.01

@@ -21,6 +21,7 @@ from index.errors import ConflictError, DamagedError, NotFoundError, Unavailable
 from index.generation.manifest import Manifest
 from index.lifecycle import Lifecycle
 from index.storage.bucket import Bucket, check_credentials
+from index.storage.event_files import EventFiles, SharedEventFiles
 from index.storage.files import clear_staging
 from index.storage.generations import GenerationStore
 from index.storage.models import ModelStore
@@ -51,7 +52,9 @@ class Workspace:
                 bucket = Bucket(store, self.database, config.fleet.timeout_seconds)
                 self.models: ModelStore = SharedModelStore(models, models_lease, self.database, bucket)
                 self.generations: GenerationStore = SharedGenerationStore(generations, self.database, bucket)
+                self.event_files: EventFiles = SharedEventFiles(bucket)
             else:
+                self.event_files = EventFiles(self.root)
                 self.models, self.generations = ModelStore(models, models_lease), GenerationStore(generations)
                 self._check_not_behind()
             on_failure.pop_all()
@@ -140,7 +143,7 @@ def forget_moved_users(root: Path) -> None:
     # Another process may be doing it, and the next to start tries again.
     with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(path, isolation_level=None)) as moved:
         if not moved.execute("PRAGMA user_version").fetchone()[0]:
-            moved.executescript("DROP TABLE IF EXISTS users; DROP TABLE IF EXISTS staged")
+            moved.executescript("DROP TABLE IF EXISTS users; DROP TABLE IF EXISTS staged; DROP TABLE IF EXISTS viewers")
             moved.executescript("VACUUM; PRAGMA user_version = 1")
 
 

@@ -20,7 +20,7 @@ from index.generation.manifest import read_manifest, write_manifest
 from index.lifecycle import Canary
 from index.storage.files import checksums
 from tests.app.servers import build_in_this_process, ok, rebuild, serving
-from tests.workspaces import CPU, ask, build, create, job_for, opened, write_lines, write_supplied
+from tests.workspaces import CPU, ads_of, ask, build, create, job_for, opened, write_lines, write_supplied
 from towers.errors import InputError
 
 ARCHIVES = sorted(Path(__file__).with_name("stored").glob("*.tar.xz"))
@@ -141,7 +141,7 @@ def test_a_backup_restores_as_the_manual_says(trained, tmp_path):
             closing(sqlite3.connect(backup / "catalog.db")) as copy,
         ):
             live.backup(copy)
-        before = ok(client.post("/v1/recommend", json={"user": {"user_id": "u5"}}))["ads"]
+        before = ads_of(ok(client.post("/v1/recommend", json={"user": {"user_id": "u5"}})))
     with opened(backup) as workspace:
         workspace.lifecycle.swap(build(workspace, force=False))
     with serving(backup) as client:

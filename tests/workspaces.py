@@ -15,6 +15,7 @@ from app.settings import load_settings, open_workspace
 from index.ads import check_ad
 from index.catalog.ads import AdWriter
 from index.config import Sources
+from index.delivery.tokens import Tokens
 from index.engine.timings import Timings
 from index.query.users import stored_users, user_id, with_stored_user
 from index.rebuild import Job
@@ -104,9 +105,19 @@ def answers(replica, asked):
     queries = [query_of(replica, route, body) for route, body in asked]
     results = replica.launch(replica.arms.pick(queries[0]), queries, Timings()).collect()
     return [
-        result.fault.error() if result.fault else json.loads(answer_json(query, result, body.get("fields"), ""))
+        result.fault.error() if result.fault else answer_of(query, result, body.get("fields"))
         for query, result, (_, body) in zip(queries, results, asked, strict=True)
     ]
+
+
+def answer_of(query, result, fields):
+    answer = json.loads(answer_json(query, result, fields, "", Tokens(bytes(32)), query.key_columns))
+    return answer | {"ads": ads_of(answer)} if "ads" in answer else answer
+
+
+def ads_of(answer):
+    """Without the tokens, of which no two are alike."""
+    return [{name: value for name, value in ad.items() if name != "token"} for ad in answer.get("ads", ())]
 
 
 def ids_of(reply):

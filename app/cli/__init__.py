@@ -8,7 +8,7 @@ import traceback
 
 import typer
 
-from app.cli import ads, backups, doctor, fleet, lifecycle, rankers, serving, workspace
+from app.cli import ads, backups, doctor, events, fleet, lifecycle, rankers, serving, workspace
 
 
 def build_cli() -> typer.Typer:
@@ -27,6 +27,7 @@ def build_cli() -> typer.Typer:
     for command in commands:
         cli.command()(command)
     cli.add_typer(ads.commands, name="ads")
+    cli.add_typer(events.commands, name="events")
     cli.add_typer(rankers.commands, name="ranker")
     cli.add_typer(fleet.commands, name="fleet")
     return cli

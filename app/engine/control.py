@@ -14,6 +14,7 @@ from app.engine.metrics import EngineMetrics
 from index.engine.replica import Replica
 from index.errors import Fault, UnavailableError
 from index.lifecycle import Canary
+from scheduler.pacing import Pacer
 from towers.errors import InputError
 
 log = logging.getLogger("adframe")
@@ -31,8 +32,8 @@ class Health(Protocol):
 class Control:
     """Arguments and results are JSON values."""
 
-    def __init__(self, replica: Replica, health: Health, metrics: EngineMetrics) -> None:
-        self._replica, self._health, self._metrics = replica, health, metrics
+    def __init__(self, replica: Replica, pacer: Pacer, health: Health, metrics: EngineMetrics) -> None:
+        self._replica, self._pacer, self._health, self._metrics = replica, pacer, health, metrics
 
     def health(self) -> None:
         if fault := self._health.fault():
@@ -55,6 +56,10 @@ class Control:
 
     def catch_up(self, ad_ids: list[str]) -> None:
         self._replica.catch_up(ad_ids)
+
+    def follow_campaigns(self) -> None:
+        self._replica.catch_up([])
+        self._pacer.pace()
 
     def swap(self, generation: str, force: bool) -> None:
         self._replica.swap(generation, force=force)

@@ -21,6 +21,7 @@ from index.presence import Presence, Report
 from index.workspace import Workspace
 from kernels.device import describe_device
 from kernels.ranking import Precision
+from scheduler.pacing import Pacer
 from scheduler.rebuilds.manager import Manager
 from scheduler.repeating import repeating
 
@@ -50,19 +51,22 @@ class Service:
         self.presence, self._device_name = Presence(self.workspace.database), describe_device(device)
         self._stopping = threading.Event()
         self._sweeper = Sweeper(self.workspace.database, self.workspace.lease("sweep"), self._stopping)
-        steps = (self.replica.catch_up, self.replica.follow, self.replica.compact, self._sweeper.sweep, self.report)
+        self.pacer = Pacer(self.workspace.database, self.replica.allow)
+        replica = self.replica
+        steps = (replica.catch_up, replica.follow, replica.compact, self.pacer.pace, self._sweeper.sweep, self.report)
         # Each has a thread, so that a pause never waits behind a swap or a merge.
         self._threads = [repeating(step, _POLL_SECONDS, self._stopping) for step in steps]
 
     def __enter__(self) -> Self:
         self.replica.catch_up()
+        self.pacer.pace()  # or a spent campaign would serve for a moment
         self._context = zmq.Context[zmq.Socket[bytes]]()
         wire.configure(self._context)
         queries, calls = self._context.socket(zmq.ROUTER), self._context.socket(zmq.ROUTER)
         self._sockets = (queries, calls)  # one that its thread lets go of would close, and hide why
         queries.bind(self._addresses.queries)
         calls.bind(self._addresses.control)
-        control = Control(self.replica, self, self.metrics)
+        control = Control(self.replica, self.pacer, self, self.metrics)
         self._threads[:0] = [  # first, since the report tells whether all are alive
             threading.Thread(None, self.loop.answer_queries, "adframe_batches", (queries, self._stopping), daemon=True),
             threading.Thread(None, answer_calls, "adframe_calls", (control, calls, self._stopping), daemon=True),

@@ -29,7 +29,7 @@ _Unsent = tuple[Query, asyncio.Future[Result]]
 
 class Dispatcher:
     def __init__(self, link: Link[Query, Result], database: Database, columns: KeyColumns, limits: Limits) -> None:
-        self._link, self._database, self._columns, self._limits = link, database, columns, limits
+        self._link, self._database, self.columns, self._limits = link, database, columns, limits
         self._unsent: list[_Unsent] = []
         self._sending: asyncio.Task[None] | None = None
         self.unanswered = 0
@@ -52,14 +52,14 @@ class Dispatcher:
             result = await future
             if result.key_columns is None:
                 return result
-            self._columns = result.key_columns  # the settings have renamed one since that generation was built
+            self.columns = result.key_columns  # the settings have renamed one since that generation was built
 
     async def _ask_in_parts(self, query: Query) -> Result:
         """All of the scores come from one generation: after a swap, it starts again."""
-        key = user_id(query, self._columns)
+        key = user_id(query, self.columns)
         if not (query.routing_key or key or "").strip():
             query.routing_key = secrets.token_hex(8)  # so that the parts go to one arm
-        user = with_stored_user(query, await self._stored({key} if key else set()), self._columns).user
+        user = with_stored_user(query, await self._stored({key} if key else set()), self.columns).user
         parts = list(_parts(query.rows or [], _count_values(user)))
         for _ in range(_ATTEMPTS):
             results: list[Result] = []
@@ -91,7 +91,7 @@ class Dispatcher:
         return stored_users(self._database, ids)
 
     async def _with_users(self, items: list[_Unsent]) -> list[_Unsent]:
-        columns, ids = self._columns, set[str]()
+        columns, ids = self.columns, set[str]()
         for query, _ in items:
             with contextlib.suppress(InputError):  # it is raised again below
                 if key := user_id(query, columns):

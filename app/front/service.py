@@ -12,6 +12,7 @@ import zmq.asyncio
 from app import wire
 from app.front.dispatch import Dispatcher
 from app.front.link import Link
+from app.front.recorder import Recorder
 from app.metrics import RequestMetrics
 from app.settings import Settings, open_workspace
 from index.errors import UnavailableError
@@ -32,6 +33,7 @@ class FrontEnd:
         self.workspace = open_workspace(root, settings)
         self.runs = Runs(self.workspace.database)
         self.schedule = ScheduleStore(self.workspace.database, settings.schedule)
+        self.recorder = Recorder(self.workspace)
         self.metrics = RequestMetrics()
         self._large_turn = asyncio.Lock()
 
@@ -44,7 +46,7 @@ class FrontEnd:
             self._control = Link[wire.Call, wire.Return](context, self._addresses.control, wire.Returns)
             columns = KeyColumns(self.workspace.schema.user_id, self.workspace.schema.time)
             self.dispatcher = Dispatcher(queries, self.workspace.database, columns, self.settings.limits)
-            async with contextlib.aclosing(queries), contextlib.aclosing(self._control):
+            async with contextlib.aclosing(queries), contextlib.aclosing(self._control), self.recorder.running():
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(patience):
                         await queries.connected.wait()
@@ -61,10 +63,16 @@ class FrontEnd:
         return returned.value
 
     async def apply_changes(self, ad_ids: list[str]) -> None:
-        """Once this returns, no request that starts on any front end can miss a stored change to these ads, nor one
-        to a campaign."""
+        """Once this returns, no request that starts on any front end can miss a stored change to these ads."""
+        await self._apply("catch_up", ad_ids=ad_ids)
+
+    async def apply_campaigns(self) -> None:
+        """The same for every stored change to a campaign."""
+        await self._apply("follow_campaigns")
+
+    async def _apply(self, method: str, **arguments: Any) -> None:
         try:
-            await self.call("catch_up", ad_ids=ad_ids)
+            await self.call(method, **arguments)
         except UnavailableError as error:
             raise UnavailableError(f"the change is stored, but is not yet known to be applied: {error}") from None
 

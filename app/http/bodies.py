@@ -83,6 +83,12 @@ def check_user(value: Any, place: str = "user") -> SentUser:
     return user
 
 
+def check_same(in_body: Any, in_path: str) -> None:
+    check_id(in_path, "the id in the path")
+    if in_body is not None and check_id(in_body, "id") != in_path:
+        raise InputError(f"the id in the body, {show(in_body)}, is not the one in the path, {show(in_path)}")
+
+
 def at_most(length: int) -> Any:
     """For a list. Its check ends at the first entry at fault, so that a refusal costs no more than parsing."""
     return Field(max_length=length, fail_fast=True)

@@ -11,6 +11,7 @@ import time
 import traceback
 from collections.abc import Mapping
 
+from pydantic import SecretStr
 from starlette.requests import ClientDisconnect
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -22,6 +23,7 @@ from index.errors import OverloadedError
 log, audit = logging.getLogger("adframe"), logging.getLogger("adframe.audit")
 _CALLERS_ID = re.compile(rb"[A-Za-z0-9_.:-]{1,128}")
 _ADMIN, _USERS = "/admin", "/admin/users/"
+_CATALOG = re.compile(r"/admin/(ads|campaigns|users|reports)(/|\Z)")
 HEAD_BYTES = 1 << 16
 _BODIES_HELD = 8  # of the largest size. Past that, only small ones and an admin's are taken
 _SMALL_BYTES = 1 << 16
@@ -36,7 +38,10 @@ class Guard:
         self.held_bytes = 0  # of the bodies of the requests under way
         self.admins_turns = asyncio.Semaphore(_ADMINS_TURNS)
         self._admin_token = front.admin_token.encode()
-        self._api_token = self._settings.api_token.get_secret_value().encode() if self._settings.api_token else None
+        self._api_token, self._catalog_token = (
+            _bytes_of(self._settings.api_token),
+            _bytes_of(self._settings.catalog_token),
+        )
         self._prefix, self._numbers = secrets.token_hex(6), itertools.count()
 
     def request_id(self, headers: Mapping[bytes, bytes]) -> str:
@@ -50,7 +55,7 @@ class Guard:
             raise MalformedError(f"the request's line and headers are larger than the limit of {HEAD_BYTES:,} bytes")
         admin, limits = path.startswith(_ADMIN), self.limits
         if admin or (self._api_token and path.startswith("/v1")):
-            self._check_token(headers.get(b"authorization", b""), admin=admin)
+            self._check_token(headers.get(b"authorization", b""), path)
         limit = limits.admin_body_bytes if admin else limits.body_bytes
         _check_size(int(headers.get(b"content-length", 0)), limit)
         return limit
@@ -79,11 +84,16 @@ class Guard:
             }
             (audit if audited else log).info("admin call" if audited else "request", extra=entry)
 
-    def _check_token(self, header: bytes, *, admin: bool) -> None:
+    def _check_token(self, header: bytes, path: str) -> None:
         """The admin token opens `/v1` too, for the console."""
-        accepted = (self._admin_token,) if admin or not self._api_token else (self._admin_token, self._api_token)
-        if not _bears(header, *accepted):
-            raise UnauthorizedError(f"send the {'admin' if admin else 'API'} token as `Authorization: Bearer TOKEN`")
+        if not path.startswith(_ADMIN):
+            name, other = "API", self._api_token
+        elif self._catalog_token and _CATALOG.match(path):
+            name, other = "admin or the catalogue", self._catalog_token
+        else:
+            name, other = "admin", None
+        if not _bears(header, self._admin_token, *filter(None, [other])):
+            raise UnauthorizedError(f"send the {name} token as `Authorization: Bearer TOKEN`")
 
 
 class _Intake:
@@ -173,6 +183,10 @@ def _forget_frames(error: BaseException) -> None:
         _forget_frames(error.__context__)
     traceback.clear_frames(error.__traceback__)
     error.__traceback__ = error.__context__ = error.__cause__ = None
+
+
+def _bytes_of(token: SecretStr | None) -> bytes | None:
+    return token.get_secret_value().encode() if token else None
 
 
 def _bears(header: bytes, *accepted: bytes) -> bool:

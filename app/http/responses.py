@@ -1,5 +1,6 @@
 """From the engine's result to the JSON that a caller gets."""
 
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -7,9 +8,12 @@ import msgspec
 import numpy as np
 from pydantic_core import from_json
 
-from index.query.messages import RECOMMENDED, RETRIEVED, Query, Result
+from index.delivery.tokens import Occasion, Tokens
+from index.query.messages import RECOMMENDED, RETRIEVED, KeyColumns, Query, Result
+from index.query.users import user_id
 from towers.packed import unpack_texts
 
+_CTR, _PRICE = RECOMMENDED.index("ctr"), RECOMMENDED.index("price")
 _PARTIAL = (
     "the stored user cannot be read now, so only what was sent is used, and ads that may exclude them are left out"
 )
@@ -28,21 +32,31 @@ class _Recommended(msgspec.Struct, omit_defaults=True):
     bid: float
     score: float
     price: float
+    token: str
     fields: dict[str, Any] | None = None
 
 
-def answer_json(query: Query, result: Result, fields: Sequence[str] | None, request_id: str) -> bytes:
-    """`fields` are the names that the request asked for. A score that is not a number is written as null."""
+def answer_json(
+    query: Query, result: Result, fields: Sequence[str] | None, request_id: str, tokens: Tokens, columns: KeyColumns
+) -> bytes:
+    """`query` has the user as they were sent, and `fields` are the names that the request asked for.
+
+    A score that is not a number is written as null.
+    """
     answer: dict[str, Any] = {"generation": result.generation, "model": result.model}
     if query.route == "score":
         answer |= {"calibrated": result.calibrated, "scores": np.frombuffer(result.figures).tolist()}
     elif query.explained is not None:
         answer |= {"plan": result.plan, **result.explanation}
     elif query.ranks:
-        ads = _ads(_Recommended, RECOMMENDED, result, fields)
+        ids, figures, owners = unpack_texts(result.ids), _figures(RECOMMENDED, result), unpack_texts(result.owners)
+        sold = zip(ids, owners[::2], owners[1::2], figures[_CTR], figures[_PRICE], strict=True)
+        issued = tokens.issue(_occasion(query, result, columns), sold)
+        ads: list[Any] = list(map(_Recommended, ids, *figures, issued, *_fields(result, fields)))
         answer |= {"plan": result.plan, "calibrated": result.calibrated, "ads": ads}
     else:
-        answer |= {"plan": result.plan, "ads": _ads(_Retrieved, RETRIEVED, result, fields)}
+        ads = list(map(_Retrieved, unpack_texts(result.ids), *_figures(RETRIEVED, result), *_fields(result, fields)))
+        answer |= {"plan": result.plan, "ads": ads}
     if warnings := list(_warnings(result)):
         answer["warnings"] = warnings
     answer["request_id"] = request_id
@@ -51,17 +65,28 @@ def answer_json(query: Query, result: Result, fields: Sequence[str] | None, requ
 
 def click_probabilities(result: Result) -> list[float]:
     """Of a recommendation's ads."""
-    return np.frombuffer(result.figures)[RECOMMENDED.index("ctr") :: len(RECOMMENDED)].tolist()
+    return np.frombuffer(result.figures)[_CTR :: len(RECOMMENDED)].tolist()
 
 
-def _ads(kind: type, figures: Sequence[str], result: Result, fields: Sequence[str] | None) -> list[Any]:
-    columns: list[Any] = np.frombuffer(result.figures).reshape(-1, len(figures)).T.tolist()
-    if fields is not None:
-        names = list(dict.fromkeys(fields))
-        owners = unpack_texts(result.owners)
-        records = zip(unpack_texts(result.fields), owners[::2], owners[1::2], strict=True)
-        columns.append([_picked(names, *record) for record in records])
-    return list(map(kind, unpack_texts(result.ids), *columns))
+def _occasion(query: Query, result: Result, columns: KeyColumns) -> Occasion:
+    """Of the fields that were sent, those that a model or a rule reads."""
+    left_out = {columns.user_id, *result.unused_fields}
+    fields = {name: value for name, value in query.user.items() if name not in left_out}
+    return Occasion(time.time(), result.generation, result.ranker, user_id(query, columns), fields)
+
+
+def _figures(names: Sequence[str], result: Result) -> list[Any]:
+    """A column for each name."""
+    return np.frombuffer(result.figures).reshape(-1, len(names)).T.tolist()
+
+
+def _fields(result: Result, fields: Sequence[str] | None) -> list[Any]:
+    """One column, or none if no fields were asked for."""
+    if fields is None:
+        return []
+    names, owners = list(dict.fromkeys(fields)), unpack_texts(result.owners)
+    records = zip(unpack_texts(result.fields), owners[::2], owners[1::2], strict=True)
+    return [[_picked(names, *record) for record in records]]
 
 
 def _picked(names: Sequence[str], text: str, advertiser: str, campaign: str) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from fastapi import Depends, Request
 from pydantic import BaseModel
 from pydantic_core import to_json
+from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.responses import Response
 
 from app.answers import Problem
@@ -14,8 +15,20 @@ from app.http.problems import MEDIA_TYPE
 _PROBLEM = {"description": "A problem document.", "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
 
 
+class _AnyText(PathConvertor):
+    regex = "(?s:.*)"  # Starlette's own stops at a line break, and an ad with one in its id could not be paused
+
+
+register_url_convertor("any_text", _AnyText())
+
+
 def documented(
-    answer: Any, body: type[BaseModel] | None = None, *, status: int = 200, required: bool = True
+    answer: Any,
+    body: type[BaseModel] | None = None,
+    *,
+    status: int = 200,
+    required: bool = True,
+    parameters: type[BaseModel] | None = None,
 ) -> dict[str, Any]:
     """The arguments of a route's decorator that describe it in the OpenAPI document."""
     options: dict[str, Any] = {
@@ -26,6 +39,9 @@ def documented(
     if body:
         content = {"application/json": {"schema": _inlined(body.model_json_schema())}}
         options["openapi_extra"] = {"requestBody": {"required": required, "content": content}}
+    if parameters:
+        named = parameters.model_json_schema()["properties"].items()
+        options["openapi_extra"] = {"parameters": [{"name": name, "in": "query", "schema": own} for name, own in named]}
     return options
 
 

@@ -30,7 +30,7 @@ Row = Sequence[Any]
 _WIDTH = len(Ad._fields)
 _WITHDRAWN, _STATUS_AT = _WIDTH, _WIDTH + 1
 _VECTOR = Ad._fields.index("vector")
-_PRESENT = (tables.ads.c.status != DELETED) & ~tables.ads.c.withdrawn
+PRESENT = (tables.ads.c.status != DELETED) & ~tables.ads.c.withdrawn
 # Built once, since a replica asks for these after every change.
 _ADS_AFTER = sa.select(tables.ads).where(tables.ads.c.position > sa.bindparam("after"))
 _LATEST_CAMPAIGN = sa.select(sa.func.coalesce(sa.func.max(tables.campaigns.c.position), 0))
@@ -304,17 +304,16 @@ def _is_present(row: Row | None) -> bool:
 
 
 def ad_ids(connection: sa.Connection) -> Sequence[str]:
-    return connection.scalars(sa.select(tables.ads.c.id).where(_PRESENT)).all()
+    return connection.scalars(sa.select(tables.ads.c.id).where(PRESENT)).all()
 
 
-def count_ads(connection: sa.Connection, campaign: str | None = None) -> int:
-    query = sa.select(sa.func.count()).where(_PRESENT)
-    return connection.execute(query.where(tables.ads.c.campaign == campaign) if campaign else query).scalar_one()
+def count_ads(connection: sa.Connection) -> int:
+    return connection.execute(sa.select(sa.func.count()).where(PRESENT)).scalar_one()
 
 
 def all_ads(database: Database) -> Iterator[list[Ad]]:
     """Every ad, in order of id. One that changes meanwhile comes in either state, and a replay corrects it."""
-    for page in pages(database, tables.ads, _PRESENT, rows=_ROWS):
+    for page in pages(database, tables.ads, PRESENT, rows=_ROWS):
         yield [Ad._make(row[:_WIDTH]) for row in page]
 
 

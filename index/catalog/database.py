@@ -18,7 +18,7 @@ from pydantic_core import from_json, to_json
 from index.catalog import tables
 from index.errors import DamagedError, LeaseLostError, UnavailableError, check_format
 
-FORMAT = 2
+FORMAT = 3
 WRITE_WAIT_SECONDS = 60  # a migration, or a move to a fleet, holds the write lock until it ends
 _POLL_SECONDS = 0.005
 _REST_SHARE, _LONGEST_REST_SECONDS = 0.25, 3 * _POLL_SECONDS  # after a turn to write
@@ -111,6 +111,11 @@ class Database:
         A thread that has slept takes half a millisecond to get through SQLAlchemy, and requests wait for the GIL.
         """
         return functools.partial(self._fetch, str(query.compile(self._engine, compile_kwargs={"literal_binds": True})))
+
+    def prepare_range(self, query: sa.Select[Any], column: sa.Column[Any]) -> Callable[[int, int], Sequence[Any]]:
+        """As `prepare`, for the rows whose `column` is over one number and up to another."""
+        text = f"{query.compile(self._engine)} WHERE {column} >"
+        return lambda after, last: self._fetch(f"{text} {after:d} AND {column} <= {last:d}")
 
     def look_up(self, table: sa.Table, ids: Collection[str], columns: str | None = None) -> dict[str, Any]:
         """`select_by_id` for the thread that answers requests: it fails rather than wait for a server.
@@ -284,25 +289,33 @@ def put_document(connection: sa.Connection, name: str, value: Any) -> None:
     upsert(connection, tables.documents, [(name, to_json(value).decode())])
 
 
-def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
-    """Insert or replace whole rows, given in column order, at the driver's own speed."""
+def upsert(
+    connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[Any, ...]], *, adding: Sequence[str] = ()
+) -> None:
+    """Insert or replace whole rows, given in column order, at the driver's own speed.
+
+    With `adding`, a stored row only has those columns added to, and no two of `rows` may have one key.
+    """
     if connection.dialect.name == "postgresql" and len(rows) >= _ROWS_A_STATEMENT:
         rows = list({row[0]: row for row in rows}.values())  # one statement may not write a row twice
         whole = len(rows) - len(rows) % _ROWS_A_STATEMENT
         groups = [tuple(itertools.chain.from_iterable(group)) for group in chunks(rows[:whole], _ROWS_A_STATEMENT)]
-        _upsert_groups(connection, table, groups)
+        _upsert_groups(connection, table, groups, adding)
         rows = rows[whole:]
-    _upsert_groups(connection, table, rows)
+    _upsert_groups(connection, table, rows, adding)
 
 
-def _upsert_groups(connection: sa.Connection, table: sa.Table, groups: Sequence[tuple[Any, ...]]) -> None:
+def _upsert_groups(
+    connection: sa.Connection, table: sa.Table, groups: Sequence[tuple[Any, ...]], adding: Sequence[str]
+) -> None:
     """A statement for each group, which holds the values of as many rows as the others."""
     if not groups:
         return
     key, *others = (column.name for column in table.columns)
     marks = ", ".join(["?" if connection.dialect.paramstyle == "qmark" else "%s"] * len(table.columns))
     values = ", ".join([f"({marks})"] * (len(groups[0]) // len(table.columns)))
-    updates = ", ".join(f"{name} = excluded.{name}" for name in others)
+    sums = [f"{name} = {table.name}.{name} + excluded.{name}" for name in adding]
+    updates = ", ".join(sums or [f"{name} = excluded.{name}" for name in others])
     connection.exec_driver_sql(
         f"INSERT INTO {table.name} ({key}, {', '.join(others)}) VALUES {values} "
         f"ON CONFLICT ({key}) DO UPDATE SET {updates}",

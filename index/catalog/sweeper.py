@@ -14,7 +14,7 @@ from index.catalog.erasures import UNSWEPT
 from index.catalog.leases import WorkLease
 
 _ROWS = 2_000
-_TABLES = (tables.users.name, tables.staged.name)
+_TABLES = (tables.users.name, tables.staged.name, tables.viewers.name)
 _READER_SECONDS = 0.5
 
 

@@ -4,6 +4,7 @@ import sqlalchemy as sa
 
 metadata = sa.MetaData()
 _ID = sa.Text().with_variant(sa.Text(collation="C"), "postgresql")  # in the order of its bytes, as SQLite has it
+_NUMBER = sa.BigInteger().with_variant(sa.Integer, "sqlite")  # there, the row's own key
 _IN_CAMPAIGN = sa.text("campaign IS NOT NULL")
 
 
@@ -80,6 +81,93 @@ staged = sa.Table(
     sa.Column("id", _ID, primary_key=True),  # the kind of row, a colon, and the ad's or the user's id
     sa.Column("record", sa.Text),  # null for one that left its source
     sa.Column("vector", sa.LargeBinary),
+)
+
+# The next eight are the ledger, of which `index.delivery` is the user. Money is in whole millionths.
+ledger = sa.Table(
+    "ledger",
+    metadata,
+    sa.Column("id", sa.Integer, primary_key=True, autoincrement=False),  # there is one row
+    sa.Column("token_key", sa.Text, nullable=False),  # in hex
+    sa.Column("sequence", sa.BigInteger, nullable=False),  # of the latest batch, or change to the spend
+    sa.Column("folded", sa.BigInteger, nullable=False),  # the last batch that is in `totals`
+    sa.Column("horizon", sa.BigInteger, nullable=False),  # tokens from before this second may have lost their receipts
+)
+
+budgets = sa.Table(
+    "budgets",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),  # the campaign's
+    sa.Column("daily_budget", sa.BigInteger),
+    sa.Column("total_budget", sa.BigInteger),
+    sa.Column("timezone", sa.Text, nullable=False),
+    sa.Column("pacing", sa.Text, nullable=False),
+    sa.Column("cap_impressions", sa.Integer),
+    sa.Column("cap_seconds", sa.Integer),
+    sa.Column("number", sa.Integer, nullable=False, index=True),  # from 1, with no gaps
+    sa.Column("position", sa.BigInteger, nullable=False, index=True),
+)
+
+spend = sa.Table(
+    "spend",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),  # the campaign's
+    sa.Column("total", sa.BigInteger, nullable=False),
+    sa.Column("last_day", sa.BigInteger, nullable=False),  # these two repeat the latest of `days`, for pacing
+    sa.Column("on_last_day", sa.BigInteger, nullable=False),
+    sa.Column("days", sa.Text, nullable=False),  # a JSON object, by the ordinal of the campaign's own date
+    sa.Column("sequence", sa.BigInteger, nullable=False, index=True),
+)
+
+receipts = sa.Table(
+    "receipts",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),  # a token's serial, or a hash of a conversion's or an interaction's id
+    sa.Column("position", sa.Integer),  # at which the ad was shown
+    sa.Column("shown", sa.Boolean, nullable=False),  # its impression has come
+    sa.Column("click", sa.Text),  # JSON: how its click was counted
+    sqlite_with_rowid=False,
+)
+
+viewers = sa.Table(
+    "viewers",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),  # the user's
+    sa.Column("key", sa.LargeBinary, nullable=False),
+    sa.Column("seen", sa.Text),  # JSON: the impressions that count against caps
+    sa.Column("written_at", sa.Double, nullable=False),
+)
+
+batches = sa.Table(
+    "batches",
+    metadata,
+    sa.Column("id", _NUMBER, primary_key=True, autoincrement=False),  # its sequence
+    sa.Column("stored_at", sa.Double, nullable=False),
+    sa.Column("events", sa.Integer, nullable=False),  # how many
+    sa.Column("expected", sa.LargeBinary, nullable=False),  # an array, for pacing
+    sa.Column("entries", sa.LargeBinary, nullable=False),  # MessagePack
+)
+
+totals = sa.Table(
+    "totals",
+    metadata,
+    sa.Column("id", _ID, primary_key=True),  # the hour, and a hash of the keys
+    sa.Column("hour", sa.Integer, nullable=False),  # since the epoch
+    *(sa.Column(name, _ID, nullable=False) for name in ("ad", "campaign", "advertiser", "generation", "ranker")),
+    sa.Column("position", sa.Integer, nullable=False),
+    *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("impressions", "clicks", "conversions")),
+    sa.Column("conversion_value", sa.Double, nullable=False),  # exact to 2**53; callers cannot make it overflow
+    sa.Column("spend", sa.BigInteger, nullable=False),
+    sa.Column("unbilled", sa.BigInteger, nullable=False),
+    sa.Column("predicted_clicks", sa.Double, nullable=False),
+    sqlite_with_rowid=False,
+)
+
+traffic = sa.Table(
+    "traffic",
+    metadata,
+    sa.Column("id", _NUMBER, primary_key=True, autoincrement=False),  # the hour, since the epoch
+    sa.Column("requests", sa.BigInteger, nullable=False),
 )
 
 counter = sa.Table("counter", metadata, sa.Column("position", sa.BigInteger, nullable=False))

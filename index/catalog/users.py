@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -32,6 +32,7 @@ class StoredUser(User):
     """A user as a request reads them."""
 
     partial: bool = False  # fields were left out, so the user may have any value in a field that seems to be missing
+    impressions_left: dict[str, int] = field(default_factory=dict)  # of the capped campaigns that they have seen
 
 
 class UserChange(NamedTuple):
@@ -148,6 +149,23 @@ def _merged(row: UserRow, change: UserChange) -> UserRow:
     return row if change.history is None else row._replace(history=to_json(change.history).decode())
 
 
+def add_to_histories(connection: sa.Connection, clicks: Mapping[str, Iterable[tuple[str, float]]], length: int) -> None:
+    """Each ad goes where its time puts it, since events may come out of order."""
+    stored, rows = select_by_id(connection, tables.users, clicks), []
+    for user_id, own in clicks.items():
+        row = UserRow(*stored.get(user_id, [user_id]))
+        ads, times = from_json(row.history or "[[], []]")
+        times = times or [None] * len(ads)
+        for ad, clicked_at in own:
+            place = len(ads)
+            while place and (times[place - 1] or 0) > clicked_at:
+                place -= 1
+            ads.insert(place, ad)
+            times.insert(place, clicked_at)
+        rows.append(row._replace(history=to_json([ads[-length:], times[-length:]]).decode()))
+    upsert(connection, tables.users, rows)
+
+
 def erase_users(connection: sa.Connection, ids: Iterable[str]) -> int:
     """Only a keyed hash of each id stays, as the note that sources and training must leave this user out.
 
@@ -156,6 +174,7 @@ def erase_users(connection: sa.Connection, ids: Iterable[str]) -> int:
     count = 0
     for part in chunks(dict.fromkeys(ids), _ROWS):
         count += connection.execute(tables.users.delete().where(tables.users.c.id.in_(part))).rowcount
+        connection.execute(tables.viewers.delete().where(tables.viewers.c.id.in_(part)))  # which unlinks their events
         staged = [f"{kind}:{user_id}" for kind in ("profile", "history") for user_id in part]
         connection.execute(tables.staged.delete().where(tables.staged.c.id.in_(staged)))
         mark_erased(connection, *part)

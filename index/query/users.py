@@ -1,5 +1,7 @@
 """A query's user: what was sent, laid over what is stored."""
 
+import dataclasses
+import time
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,7 @@ from msgspec.structs import replace
 from index.ads import check_id, check_time
 from index.catalog.database import Database
 from index.catalog.users import StoredUser, look_up_users
+from index.delivery.viewers import impressions_left
 from index.errors import UnavailableError
 from index.query.messages import KeyColumns, Query
 from towers.packed import pack_texts
@@ -23,10 +26,15 @@ def user_id(query: Query, columns: KeyColumns) -> str | None:
 
 def stored_users(database: Database, ids: Collection[str]) -> dict[str, StoredUser] | None:
     """Never cached, so an erased user is gone from the next request. None if they cannot be read."""
+    if not ids:
+        return {}
     try:
-        return look_up_users(database, ids) if ids else {}
+        users = look_up_users(database, ids)
+        for key, left in impressions_left(database, ids, time.time()).items():
+            users[key] = dataclasses.replace(users.get(key, _NOBODY), impressions_left=left)
     except UnavailableError:
         return None
+    return users
 
 
 def with_stored_user(query: Query, stored: Mapping[str, StoredUser] | None, columns: KeyColumns) -> Query:
@@ -43,6 +51,7 @@ def with_stored_user(query: Query, stored: Mapping[str, StoredUser] | None, colu
         now=check_time(query.user.get(columns.time), f"user.{columns.time}") if columns.time else None,
         sent_fields=list(query.user),
         partial=known.partial or (key is not None and stored is None),
+        impressions_left=known.impressions_left,
         key_columns=columns,
         routing_key=query.routing_key or key,
         disclosed=list(sent) if key and query.disclosed is not None else None,  # it never tells who is stored

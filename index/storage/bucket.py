@@ -108,6 +108,12 @@ class Bucket:
         with self._reaching():
             _each(fetch, files)
 
+    def download(self, name: str, path: Path) -> None:
+        """One file that holds its own checksums."""
+        with self._reaching(), contextlib.suppress(FileNotFoundError):
+            return self._files.get_file(f"{self._root}/{name}", str(path))
+        raise FileNotFoundError(f"{name} is not in the store {self.url}")
+
     def remove(self, parent: str, names: Iterable[str]) -> None:
         """Remove what can be of these folders, and then raise if any is left. The caller's next turn finds it again."""
         left = {}

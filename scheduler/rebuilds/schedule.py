@@ -29,6 +29,13 @@ _NICKNAMES = {
 }
 
 
+def zone_named(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise InputError(f"timezone {show(name)} is not a zone such as UTC or Europe/Berlin") from None
+
+
 class StandardCron(BaseTrigger):
     """Cron as Debian runs it. APScheduler's own counts weekdays from Monday, and joins the two day fields with AND."""
 
@@ -58,10 +65,7 @@ class Schedule(Section):
     def _check(self) -> Self:
         if self.every_seconds is not None and self.cron is not None:
             raise InputError("give every_seconds or cron, not both")
-        try:
-            zone = ZoneInfo(self.timezone)
-        except (ZoneInfoNotFoundError, ValueError, OSError):
-            raise InputError(f"timezone {show(self.timezone)} is not a zone such as UTC or Europe/Berlin") from None
+        zone = zone_named(self.timezone)
         for name in ("cron", "train_cron"):
             try:
                 if (expression := getattr(self, name)) is not None:

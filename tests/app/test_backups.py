@@ -19,7 +19,7 @@ from index.catalog.users import erase_user, get_users, put_user
 from index.errors import ConflictError, DamagedError
 from index.storage.files import checksums
 from tests.app.servers import build_in_this_process, ok, problem, rebuild, serving
-from tests.workspaces import build, create, ids_of, ignore, opened, wait_until, write_ads, write_lines
+from tests.workspaces import ads_of, build, create, ids_of, ignore, opened, wait_until, write_ads, write_lines
 from towers.errors import InputError
 from towers.progress import silent
 from towers.schema import User
@@ -138,7 +138,7 @@ def test_a_backup_under_changes_is_of_one_instant_and_holds_what_was_acknowledge
 def test_a_restored_workspace_answers_as_it_did_and_keeps_its_pin(trained, tmp_path, monkeypatch):
     def state():
         answer = ok(client.post("/v1/recommend", json={"user": {"user_id": "u5"}}))
-        return answer["model"], answer["ads"], ok(client.get("/admin/generations")), client.front.admin_token
+        return answer["model"], ads_of(answer), ok(client.get("/admin/generations")), client.front.admin_token
 
     build_in_this_process(monkeypatch)
     (trained / "admin_token").write_text("a-test-token\n")

@@ -112,7 +112,12 @@ def test_a_campaign_paces_and_stops_its_ads(market):
         "id": "mine",
         "status": "active",
         "bid_multiplier": 1,
+        **dict.fromkeys(("daily_budget", "total_budget", "frequency_cap")),
+        "timezone": "UTC",
+        "pacing": "even",
         "ads": 2,
+        "spent_today": 0,
+        "spent_total": 0,
         "warnings": [],
     }
     ok(market.put("/admin/campaigns/mine", json={"status": "paused"}))

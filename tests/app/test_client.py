@@ -1,7 +1,7 @@
 import pickle
 import subprocess
 import sys
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
 from types import MappingProxyType
 
 import httpx
@@ -12,7 +12,8 @@ import torch
 from app import client as module
 from app.client import Client, ServiceError
 from app.http import bodies
-from app.http.routes.catalog import CampaignBody
+from app.http.parameters import Listing
+from app.http.routes.campaigns import CampaignBody
 from app.http.routes.lifecycle import ScheduleBody
 from tests.app.servers import REPOSITORY, TOKEN, build_in_this_process, ok, serving
 
@@ -57,6 +58,11 @@ def test_every_route_has_a_method_whose_answer_holds_all_that_was_sent(market, m
         assert whole(client.get_ad("x")).fields == {"brand": "b1"}
         assert whole(client.put_campaign("c", bid_multiplier=0.5)).status == "active"
         assert whole(client.get_campaign("c")).bid_multiplier == 0.5
+        assert [ad.id for ad in whole(client.ads(campaign="c", cursor=None)).ads] == ["x"]
+        assert len(whole(client.campaigns(limit=2)).campaigns) == 2
+        assert whole(client.send_events([{"type": "click", "token": best.token}])).accepted == 1
+        assert [row.ad for row in whole(client.report("ad", start=datetime(2020, 1, 1, tzinfo=UTC))).rows] == [best.id]
+        assert client.report_csv("day", end=date(2020, 1, 1)).count("\n") == 1
         assert whole(client.delete_ad("x")).deleted == "x"
         counts = whole(client.change_ads(({"id": name} for name in "yz"), delete={"a1"}))
         assert (counts.created, counts.deleted) == (2, 1)
@@ -92,6 +98,7 @@ def test_every_route_has_a_method_whose_answer_holds_all_that_was_sent(market, m
         (module.ExplainOptions, bodies.Explain, {"user", "ad"}),
         (module.ScoreOptions, bodies.Score, {"user"}),
         (module.CampaignOptions, CampaignBody, {"id"}),
+        (module.ListOptions, Listing, set()),
         (module.ScheduleOptions, ScheduleBody, {"next_runs", "next_trainings"}),
     ],
 )

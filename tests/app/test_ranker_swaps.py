@@ -11,7 +11,7 @@ import torch
 from index.engine import replica as replica_module
 from kernels.device import used_bytes
 from tests.app.servers import ok, problem, serving, traffic
-from tests.workspaces import build, opened, wait_until
+from tests.workspaces import ads_of, build, opened, wait_until
 from towers.stack import load_any
 
 BODY = {"user": {"user_id": "u5", "placement": "search"}}
@@ -32,7 +32,7 @@ def swap(client, generation):
 
 
 def test_a_generation_has_answered_on_both_plans_before_it_serves(trained, second, monkeypatch):
-    rehearsed, answer_batch = set(), replica_module.answer
+    rehearsed, answer_batch = set(), replica_module.launch
     with serving(trained) as client:
 
         def noting(generation, requests, *others):
@@ -40,7 +40,7 @@ def test_a_generation_has_answered_on_both_plans_before_it_serves(trained, secon
                 rehearsed.update((generation.id, request.route, request.plan) for request in requests)
             return answer_batch(generation, requests, *others)
 
-        monkeypatch.setattr(replica_module, "answer", noting)
+        monkeypatch.setattr(replica_module, "launch", noting)
         ok(swap(client, second))
     assert rehearsed >= {(second, route, plan) for route in ("retrieve", "recommend") for plan in ("faiss", "exact")}
 
@@ -51,7 +51,7 @@ def test_no_answer_mixes_two_rankers_and_none_is_left_behind(trained, second, de
         expected, rankers, used = {}, [], []
         for generation in generations:
             ok(swap(client, generation))
-            expected[generation] = ok(client.post("/v1/recommend", json=BODY))["ads"]
+            expected[generation] = ads_of(ok(client.post("/v1/recommend", json=BODY)))
         gc.collect()  # what the first imports left
         gc.disable()
         try:
@@ -68,7 +68,7 @@ def test_no_answer_mixes_two_rankers_and_none_is_left_behind(trained, second, de
     replies = [ok(response) for response in responses]
     assert {reply["generation"] for reply in replies} == set(generations)
     assert all(
-        reply["ads"] == [pytest.approx(ad, abs=1e-4) for ad in expected[reply["generation"]]] for reply in replies
+        ads_of(reply) == [pytest.approx(ad, abs=1e-4) for ad in expected[reply["generation"]]] for reply in replies
     )
     early, late = np.max(used[: swaps // 3], axis=0), np.min(used[-swaps // 3 :], axis=0)
     assert (late < 1.05 * early + 2**20).all(), (early, late)

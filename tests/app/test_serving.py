@@ -11,7 +11,7 @@ import pytest
 
 from app import answers
 from tests.app.servers import ok, problem, serving
-from tests.workspaces import assert_top, brute_force, build, ids_of
+from tests.workspaces import ads_of, assert_top, brute_force, build, ids_of
 from towers.retrieval import RetrievalModel
 from towers.schema import User
 from towers.stack import load_any
@@ -112,11 +112,11 @@ def test_a_high_bid_gets_an_ad_into_the_candidates(market):
     assert post("retrieve", k=30)["ads"] == plain
     assert outside["id"] not in ids_of(post("recommend", candidates=20, bid_weight=0))
 
-    recommended = post("recommend", candidates=20)["ads"]
+    recommended = ads_of(post("recommend", candidates=20))
     assert recommended[0]["id"] == outside["id"]
     assert recommended[0]["score"] == pytest.approx(outside["score"] + np.log(50), abs=0.02)
-    assert post("recommend", candidates=20, bid_weight=1)["ads"] == recommended
-    assert post("recommend", candidates=20, bid_weight=None)["ads"] == recommended
+    assert ads_of(post("recommend", candidates=20, bid_weight=1)) == recommended
+    assert ads_of(post("recommend", candidates=20, bid_weight=None)) == recommended
 
     why = post("explain", ad=outside["id"], candidates=20)
     assert (why["rank"], why["parts"]["bid"]) == (1, pytest.approx(np.log(50)))
@@ -127,7 +127,8 @@ def test_a_high_bid_gets_an_ad_into_the_candidates(market):
 def test_a_callers_own_score_gets_no_bid_term(market):
     body = {"user": USER, "vector": [0.5] * ok(market.get("/v1/schema"))["dim"], "candidates": 20}
     default, without, weighted = (
-        ok(market.post("/v1/recommend", json=body | sent))["ads"] for sent in ({}, {"bid_weight": 0}, {"bid_weight": 1})
+        ads_of(ok(market.post("/v1/recommend", json=body | sent)))
+        for sent in ({}, {"bid_weight": 0}, {"bid_weight": 1})
     )
     assert default == without != weighted
 
@@ -237,8 +238,8 @@ def test_concurrent_requests_get_the_answers_that_they_get_alone(trained, device
         for number in range(60)
     ] + [("/v1/retrieve", {"vector": [1.0]})] * 4
     with serving(trained, device=str(device)) as client, ThreadPoolExecutor(16) as pool:
-        alone = [client.post(route, json=body).json().get("ads") for route, body in bodies]
-        together = list(pool.map(lambda pair: client.post(pair[0], json=pair[1]).json().get("ads"), bodies))
+        alone = [ads_of(client.post(route, json=body).json()) for route, body in bodies]
+        together = list(pool.map(lambda pair: ads_of(client.post(pair[0], json=pair[1]).json()), bodies))
     assert together == [ads and [pytest.approx(ad, abs=1e-4) for ad in ads] for ads in alone]
 
 

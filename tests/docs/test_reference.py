@@ -7,7 +7,7 @@ from typing import get_args, get_type_hints
 import pytest
 
 from app.cli import build_cli, rankers
-from app.http.routes import catalog, health, lifecycle, serving
+from app.http.routes import campaigns, catalog, delivery, health, lifecycle, serving
 from app.settings import Settings
 from towers.ctr.models import MODELS
 
@@ -22,7 +22,8 @@ def test_the_api_page_names_every_command_and_route():
     commands = [
         lead + (one.name or one.callback.__name__) for lead, group in groups for one in group.registered_commands
     ]
-    routes = [route.path_format for module in (catalog, health, lifecycle, serving) for route in module.router.routes]
+    modules = (campaigns, catalog, delivery, health, lifecycle, serving)
+    routes = [route.path_format for module in modules for route in module.router.routes]
     assert {"serve", "ads import", "/admin/ads/{id}"} <= {*commands, *routes}
     assert [command for command in commands if not re.search(f"`{command}[ `]", API)] == []
     assert [route for route in routes if not re.search(f"[ `]{re.escape(route)}[`?]", API)] == []
@@ -32,14 +33,16 @@ def test_the_command_offers_every_click_model():
     assert set(get_args(get_type_hints(rankers.train)["model"])) == set(MODELS)
 
 
-@pytest.mark.parametrize("section", ["build", "gates", "overlay", "schedule", "rebuilds", "limits", "fleet"])
+@pytest.mark.parametrize(
+    "section", ["build", "gates", "overlay", "schedule", "rebuilds", "limits", "fleet", "delivery"]
+)
 def test_every_setting_is_listed_with_its_default(section):
     rows = [line.split(" | ") for page in PAGES for line in page.read_text().splitlines() if line.startswith("| `")]
     for key, default in Settings.model_fields[section].default:
         stated = next((row[1] for row in rows if f"`{section}.{key}`" in row[0]), None)
         assert stated, f"{section}.{key} is not listed"
         if type(default) in (int, float):
-            spelt = f"{default // 2**20} MiB" if key.endswith("bytes") else f"{default:,g}"
+            spelt = f"{default // 2**20} MiB" if key.endswith("bytes") else f"{default:,.10g}"
             assert spelt in stated.split(", "), key
 
 

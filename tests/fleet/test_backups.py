@@ -11,7 +11,7 @@ from index.errors import ConflictError
 from tests.app.servers import build_in_this_process, ok, rebuild, serving
 from tests.app.test_backups import check_that_a_restore_keeps_what_was_stopped, make, restore, run
 from tests.fleet.services import join, needs_services, new_fleet
-from tests.workspaces import ignore, opened, write_ads
+from tests.workspaces import ads_of, ignore, opened, write_ads
 from towers.progress import silent
 from towers.schema import User
 
@@ -32,7 +32,7 @@ def test_a_fleets_backup_serves_alone_in_a_new_fleet_and_after_the_store_is_lost
             answer = ok(client.post("/v1/recommend", json={"user": {"user_id": "u5"}}))
             with client.service.workspace.models.held():
                 models = client.service.workspace.models.current()
-            return answer["ads"], ok(client.get("/admin/generations")), models
+            return ads_of(answer), ok(client.get("/admin/generations")), models
 
     build_in_this_process(monkeypatch)
     (trained / "admin_token").write_text("a-test-token\n")

@@ -1,4 +1,4 @@
-"""The admin routes for ads, campaigns and users. A change is stored, then applied, and only then answered."""
+"""The admin routes for ads and users. A change is stored, then applied, and only then answered."""
 
 import contextlib
 import dataclasses
@@ -8,32 +8,25 @@ from typing import Annotated, Any, Literal, Self
 import msgspec
 import sqlalchemy as sa
 from anyio import from_thread
-from fastapi import APIRouter
+from fastapi import APIRouter, Request
 from pydantic import Field, StrictBool
-from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.responses import Response
 
 from app import answers
 from app.front.service import FrontEnd
-from app.http.bodies import Body, Id, at_most, check_user, parse_json
+from app.http.bodies import Body, Id, at_most, check_same, check_user, parse_json
+from app.http.parameters import Listing, cursor_after
 from app.http.routing import Bytes, Front, documented, reply
 from index.ads import MAX_MAGNITUDE, Change, check_ad, check_id, iso_time, show
-from index.catalog.ads import Campaign, Counts, WrittenAds, count_ads, get_ad, get_campaign, put_campaign, write_ads
+from index.catalog.ads import Counts, WrittenAds, get_ad, write_ads
 from index.catalog.bulk import MAX_BULK, check_count
+from index.catalog.listing import list_ads
 from index.catalog.users import UserChange, erase_user, get_users, put_user, write_users
 from index.errors import NotFoundError
 from index.workspace import Workspace
-from towers.errors import InputError
 from towers.schema import User
 
 router = APIRouter(prefix="/admin")
-
-
-class _AnyText(PathConvertor):
-    regex = "(?s:.*)"  # Starlette's own stops at a line break, and an ad with one in its id could not be paused
-
-
-register_url_convertor("any_text", _AnyText())
 
 
 class AdBody(Body):
@@ -86,12 +79,6 @@ class BulkUsersBody(_Counted):
     create: StrictBool | None = Field(default=None, description="Whether an unknown or an erased id is created.")
 
 
-class CampaignBody(Body):
-    id: Id | None = None
-    status: Literal["active", "paused"] = "active"
-    bid_multiplier: float = Field(default=1, ge=0, le=1e6, allow_inf_nan=False)
-
-
 class UserBody(Body, extra="allow"):
     """Raw fields, as in a request."""
 
@@ -105,6 +92,14 @@ def change_ads(front: Front, body: Bytes) -> Response:
     changes = [check_ad(record, f"ads[{number}]") for number, record in enumerate(bulk.ads)]
     written = _write_ads(front, changes, bulk.delete, create=bulk.create)
     return _counted(written.counts, written.skipped)
+
+
+@router.get("/ads", tags=["ads"], **documented(answers.AdPage, parameters=Listing))
+def read_ads(front: Front, request: Request) -> Response:
+    """In order of id, a page at a time."""
+    with front.workspace.database.read() as connection:
+        ads, last = list_ads(connection, Listing.of(request).selection())
+    return reply({"ads": [ad.to_record() for ad in ads], "cursor": cursor_after(last)})
 
 
 @router.get("/ads/{id:any_text}", tags=["ads"], **documented(answers.StoredAd))
@@ -132,26 +127,6 @@ def delete_ad(front: Front, id: str) -> Response:
     return reply({"deleted": id})
 
 
-@router.get("/campaigns/{id:any_text}", tags=["campaigns"], **documented(answers.StoredCampaign))
-def read_campaign(front: Front, id: str) -> Response:
-    with front.workspace.database.read() as connection:
-        if campaign := get_campaign(connection, check_id(id, "the campaign's id")):
-            return _campaign_reply(connection, campaign)
-    raise NotFoundError(f"there is no campaign {show(id)}")
-
-
-@router.put("/campaigns/{id:any_text}", tags=["campaigns"], **documented(answers.StoredCampaign, CampaignBody))
-def write_campaign(front: Front, id: str, body: Bytes) -> Response:
-    """Pace or stop all of a campaign's ads. An absent key keeps its value."""
-    values = CampaignBody.parse(body).model_dump(exclude_unset=True)
-    _check_same(values.pop("id", None), id)
-    with front.workspace.database.write() as connection:
-        campaign = put_campaign(connection, id, **values)
-    from_thread.run(front.apply_changes, [])
-    with front.workspace.database.read() as connection:
-        return _campaign_reply(connection, campaign)
-
-
 @router.post("/users", tags=["users"], **documented(answers.AdCounts, BulkUsersBody))
 def change_users(front: Front, body: Bytes) -> Response:
     """Merge and erase many users, all or nothing."""
@@ -174,7 +149,7 @@ def read_user(front: Front, id: str) -> Response:
 def write_user(front: Front, id: str, body: Bytes) -> Response:
     """Replace the profile and the history."""
     sent, kept = check_user(parse_json(body)), front.settings.training.history_length
-    _check_same(sent.fields.pop(front.workspace.schema.user_id, None), id)
+    check_same(sent.fields.pop(front.workspace.schema.user_id, None), id)
     user = User(sent.fields, sent.history[-kept:], sent.times[-kept:])
     with front.workspace.database.write() as connection:
         put_user(connection, id, user)
@@ -209,7 +184,7 @@ def _write_ads(front: FrontEnd, changes: Sequence[Change], delete: Sequence[str]
 def _write_ad(front: FrontEnd, ad_id: str, body: bytes, *, replace: bool) -> Response:
     record = parse_json(body)
     if isinstance(record, dict):
-        _check_same(record.get("id"), ad_id)
+        check_same(record.get("id"), ad_id)
         record["id"] = ad_id
     written = _write_ads(front, [check_ad(record, "the body")], replace=replace, create=replace)
     if written.skipped:
@@ -223,21 +198,8 @@ def _record(connection: sa.Connection, ad_id: str) -> dict[str, Any]:
     raise NotFoundError(f"there is no ad {show(ad_id)}")
 
 
-def _check_same(in_body: Any, in_path: str) -> None:
-    check_id(in_path, "the id in the path")
-    if in_body is not None and check_id(in_body, "id") != in_path:
-        raise InputError(f"the id in the body, {show(in_body)}, is not the one in the path, {show(in_path)}")
-
-
 def _counted(counts: Counts, skipped: list[str]) -> Response:
     return reply(answers.AdCounts(**dataclasses.asdict(counts), skipped=skipped))
-
-
-def _campaign_reply(connection: sa.Connection, campaign: Campaign) -> Response:
-    """A campaign may be set before its ads exist, so one that has none is no error. It is more often mistyped."""
-    ads = count_ads(connection, campaign.id)
-    warnings = [] if ads else [f"no ad is in the campaign {show(campaign.id)}, so its settings affect none yet"]
-    return reply({**campaign._asdict(), "ads": ads, "warnings": warnings})
 
 
 def _user_change(workspace: Workspace, record: Any, place: str, in_path: str | None = None) -> UserChange:
@@ -245,7 +207,7 @@ def _user_change(workspace: Workspace, record: Any, place: str, in_path: str | N
     if in_path is None:
         user_id = check_id(sent.fields.pop(key if key in sent.fields else "id", None), f"{place}.{key}")
     else:
-        _check_same(sent.fields.pop(key, None), user_id := in_path)
+        check_same(sent.fields.pop(key, None), user_id := in_path)
     return UserChange(user_id, sent.fields, (sent.history[-kept:], sent.times[-kept:]) if "history" in record else None)
 
 

@@ -10,6 +10,7 @@ from app.http.routing import documented, front_of, read_body, reply
 from index.query.messages import Query
 
 router = APIRouter(prefix="/v1", tags=["serving"])
+_TOKEN_WORK = 50  # as bytes of JSON
 
 
 @router.post("/retrieve", **documented(answers.Retrieved, bodies.Retrieve))
@@ -53,8 +54,10 @@ async def _answer(request: Request, kind: type[bodies.Request]) -> Response:
         raise result.fault.error()
     if kind is bodies.Recommend:
         front.metrics.recommended(result.arm, click_probabilities(result))
-    size = query.k * len(fields or ()) + len(result.fields)
-    answer = await front.sized(size, answer_json, query, result, fields, scope["request_id"])
+        front.recorder.recommendations += 1
+    size = query.k * (len(fields or ()) + _TOKEN_WORK * query.ranks) + len(result.fields)
+    tokens, columns = front.recorder.tokens, front.dispatcher.columns
+    answer = await front.sized(size, answer_json, query, result, fields, scope["request_id"], tokens, columns)
     return Response(answer, media_type="application/json")
 
 

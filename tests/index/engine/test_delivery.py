@@ -1,6 +1,5 @@
 """Prices, the reserve, closed campaigns and frequency caps, against a plain evaluator over all ranked ads."""
 
-import json
 import random
 from collections import Counter
 
@@ -8,12 +7,11 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from app.http.responses import answer_json
 from index.catalog.ads import put_campaign
 from index.engine.replica import Replica
 from index.engine.timings import Timings
 from index.query.allowances import OPEN, PACED, SPENT, Allowances
-from tests.workspaces import ask, build, opened, query_of, write_ads
+from tests.workspaces import answer_of, ask, build, opened, query_of, write_ads
 from towers.packed import pack_texts
 
 USER, FIELDS = {"user_id": "u5"}, ["advertiser", "campaign"]
@@ -40,7 +38,7 @@ def write_campaigns(workspace, numbers):
 def served(replica, route, body, left):
     query = replace(query_of(replica, route, body), impressions_left=left)
     (result,) = replica.launch(replica.arms.active, [query], Timings()).collect()
-    return json.loads(answer_json(query, result, body.get("fields"), ""))
+    return answer_of(query, result, body.get("fields"))
 
 
 def plainly(ads, body, left):

@@ -1,14 +1,12 @@
 """Queries with any options share a batch, and each gets what it would get alone."""
 
-import json
 import random
 
-from app.http.responses import answer_json
 from index.engine.replica import Replica
 from index.engine.timings import Timings
 from index.engine.view import View
 from tests.index.shards.groups import nearly
-from tests.workspaces import answers, ask, opened, query_of, write_ads
+from tests.workspaces import answer_of, answers, ask, opened, query_of, write_ads
 
 ADS = [f"a{number}" for number in range(300)] + ["new0", "new1", "gone"]
 
@@ -57,7 +55,7 @@ def test_a_batch_under_way_keeps_its_ads_whatever_changes(trained, device):
             expected.append({"new": (9 + turn, turn), "a7": (9 + turn, turn)})
         assert replica.arms.active.overlay.patches
         for own, wanted in zip(pending, expected, strict=True):
-            ads = json.loads(answer_json(query, own.collect()[0], ["brand"], ""))["ads"]
+            ads = answer_of(query, own.collect()[0], ["brand"])["ads"]
             assert {ad["id"]: (ad["bid"], ad["fields"]["brand"]) for ad in ads if ad["id"] in wanted} == wanted
 
 

@@ -1,0 +1,118 @@
+"""The admin routes for campaigns. A change is stored, then applied, and only then answered."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import sqlalchemy as sa
+from anyio import from_thread
+from fastapi import APIRouter, Request
+from pydantic import AfterValidator, Field
+from starlette.responses import Response
+
+from app import answers
+from app.http.bodies import Body, Id, check_same
+from app.http.parameters import Listing, cursor_after
+from app.http.routing import Bytes, Front, documented, reply
+from index.ads import check_id, show
+from index.catalog.ads import Campaign, get_campaign, put_campaign
+from index.catalog.database import clock
+from index.catalog.listing import ads_by_campaign, list_campaigns
+from index.delivery.budgets import (
+    MAX_CAP_IMPRESSIONS,
+    MAX_CAP_SECONDS,
+    NO_BUDGET,
+    Budget,
+    Spend,
+    get_budgets,
+    get_spend,
+    put_budget,
+)
+from index.delivery.money import MAX_BUDGET, in_units, millionths
+from index.errors import NotFoundError
+from scheduler.rebuilds.schedule import zone_named
+
+router = APIRouter(prefix="/admin", tags=["campaigns"])
+_Amount = Annotated[float, Field(ge=0, le=MAX_BUDGET, allow_inf_nan=False)]
+_BUDGETS = ("daily_budget", "total_budget")
+
+
+class FrequencyCap(Body):
+    impressions: int = Field(ge=1, le=MAX_CAP_IMPRESSIONS)
+    seconds: int = Field(ge=1, le=MAX_CAP_SECONDS)
+
+
+class CampaignBody(Body):
+    id: Id | None = None
+    status: Literal["active", "paused"] = "active"
+    bid_multiplier: float = Field(default=1, ge=0, le=1e6, allow_inf_nan=False)
+    daily_budget: _Amount | None = None
+    total_budget: _Amount | None = None
+    timezone: Annotated[str, Field(max_length=64), AfterValidator(lambda name: zone_named(name).key)] = "UTC"
+    pacing: Literal["even", "asap"] = "even"
+    frequency_cap: FrequencyCap | None = None
+
+    def budget(self) -> dict[str, Any]:
+        """The keys of `Budget` that it sets."""
+        values = self.model_dump(include={*_BUDGETS, "timezone", "pacing"}, exclude_unset=True)
+        values |= {name: millionths(values[name]) for name in _BUDGETS if values.get(name) is not None}
+        if "frequency_cap" in self.model_fields_set:
+            cap = self.frequency_cap
+            values |= {"cap_impressions": cap and cap.impressions, "cap_seconds": cap and cap.seconds}
+        return values
+
+
+@router.get("/campaigns", **documented(answers.CampaignPage, parameters=Listing))
+def read_campaigns(front: Front, request: Request) -> Response:
+    """In order of id: those that were written, and those that an ad names."""
+    asked = Listing.of(request)
+    with front.workspace.database.read() as connection:
+        campaigns, last = list_campaigns(connection, asked.selection())
+        return reply({"campaigns": _records(connection, campaigns), "cursor": cursor_after(last)})
+
+
+@router.get("/campaigns/{id:any_text}", **documented(answers.StoredCampaign))
+def read_campaign(front: Front, id: str) -> Response:
+    with front.workspace.database.read() as connection:
+        if campaign := get_campaign(connection, check_id(id, "the campaign's id")):
+            return reply(_records(connection, [campaign])[0])
+    raise NotFoundError(f"there is no campaign {show(id)}")
+
+
+@router.put("/campaigns/{id:any_text}", **documented(answers.StoredCampaign, CampaignBody))
+def write_campaign(front: Front, id: str, body: Bytes) -> Response:
+    """Stop, budget, pace or cap all of a campaign's ads. An absent key keeps its value, and null lifts a limit."""
+    sent = CampaignBody.parse(body)
+    check_same(sent.id, id)
+    values = sent.model_dump(include={"status", "bid_multiplier"}, exclude_unset=True)
+    with front.workspace.database.write() as connection:
+        campaign = put_campaign(connection, id, **values)
+        put_budget(connection, id, clock(connection), **sent.budget())
+    from_thread.run(front.apply_campaigns)
+    with front.workspace.database.read() as connection:
+        return reply(_records(connection, [campaign])[0])
+
+
+def _records(connection: sa.Connection, campaigns: Sequence[Campaign]) -> list[dict[str, Any]]:
+    ids, now = [campaign.id for campaign in campaigns], clock(connection)
+    ads, budgets, spent = ads_by_campaign(connection, ids), get_budgets(connection, ids), get_spend(connection, ids)
+    return [
+        _record(one, ads.get(one.id, 0), budgets.get(one.id, NO_BUDGET), spent.get(one.id, Spend()), now)
+        for one in campaigns
+    ]
+
+
+def _record(campaign: Campaign, ads: int, budget: Budget, spend: Spend, now: float) -> dict[str, Any]:
+    """A campaign may be set before its ads exist, so one that has none is no error. It is more often mistyped."""
+    cap = {"impressions": budget.cap_impressions, "seconds": budget.cap_seconds}
+    return {
+        **campaign._asdict(),
+        "daily_budget": None if budget.daily_budget is None else in_units(budget.daily_budget),
+        "total_budget": None if budget.total_budget is None else in_units(budget.total_budget),
+        "timezone": budget.timezone,
+        "pacing": budget.pacing,
+        "frequency_cap": cap if budget.cap_impressions else None,
+        "ads": ads,
+        "spent_today": in_units(spend.days.get(budget.day_of(now), 0)),
+        "spent_total": in_units(spend.total),
+        "warnings": [] if ads else [f"no ad is in the campaign {show(campaign.id)}, so its settings affect none yet"],
+    }

@@ -1,0 +1,69 @@
+"""Budgets and pacing in a simulated day, the events that a server takes in a second, and what they cost a request.
+
+With ADFRAME_DATABASE_URL and ADFRAME_STORE_URL naming an empty fleet, `intake` or `costs` measures that.
+"""
+
+import argparse
+import contextlib
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from app.settings import load_settings, open_workspace
+from benchmarks.delivery import costs, intake
+from benchmarks.delivery.day import Day, Market
+from benchmarks.report import publish
+from index.catalog.snapshot import private_catalog
+from index.workspace import Workspace
+
+_DAYS: dict[str, dict[str, Any]] = {
+    "usual": {},
+    "clocks-forward": {"day": date(2027, 3, 28)},
+    "clocks-back": {"day": date(2027, 10, 31)},
+    "first-day": {"earlier_days": 0},
+    "overpredicted": {"overprediction": 5},
+}
+
+
+def main(arguments: list[str]) -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=["day", "intake", "costs"])
+    parser.add_argument("--days", nargs="+", choices=list(_DAYS), default=list(_DAYS))
+    parser.add_argument("--campaigns", type=int, default=Market.campaigns, help="of a day")
+    parser.add_argument("--events", type=int, default=200_000, help="in each of intake's eleven rounds")
+    parser.add_argument("--workers", type=int, default=2)
+    options = parser.parse_args(arguments)
+    if options.part == "day":
+        rows = [_day(name, options.campaigns) for name in options.days]
+    else:
+        with _workspace() as workspace:
+            is_intake = options.part == "intake"
+            rows = list(
+                intake.measure(workspace, options.events, options.workers) if is_intake else costs.measure(workspace)
+            )
+    publish(f"delivery_{options.part}", rows, torch.device("cpu"))
+
+
+def _day(name: str, campaigns: int) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as folder, private_catalog(Path(folder, "catalog.db")) as database:
+        return {"day": name, **Day(database, replace(Market(campaigns), **_DAYS[name])).run()}
+
+
+@contextlib.contextmanager
+def _workspace() -> Iterator[Workspace]:
+    """Events need no ad to be in the catalogue, so it has only one."""
+    with tempfile.TemporaryDirectory(prefix="adframe-delivery-") as folder:
+        root, ads = Path(folder, "workspace"), Path(folder, "ads.jsonl")
+        ads.write_text('{"id": "a0", "vector": [1, 0]}\n')
+        for arguments in (["init", root, "--ads", ads], ["build", root, "--device", "cpu"]):
+            subprocess.run([sys.executable, "-m", "app", *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
+        with open_workspace(root, load_settings(root)) as workspace:
+            intake.add_campaigns(workspace)
+            yield workspace

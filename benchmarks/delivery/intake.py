@@ -1,0 +1,78 @@
+"""Events a second through `adframe serve`, as the stored events grow tenfold."""
+
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import msgspec
+import numpy as np
+import psutil
+import torch
+
+from benchmarks.service.servers import Server, adframe
+from index.delivery.budgets import put_budget
+from index.delivery.ledger import token_key
+from index.delivery.tokens import Occasion, Tokens
+from index.workspace import Workspace
+
+CAMPAIGNS, USERS, ADS = 10_000, 100_000, 100_000
+FIELDS = {"country": "DE", "device": "phone", "placement": "search"}
+_ADS_AN_ANSWER, _CLICK_RATE = 10, 0.02
+_BATCH, _SENDERS = 1_000, 4
+
+
+def add_campaigns(workspace: Workspace) -> None:
+    """Each has a daily budget, and one in ten a cap."""
+    with workspace.database.write() as connection:
+        for number in range(CAMPAIGNS):
+            cap = {} if number % 10 else {"cap_impressions": 3, "cap_seconds": 86_400}
+            put_budget(connection, f"c{number}", time.time(), daily_budget=10**9, **cap)
+
+
+def simulated_events(tokens: Tokens, random: np.random.Generator, count: int) -> list[dict[str, Any]]:
+    """Every ad of each answer is shown, and a few are clicked. Users and ads are drawn evenly, which is the worst."""
+    events: list[dict[str, Any]] = []
+    while len(events) < count:
+        occasion = Occasion(time.time(), "g000001", "default", f"u{random.integers(USERS)}", FIELDS)
+        ads = random.integers(ADS, size=_ADS_AN_ANSWER).tolist()
+        issued = tokens.issue(occasion, [(f"a{ad}", f"adv{ad % 500}", f"c{ad % CAMPAIGNS}", 0.02, 0.5) for ad in ads])
+        events += [{"type": "impression", "token": token, "position": rank} for rank, token in enumerate(issued, 1)]
+        events += [{"type": "click", "token": token} for token in issued if random.random() < _CLICK_RATE]
+    return events[:count]
+
+
+def measure(workspace: Workspace, events: int, workers: int) -> Iterator[dict[str, Any]]:
+    """Each round's time runs until its events are in the reports' sums too."""
+    tokens, random = Tokens(token_key(workspace.database)), np.random.default_rng(0)
+    with adframe(workspace.root, torch.device("cpu"), workers) as server:
+        server.wait()
+        for stored in range(0, 11 * events, events):
+            bodies = [
+                msgspec.json.encode({"events": simulated_events(tokens, random, _BATCH)})
+                for _ in range(events // _BATCH)
+            ]
+            figures = _round(server, bodies)
+            if stored in (events, 10 * events):
+                yield {"stored before": stored, "front ends": workers, **figures}
+
+
+def _round(server: Server, bodies: list[bytes]) -> dict[str, Any]:
+    started, used = time.perf_counter(), _cpu_seconds()
+    with ThreadPoolExecutor(_SENDERS) as senders:
+        count = sum(senders.map(lambda body: server.call("POST", "/v1/events", body)["accepted"], bodies))
+    acknowledged = time.perf_counter()
+    server.call("GET", "/admin/reports?to=2000-01-01")
+    if count != len(bodies) * _BATCH:
+        raise RuntimeError(f"only {count:,} events were accepted")
+    return {
+        "acknowledged a second": count / (acknowledged - started),
+        "and summed": count / (time.perf_counter() - started),
+        "server's CPU µs an event": (_cpu_seconds() - used) / count * 1e6,
+        "load average": os.getloadavg()[0],
+    }
+
+
+def _cpu_seconds() -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in psutil.Process().children(recursive=True))

@@ -1,0 +1,161 @@
+"""The log of events as Parquet files in the store, to which batches go once their hour is over."""
+
+import contextlib
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import sqlalchemy as sa
+from pydantic_core import from_json
+
+from index.ads import iso_time
+from index.catalog import tables
+from index.catalog.database import Database, chunks
+from index.delivery.events import Entry
+from index.delivery.ledger import decode_entries
+from index.delivery.money import in_units
+from index.delivery.viewers import Viewer, keys_by_name
+from index.storage.event_files import EventFiles
+
+_FILE_EVENTS, _FILE_BATCHES = 200_000, 20_000
+_GROUP_EVENTS = 10_000
+_SETTLE_SECONDS = 300  # a replica that starts reads the latest batches, to know what clicks are still to come
+_HOUR = 3_600
+_HOUR_NAME = "%Y-%m-%dT%H"
+_SCHEMA = pa.schema(
+    {
+        "kind": pa.string(),
+        "time": pa.float64(),
+        "serial": pa.string(),
+        "served_at": pa.int64(),
+        **dict.fromkeys(("ad", "advertiser", "campaign", "generation", "ranker"), pa.string()),
+        "position": pa.int32(),
+        "ctr": pa.float64(),
+        "price": pa.int64(),
+        "viewer": pa.string(),
+        "fields": pa.binary(),
+        **dict.fromkeys(("spend", "unbilled", "value"), pa.int64()),
+    },
+    metadata={"adframe_format": "1"},
+)
+
+
+def due_batches(database: Database, now: float) -> list[Any]:
+    """Those of the next file, once no other can join them and all are in the sums.
+
+    They follow from the log alone. So a try that is repeated after a crash, or on a restored copy, writes the same
+    file under the same name.
+    """
+    batches = tables.batches.c
+    query = sa.select(batches.id, batches.stored_at, batches.events).order_by(batches.id)
+    with database.read() as connection:
+        oldest = connection.execute(query.limit(1)).first()
+        if oldest is None or now < oldest.stored_at + _SETTLE_SECONDS:
+            return []
+        folded = connection.execute(sa.select(tables.ledger.c.folded)).scalar_one()
+        waiting = connection.execute(query.limit(_FILE_BATCHES)).all()
+    hour_ends = (oldest.stored_at // _HOUR + 1) * _HOUR
+    due, count = [], 0
+    for batch in waiting:
+        if batch.stored_at >= hour_ends or count >= _FILE_EVENTS:
+            break
+        due.append(batch)
+        count += batch.events
+    is_full = count >= _FILE_EVENTS or len(due) == _FILE_BATCHES
+    closed_at = due[-1].stored_at if is_full else hour_ends
+    return due if now >= closed_at + _SETTLE_SECONDS and due[-1].id <= folded else []
+
+
+def archive(database: Database, files: EventFiles, due: Sequence[Any]) -> None:
+    """The caller holds the lease. The file is in the store before its batches leave the catalogue."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, _file_name(due[0].stored_at, due[0].id, due[-1].id))
+        with pq.ParquetWriter(path, _SCHEMA, compression="zstd", write_page_checksum=True) as writer:
+            written = 0
+            for entries in chunks(_entries(database, [batch.id for batch in due]), _GROUP_EVENTS):
+                columns = {name: [getattr(entry, name) for entry in entries] for name in _SCHEMA.names}
+                writer.write_table(pa.table(columns, _SCHEMA))
+                written += len(entries)
+        if written != sum(batch.events for batch in due):  # the lease has passed to another, who has done this
+            return
+        files.put(path)
+    with database.write() as connection:
+        connection.execute(tables.batches.delete().where(tables.batches.c.id <= due[-1].id))
+
+
+def expire(files: EventFiles, before: float) -> None:
+    """Remove the files of the hours that had ended by then."""
+    first_kept = _hour_name(max(before, 0))
+    files.remove([name for name in files.names() if name < first_kept])
+
+
+def is_cut_at(name: str, sequence: int) -> bool:
+    """Whether a catalogue that ends at `sequence` has only the first of this file's batches, and will write its own."""
+    return sequence in _batches_in(name)[:-1]
+
+
+def exported(database: Database, files: EventFiles) -> Iterator[dict[str, Any]]:
+    """Every event that is kept, in the order of arrival, with the user and the fields of those who are not erased."""
+    with database.read() as connection:
+        recent = connection.execute(sa.select(tables.batches).order_by(tables.batches.c.id)).all()
+    keys, names = keys_by_name(database), files.names()
+    for name in names:  # listed second, so a batch that moves meanwhile is in both places and not in neither
+        with tempfile.TemporaryDirectory() as folder:
+            files.get(name, path := Path(folder, name))
+            with contextlib.closing(pq.ParquetFile(path, page_checksum_verification=True)) as file:
+                for rows in file.iter_batches(_GROUP_EVENTS):
+                    yield from (_record(Entry(**row), keys) for row in rows.to_pylist())
+    spans = defaultdict(list)
+    for name in names:
+        spans[name.partition("_")[0]].append(_batches_in(name))
+    for batch in recent:
+        if not any(batch.id in span for span in spans[_hour_name(batch.stored_at)]):
+            yield from (_record(entry, keys) for entry in decode_entries(batch.entries))
+
+
+def _record(entry: Entry, keys: dict[str, tuple[str, bytes]]) -> dict[str, Any]:
+    user_id, fields = None, b"" if entry.viewer else entry.fields
+    if entry.viewer in keys:
+        user_id, key = keys[entry.viewer]
+        fields = Viewer(key).unseal(entry.fields)
+    record = {"type": entry.kind, "time": iso_time(entry.time), "user_id": user_id, "ad": entry.ad}
+    if entry.kind == "interaction":
+        return record
+    return record | {
+        "serial": entry.serial,
+        "served_at": iso_time(entry.served_at),
+        "fields": from_json(fields or b"{}"),
+        **{name: getattr(entry, name) or None for name in ("advertiser", "campaign", "generation", "ranker")},
+        "position": entry.position,
+        "ctr": entry.ctr,
+        **{name: in_units(getattr(entry, name)) for name in ("price", "spend", "unbilled", "value")},
+    }
+
+
+def _entries(database: Database, ids: Sequence[int]) -> Iterator[Entry]:
+    """In short reads, which keep no snapshot open."""
+    batches = tables.batches.c
+    for part in chunks(ids, 20):
+        with database.read() as connection:
+            query = sa.select(batches.entries).where(batches.id.between(part[0], part[-1])).order_by(batches.id)
+            logs = connection.scalars(query).all()
+        for log in logs:
+            yield from decode_entries(log)
+
+
+def _file_name(stored_at: float, first: int, last: int) -> str:
+    return f"{_hour_name(stored_at)}_{first:012d}_{last:012d}.parquet"
+
+
+def _batches_in(name: str) -> range:
+    _, first, last = name.removesuffix(".parquet").split("_")
+    return range(int(first), int(last) + 1)
+
+
+def _hour_name(time: float) -> str:
+    return datetime.fromtimestamp(time, UTC).strftime(_HOUR_NAME)

@@ -1,0 +1,174 @@
+"""Counting events. One transaction stops duplicates, bills clicks, adds to histories and caps, and logs a batch."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+import sqlalchemy as sa
+
+from index.catalog import tables
+from index.catalog.database import Database, select_by_id, upsert
+from index.catalog.users import add_to_histories
+from index.delivery.budgets import NO_BUDGET, Budget, Spend, get_budgets, get_spend, next_sequence, put_spend
+from index.delivery.events import Click, Entry, Event, Refusal, expired
+from index.delivery.tokens import first_serial
+from index.delivery.viewers import get_viewers, put_viewers
+
+CLICK_DELAY_SECONDS = 60  # the mean wait for a click that pacing assumes
+_RECEIPTS_A_TURN = 20_000
+Outcome = bool | Refusal
+"""True for an event that counted, and False for a duplicate."""
+EXPECTED = np.dtype([("number", "<i4"), ("cost", "<f8")])
+"""For a budget's number, what a batch adds to the cost of the clicks that its campaign may still get."""
+decode_entries = msgspec.msgpack.Decoder(list[Entry]).decode
+
+
+@dataclass(slots=True)
+class _Receipt:
+    """Its columns. A conversion's or an interaction's says only that it is there."""
+
+    position: int | None = None
+    shown: bool = False
+    click: str | None = None
+
+
+def token_key(database: Database) -> bytes:
+    with database.read() as connection:
+        return bytes.fromhex(connection.execute(sa.select(tables.ledger.c.token_key)).scalar_one())
+
+
+def record(connection: sa.Connection, events: Sequence[Event], now: float, history_length: int) -> list[Outcome]:
+    """In a write transaction, whose turn is what keeps two replicas from counting one event or spending one budget."""
+    batch = _Batch(connection, events, now)
+    outcomes = [batch.add(event) for event in events]
+    batch.store(history_length)
+    return outcomes
+
+
+class _Batch:
+    def __init__(self, connection: sa.Connection, events: Sequence[Event], now: float) -> None:
+        self._connection, self._now = connection, now
+        self._horizon = connection.exec_driver_sql("SELECT horizon FROM ledger").scalar_one()
+        keys = {event.receipt for event in events} | {event.serial for event in events}
+        self._receipts = {
+            key: _Receipt(*row[1:]) for key, row in select_by_id(connection, tables.receipts, keys - {""}).items()
+        }
+        self._viewers = get_viewers(connection, {event.served.user for event in events} - {""})
+        self._budgets = get_budgets(connection, {event.served.campaign for event in events} - {""})
+        self._spend = get_spend(connection, {event.served.campaign for event in events if event.kind == "click"})
+        self._entries: list[Entry] = []
+        self._changed_receipts: dict[str, _Receipt] = {}
+        self._changed_spend: dict[str, Spend] = {}
+        self._histories: dict[str, list[tuple[str, float]]] = defaultdict(list)
+        self._expected: dict[int, float] = defaultdict(float)
+
+    def add(self, event: Event) -> Outcome:
+        kind, receipt = event.kind, self._receipts.get(event.receipt)
+        if kind in ("conversion", "interaction"):
+            if receipt:
+                return False
+        elif event.served_at < self._horizon:  # its receipt may be gone, whatever this replica's settings or clock say
+            return Refusal.of(expired(event.served_at))
+        elif receipt and (receipt.shown if kind == "impression" else receipt.click):
+            return False
+        entry = self._entry_for(event)
+        receipt = self._receipts[event.receipt] = self._changed_receipts[event.receipt] = receipt or _Receipt()
+        if kind == "impression":
+            self._show(event, entry, receipt)
+        elif kind == "click":
+            self._click(event, entry, receipt)
+        if entry.viewer and kind in ("click", "interaction"):
+            self._histories[event.served.user].append((entry.ad, entry.time))
+        self._entries.append(entry)
+        return True
+
+    def store(self, history_length: int) -> None:
+        if not self._entries:
+            return
+        connection, sequence = self._connection, next_sequence(self._connection)
+        receipts = [(key, new.position, new.shown, new.click) for key, new in self._changed_receipts.items()]
+        upsert(connection, tables.receipts, receipts)
+        put_spend(connection, self._changed_spend, sequence)
+        put_viewers(connection, self._viewers, self._now)
+        add_to_histories(connection, self._histories, history_length)
+        expected = np.array(list(self._expected.items()), EXPECTED).tobytes()
+        row = (sequence, self._now, len(self._entries), expected, msgspec.msgpack.encode(self._entries))
+        upsert(connection, tables.batches, [row])
+
+    def _entry_for(self, event: Event) -> Entry:
+        """A caller's clock cannot put an event before its answer, or in the future."""
+        served, position = event.served, event.position
+        time = self._now if event.time is None else min(max(event.time, event.served_at), self._now)
+        known = self._receipts.get(event.serial)
+        if known and (known.shown or position is None):
+            position = known.position
+        if viewer := self._viewers.get(served.user):
+            name, fields = viewer.name, viewer.seal(served.fields)
+        else:
+            name, fields = "", b"" if served.user else served.fields
+        return Entry(
+            event.kind,
+            time,
+            event.serial,
+            event.served_at,
+            served.ad,
+            served.advertiser,
+            served.campaign,
+            served.generation,
+            served.ranker,
+            served.rank if position is None else position,
+            served.ctr,
+            served.price,
+            name,
+            fields,
+            value=event.value,
+        )
+
+    def _show(self, event: Event, entry: Entry, receipt: _Receipt) -> None:
+        if receipt.click:
+            entry.earlier_click = msgspec.json.decode(receipt.click, type=Click)
+        elif budget := self._budgets.get(entry.campaign):
+            self._count_against_cap(event, entry, budget)
+            self._expected[budget.number] += self._expected_cost(entry)
+        receipt.shown = True
+        receipt.position = entry.position
+
+    def _click(self, event: Event, entry: Entry, receipt: _Receipt) -> None:
+        campaign, budget = entry.campaign, self._budgets.get(entry.campaign, NO_BUDGET)
+        entry.spend = entry.price
+        if campaign:
+            spend = self._changed_spend[campaign] = self._spend.setdefault(campaign, Spend())
+            entry.spend = spend.bill(entry.price, budget.day_of(entry.time), budget)
+        entry.unbilled = entry.price - entry.spend
+        entry.implies_impression = not receipt.shown
+        if entry.implies_impression:
+            self._count_against_cap(event, entry, budget)
+        elif budget.number:
+            self._expected[budget.number] -= self._expected_cost(entry)
+        receipt.click = msgspec.json.encode(Click(entry.position, entry.time, entry.spend, entry.unbilled)).decode()
+        receipt.position = entry.position
+
+    def _count_against_cap(self, event: Event, entry: Entry, budget: Budget) -> None:
+        if budget.cap_seconds and entry.viewer:
+            self._viewers[event.served.user].see(entry.campaign, entry.time, budget.cap_seconds)
+
+    def _expected_cost(self, entry: Entry) -> float:
+        """Of an impression that has had no click so far."""
+        return entry.ctr * entry.price * math.exp(min(0, entry.served_at - self._now) / CLICK_DELAY_SECONDS)
+
+
+def drop_receipts(database: Database, before: int) -> bool:
+    """Remove some receipts of tokens that were issued before this second. True if there may be more."""
+    receipts, ledger = tables.receipts, tables.ledger
+    oldest: Any = sa.select(receipts.c.id).where(receipts.c.id < first_serial(before)).order_by(receipts.c.id)
+    with database.read() as connection:
+        last = connection.scalar(sa.select(sa.func.max(oldest.limit(_RECEIPTS_A_TURN).subquery().c.id)))
+    if last is None:
+        return False
+    with database.write() as connection:
+        connection.execute(ledger.update().where(ledger.c.horizon < before).values(horizon=before))
+        return connection.execute(receipts.delete().where(receipts.c.id <= last)).rowcount >= _RECEIPTS_A_TURN

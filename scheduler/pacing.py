@@ -1,0 +1,163 @@
+"""Which campaigns are open at each moment, so that budgets last the day and late clicks do not pass them.
+
+Every replica decides alone, from the same ledger. A campaign is open while what it has spent, and what the impressions
+that it has had may still cost, are under what it may have spent by now.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import sqlalchemy as sa
+
+from index.catalog import tables
+from index.catalog.database import Database, select_by_id
+from index.delivery.budgets import budget_in
+from index.delivery.ledger import CLICK_DELAY_SECONDS, EXPECTED
+from index.delivery.traffic import HOUR, daily_shape, share_between
+from index.query.allowances import OPEN, PACED, SPENT, Allowances
+from towers.packed import pack_texts
+
+_LEAD = 0.03  # of a daily budget, which may be spent early: a day must start, and should not end short
+_CAUTION = 2  # times the clicks that are expected, so that a campaign slows down before its budget's end
+_RECENT_BATCHES = 2_000  # that are read at the start
+_UNLIMITED = np.iinfo(np.int64).max
+_COLUMNS = {
+    **dict.fromkeys(("daily_budget", "total_budget", "total", "last_day", "on_last_day", "zone"), np.int64),
+    "cap": np.int32,
+    "even": np.bool_,
+    "expected": np.float64,  # the cost of the clicks that are still to come
+}
+
+
+class _Day:
+    """The date in one time zone. It has 23 or 25 hours when the clocks change."""
+
+    def __init__(self, zone: str, shape: np.ndarray, now: float) -> None:
+        midnight = datetime.fromtimestamp(now, ZoneInfo(zone)).replace(
+            hour=0, minute=0, second=0, microsecond=0, fold=0
+        )
+        self.ordinal = midnight.toordinal()
+        start, end = midnight.timestamp(), (midnight + timedelta(1)).timestamp()
+        self.until = min(end, (now // HOUR + 1) * HOUR)  # up to then, the share rises in a straight line
+        whole = share_between(shape, start, end)
+        self.slope = shape[int(now // HOUR) % 24] / HOUR / whole
+        self.share = share_between(shape, start, now) / whole
+
+
+class Pacer:
+    def __init__(
+        self, database: Database, allow: Callable[[Allowances], None], clock: Callable[[], float] = time.time
+    ) -> None:
+        self._database, self._allow, self._clock = database, allow, clock
+        budgets, spend, batches = tables.budgets.c, tables.spend.c, tables.batches.c
+        latest_budget = sa.select(sa.func.coalesce(sa.func.max(budgets.position), 0)).scalar_subquery()
+        self._latest = database.prepare(sa.select(latest_budget, tables.ledger.c.sequence))
+        self._budgets_in = database.prepare_range(sa.select(tables.budgets), budgets.position)
+        spent = sa.select(spend.id, spend.total, spend.last_day, spend.on_last_day)
+        self._spend_in = database.prepare_range(spent, spend.sequence)
+        self._batches_in = database.prepare_range(sa.select(batches.stored_at, batches.expected), batches.id)
+        self._position = 0
+        self._sequence: int | None = None
+        self._rows: dict[
+            str, int
+        ] = {}  # of every campaign that has had a budget or a cap, from 1. Row 0 takes all the others
+        self._columns: dict[str, np.ndarray] = {name: np.zeros(1, kind) for name, kind in _COLUMNS.items()}
+        self._zones = {"UTC": 0}
+        self._days_from = self._days_until = 0.0
+        self._ordinals = self._shares = self._slopes = np.zeros(0)  # of each zone's day, at `_days_from`
+        self._decayed_at = clock()
+        self._ids = self._caps = b""
+        self._allowed = Allowances()
+        self._turn = threading.Lock()
+
+    def pace(self) -> None:
+        """Called ten times a second, and after a campaign is changed. It reads only what has changed."""
+        with self._turn:
+            now = self._clock()
+            self._columns["expected"] *= math.exp(min(0, self._decayed_at - now) / CLICK_DELAY_SECONDS)
+            self._decayed_at = now
+            self._catch_up(now)
+            if not self._rows:
+                return
+            if not self._days_from <= now < self._days_until:
+                self._start_days(now)
+            allowances = Allowances(self._ids, self._states(now)[1:].tobytes(), self._caps)
+            if allowances != self._allowed:
+                self._allow(allowances)
+                self._allowed = allowances
+
+    def _catch_up(self, now: float) -> None:
+        position, sequence = self._latest()[0]
+        if position > self._position:
+            self._take_budgets(self._budgets_in(self._position, _UNLIMITED))
+            self._position = position
+        if sequence != self._sequence and self._rows:
+            self._take_spend(self._spend_in(self._sequence or 0, _UNLIMITED))
+            after = sequence - _RECENT_BATCHES if self._sequence is None else self._sequence
+            self._take_expected(self._batches_in(after, sequence), now)
+        self._sequence = sequence
+
+    def _take_budgets(self, changed: Sequence[Any]) -> None:
+        budgets = {row[0]: budget_in(row) for row in changed}
+        new = sorted((key for key in budgets if key not in self._rows), key=lambda key: budgets[key].number)
+        with self._database.read() as connection:
+            spent = select_by_id(connection, tables.spend, new)
+        if new:
+            self._rows.update((campaign, budgets[campaign].number) for campaign in new)
+            self._columns = {name: np.pad(column, (0, len(new))) for name, column in self._columns.items()}
+            self._ids += pack_texts(new).tobytes()
+            self._take_spend([row[:4] for row in spent.values()])
+        columns, zones = self._columns, len(self._zones)
+        for budget in budgets.values():
+            row = budget.number
+            columns["daily_budget"][row] = _UNLIMITED if budget.daily_budget is None else budget.daily_budget
+            columns["total_budget"][row] = _UNLIMITED if budget.total_budget is None else budget.total_budget
+            columns["even"][row] = budget.pacing == "even"
+            columns["cap"][row] = budget.cap_impressions or 0
+            columns["zone"][row] = self._zones.setdefault(budget.timezone, len(self._zones))
+        if (caps := columns["cap"][1:].tobytes()) != self._caps:
+            self._caps = caps
+        if len(self._zones) > zones:
+            self._days_until = 0.0
+
+    def _take_spend(self, changed: Sequence[Any]) -> None:
+        if changed:
+            campaigns, *figures = zip(*changed, strict=True)
+            rows = np.array([self._rows.get(campaign, 0) for campaign in campaigns])
+            for name, values in zip(("total", "last_day", "on_last_day"), figures, strict=True):
+                self._columns[name][rows] = values
+
+    def _take_expected(self, batches: Sequence[Any], now: float) -> None:
+        expected = self._columns["expected"]
+        for stored_at, packed in batches:
+            added = np.frombuffer(packed, EXPECTED)
+            rows = np.where(added["number"] < len(expected), added["number"], 0)  # a restore may have undone a budget
+            left = math.exp(min(0, stored_at - now) / CLICK_DELAY_SECONDS)
+            expected[rows] += left * added["cost"]
+        np.maximum(expected, 0, out=expected)  # a click takes back its impression's part, which may never have come
+
+    def _start_days(self, now: float) -> None:
+        shape = daily_shape(self._database, now)
+        days = [_Day(zone, shape, now) for zone in self._zones]
+        self._ordinals = np.array([day.ordinal for day in days])
+        self._shares = np.array([day.share for day in days])
+        self._slopes = np.array([day.slope for day in days])
+        self._days_from = now
+        self._days_until = min(day.until for day in days)
+
+    def _states(self, now: float) -> np.ndarray:
+        columns, zone = self._columns, self._columns["zone"]
+        today = np.where(columns["last_day"] >= self._ordinals[zone], columns["on_last_day"], 0)
+        left = np.minimum(columns["daily_budget"] - today, columns["total_budget"] - columns["total"])
+        shares = self._shares + self._slopes * (now - self._days_from) + _LEAD
+        ahead = columns["even"] & (today + columns["expected"] >= columns["daily_budget"] * shares[zone])
+        states = np.full(len(left), OPEN, np.uint8)
+        states[ahead | (_CAUTION * columns["expected"] >= left)] = PACED
+        states[left <= 0] = SPENT
+        return states

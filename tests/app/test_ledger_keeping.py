@@ -1,0 +1,108 @@
+"""The ledger through a kill, an erasure, a backup and a restore."""
+
+import contextlib
+import itertools
+import json
+import threading
+import time
+
+import httpx
+import psutil
+import pytest
+
+from app.backup import back_up
+from app.cli import main
+from app.restore import restore
+from index.catalog import tables
+from index.delivery.archive import archive, due_batches, exported
+from index.delivery.reports import fold
+from tests.app.servers import ok, server_process, serving
+from tests.app.test_events import FIRST_PRICE, events_of, own_ads, recommend, rows, send
+from tests.workspaces import ignore, opened, wait_until
+from towers.progress import silent
+
+
+def move_events_to_the_store(workspace):
+    fold(workspace.database)
+    archive(workspace.database, workspace.event_files, due_batches(workspace.database, time.time() + 7_200))
+    assert workspace.event_files.names()
+
+
+def kept(root):
+    with opened(root) as workspace:
+        return list(exported(workspace.database, workspace.event_files))
+
+
+def test_what_was_acknowledged_outlasts_a_kill(trained):
+    with server_process(trained, "--workers", 2) as client:
+        clicks = [click for user in range(20) for click in events_of("click", recommend(client, user=user))]
+        acknowledged = []
+
+        def send_all():
+            with pytest.raises(httpx.TransportError):
+                for click in itertools.cycle(clicks):
+                    send(client, click)
+                    acknowledged.append(click)
+
+        sender = threading.Thread(target=send_all)
+        sender.start()
+        wait_until(lambda: len(acknowledged) > 20)
+        for process in (client.process, *psutil.Process(client.process.pid).children(recursive=True)):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        sender.join()
+    with serving(trained) as client:
+        assert send(client, *acknowledged) == (0, len(acknowledged), [])
+        send(client, *clicks)
+        assert [rows(client)[0][name] for name in ("impressions", "clicks")] == [200, 200]
+
+
+def test_an_erased_users_events_stay_counted_and_lose_their_user(trained, capsys):
+    user, fields = "someone-to-erase", {"country": "a-telling-value"}
+    with serving(trained) as client:
+        ads = recommend(client, user=user, unread="left out", **fields)
+        send(client, *events_of("click", ads[:3]), *events_of("click", recommend(client, country="DE")[:1]))
+        move_events_to_the_store(client.front.workspace)
+        send(client, *events_of("click", ads[3:5]))
+        assert [(one["user_id"], one["fields"]) for one in kept(trained)].count((user, fields)) == 5
+        with client.front.workspace.database.read() as connection:
+            key = connection.execute(tables.viewers.select().where(tables.viewers.c.id == user)).one().key
+        before = rows(client)
+        ok(client.delete(f"/admin/users/{user}"))
+        assert rows(client) == before
+        assert send(client, *events_of("click", ads)) == (5, 5, [])
+        assert client.get(f"/admin/users/{user}").status_code == 404
+    with pytest.raises(SystemExit):
+        main(["events", "export", str(trained)])
+    events = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [(one["user_id"], one["fields"]) for one in events if one["user_id"] or one["fields"]] == [
+        ("u5", {"country": "DE"})
+    ]
+    assert len(events) == 11
+    stored = b"".join(path.read_bytes() for path in trained.rglob("*") if path.is_file())
+    assert not any(secret in stored for secret in (user.encode(), b"a-telling-value", key))
+
+
+def test_a_restore_keeps_newer_spend_and_what_stops_duplicates(trained, tmp_path, monkeypatch):
+    with serving(trained, delivery=FIRST_PRICE) as client:
+        own_ads(client, "c", 4)
+        ok(client.put("/admin/campaigns/c", json={"total_budget": 1}))
+        clicks = events_of("click", recommend(client, "c"))
+        send(client, clicks[0])
+        move_events_to_the_store(client.front.workspace)
+        back_up(trained, tmp_path / "backup", silent, ignore)
+        send(client, *clicks[1:3])
+        ok(client.delete("/admin/users/u5"))
+        before = rows(client)
+    assert "spend (1)" in restore(tmp_path / "backup", trained, silent, ignore)
+    with serving(trained) as client:
+        assert (rows(client), recommend(client, "c"), send(client, *clicks)) == (before, [], (1, 3, []))
+        assert ok(client.get("/admin/campaigns/c"))["spent_total"] == rows(client)[0]["spend"] == 1
+    assert [one["user_id"] for one in kept(trained)] == [None] * 4
+
+    for name in ("ADFRAME_DATABASE_URL", "ADFRAME_STORE_URL"):  # a fleet's backup restores to one machine too
+        monkeypatch.delenv(name, raising=False)
+    restore(tmp_path / "backup", tmp_path / "new", silent, ignore)
+    assert [one["user_id"] for one in kept(tmp_path / "new")] == ["u5"]
+    with serving(tmp_path / "new") as client:
+        assert send(client, *clicks[:2]) == (1, 1, [])
