@@ -27,6 +27,7 @@ class Load(NamedTuple):
 
     others: int = 0  # queries of other front ends that are waiting
     seconds: float = 0.0  # that a query has lately taken
+    awake: float = 0.0  # seconds for which the front end should poll after sending, since it has a core to itself
 
     def admit(self, unanswered: int, limits: Limits) -> None:
         """The front end refuses, since the engine could not until its batch had ended.

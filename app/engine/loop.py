@@ -18,7 +18,7 @@ from index.engine.replica import Replica
 from index.engine.timings import Timings
 from index.errors import Fault, OverloadedError, UnavailableError
 from index.query.messages import Query, Result
-from kernels.device import check_alive
+from kernels.device import CPU, check_alive
 from scheduler.batcher import Batcher, Limits, Waiting
 from towers.errors import InputError
 
@@ -28,6 +28,7 @@ _IDLE_CHECK_SECONDS = 1.0
 _STUCK_SECONDS = 120
 _LATE = Fault.of(OverloadedError("the request passed its deadline in the queue"))
 _MOST_UNDER_WAY = 2
+_AWAKE_SECONDS = 0.003  # of polling after a batch. A core that has slept runs the next one at half the speed
 
 
 class _Share(NamedTuple):
@@ -57,7 +58,7 @@ class BatchLoop:
         self._decode_query = msgspec.json.Decoder(Query).decode
         self._heartbeat = self._checked_at = time.monotonic()
         self._device_fault: str | None = None
-        self._awake_seconds = 0.0
+        self._awake_seconds = 0.0 if replica.device == CPU else _AWAKE_SECONDS
 
     def fault(self) -> str | None:
         """Why this process should be replaced, if it should."""
@@ -110,10 +111,13 @@ class BatchLoop:
         for item, result in zip(items, results, strict=True):
             by_sender[item.sender].append((item.number, result))
         for sender, own in by_sender.items():
-            self._send_to(socket, sender, own)
+            self._send_to(socket, sender, own, alone=len(items) == 1 and not self.batcher)
 
-    def _send_to(self, socket: zmq.Socket[bytes], sender: bytes, results: list[tuple[int, Result]]) -> None:
-        message = msgspec.json.encode((results, self.batcher.load(sender)))
+    def _send_to(
+        self, socket: zmq.Socket[bytes], sender: bytes, results: list[tuple[int, Result]], *, alone: bool = False
+    ) -> None:
+        load = self.batcher.load(sender)
+        message = msgspec.json.encode((results, load._replace(awake=self._awake_seconds) if alone else load))
         socket.send(sender, zmq.SNDMORE)
         socket.send(message)
 

@@ -32,6 +32,7 @@ class Dispatcher:
         self._link, self._database, self.columns, self._limits = link, database, columns, limits
         self._unsent: list[_Unsent] = []
         self._sending: asyncio.Task[None] | None = None
+        self._awake_until = 0.0
         self.unanswered = 0
 
     async def ask(self, query: Query) -> Result:
@@ -84,6 +85,17 @@ class Dispatcher:
                 for _, future in items:
                     _refuse(future, error)
         self._sending = None
+        if (load := self._link.news) and load.awake:
+            polling, self._awake_until = self._awake_until, time.monotonic() + load.awake
+            if not polling:
+                self._stay_awake()
+
+    def _stay_awake(self) -> None:
+        """The event loop does not sleep while a call is due."""
+        if time.monotonic() < self._awake_until:
+            asyncio.get_running_loop().call_soon(self._stay_awake)
+        else:
+            self._awake_until = 0.0
 
     async def _stored(self, ids: set[str]) -> dict[str, StoredUser] | None:
         if ids and self._database.remote:
