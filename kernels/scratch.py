@@ -16,6 +16,7 @@ from kernels.device import stream_handle
 
 _ALIGNMENT = 512
 _MOST_VIEWS = 20_000
+_MOST_BYTES = 1 << 29  # a block is never given back, so one outsize batch must not keep its memory from a swap
 
 
 class _Block:
@@ -66,8 +67,9 @@ def one_batch(device: torch.device) -> Iterator[None]:
     block, stream = _THREAD.kept, stream_handle(device.index or 0)
     if block is None or (block.device, block.stream) != (device, stream):
         block = _Block(device, stream, 0)
-    elif block.used > block.size:
-        block = _Block(device, stream, 2 * block.used)
+    elif block.size < block.used <= _MOST_BYTES:
+        with contextlib.suppress(torch.OutOfMemoryError):  # PyTorch's allocator then serves what does not fit
+            block = _Block(device, stream, min(2 * block.used, _MOST_BYTES))
     block.used = 0
     _THREAD.kept = _THREAD.in_use = block
     try:

@@ -10,6 +10,7 @@ from index.errors import OverloadedError
 from index.query.messages import DEFAULT_CANDIDATES, Query
 
 _BATCH_SECONDS = 0.25  # a change waits for the batch under way, which on a CPU could take a second
+_CANDIDATES_A_PASS = 250  # a filter's pass can need a bit for every ad, so only two of the largest share a batch
 
 
 class Limits(Section):
@@ -75,7 +76,9 @@ class Batcher:
                 late.append(item)
             else:
                 batch.append(item)
-                room -= item.query.size
+                room -= max(
+                    item.query.size, _CANDIDATES_A_PASS * len(item.query.filter.passes if item.query.filter else ())
+                )
         return batch, late
 
     def record(self, answered: int, seconds: float) -> None:

@@ -39,10 +39,11 @@ class _Worker:
         self._start()
 
     def _start(self) -> None:
-        self._pipe, theirs = multiprocessing.Pipe()
+        ours, theirs = multiprocessing.Pipe()
         with theirs:
-            self.process = multiprocessing.get_context("spawn").Process(target=_work, args=(theirs,), daemon=True)
-            self.process.start()
+            process = multiprocessing.get_context("spawn").Process(target=_work, args=(theirs,), daemon=True)
+            process.start()
+        self._pipe, self.process = ours, process
 
     def call(self, *order: Any) -> Any:
         with self._turn:
@@ -52,12 +53,13 @@ class _Worker:
                     draft, error = self._pipe.recv()
                 except (EOFError, OSError):
                     self.close()
-                    self._start()
+                    with contextlib.suppress(OSError):  # the closed pipe then brings the next attempt here
+                        self._start()
                     continue
                 if error:
                     raise error
                 return draft
-        raise UnavailableError("the process that embeds changed ads keeps ending")
+        raise UnavailableError("the process that embeds changed ads keeps ending, or cannot be started")
 
     def close(self) -> None:
         self._pipe.close()
@@ -79,7 +81,7 @@ class Drafting:
         return drafter
 
     def draft(self, source: _Source, method: str, ads: Sequence[Ad], filtered: Collection[str]) -> Any:
-        worker = self.workers[sum(map(tiers.size_of, ads)) > tiers.FEW]
+        worker = self.workers[sum(map(tiers.size_of, ads)) > tiers.FEW + tiers.SMALL]  # an edit brings the open part
         pickled = [pickle.dumps([*map(tuple, some)]) for some in chunks(ads, _PICKLED_AT_ONCE)]
         return worker.call({*self._in_use.copy().values()}, source, method, pickled, filtered)
 

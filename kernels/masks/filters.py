@@ -109,10 +109,23 @@ def tabulate(
                 table[(code - low) >> 3] |= 1 << ((code - low) & 7)
         reached = low
         for at in range(run_offsets[test], run_offsets[test + 1]):
-            for bit in range(max(runs[at, 0], reached) - low, runs[at, 1] - low):
-                table[bit >> 3] |= 1 << (bit & 7)
+            _set_bits(table, max(runs[at, 0], reached) - low, runs[at, 1] - low)
             reached = max(reached, runs[at, 1])
     return tables
+
+
+@jit()
+def _set_bits(table: np.ndarray, first: int, end: int) -> None:
+    if first >= end:
+        return
+    first_byte, last_byte = first >> 3, (end - 1) >> 3
+    from_first, to_last = 0xFF << (first & 7) & 0xFF, 0xFF >> (7 - ((end - 1) & 7))
+    if first_byte == last_byte:
+        table[first_byte] |= from_first & to_last
+        return
+    table[first_byte] |= from_first
+    table[first_byte + 1 : last_byte] = 0xFF
+    table[last_byte] |= to_last
 
 
 def _run_program(

@@ -14,7 +14,7 @@ from kernels.jit import jit
 from kernels.scratch import scratch
 from kernels.search.contents import AnyQueries, Hits
 from kernels.search.vectors import to_halves
-from kernels.transfer import send, to_kernel
+from kernels.transfer import to_device, to_kernel
 
 MOST_ROWS = 2_048
 MOST_COLUMNS = 8_000  # their weights and the rows' scores fill a block's shared memory
@@ -51,8 +51,8 @@ class SmallIndex:
     def __init__(self, rows: SmallRows, device: torch.device) -> None:
         self._rows, self._device, self._size = rows, device, len(rows.vectors)
         if device.type == "cuda":
-            self._memory, addresses = send(rows[:3], device)
-            self._argument = struct.pack("3q2i", *addresses, self._size, rows.column_count)
+            self._tensors = [to_device(array, device) for array in rows[:3]]
+            self._argument = struct.pack("3q2i", *map(Tensor.data_ptr, self._tensors), self._size, rows.column_count)
 
     def merge_into(
         self,

@@ -2,6 +2,7 @@ import pytest
 
 from index.errors import OverloadedError
 from index.query.messages import Query
+from index.rules.filters import MAX_PASSES, compile_filter
 from scheduler.batcher import Batcher, Limits, Load
 
 
@@ -36,3 +37,11 @@ def test_the_whole_servers_backlog_decides_a_refusal():
     for load, unanswered in ((Load(6, 0.1), 5), (Load(0, 9), 4), (Load(99, 0), 1)):
         with pytest.raises(OverloadedError):
             load.admit(unanswered, limits)
+
+
+def test_large_filters_fill_a_batch_sooner():
+    for passes, expected in ((1, 32), (MAX_PASSES, 2)):
+        rule = compile_filter({"all": [{"field": "id", "in": [0, 999_999]}] * passes}, "")
+        batcher = Batcher(Limits())
+        batcher.add(b"", [(n, Query(route="retrieve", candidates=1_000, filter=rule)) for n in range(40)])
+        assert len(batcher.take(0)[0]) == expected

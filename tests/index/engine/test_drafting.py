@@ -1,10 +1,15 @@
 """Edits that other processes embed serve as those that the engine embeds itself."""
 
 import contextlib
+from multiprocessing.context import SpawnProcess
+from unittest import mock
+
+import pytest
 
 from index.engine import tiers
 from index.engine.drafting import Drafting
 from index.engine.replica import Replica
+from index.errors import UnavailableError
 from tests.index.shards.groups import nearly
 from tests.workspaces import ask, opened, write_ads
 
@@ -19,7 +24,8 @@ def edit(number):
 
 
 def test_they_give_the_same_answers_and_one_that_dies_is_replaced(trained, device, monkeypatch):
-    monkeypatch.setattr(tiers, "FEW", 7)
+    monkeypatch.setattr(tiers, "FEW", 3)
+    monkeypatch.setattr(tiers, "SMALL", 4)
     with contextlib.closing(Drafting()) as drafting, opened(trained, overlay={"cap": 8}) as workspace:
         replicas = Replica(workspace, device, drafting=drafting), Replica(workspace, device)
         for numbers in (range(5, 7), range(5, 13), range(4)):  # a small edit, a large one, and patches
@@ -31,5 +37,7 @@ def test_they_give_the_same_answers_and_one_that_dies_is_replaced(trained, devic
                 assert ours == nearly(theirs) and any(ad["fields"]["advertiser"] == "v" for ad in ours["ads"])
             if len(numbers) == 8:
                 (dead := drafting.workers[0].process).kill()
+                with mock.patch.object(SpawnProcess, "start", side_effect=OSError), pytest.raises(UnavailableError):
+                    replicas[0].arms.active.maker.segment([])
         assert replicas[0].arms.active.overlay.patches and drafting.workers[0].process is not dead
     assert not any(worker.process.is_alive() for worker in drafting.workers)
