@@ -15,7 +15,7 @@ from index.query.messages import Query
 from index.query.users import stored_users, user_id, with_stored_user
 
 _BATCHES, _TURNS = 6, 5
-_BLOCKING_CYCLES = 100_000_000  # about 50 ms, in which all of a turn's batches are launched
+_BLOCKING_CYCLES = 200_000_000  # about 100 ms, in which all of a turn's batches are launched
 
 
 def ceiling(root: Path, device: torch.device, bodies: Sequence[bytes], sizes: Sequence[int]) -> Iterator[Row]:

@@ -49,7 +49,7 @@ def real(bench: Bench) -> Iterator[Row]:
         for role, mib in rivals["adframe"].private_mib().items():
             yield {"server": f"adframe: {role}", "host MiB": mib}
         if bench.device.type == "cuda":
-            yield from ceiling(bench.real.with_name("ours"), bench.device, bodies, (32, 64, 128))
+            yield from ceiling(bench.real.with_name("ours"), bench.device, bodies, (32, 64))
         yield from _disturbed(bench, rivals["adframe"], bodies)
 
 
