@@ -20,7 +20,6 @@ from towers.errors import InputError
 from towers.progress import Progress
 
 FLEET_DOCUMENTS = (IDENTITY, LAST_NUMBER, SHARED_SETTINGS, shared_models.DOCUMENT, tokens.DOCUMENT)
-_ROWS = 20_000
 _LARGE_TABLES = (
     *(tables.ads, tables.source_ads, tables.campaigns, tables.users, tables.erasures, tables.staged),
     *(tables.budgets, tables.spend, tables.receipts, tables.viewers, tables.batches, tables.totals, tables.traffic),
@@ -134,7 +133,7 @@ def copy_to_fleet(
         _empty(target)
         for table in _LARGE_TABLES:
             done = 0
-            for page in pages(source.database, table, rows=_ROWS):
+            for page in pages(source.database, table, rows=tables.page_rows(table)):
                 upsert(target, table, [tuple(row) for row in page])
                 progress(f"copying {table.name}", done := done + len(page), 0)
         for table in (tables.documents, tables.runs, tables.ledger):

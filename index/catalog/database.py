@@ -289,33 +289,25 @@ def put_document(connection: sa.Connection, name: str, value: Any) -> None:
     upsert(connection, tables.documents, [(name, to_json(value).decode())])
 
 
-def upsert(
-    connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[Any, ...]], *, adding: Sequence[str] = ()
-) -> None:
-    """Insert or replace whole rows, given in column order, at the driver's own speed.
-
-    With `adding`, a stored row only has those columns added to, and no two of `rows` may have one key.
-    """
+def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
+    """Insert or replace whole rows, given in column order, at the driver's own speed."""
     if connection.dialect.name == "postgresql" and len(rows) >= _ROWS_A_STATEMENT:
         rows = list({row[0]: row for row in rows}.values())  # one statement may not write a row twice
         whole = len(rows) - len(rows) % _ROWS_A_STATEMENT
         groups = [tuple(itertools.chain.from_iterable(group)) for group in chunks(rows[:whole], _ROWS_A_STATEMENT)]
-        _upsert_groups(connection, table, groups, adding)
+        _upsert_groups(connection, table, groups)
         rows = rows[whole:]
-    _upsert_groups(connection, table, rows, adding)
+    _upsert_groups(connection, table, rows)
 
 
-def _upsert_groups(
-    connection: sa.Connection, table: sa.Table, groups: Sequence[tuple[Any, ...]], adding: Sequence[str]
-) -> None:
+def _upsert_groups(connection: sa.Connection, table: sa.Table, groups: Sequence[tuple[Any, ...]]) -> None:
     """A statement for each group, which holds the values of as many rows as the others."""
     if not groups:
         return
     key, *others = (column.name for column in table.columns)
     marks = ", ".join(["?" if connection.dialect.paramstyle == "qmark" else "%s"] * len(table.columns))
     values = ", ".join([f"({marks})"] * (len(groups[0]) // len(table.columns)))
-    sums = [f"{name} = {table.name}.{name} + excluded.{name}" for name in adding]
-    updates = ", ".join(sums or [f"{name} = excluded.{name}" for name in others])
+    updates = ", ".join(f"{name} = excluded.{name}" for name in others)
     connection.exec_driver_sql(
         f"INSERT INTO {table.name} ({key}, {', '.join(others)}) VALUES {values} "
         f"ON CONFLICT ({key}) DO UPDATE SET {updates}",

@@ -10,7 +10,6 @@ from index.catalog import tables
 from index.catalog.database import Database, keep_private, upsert
 from towers.progress import Progress
 
-_ROWS = 20_000
 _OF_THE_PROCESSES = (tables.replicas, tables.leases, tables.generations)  # a folder of generations is its own list
 
 
@@ -46,7 +45,8 @@ def _copy_rows(database: Database, copy: Database, progress: Progress) -> None:
             if table is tables.counter or table in _OF_THE_PROCESSES:
                 continue
             done = 0
-            for page in origin.execute(sa.select(table), execution_options={"yield_per": _ROWS}).partitions():
+            options = {"yield_per": tables.page_rows(table)}
+            for page in origin.execute(sa.select(table), execution_options=options).partitions():
                 with copy.write() as connection:
                     upsert(connection, table, [tuple(row) for row in page])
                 progress(f"copying {table.name}", done := done + len(page), 0)

@@ -151,16 +151,10 @@ batches = sa.Table(
 totals = sa.Table(
     "totals",
     metadata,
-    sa.Column("id", _ID, primary_key=True),  # the hour, and a hash of the keys
-    sa.Column("hour", sa.Integer, nullable=False),  # since the epoch
-    *(sa.Column(name, _ID, nullable=False) for name in ("ad", "campaign", "advertiser", "generation", "ranker")),
-    sa.Column("position", sa.Integer, nullable=False),
-    *(sa.Column(name, sa.BigInteger, nullable=False) for name in ("impressions", "clicks", "conversions")),
-    sa.Column("conversion_value", sa.Double, nullable=False),  # exact to 2**53; callers cannot make it overflow
-    sa.Column("spend", sa.BigInteger, nullable=False),
-    sa.Column("unbilled", sa.BigInteger, nullable=False),
-    sa.Column("predicted_clicks", sa.Double, nullable=False),
-    sqlite_with_rowid=False,
+    sa.Column("id", _ID, primary_key=True),  # random, so that a merged part is never taken for one of its own parts
+    sa.Column("hour", sa.Integer, nullable=False, index=True),  # since the epoch
+    sa.Column("size", sa.Integer, nullable=False),  # of `sums`, in rows
+    sa.Column("sums", sa.LargeBinary, nullable=False),  # an Arrow stream: a part of that hour's sums
 )
 
 traffic = sa.Table(
@@ -213,3 +207,8 @@ generations = sa.Table(
     sa.Column("manifest", sa.Text, nullable=False),
     sa.Column("folders", sa.Text, nullable=False),  # a JSON list, since a bucket keeps no empty one
 )
+
+
+def page_rows(table: sa.Table) -> int:
+    """How many rows a copy of the table holds in memory at once."""
+    return 20 if table in (batches, totals) else 20_000

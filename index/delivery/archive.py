@@ -19,13 +19,13 @@ from index.catalog.database import Database, chunks
 from index.delivery.events import Entry
 from index.delivery.ledger import decode_entries
 from index.delivery.money import in_units
+from index.delivery.traffic import HOUR
 from index.delivery.viewers import Viewer, keys_by_name
 from index.storage.event_files import EventFiles
 
 _FILE_EVENTS, _FILE_BATCHES = 200_000, 20_000
 _GROUP_EVENTS = 10_000
 _SETTLE_SECONDS = 300  # a replica that starts reads the latest batches, to know what clicks are still to come
-_HOUR = 3_600
 _HOUR_NAME = "%Y-%m-%dT%H"
 _SCHEMA = pa.schema(
     {
@@ -59,7 +59,7 @@ def due_batches(database: Database, now: float) -> list[Any]:
             return []
         folded = connection.execute(sa.select(tables.ledger.c.folded)).scalar_one()
         waiting = connection.execute(query.limit(_FILE_BATCHES)).all()
-    hour_ends = (oldest.stored_at // _HOUR + 1) * _HOUR
+    hour_ends = (oldest.stored_at // HOUR + 1) * HOUR
     due, count = [], 0
     for batch in waiting:
         if batch.stored_at >= hour_ends or count >= _FILE_EVENTS:

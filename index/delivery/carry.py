@@ -8,7 +8,6 @@ from index.catalog.erasures import erased_among
 from index.delivery.budgets import get_spend, next_sequence, put_spend, spend_in
 
 _ROWS = 5_000
-_FEW_ROWS = 100  # batches are large
 _LOG = (tables.batches, tables.totals, tables.viewers, tables.traffic)
 
 
@@ -44,7 +43,7 @@ def carry_events(current: Database, restored: Database) -> int:
         if is_later:
             for table in _LOG:
                 connection.execute(table.delete())
-                for page in pages(current, table, rows=_FEW_ROWS if table is tables.batches else _ROWS):
+                for page in pages(current, table, rows=tables.page_rows(table)):
                     upsert(connection, table, [tuple(row) for row in page])
             upsert(connection, tables.ledger, [tuple(now)])
         connection.execute(tables.ledger.update().values(horizon=max(now.horizon, old.horizon)))

@@ -20,14 +20,15 @@ def count_requests(database: Database, by_hour: Mapping[int, int]) -> None:
     """Hours count from the epoch."""
     traffic = tables.traffic
     with database.write() as connection:
-        upsert(connection, traffic, list(by_hour.items()), adding=["requests"])
+        before = _counts(connection)
+        upsert(connection, traffic, [(hour, before.get(hour, 0) + count) for hour, count in by_hour.items()])
         connection.execute(traffic.delete().where(traffic.c.id < max(by_hour) - 24 * (_DAYS + 1)))
 
 
 def daily_shape(database: Database, now: float) -> np.ndarray:
     """The share of a day's requests in each hour of UTC, over the latest whole days. Flat until there is one."""
     with database.read() as connection:
-        counts = {row.id: row.requests for row in connection.execute(sa.select(tables.traffic))}
+        counts = _counts(connection)
     this_hour = int(now // HOUR)
     days = min(_DAYS, (this_hour - min(counts, default=this_hour)) // 24)
     shape = np.zeros(24)
@@ -44,3 +45,7 @@ def share_between(shape: np.ndarray, start: float, end: float) -> float:
     days, seconds = np.divmod([start, end], 24 * HOUR)
     first, last = days + np.interp(seconds / HOUR, np.arange(25), passed)
     return float(last - first)
+
+
+def _counts(connection: sa.Connection) -> dict[int, int]:
+    return {row.id: row.requests for row in connection.execute(sa.select(tables.traffic))}

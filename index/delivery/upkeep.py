@@ -5,7 +5,7 @@ import threading
 from index.catalog.database import fenced
 from index.delivery.archive import archive, due_batches, expire
 from index.delivery.ledger import drop_receipts
-from index.delivery.reports import FOLD_EVENTS, fold, unfolded
+from index.delivery.totals import FOLD_EVENTS, fold, merge_parts, unfolded
 from index.delivery.viewers import forget_viewers
 from index.workspace import Workspace
 
@@ -48,6 +48,8 @@ class Upkeep:
         database, files, settings = self._database, self._workspace.event_files, self._settings
         expired_at = int(now - settings.token_seconds - _CLOCK_SLACK_SECONDS)
         while not self._stopping.is_set() and drop_receipts(database, expired_at):
+            pass
+        while not self._stopping.is_set() and merge_parts(database):
             pass
         while not self._stopping.is_set() and (due := due_batches(database, now)):
             archive(database, files, due)

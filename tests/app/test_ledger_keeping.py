@@ -15,7 +15,7 @@ from app.cli import main
 from app.restore import restore
 from index.catalog import tables
 from index.delivery.archive import archive, due_batches, exported
-from index.delivery.reports import fold
+from index.delivery.totals import fold
 from tests.app.servers import ok, server_process, serving
 from tests.app.test_events import FIRST_PRICE, events_of, own_ads, recommend, rows, send
 from tests.workspaces import ignore, opened, wait_until

@@ -67,14 +67,9 @@ def upgrade() -> None:
     op.create_table(
         "totals",
         sa.Column("id", ordered, primary_key=True),
-        *required(sa.Integer, "hour"),
-        *required(ordered, "ad", "campaign", "advertiser", "generation", "ranker"),
-        *required(sa.Integer, "position"),
-        *required(sa.BigInteger, "impressions", "clicks", "conversions"),
-        *required(sa.Double, "conversion_value"),
-        *required(sa.BigInteger, "spend", "unbilled"),
-        *required(sa.Double, "predicted_clicks"),
-        sqlite_with_rowid=False,
+        sa.Column("hour", sa.Integer, nullable=False, index=True),
+        *required(sa.Integer, "size"),
+        *required(sa.LargeBinary, "sums"),
     )
     op.create_table(
         "traffic",
