@@ -12,6 +12,7 @@ from typing import Any
 
 from index.catalog.bulk import MAX_BULK
 from index.catalog.database import clock
+from index.delivery.budgets import KnownBudgets
 from index.delivery.events import Event, Refusal, check_event
 from index.delivery.ledger import Outcome, record, token_key
 from index.delivery.tokens import Tokens
@@ -26,12 +27,14 @@ log = logging.getLogger("adframe")
 _MOST_WAITING = 20 * MAX_BULK  # events
 _UPKEEP_SECONDS = 1
 _TRAFFIC_SECONDS = 60
-_Waiting = tuple[Sequence[Event], asyncio.Future[list[Outcome]]]
+_Waiting = tuple[Sequence[Any], asyncio.Future[list[Outcome]]]
 
 
 class Recorder:
     def __init__(self, workspace: Workspace) -> None:
-        self._workspace, self._database = workspace, workspace.database
+        self._database, self._settings = workspace.database, workspace.config.delivery
+        self._history_length = workspace.config.training.history_length
+        self._budgets = KnownBudgets()
         self.tokens = Tokens(token_key(self._database))
         # Its own thread, so that events never hold the threads on which a pause waits for its turn.
         self._writer = ThreadPoolExecutor(1, "adframe_events")
@@ -57,18 +60,8 @@ class Recorder:
             self._writer.shutdown()
             thread.join()
 
-    def check(self, sent: Sequence[Any]) -> list[Event | Refusal]:
-        settings, now = self._workspace.config.delivery, time.time()
-        checked: list[Event | Refusal] = []
-        for event in sent:
-            try:
-                checked.append(check_event(event, self.tokens, settings, now))
-            except InputError as error:
-                checked.append(Refusal.of(error))
-        return checked
-
-    async def record(self, events: Sequence[Event]) -> list[Outcome]:
-        """They are on the disk when it returns."""
+    async def record(self, events: Sequence[Any]) -> list[Outcome]:
+        """Events as they were sent. Those that count are on the disk when it returns."""
         if not events:
             return []
         if self._waiting_events + len(events) > _MOST_WAITING:
@@ -81,7 +74,7 @@ class Recorder:
 
     async def _write_waiting(self) -> None:
         while self._waiting:
-            events: list[Event] = []
+            events: list[Any] = []
             calls: list[tuple[slice, asyncio.Future[list[Outcome]]]] = []
             while self._waiting and (not calls or len(events) + len(self._waiting[0][0]) <= MAX_BULK):
                 own, future = self._waiting.popleft()
@@ -98,14 +91,26 @@ class Recorder:
                     future.set_result(outcomes[own_part])
         self._writing = None
 
-    def _write(self, events: Sequence[Event]) -> list[Outcome] | Fault:
+    def _write(self, sent: Sequence[Any]) -> list[Outcome] | Fault:
+        """Checking is done here too, since threads that take the GIL from each other need half as much time again."""
         try:
-            with self._database.write() as connection:
-                return record(connection, events, clock(connection), self._workspace.config.training.history_length)
+            checked = [self._checked(event) for event in sent]
+            stored: list[Outcome] = []
+            if events := [event for event in checked if isinstance(event, Event)]:
+                with self._database.write() as connection:
+                    stored = record(connection, events, clock(connection), self._history_length, self._budgets)
         except Exception as error:
             if not isinstance(error, UnavailableError):
                 log.exception("some events could not be stored")
             return Fault.of(error)
+        outcomes = iter(stored)
+        return [next(outcomes) if isinstance(event, Event) else event for event in checked]
+
+    def _checked(self, sent: Any) -> Event | Refusal:
+        try:
+            return check_event(sent, self.tokens, self._settings, time.time())
+        except InputError as error:
+            return Refusal.of(error)
 
     def _keep_ledger(self) -> None:
         answered = self.recommendations

@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from index.catalog.database import Database
-from index.delivery.budgets import get_spend, put_budget
+from index.delivery.budgets import KnownBudgets, get_spend, put_budget
 from index.delivery.events import Event
 from index.delivery.ledger import record
 from index.delivery.money import in_units, millionths
@@ -58,6 +58,7 @@ class Day:
         self._demand = np.exp(random.uniform(np.log(0.5), np.log(10), market.campaigns))
         self._offers = self._demand * clicks / self._ctrs  # the impressions that each would win in a day
         self._even = random.random(market.campaigns) < 0.8
+        self._known = KnownBudgets()
         self._serials = itertools.count()
         self._clicks: list[tuple[float, str, Event]] = []
         self._open = np.ones((_REPLICAS, market.campaigns), bool)
@@ -124,7 +125,7 @@ class Day:
             click.time = at
             events.append(click)
         with self._database.write() as connection:
-            record(connection, events, self._now, 0)
+            record(connection, events, self._now, 1, self._known)
 
     def _spent(self) -> list[float]:
         with self._database.read() as connection:

@@ -289,9 +289,14 @@ def put_document(connection: sa.Connection, name: str, value: Any) -> None:
     upsert(connection, tables.documents, [(name, to_json(value).decode())])
 
 
-def upsert(connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[Any, ...]]) -> None:
-    """Insert or replace whole rows, given in column order, at the driver's own speed."""
-    if connection.dialect.name == "postgresql" and len(rows) >= _ROWS_A_STATEMENT:
+def upsert(
+    connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[Any, ...]], *, grouped: bool = False
+) -> None:
+    """Insert or replace whole rows, given in column order, at the driver's own speed.
+
+    `grouped` is for small rows: SQLite's driver gives up the GIL at each statement, which costs more than one of those.
+    """
+    if (grouped or connection.dialect.name == "postgresql") and len(rows) >= _ROWS_A_STATEMENT:
         rows = list({row[0]: row for row in rows}.values())  # one statement may not write a row twice
         whole = len(rows) - len(rows) % _ROWS_A_STATEMENT
         groups = [tuple(itertools.chain.from_iterable(group)) for group in chunks(rows[:whole], _ROWS_A_STATEMENT)]

@@ -1,6 +1,6 @@
 """A campaign's budgets and cap, what it has spent, and the rule by which a click is billed."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from index.config import MAX_TOKEN_DAYS
 
 MAX_CAP_IMPRESSIONS = 1_000
 MAX_CAP_SECONDS = 90 * 86_400
+_BUDGETS_AFTER = sa.select(tables.budgets).where(tables.budgets.c.position > sa.bindparam("after"))
 _DAYS_KEPT = MAX_TOKEN_DAYS + 3  # a click may still be billed to any of them, in any time zone
 
 
@@ -53,6 +54,20 @@ class Spend:
         self.total += charge
         self.days[day] = spent_that_day + charge
         return charge
+
+
+class KnownBudgets:
+    """Every campaign's, for one thread."""
+
+    def __init__(self) -> None:
+        self._budgets: dict[str, Budget] = {}
+        self._position = 0
+
+    def current(self, connection: sa.Connection) -> Mapping[str, Budget]:
+        for row in connection.execute(_BUDGETS_AFTER, {"after": self._position}).all():
+            self._budgets[row.id] = budget_in(row)
+            self._position = max(self._position, row.position)
+        return self._budgets
 
 
 def get_budgets(connection: sa.Connection, campaigns: Collection[str]) -> dict[str, Budget]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from index.catalog import tables
 from index.catalog.database import Database, select_by_id, upsert
 from index.catalog.users import add_to_histories
-from index.delivery.budgets import NO_BUDGET, Budget, Spend, get_budgets, get_spend, next_sequence, put_spend
+from index.delivery.budgets import NO_BUDGET, Budget, KnownBudgets, Spend, get_spend, next_sequence, put_spend
 from index.delivery.events import Click, Entry, Event, Refusal, expired
 from index.delivery.tokens import first_serial
 from index.delivery.viewers import get_viewers, put_viewers
@@ -41,24 +41,34 @@ def token_key(database: Database) -> bytes:
         return bytes.fromhex(connection.execute(sa.select(tables.ledger.c.token_key)).scalar_one())
 
 
-def record(connection: sa.Connection, events: Sequence[Event], now: float, history_length: int) -> list[Outcome]:
-    """In a write transaction, whose turn is what keeps two replicas from counting one event or spending one budget."""
-    batch = _Batch(connection, events, now)
+def record(
+    connection: sa.Connection,
+    events: Sequence[Event],
+    now: float,
+    history_length: int,
+    budgets: KnownBudgets | None = None,
+) -> list[Outcome]:
+    """In a write transaction, whose turn is what keeps two replicas from counting one event or spending one budget.
+
+    A caller that comes again passes the same `budgets`, so that they are not all read again.
+    """
+    batch = _Batch(connection, events, (budgets or KnownBudgets()).current(connection), now)
     outcomes = [batch.add(event) for event in events]
     batch.store(history_length)
     return outcomes
 
 
 class _Batch:
-    def __init__(self, connection: sa.Connection, events: Sequence[Event], now: float) -> None:
-        self._connection, self._now = connection, now
+    def __init__(
+        self, connection: sa.Connection, events: Sequence[Event], budgets: Mapping[str, Budget], now: float
+    ) -> None:
+        self._connection, self._budgets, self._now = connection, budgets, now
         self._horizon = connection.exec_driver_sql("SELECT horizon FROM ledger").scalar_one()
         keys = {event.receipt for event in events} | {event.serial for event in events}
         self._receipts = {
             key: _Receipt(*row[1:]) for key, row in select_by_id(connection, tables.receipts, keys - {""}).items()
         }
         self._viewers = get_viewers(connection, {event.served.user for event in events} - {""})
-        self._budgets = get_budgets(connection, {event.served.campaign for event in events} - {""})
         self._spend = get_spend(connection, {event.served.campaign for event in events if event.kind == "click"})
         self._entries: list[Entry] = []
         self._changed_receipts: dict[str, _Receipt] = {}
@@ -91,7 +101,7 @@ class _Batch:
             return
         connection, sequence = self._connection, next_sequence(self._connection)
         receipts = [(key, new.position, new.shown, new.click) for key, new in self._changed_receipts.items()]
-        upsert(connection, tables.receipts, receipts)
+        upsert(connection, tables.receipts, receipts, grouped=True)
         put_spend(connection, self._changed_spend, sequence)
         put_viewers(connection, self._viewers, self._now)
         add_to_histories(connection, self._histories, history_length)

@@ -70,7 +70,7 @@ def get_viewers(connection: sa.Connection, ids: Collection[str]) -> dict[str, Vi
 
 def put_viewers(connection: sa.Connection, viewers: Mapping[str, Viewer], now: float) -> None:
     rows = (viewer.changed_row(user_id, now) for user_id, viewer in viewers.items())
-    upsert(connection, tables.viewers, [row for row in rows if row])
+    upsert(connection, tables.viewers, [row for row in rows if row], grouped=True)
 
 
 def keys_by_name(database: Database) -> dict[str, tuple[str, bytes]]:

@@ -8,13 +8,12 @@ from pydantic import ConfigDict, Field
 from starlette.responses import Response
 
 from app import answers
-from app.front.service import FrontEnd
 from app.http.bodies import Body
 from app.http.parameters import Parameters
 from app.http.routing import Front, documented, front_of, read_body, reply
 from index.ads import check_time, show
 from index.catalog.bulk import MAX_BULK
-from index.delivery.events import Event, Refusal
+from index.delivery.events import Refusal
 from index.delivery.ledger import Outcome
 from index.delivery.reports import KEYS, as_csv, report
 from towers.errors import InputError
@@ -51,9 +50,8 @@ class ReportParameters(Parameters):
 async def record_events(request: Request) -> Response:
     """Count impressions, clicks, conversions and interactions, once each. They are on the disk before the answer."""
     front, body = front_of(request), await read_body(request)
-    checked = await front.sized(len(body), _read, front, body)
-    stored = iter(await front.recorder.record([event for event in checked if isinstance(event, Event)]))
-    outcomes = [next(stored) if isinstance(event, Event) else event for event in checked]
+    sent = await front.sized(len(body), EventsBody.parse, body)
+    outcomes = await front.recorder.record(sent.events)
     return reply({**_counted(outcomes), "request_id": request.scope["request_id"]})
 
 
@@ -73,10 +71,6 @@ def read_report(front: Front, request: Request) -> Response:
         return reply({"rows": rows})
     headers = {"Content-Disposition": 'attachment; filename="report.csv"'}
     return Response(as_csv(asked.keys(), rows), headers=headers, media_type="text/csv")
-
-
-def _read(front: FrontEnd, body: bytes) -> list[Event | Refusal]:
-    return front.recorder.check(EventsBody.parse(body).events)
 
 
 def _counted(outcomes: Sequence[Outcome]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from index.catalog import tables
 from index.catalog.users import erase_user, get_users
 from index.delivery.archive import exported
-from index.delivery.budgets import get_spend, put_budget
+from index.delivery.budgets import KnownBudgets, get_spend, put_budget
 from index.delivery.events import Event, Refusal, check_event
 from index.delivery.ledger import record, token_key
 from index.delivery.reports import report
@@ -138,6 +138,7 @@ class Replicas(RuleBasedStateMachine):
         self.workspaces, self.processes, self.seen = workspaces, processes, seen
         self.database, self.config = workspaces[0].database, workspaces[0].config
         self.tokens = [Tokens(token_key(workspace.database)) for workspace in workspaces]
+        self.budgets = [KnownBudgets() for _ in workspaces]
         self.plain, self.now, self.generation, self.served = PlainLedger(), START, 1, []
         files = workspaces[0].event_files
         files.remove(files.names())
@@ -190,8 +191,9 @@ class Replicas(RuleBasedStateMachine):
     def send(self, replica, drawn):
         sent = [self.event(**one) for one in drawn]
         outcomes = [checked(event, self.tokens[replica], self.config.delivery, self.now) for event, _ in sent]
+        events = [one for one in outcomes if type(one) is Event]
         with self.workspaces[replica].database.write() as connection:
-            stored = iter(record(connection, [one for one in outcomes if type(one) is Event], self.now, HISTORY))
+            stored = iter(record(connection, events, self.now, HISTORY, self.budgets[replica]))
         outcomes = [next(stored) if type(one) is Event else one for one in outcomes]
         expected = [self.plain.take(event, ad, self.now) for event, ad in sent]
         assert [getattr(one, "code", one) for one in outcomes] == expected
