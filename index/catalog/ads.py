@@ -190,15 +190,22 @@ class AdWriter:
             self.counts.deleted += len(rows)
 
     def renew_pauses(self, ids: Collection[str]) -> None:
-        """To pause a paused ad changes nothing that is served, but an import that is about to start it must not."""
-        if ids:
-            self.connection.execute(tables.ads.update().where(tables.ads.c.id.in_(ids)).values(status_at=self._now))
+        """An import or a swap that is about to start a paused ad must not, once it is paused again.
+
+        A generation may hold a staged ad as active, so that one's pause is also a change for replicas to follow.
+        """
+        if not ids:
+            return
+        ads, staged = tables.ads, tables.staged
+        self.connection.execute(ads.update().where(ads.c.id.in_(ids)).values(status_at=self._now))
+        keys = self.connection.scalars(sa.select(staged.c.id).where(staged.c.id.in_([f"ad:{key}" for key in ids])))
+        if waiting := [key.removeprefix("ad:") for key in keys]:
+            self.connection.execute(ads.update().where(ads.c.id.in_(waiting)).values(position=self._take_position()))
 
     def row_for(self, new: Ad, row: Row | None, *, withdrawn: bool = False) -> tuple[Any, ...] | None:
         """What to store in place of `row`, or None if nothing changes. It counts the change."""
         old = _present(row)
-        if row and row[1] != "active" and row[_STATUS_AT] > self._began:
-            new = new._replace(status=row[1])
+        new = keeping_stop(new, row, self._began)
         if new.status == DELETED or ((old is None) if withdrawn else new == old):
             self.counts.unchanged += 1
             return None
@@ -227,6 +234,13 @@ class AdWriter:
     def _take_position(self) -> int:
         self._position = self._position or next_position(self.connection)
         return self._position
+
+
+def keeping_stop(new: Ad, row: Row | None, began: float) -> Ad:
+    """`new`, with the row's status if the ad was paused or deleted after `began`."""
+    if row and row[1] != "active" and row[_STATUS_AT] > began:
+        return new._replace(status=row[1])
+    return new
 
 
 def _read_ads(connection: sa.Connection, ids: Collection[str]) -> dict[str, Row]:

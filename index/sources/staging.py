@@ -6,6 +6,7 @@ is: the changes are staged, the build and the training see them laid over it, an
 
 import heapq
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from pydantic import BaseModel
 
 from index.ads import Ad
 from index.catalog import profiles, tables
-from index.catalog.ads import AdWriter, Counts, all_ads
+from index.catalog.ads import AdWriter, Counts, all_ads, keeping_stop, kept_ad
 from index.catalog.bulk import in_parts
 from index.catalog.database import Database, chunks, get_document, pages, put_document, select_by_id, upsert
 from index.catalog.erasures import erased_among
@@ -37,6 +38,7 @@ class Reading(BaseModel):
 
     stamp: str
     forced: bool
+    began: float | None = None  # by the catalogue's clock. An earlier release did not record it
     kinds: list[str] = []  # of its staged rows
     documents: dict[str, Any] = {}
     removes: bool = False  # users who have left lose what the source gave
@@ -44,12 +46,12 @@ class Reading(BaseModel):
 
 
 class Update:
-    """Applies a reading of the source `name`. It undoes no pause that comes after it was made."""
+    """Applies a reading of the source `name`. It undoes no pause that comes after the reading began."""
 
     def __init__(self, workspace: Workspace, name: str, reading: Reading) -> None:
         self.workspace, self.name, self.reading = workspace, name, reading
         self._database = workspace.database
-        self._began = self._database.clock()
+        self._began = reading.began or self._database.clock()
 
     def ads(
         self, entries: Iterable[SourceAd], progress: Progress, check: Callable[[Counts], None] | None = None
@@ -185,12 +187,16 @@ def apply_staged(workspace: Workspace, generation: str) -> None:
 def staged_ads(workspace: Workspace) -> dict[str, Ad | None]:
     """What the staged rows would make of their ads. None is one that would not be served."""
     database, model, ads = workspace.database, _trained_model(workspace), {}
+    readings = staged_readings(database).values()
+    began = next((reading.began for reading in readings if "ad" in reading.kinds), None) or math.inf
     for part in chunks(itertools.starmap(SourceAd.restored, _staged_rows(database, "ad")), _ROWS):
         ids = [entry.id for entry in part]
         with database.read() as connection:
             rows, memory = select_by_id(connection, tables.ads, ids), select_by_id(connection, tables.source_ads, ids)
         for entry in part:
-            ads[entry.id] = entry.ad and followed(entry, rows.get(entry.id), memory.get(entry.id), model)
+            row = rows.get(entry.id)
+            ad = entry.ad and followed(entry, row, memory.get(entry.id), model)
+            ads[entry.id] = ad and kept_ad(keeping_stop(ad, row, began))
     return ads
 
 

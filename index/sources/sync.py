@@ -45,12 +45,15 @@ def sync_sources(workspace: Workspace, *, force: bool, progress: Progress, warn:
 
     Reading a source twice does no harm, so a crash here needs no repair.
     """
-    changed, staged = changed_sources(workspace, force=force), staged_readings(workspace.database) if stage else {}
-    kept = {name: found for name, found in staged.items() if found.stamp == changed.get(name) and found.forced >= force}
+    changed, staged = changed_sources(workspace, force=force), staged_readings(workspace.database)
+    current = {name: found for name, found in staged.items() if found.stamp == changed.get(name)}
+    kept = {name: found for name, found in current.items() if stage and found.forced >= force}
     keep_staged(workspace.database, kept)
     for name, stamp in changed.items():
         if name not in kept:
-            update = (StagedUpdate if stage else Update)(workspace, name, Reading(stamp=stamp, forced=force))
+            began = current[name].began if name in current else workspace.database.clock()
+            reading = Reading(stamp=stamp, forced=force, began=began)
+            update = (StagedUpdate if stage else Update)(workspace, name, reading)
             {"ads": _sync_ads, "users": sync_users, "events": sync_log}[name](update, progress, warn)
             update.finish()
 
