@@ -18,14 +18,14 @@ from app.fleet import check_unused, copy_to_fleet
 from app.logs import AUDIT_FILE
 from app.settings import BACKUP_FILE, FILE, Settings, load_settings, open_workspace
 from index.catalog.carry import carry_ads, carry_campaigns, carry_erasures
-from index.catalog.database import Database, get_document, put_document
+from index.catalog.database import Database
 from index.catalog.erasures import UNSWEPT
 from index.catalog.snapshot import private_catalog
 from index.delivery.carry import carry_events, carry_spend, unlink_erased
 from index.errors import ConflictError, DamagedError
 from index.lifecycle import carry_withheld
 from index.presence import members
-from index.sources.staging import STAMPS
+from index.sources.staging import blank_stamp
 from index.storage.event_files import EventFiles
 from index.storage.files import checksums, remove_folder, sync, write_atomically
 from index.workspace import CATALOG, MOVED_CATALOG, RESTORING, Workspace
@@ -128,8 +128,8 @@ def _carry(current: Database, copy: Path, progress: Progress, warn: Warn) -> str
                 warn(f"the replaced catalogue is damaged ({error.orig}), so {name} since the backup may be lost")
         unlink_erased(restored)
         with restored.write() as connection:  # an ad that has left its source returns at a reading that names it
-            if any(counts.values()) and "ads" in (stamps := get_document(connection, STAMPS) or {}):
-                put_document(connection, STAMPS, stamps | {"ads": ""})
+            if any(counts.values()):
+                blank_stamp(connection, "ads")
     return ", ".join(f"{name} ({count:,})" for name, count in counts.items() if count)
 
 

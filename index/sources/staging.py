@@ -19,7 +19,7 @@ from index.catalog.ads import AdWriter, Counts, all_ads, keeping_stop, kept_ad
 from index.catalog.bulk import in_parts
 from index.catalog.database import Database, chunks, get_document, pages, put_document, select_by_id, upsert
 from index.catalog.erasures import erased_among
-from index.catalog.long_write import LongWrite
+from index.catalog.long_write import Apply, LongWrite
 from index.catalog.source_ads import SourceAd, follow, followed
 from index.catalog.users import Span, all_users, follow_histories, follow_profiles
 from index.errors import ConflictError
@@ -78,7 +78,7 @@ class Update:
 
         write = self._long_write()
         write.rehearse([row[0] for row in _staged_rows(self._database, "ad")], apply, silent)
-        write.store(apply, silent)
+        self._store_ads(write, apply, silent)
 
     def users(self, kind: str, values: Iterable[tuple[str, str | None]]) -> None:
         """Each part is a transaction of its own, so that a pause never waits behind a million users."""
@@ -99,9 +99,17 @@ class Update:
         return LongWrite(self._database, self._began, self.workspace.vector_length(), _trained_model(self.workspace))
 
     def _write_ads(self, write: LongWrite, entries: Mapping[str, SourceAd], progress: Progress) -> None:
-        write.store(lambda writer, ids: follow(writer, map(entries.__getitem__, ids)), progress)
+        self._store_ads(write, lambda writer, ids: follow(writer, map(entries.__getitem__, ids)), progress)
+
+    def _store_ads(self, write: LongWrite, apply: Apply, progress: Progress) -> None:
+        def store_part(writer: AdWriter, ids: Sequence[str]) -> None:
+            blank_stamp(writer.connection, self.name)
+            apply(writer, ids)
+
+        write.store(store_part, progress)
 
     def _write_users(self, connection: sa.Connection, kind: str, values: dict[str, Any]) -> None:
+        blank_stamp(connection, self.name)
         if kind == "profile":
             follow_profiles(connection, values, remove=self.reading.removes)
         else:
@@ -130,6 +138,13 @@ class StagedUpdate(Update):
         if kind not in self.reading.kinds:
             self.reading.kinds.append(kind)
         upsert(connection, tables.staged, [(f"{kind}:{key}", record, vector) for key, record, vector in rows])
+
+
+def blank_stamp(connection: sa.Connection, name: str) -> None:
+    """The catalogue now matches no version of this source, so whichever is there next must be read."""
+    stamps = get_document(connection, STAMPS) or {}
+    if stamps.get(name):
+        put_document(connection, STAMPS, stamps | {name: ""})
 
 
 def staged_readings(database: Database) -> dict[str, Reading]:

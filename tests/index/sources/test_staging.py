@@ -4,17 +4,27 @@ import dataclasses
 
 import pytest
 
+from index.catalog import bulk
 from index.catalog.ads import changed_ads
 from index.catalog.database import put_document
+from index.catalog.users import all_users
+from index.errors import UnavailableError
 from index.sources.staging import apply_staged, staged_ads
-from tests.index.catalog.test_long_write import patch, stored
-from tests.workspaces import build, create, job_for, opened, write_lines
+from index.sources.sync import sync_sources
+from tests.index.catalog.test_bulk import intrude
+from tests.index.catalog.test_long_write import nothing, patch, stored
+from tests.workspaces import build, create, ignore, job_for, opened, write_lines
+from towers.progress import silent
 
 IDS = ["a", "b", "c", "d"]
 
 
 def ads(status, ids=IDS):
     return [{"id": ad_id, "status": status, "vector": [1, number]} for number, ad_id in enumerate(ids)]
+
+
+def synced(workspace):
+    sync_sources(workspace, force=True, progress=silent, warn=ignore)
 
 
 def active(workspace):
@@ -55,3 +65,37 @@ def test_a_reading_that_was_staged_without_its_time_is_applied(staged):
         put_document(connection, "staged", readings)
     apply_staged(workspace, generation)
     assert active(workspace) == [*IDS, "new"]
+
+
+@pytest.mark.parametrize("source", ["ads", "users"])
+def test_a_source_that_was_half_applied_is_read_again_when_its_old_file_is_back(tmp_path, monkeypatch, source):
+    def point_at(version):
+        (tmp_path / "current").unlink(missing_ok=True)
+        (tmp_path / "current").symlink_to(version)
+
+    def fail():
+        raise UnavailableError("the disk is full")
+
+    def state():
+        return stored(workspace), list(all_users(workspace.database))
+
+    for version, status in (("old", "paused"), ("new", "active")):
+        (tmp_path / version).mkdir()
+        rows = ads(status) if source == "ads" else [{"user_id": key, "plan": status} for key in IDS]
+        write_lines(tmp_path / version / "rows.jsonl", rows)
+    point_at("old")
+    files = {"ads": write_lines(tmp_path / "ads.jsonl", ads("active")), source: tmp_path / "current/rows.jsonl"}
+    create(tmp_path / "workspace", **files)
+    monkeypatch.setattr(bulk, "_PART_ROWS", 1)
+    with opened(tmp_path / "workspace", sources={name: str(path) for name, path in files.items()}) as workspace:
+        synced(workspace)
+        before = state()
+        point_at("new")
+        with monkeypatch.context() as failing:
+            intrude(failing, workspace.database, [nothing, nothing, fail])
+            with pytest.raises(UnavailableError):
+                synced(workspace)
+        assert state() != before
+        point_at("old")
+        synced(workspace)
+        assert state() == before
