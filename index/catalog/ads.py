@@ -181,26 +181,26 @@ class AdWriter:
         self.write(tables.ads, list(written.values()))
 
     def delete(self, ids: Iterable[str]) -> None:
-        """Also of an ad that has left its source, which then does not return."""
+        """Also of an ad that has left its source, which then does not return.
+
+        Where there is no ad, only the time is noted, so that an import which is under way does not create one.
+        """
         for part in chunks(ids, _ROWS):
-            rows = [row for row in self.read(tables.ads, part).values() if row[1] != DELETED]
-            position = self._take_position() if rows else 0
-            blank = [(*Ad(row[0], DELETED), False, self._now, position, position) for row in rows]
-            self.write(tables.ads, blank)
-            self.counts.deleted += len(rows)
+            stored, rows = self.read(tables.ads, part), []
+            for ad_id in part:
+                row = stored.get(ad_id) or (*Ad(ad_id, DELETED), True, 0.0, 0, 0)
+                if row[1] == DELETED:
+                    rows.append((*row[:_STATUS_AT], self._now, *row[-2:]))
+                else:
+                    position = self._take_position()
+                    rows.append((*Ad(ad_id, DELETED), False, self._now, position, position))
+                    self.counts.deleted += 1
+            self.write(tables.ads, rows)
 
     def renew_pauses(self, ids: Collection[str]) -> None:
-        """An import or a swap that is about to start a paused ad must not, once it is paused again.
-
-        A generation may hold a staged ad as active, so that one's pause is also a change for replicas to follow.
-        """
-        if not ids:
-            return
-        ads, staged = tables.ads, tables.staged
-        self.connection.execute(ads.update().where(ads.c.id.in_(ids)).values(status_at=self._now))
-        keys = self.connection.scalars(sa.select(staged.c.id).where(staged.c.id.in_([f"ad:{key}" for key in ids])))
-        if waiting := [key.removeprefix("ad:") for key in keys]:
-            self.connection.execute(ads.update().where(ads.c.id.in_(waiting)).values(position=self._take_position()))
+        """To pause a paused ad changes nothing that is served, but an import that is about to start it must not."""
+        if ids:
+            self.connection.execute(tables.ads.update().where(tables.ads.c.id.in_(ids)).values(status_at=self._now))
 
     def row_for(self, new: Ad, row: Row | None, *, withdrawn: bool = False) -> tuple[Any, ...] | None:
         """What to store in place of `row`, or None if nothing changes. It counts the change."""
@@ -208,6 +208,8 @@ class AdWriter:
         new = keeping_stop(new, row, self._began)
         if new.status == DELETED or ((old is None) if withdrawn else new == old):
             self.counts.unchanged += 1
+            if row and is_unknown(row):  # the delete has met its ad, and now stands like any other
+                return (*row[:_WITHDRAWN], False, *row[_STATUS_AT:])
             return None
         same_content = old is not None and old.content == new.content and not withdrawn
         if withdrawn:
@@ -261,7 +263,8 @@ def _versions(
     versions: list[Ad] = []
     old = kept_ad(row)
     for change in changes:
-        if versions or create or _is_present(row) or (create is None and row is None and _describes_an_ad(change)):
+        is_new = create is None and is_unknown(row) and _describes_an_ad(change)
+        if versions or create or _is_present(row) or is_new:
             new = with_vector_model(merge(None if replace else old, change), change, model)
             check_merged(old, new)
             versions.append(old := new)
@@ -307,6 +310,11 @@ def look_up_ad(database: Database, ad_id: str) -> Ad | None:
 def kept_ad(row: Row | None) -> Ad | None:
     """The row's ad, even if it has left its source."""
     return Ad._make(row[:_WIDTH]) if row and row[1] != DELETED else None
+
+
+def is_unknown(row: Row | None) -> bool:
+    """Whether the id has never been an ad's. A delete of such an id leaves a row that is both deleted and withdrawn."""
+    return row is None or (row[1] == DELETED and bool(row[_WITHDRAWN]))
 
 
 def _present(row: Row | None) -> Ad | None:

@@ -22,7 +22,9 @@ Row = dict[str, Any]
 def carry_ads(current: Database, restored: Database) -> int:
     """Those that are paused, are deleted, or have left their source."""
     ads, count = tables.ads, 0
-    for page in pages(current, ads, (ads.c.status != "active") | ads.c.withdrawn, rows=_ROWS):
+    is_stopped = (ads.c.status != "active") | ads.c.withdrawn
+    is_known = (ads.c.status != DELETED) | ~ads.c.withdrawn  # not the note of a delete that found no ad
+    for page in pages(current, ads, is_stopped, is_known, rows=_ROWS):
         ids = [row.id for row in page]
         with current.read() as connection:
             memory = _rows(connection, tables.source_ads, ids)
@@ -96,7 +98,9 @@ def carry_erasures(current: Database, restored: Database) -> int:
 
 def _stopped(old: Row | None, now: Row) -> Row | None:
     """The restored ad as it must be now, or None if it is that already. A new content has no position yet."""
-    if old is None or (now["status"] == DELETED != old["status"] and _was_stopped_later(old, now)):
+    if old is None or (old["status"] == DELETED and old["withdrawn"]):
+        return now | {"content_position": None}
+    if now["status"] == DELETED != old["status"] and _was_stopped_later(old, now):
         return now | {"content_position": None}
     new = _with_status(old, now)
     if now["withdrawn"] and not old["withdrawn"] and old["status"] != DELETED:

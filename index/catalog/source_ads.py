@@ -9,7 +9,7 @@ from pydantic_core import from_json, to_json
 
 from index.ads import KEYS, Ad, Change, check_ranges, difference, merge
 from index.catalog import tables
-from index.catalog.ads import AdWriter, Row, kept_ad, with_vector_model
+from index.catalog.ads import AdWriter, Row, is_unknown, kept_ad, with_vector_model
 from index.catalog.database import chunks
 
 _ROWS = 10_000
@@ -47,7 +47,7 @@ def last_given(remembered: Row | None, now: Ad) -> Ad | None:
 def followed(entry: SourceAd, row: Row | None, remembered: Row | None, model: str | None) -> Ad | None:
     """What the ad in `row` becomes. None if it was deleted, which no source undoes."""
     old = kept_ad(row)
-    if entry.ad is None or (row and old is None):
+    if entry.ad is None or (old is None and not is_unknown(row)):
         return old
     if old is None:
         return entry.ad if entry.ad.vector is None else entry.ad._replace(vector_model=model)

@@ -109,6 +109,20 @@ def test_a_pause_while_the_file_is_read_stands_until_the_next_import(workspace):
     assert imported(workspace, ads) == Counts(created=1, updated=1)
 
 
+@pytest.mark.parametrize("apply", [imported, synced])
+def test_a_delete_that_finds_no_ad_stands_against_the_import_under_way(workspace, monkeypatch, apply):
+    patch(workspace, delete=["a15", "before"])
+    intrude(monkeypatch, workspace.database, [nothing, lambda: patch(workspace, delete=["a15", "during"])])
+    for bid in (2, 3) if apply is synced else (2,):
+        apply(workspace, [{"id": ad_id, "status": "active", "bid": bid} for ad_id in [*IDS, "before", "during"]])
+        assert set(stored(workspace)) == {*IDS, "before"} - {"a15"}
+
+
+def test_a_delete_of_an_unknown_id_bars_no_later_ad(workspace):
+    assert write_ads(workspace.database, [], ["new"]).counts == Counts()
+    assert write_ads(workspace.database, [{"id": "new"}], create=None).counts == Counts(created=1)
+
+
 def test_an_ad_that_another_writer_sets_against_its_row_keeps_that_change(workspace, monkeypatch):
     intrude(monkeypatch, workspace.database, [nothing, lambda: patch(workspace, {"id": "a10", "starts_at": 9e8})])
     warnings = []

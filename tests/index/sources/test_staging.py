@@ -5,7 +5,6 @@ import dataclasses
 import pytest
 
 from index.catalog import bulk
-from index.catalog.ads import changed_ads
 from index.catalog.database import put_document
 from index.catalog.users import all_users
 from index.errors import UnavailableError
@@ -44,11 +43,8 @@ def staged(tmp_path):
 @pytest.mark.parametrize("by_swap", [True, False])
 def test_a_pause_after_a_staged_reading_stands(staged, by_swap):
     workspace, generation = staged
-    position = workspace.database.position()
     patch(workspace, {"id": "a", "status": "active"})
     patch(workspace, {"id": "a", "status": "paused"}, {"id": "b", "status": "paused"})
-    replayed = {change.ad.id for page in changed_ads(workspace.database, position) for change in page}
-    assert replayed == {"a", "b"}  # the generation holds both as active
     assert [key for key, ad in staged_ads(workspace).items() if ad.status == "active"] == ["c", "new"]
     if by_swap:
         apply_staged(workspace, generation)
