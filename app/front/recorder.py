@@ -14,7 +14,7 @@ from index.catalog.bulk import MAX_BULK
 from index.catalog.database import clock
 from index.delivery.budgets import KnownBudgets
 from index.delivery.events import Event, Refusal, check_event
-from index.delivery.ledger import Outcome, record, token_key
+from index.delivery.ledger import Outcome, in_turns, record, token_key
 from index.delivery.tokens import Tokens
 from index.delivery.traffic import HOUR, count_requests
 from index.delivery.upkeep import Upkeep
@@ -96,9 +96,9 @@ class Recorder:
         try:
             checked = [self._checked(event) for event in sent]
             stored: list[Outcome] = []
-            if events := [event for event in checked if isinstance(event, Event)]:
+            for events in in_turns(self._database, [event for event in checked if isinstance(event, Event)]):
                 with self._database.write() as connection:
-                    stored = record(connection, events, clock(connection), self._history_length, self._budgets)
+                    stored += record(connection, events, clock(connection), self._history_length, self._budgets)
         except Exception as error:
             if not isinstance(error, UnavailableError):
                 log.exception("some events could not be stored")

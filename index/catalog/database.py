@@ -320,13 +320,15 @@ def _upsert_groups(connection: sa.Connection, table: sa.Table, groups: Sequence[
     )
 
 
-def select_by_id(connection: sa.Connection, table: sa.Table, ids: Iterable[str]) -> dict[str, Any]:
-    """The whole rows that have these ids."""
+def select_by_id(
+    connection: sa.Connection, table: sa.Table, ids: Iterable[str], columns: str | None = None
+) -> dict[str, Any]:
+    """The rows that have these ids, whole unless `columns` is given, as for `Database.look_up`."""
     if connection.dialect.name == "postgresql":
-        return {row[0]: row for row in connection.exec_driver_sql(by_id_query(table), (list(ids),))}
+        return {row[0]: row for row in connection.exec_driver_sql(by_id_query(table, columns), (list(ids),))}
     found: dict[str, Any] = {}
     for part in chunks(ids, _IDS_A_QUERY):
-        rows = connection.exec_driver_sql(_in_ids_query(table, len(part)), tuple(part)).all()
+        rows = connection.exec_driver_sql(_in_ids_query(table, len(part), columns), tuple(part)).all()
         found.update((row[0], row) for row in rows)
     return found
 

@@ -1,6 +1,5 @@
 """Users' profiles and histories. They live here alone, so that one delete erases them."""
 
-import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -16,15 +15,15 @@ from index.catalog.ads import Counts
 from index.catalog.bulk import check_bytes, check_count, drafted_write, size_of
 from index.catalog.database import Database, chunks, pages, select_by_id, upsert
 from index.catalog.erasures import erased_among, mark_erased
+from index.catalog.histories import History, Span, read_history, with_log, with_posted
 from index.catalog.profiles import UserRow, digest_of
 from towers.errors import InputError
 from towers.schema import User
 
-History = tuple[Sequence[str], Sequence[float | None]]
-Span = tuple[float, float]
 _ROWS = 5_000
 _LONGEST_READ = 2 * MAX_FIELD_BYTES  # characters. A request reads nothing of a longer profile
 _LOOKED_UP = f"id, substr(profile, 1, {_LONGEST_READ + 1}), history"
+_SIZES = "id, coalesce(length(profile), 0) + coalesce(length(history), 0) + coalesce(length(overridden), 0)"
 
 
 @dataclass(frozen=True)
@@ -73,7 +72,7 @@ def look_up_users(database: Database, ids: Collection[str]) -> dict[str, StoredU
 
 
 def _within_limits(profile: str | None, history: str | None) -> StoredUser:
-    ads, times = from_json(history) if history else ([], [])
+    ads, times = read_history(history)
     if len(profile or "") > _LONGEST_READ:
         return StoredUser({}, ads, times, partial=True)
     fields = from_json(profile or "{}")
@@ -150,20 +149,17 @@ def _merged(row: UserRow, change: UserChange) -> UserRow:
 
 
 def add_to_histories(connection: sa.Connection, clicks: Mapping[str, Iterable[tuple[str, float]]], length: int) -> None:
-    """Each ad goes where its time puts it, since events may come out of order."""
     stored, rows = select_by_id(connection, tables.users, clicks), []
     for user_id, own in clicks.items():
         row = UserRow(*stored.get(user_id, [user_id]))
-        ads, times = from_json(row.history or "[[], []]")
-        times = times or [None] * len(ads)
-        for ad, clicked_at in own:
-            place = len(ads)
-            while place and (times[place - 1] or 0) > clicked_at:
-                place -= 1
-            ads.insert(place, ad)
-            times.insert(place, clicked_at)
-        rows.append(row._replace(history=to_json([ads[-length:], times[-length:]]).decode()))
+        rows.append(row._replace(history=with_posted(row.history, own, length)))
     upsert(connection, tables.users, rows)
+
+
+def stored_sizes(database: Database, ids: Iterable[str]) -> dict[str, int]:
+    """Of the users who have a row. It is written whole, however little of it changes."""
+    with database.read() as connection:
+        return dict(select_by_id(connection, tables.users, ids, _SIZES).values())
 
 
 def erase_users(connection: sa.Connection, ids: Iterable[str]) -> int:
@@ -218,35 +214,12 @@ def follow_histories(connection: sa.Connection, given: Mapping[str, str], length
     stored, rows = select_by_id(connection, tables.users, given), []
     for user_id, text in given.items():
         row = UserRow(*stored.get(user_id, [user_id]))
-        history = _splice(from_json(row.history or "[[], []]"), from_json(text), length, rotated)
-        rows.append(row._replace(history=to_json(history).decode(), history_digest=digest_of(text)))
+        history = with_log(row.history, from_json(text), length, rotated)
+        rows.append(row._replace(history=history, history_digest=digest_of(text)))
     upsert(connection, tables.users, rows)
-
-
-def _splice(stored: History, source: History, length: int, rotated: Sequence[Span]) -> History:
-    """The source speaks for the span of time that it covers. Stored entries before and after that span stay.
-
-    So do those within it that may have come from the part of one log that was rotated away, while the other was not.
-    """
-    times = [time for time in source[1] if time is not None]
-    timed = [(ad, time) for ad, time in zip(*stored, strict=True) if time is not None] if times else []
-    first, last = min(times, default=0), max(times, default=0)
-    covered = list(zip(*source, strict=True))
-    kept: Counter[tuple[str, float | None]] = Counter(
-        (ad, time) for ad, time in timed if first <= time <= last and any(start <= time < end for start, end in rotated)
-    )
-    if kept:
-        covered += (kept - Counter(covered)).elements()
-        covered.sort(key=lambda entry: -math.inf if entry[1] is None else entry[1])
-    entries = [
-        *(entry for entry in timed if entry[1] < first),
-        *covered,
-        *(entry for entry in timed if entry[1] > last),
-    ][-length:]
-    return [ad for ad, _ in entries], [time for _, time in entries]
 
 
 def _user(row: Sequence[Any]) -> User:
     profile: Mapping[str, Any] = from_json(row[1] or "{}")
-    history, times = from_json(row[2]) if row[2] else ([], [])
+    history, times = read_history(row[2])
     return User(profile, history, times)

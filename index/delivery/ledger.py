@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,8 +11,9 @@ import numpy as np
 import sqlalchemy as sa
 
 from index.catalog import tables
+from index.catalog.bulk import MAX_BULK_BYTES
 from index.catalog.database import Database, select_by_id, upsert
-from index.catalog.users import add_to_histories
+from index.catalog.users import add_to_histories, stored_sizes
 from index.delivery.budgets import NO_BUDGET, Budget, KnownBudgets, Spend, get_spend, next_sequence, put_spend
 from index.delivery.events import Click, Entry, Event, Refusal, expired
 from index.delivery.tokens import first_serial
@@ -20,6 +21,8 @@ from index.delivery.viewers import get_viewers, put_viewers
 
 CLICK_DELAY_SECONDS = 60  # the mean wait for a click that pacing assumes
 _RECEIPTS_A_TURN = 20_000
+_FEW_USERS = 8  # whose rows, of about 1 MiB at the most, need not be measured
+_IN_HISTORY = ("click", "interaction")
 Outcome = bool | Refusal
 """True for an event that counted, and False for a duplicate."""
 EXPECTED = np.dtype([("number", "<i4"), ("cost", "<f8")])
@@ -39,6 +42,27 @@ class _Receipt:
 def token_key(database: Database) -> bytes:
     with database.read() as connection:
         return bytes.fromhex(connection.execute(sa.select(tables.ledger.c.token_key)).scalar_one())
+
+
+def in_turns(database: Database, events: Sequence[Event]) -> Iterator[list[Event]]:
+    """The events, in order, in parts that each write no more of their users' rows again than a bulk call may."""
+    users = {event.served.user for event in events if event.kind in _IN_HISTORY}
+    sizes = stored_sizes(database, users) if len(users) > _FEW_USERS else {}
+    part: list[Event] = []
+    counted: set[str] = set()
+    total = 0
+    for event in events:
+        part.append(event)
+        if event.kind in _IN_HISTORY and event.served.user not in counted:
+            counted.add(event.served.user)
+            total += sizes.get(event.served.user, 0)
+        if total >= MAX_BULK_BYTES:
+            yield part
+            part = []
+            counted = set()
+            total = 0
+    if part:
+        yield part
 
 
 def record(
@@ -91,7 +115,7 @@ class _Batch:
             self._show(event, entry, receipt)
         elif kind == "click":
             self._click(event, entry, receipt)
-        if entry.viewer and kind in ("click", "interaction"):
+        if entry.viewer and kind in _IN_HISTORY:
             self._histories[event.served.user].append((entry.ad, entry.time))
         self._entries.append(entry)
         return True

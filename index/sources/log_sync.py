@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from index.catalog.users import Span
+from index.catalog.histories import Span
 from index.sources.ads import ChangedAds
 from index.sources.damage import Watch
 from index.sources.reading import Warn, profiles, read_events, read_interactions, rows_of

@@ -16,12 +16,13 @@ from pydantic import BaseModel
 from index.ads import Ad
 from index.catalog import profiles, tables
 from index.catalog.ads import AdWriter, Counts, all_ads, keeping_stop, kept_ad
-from index.catalog.bulk import in_parts
+from index.catalog.bulk import in_parts, size_of
 from index.catalog.database import Database, chunks, get_document, pages, put_document, select_by_id, upsert
 from index.catalog.erasures import erased_among
+from index.catalog.histories import Span
 from index.catalog.long_write import Apply, LongWrite
 from index.catalog.source_ads import SourceAd, follow, followed
-from index.catalog.users import Span, all_users, follow_histories, follow_profiles
+from index.catalog.users import all_users, follow_histories, follow_profiles, stored_sizes
 from index.errors import ConflictError
 from index.workspace import Workspace
 from towers.progress import Progress, silent
@@ -82,7 +83,7 @@ class Update:
 
     def users(self, kind: str, values: Iterable[tuple[str, str | None]]) -> None:
         """Each part is a transaction of its own, so that a pause never waits behind a million users."""
-        for chunk in in_parts(values):
+        for chunk in _user_parts(self._database, values):
             with self._database.write() as connection:
                 erased = erased_among(connection, (user_id for user_id, _ in chunk))
                 self._write_users(connection, kind, {key: text for key, text in chunk if key not in erased})
@@ -235,6 +236,14 @@ def profiles_with_staged(database: Database) -> dict[str, profiles.Fields]:
             if text or removes:
                 found[user_id] = (profiles.followed(row, text) if text else profiles.removed(row)).fields
     return {user_id: fields for user_id, fields in found.items() if fields}
+
+
+def _user_parts(database: Database, values: Iterable[tuple[str, str | None]]) -> Iterator[list[tuple[str, str | None]]]:
+    """Cut by the rows that will be written again, too: a short history may belong to a large profile."""
+    for chunk in in_parts(values):
+        stored = stored_sizes(database, (user_id for user_id, _ in chunk))
+        sizes = {value: max(size_of(value), stored.get(value[0], 0)) for value in chunk}
+        yield from in_parts(chunk, sizes.__getitem__)
 
 
 def _staged_rows(database: Database, kind: str) -> Iterator[tuple[str, Any, Any]]:
