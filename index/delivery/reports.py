@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 from typing import Any
@@ -22,7 +23,9 @@ from towers.errors import InputError
 KEYS = ("ad", "campaign", "advertiser", "day", "hour", "generation", "ranker", "position")
 MAX_ROWS = 100_000
 _ROWS_HELD = 500_000  # before they are summed again
-_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")  # the last four are the wide forms
+_FORMULA = r'[\s"]*[=+\-@\uff1d\uff0b\uff0d\uff20]'  # the last four are the wide forms
+_CELL_START = r"(?:^|(?<=[;\t\r\n\v\f\x85\u2028\u2029]))"
+_BEFORE_FORMULA = re.compile(rf"^(?=[\t\r\n])|{_CELL_START}(?={_FORMULA})")
 
 
 def report(database: Database, by: Sequence[str], start: float | None, end: float | None) -> list[dict[str, Any]]:
@@ -79,7 +82,7 @@ def _shown(name: str, value: Any) -> Any:
 
 
 def as_csv(by: Sequence[str], rows: Iterable[dict[str, Any]]) -> str:
-    """Every text is quoted, so that a spreadsheet which splits at another separator starts no cell inside one."""
+    """A spreadsheet that splits at `;` or a tab overlooks the quotes, so a cell may also start inside a text."""
     text = io.StringIO()
     csv.writer(text).writerow((*by, *FIGURES))
     csv.writer(text, quoting=csv.QUOTE_NONNUMERIC).writerows(map(_cell, row.values()) for row in rows)
@@ -87,6 +90,6 @@ def as_csv(by: Sequence[str], rows: Iterable[dict[str, Any]]) -> str:
 
 
 def _cell(value: Any) -> Any:
-    if isinstance(value, str) and (value[0] in "\t\r\n" or value.lstrip().startswith(_FORMULA_STARTS)):
-        return f"'{value}"
+    if isinstance(value, str):
+        return _BEFORE_FORMULA.sub("'", value)
     return Decimal(f"{value:.6f}") if isinstance(value, float) else value
