@@ -21,6 +21,8 @@ from index.catalog.carry import carry_ads, carry_campaigns, carry_erasures
 from index.catalog.database import Database
 from index.catalog.erasures import UNSWEPT
 from index.catalog.snapshot import private_catalog
+from index.delivery.archive import is_cut_at
+from index.delivery.budgets import latest_sequence
 from index.delivery.carry import carry_events, carry_spend, unlink_erased
 from index.errors import ConflictError, DamagedError
 from index.lifecycle import carry_withheld
@@ -34,6 +36,7 @@ from towers.progress import Progress
 from towers.storage import read_document
 
 _COPY = ".restored"
+_SET_ASIDE = "replaced"
 _CARRIED = {
     "erasures": carry_erasures,
     "paused or deleted ads": carry_ads,
@@ -144,12 +147,15 @@ def _into_folder(copy: Path, root: Path, settings: Settings, progress: Progress,
             if_untouched.callback(mark.unlink)
         with _replaced_catalog(root, warn) as current:
             kept = _carry(current, copy, progress, warn) if current else ""
-        Workspace(copy, settings.config()).database.close()  # it migrates, and refuses a format that is too new
+        restored = Workspace(copy, settings.config()).database  # it migrates, and refuses a format that is too new
+        with contextlib.closing(restored):
+            sequence = _sequence_of(restored)
         for path in copy.rglob("*"):
             sync(path)
         if_untouched.pop_all()
     for name, pattern in (("generations", "g[0-9]*"), ("models", "m-*")):
         _replace_folders(copy / name, root / name, pattern)
+    _set_aside_cut_files(EventFiles(root), sequence, root, warn)
     EventFiles(copy).copy_to(EventFiles(root))
     _put_back_settings(copy, root, warn)
     for end in ("-wal", "-shm", "-journal"):
@@ -178,6 +184,20 @@ def _replaced_catalog(root: Path, warn: Warn) -> Iterator[Database | None]:
                 "Events and spend since then are not counted"
             )
         yield current
+
+
+def _sequence_of(database: Database) -> int:
+    with database.read() as connection:
+        return latest_sequence(connection)
+
+
+def _set_aside_cut_files(files: EventFiles, sequence: int, root: Path, warn: Warn) -> None:
+    """The restored catalogue still holds their first events, and will write those again under another name."""
+    if cut := [name for name in files.names() if is_cut_at(name, sequence)]:
+        (aside := root / _SET_ASIDE).mkdir(0o700, exist_ok=True)
+        files.copy_to(EventFiles(aside), cut.__contains__)
+        files.remove(cut)
+        warn(f"{', '.join(cut)} held events from both before and after the backup, and was moved into {aside}")
 
 
 def _replace_folders(origin: Path, target: Path, pattern: str) -> None:
@@ -218,6 +238,7 @@ def _into_fleet(copy: Path, root: Path, settings: Settings, progress: Progress, 
             for work in ("founding", "build", "models"):
                 stack.enter_context(fleet.lease(work).holding())
             copy_to_fleet(source, target, progress, warn, check_unchanged)
+            _set_aside_cut_files(target.event_files, _sequence_of(source.database), root, warn)
     _put_back_settings(copy, root, warn)
     return kept
 

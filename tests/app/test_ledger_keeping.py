@@ -106,3 +106,23 @@ def test_a_restore_keeps_newer_spend_and_what_stops_duplicates(trained, tmp_path
     assert [one["user_id"] for one in kept(tmp_path / "new")] == ["u5"]
     with serving(tmp_path / "new") as client:
         assert send(client, *clicks[:2]) == (1, 1, [])
+
+
+def test_a_restore_over_a_lost_catalogue_exports_each_event_once(trained, tmp_path):
+    with serving(trained) as client:
+        if client.front.workspace.database.remote:
+            pytest.skip("the catalogue is not a file")
+        clicks = events_of("click", recommend(client))
+        send(client, clicks[0])
+        back_up(trained, tmp_path / "backup", silent, ignore)
+        send(client, clicks[1])
+        move_events_to_the_store(client.front.workspace)
+        names = client.front.workspace.event_files.names()
+    first = kept(trained)[0]
+    for path in trained.glob("catalog.db*"):
+        path.unlink()
+    restore(tmp_path / "backup", trained, silent, ignore)
+    with opened(trained) as workspace:
+        move_events_to_the_store(workspace)
+    assert kept(trained) == [first]
+    assert [path.name for path in (trained / "replaced/events").iterdir()] == names
