@@ -99,8 +99,9 @@ class Guard:
 class _Intake:
     """One request's body as it arrives, within the limits on its size, its pauses and the memory of all bodies."""
 
-    def __init__(self, guard: Guard, receive: Receive, limit: int, *, by_admin: bool) -> None:
-        self._guard, self._receive, self._limit, self._by_admin = guard, receive, limit, by_admin
+    def __init__(self, guard: Guard, receive: Receive, limit: int, *, may_wait: bool) -> None:
+        """A body that `may_wait` for its turn is never refused for want of room."""
+        self._guard, self._receive, self._limit, self._may_wait = guard, receive, limit, may_wait
         self._received = 0
         self._whole = False
         self._has_turn = False
@@ -109,7 +110,7 @@ class _Intake:
     async def receive(self) -> Message:
         if self._whole:
             return await self._receive()
-        if self._by_admin and self._received > _LARGE_BYTES and not self._has_turn:
+        if self._may_wait and self._received > _LARGE_BYTES and not self._has_turn:
             self._has_turn = await self._guard.admins_turns.acquire()
         limits = self._guard.limits
         try:
@@ -122,7 +123,7 @@ class _Intake:
         self._guard.held_bytes += size
         _check_size(self._received, self._limit)
         too_many = self._guard.held_bytes > _BODIES_HELD * limits.body_bytes
-        if too_many and self._received > _SMALL_BYTES and not self._by_admin:
+        if too_many and self._received > _SMALL_BYTES and not self._may_wait:
             self.crowded_out = True
             raise OverloadedError("too many large bodies are being read; try again shortly")
         return message
@@ -161,7 +162,8 @@ class GuardMiddleware:
 
         intake = None
         try:
-            intake = _Intake(guard, receive, guard.admit(scope, headers), by_admin=scope["by_admin"])
+            limit = guard.admit(scope, headers)  # on an admin's path, it lets only one of the two tokens pass
+            intake = _Intake(guard, receive, limit, may_wait=scope["by_admin"] or scope["path"].startswith(_ADMIN))
             with contextlib.closing(intake):
                 await self._app(scope, intake.receive, marked)
         except Exception as error:

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 from app.front import dispatch
-from app.http import bodies
+from app.http import bodies, guard
 from app.http.routes import catalog
 from index.engine.replica import Replica
-from tests.app.servers import ok, problem, serving
+from tests.app.servers import client_of, ok, problem, serving
 from tests.workspaces import build
 from towers.errors import InputError
 
@@ -126,3 +126,13 @@ def test_a_request_that_cannot_reach_the_engine_harms_no_other(supplied, monkeyp
             broken.setattr(dispatch, "stored_users", None)
             problem(client.post("/v1/retrieve", json={"features": {}}), 500)
         ok(client.post("/v1/retrieve", json={"features": {}}))
+
+
+def test_the_catalogue_token_is_not_crowded_out(supplied, monkeypatch):
+    monkeypatch.setattr(guard, "_BODIES_HELD", 0)
+    padding = " " * 2**17
+    with serving(supplied[0], catalog_token="own") as admin, client_of(admin.base_url.port, "own") as client:
+        pause = json.dumps({"ads": [{"id": "a0", "status": "paused"}]})
+        assert ok(client.post("/admin/ads", content=pause + padding))["updated"] == 1
+        ok(client.post("/admin/users", content='{"delete": ["u"]}' + padding))
+        problem(client.post("/v1/retrieve", content="{}" + padding), 503, "too many large bodies")
