@@ -94,6 +94,7 @@ class Delivery(Section):
     auction: Literal["second", "first"] = "second"
     token_seconds: int = Setting(default=86_400, ge=1, le=MAX_TOKEN_DAYS * 86_400)  # for an impression or a click
     conversion_seconds: int = Setting(default=30 * 86_400, ge=1)
+    click_wait_seconds: int = Setting(default=3_600, ge=0)  # before training takes an impression
     keep_days: int = Setting(default=90, ge=1, le=36_500)  # of events in the store; the reports' sums stay
 
 

@@ -20,6 +20,7 @@ from index.generation.manifest import GateResult, Manifest, Recipe, write_manife
 from index.generation.probes import record_probes
 from index.generation.replacements import compare_replacements
 from index.sources.log import load_log
+from index.sources.log_recorded import recorded_stamp
 from index.sources.sync import changed_sources, source_stamps, sync_sources
 from index.storage.files import checksums
 from index.storage.generations import Lease
@@ -171,7 +172,8 @@ def _latest_training(workspace: Workspace) -> ModelList | None:
 
 
 def _training_stamp(workspace: Workspace) -> str:
-    return hashlib.sha256(repr((source_stamps(workspace), workspace.config.training)).encode()).hexdigest()
+    read = (source_stamps(workspace), workspace.config.training, *recorded_stamp(workspace))
+    return hashlib.sha256(repr(read).encode()).hexdigest()
 
 
 def failed_gates(manifest: Manifest) -> str:

@@ -4,9 +4,9 @@ import contextlib
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -92,6 +92,19 @@ def expire(files: EventFiles, before: float) -> None:
     """Remove the files of the hours that had ended by then."""
     first_kept = _hour_name(max(before, 0))
     files.remove([name for name in files.names() if name < first_kept])
+
+
+class Contents(NamedTuple):
+    """A file's batches, and the hour in which they arrived."""
+
+    batches: range
+    start: float
+    end: float
+
+
+def contents_of(name: str) -> Contents:
+    start = datetime.strptime(name.partition("_")[0], _HOUR_NAME).replace(tzinfo=UTC)
+    return Contents(_batches_in(name), start.timestamp(), (start + timedelta(hours=1)).timestamp())
 
 
 def is_cut_at(name: str, sequence: int) -> bool:

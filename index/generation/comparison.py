@@ -15,7 +15,7 @@ import numpy as np
 
 from index.generation.build import load_ranker
 from index.generation.manifest import Recipe
-from index.sources.log import load_log
+from index.sources.log import has_log, load_log
 from index.storage.generations import Lease
 from index.workspace import Workspace
 from towers.errors import InputError
@@ -62,11 +62,11 @@ def compare_models(
     workspace: Workspace, folder: Path, recipe: Recipe, active: Lease, progress: Progress, warn: Callable[[str], None]
 ) -> Comparison | None:
     """None where there is nothing to compare, or no log. The log is read only if the models differ."""
-    before, sources = active.manifest.recipe, workspace.config.sources
+    before = active.manifest.recipe
     models = [(each.retrieval, each.rankers.get("default")) for each in (recipe, before)]
     if models[0] == models[1] or not all(ranker for _, ranker in models):
         return None
-    if not (sources.events or sources.interactions):
+    if not has_log(workspace):
         return None
     trained = recipe.report or before.report or recipe.retrieval != before.retrieval
     if not (trained or log_covers(workspace, load_ranker(active.folder, "default", before.columns))):
@@ -92,10 +92,10 @@ def compare_models(
 
 def log_covers(workspace: Workspace, ranker: AnyRanker) -> bool:
     """Whether there is a log, with every field that the ranker reads."""
-    schema, sources = workspace.schema, workspace.config.sources
+    schema = workspace.schema
     fields = schema.with_role("ad", "user", "context")
     names = {schema.user_id, schema.ad_id, HISTORY, *(field.name for field in fields)}
-    return bool(sources.events or sources.interactions) and names.issuperset(ranker.input_names)
+    return names.issuperset(ranker.input_names) and has_log(workspace)
 
 
 def _compared(basis: str, new: Mapping[str, np.ndarray], old: Mapping[str, np.ndarray]) -> Comparison:
@@ -158,8 +158,8 @@ class Trial:
 
 
 def _trained_until(report: Mapping[str, Any], schema: Schema) -> float:
-    """In a log with no times, an event's time is its row. A model that does not say may have learned anything."""
-    if schema.time is None and "events" in report:
+    """In files with no times, an event's time is its row. A model that does not say may have learned anything."""
+    if schema.time is None and "events" in report and "recorded_events" not in report:
         return report["events"] - report.get("interactions", 0) - 1
     until = report.get("trained_until")
     return math.inf if until is None else until

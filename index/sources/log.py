@@ -1,7 +1,8 @@
-"""The log that training reads: the catalogue's ads and users, and a span of the events and the interactions."""
+"""The log that training reads: the catalogue's ads and users, and a span of the files' and the recorded events."""
 
 import dataclasses
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -12,42 +13,65 @@ import pyarrow.compute as pc
 
 from index.ad_tables import STORED, field_table, record_columns, stored_table
 from index.ads import iso_time
+from index.delivery.reading import latest_arrival
 from index.sources.counted import Showings
+from index.sources.log_merging import Pass, merged, recorded_schema
+from index.sources.log_recorded import Recorded
 from index.sources.reading import Warn, event_reader, read_interactions
 from index.sources.staging import ads_with, profiles_with_staged, staged_ads
 from index.workspace import Workspace
 from towers.columns import conform
 from towers.errors import InputError
 from towers.log import Log
+from towers.log.clicks import Joiner
 from towers.schema.renames import counting
 
 _DAY = 86_400
 Reader = Callable[[], Iterable[pa.Table]]
 
 
+def has_log(workspace: Workspace) -> bool:
+    """Whether it has files of events, or has recorded a click that models can be judged on."""
+    sources = workspace.config.sources
+    if sources.events or sources.interactions:
+        return True
+    try:
+        joiner = Joiner(load_log(workspace, warn=lambda message: None))
+    except InputError:
+        return False
+    parts = itertools.chain(joiner.interactions(), joiner.events())
+    return any((part.clicked & (part.ads >= 0)).any() for part in parts)
+
+
 def load_log(workspace: Workspace, *, since: float | None = None, until: float | None = None, warn: Warn) -> Log:
     """From `since` up to, not including, `until`; and of that span, the latest `training.window_days`."""
     schema, sources, days = workspace.schema, workspace.config.sources, workspace.config.training.window_days
     warn = functools.cache(warn)  # training reads the log several times
-    if not (sources.events or sources.interactions):
+    has_files = bool(sources.events or sources.interactions)
+    has_recorded = latest_arrival(workspace.database, workspace.event_files) is not None
+    if not (has_files or has_recorded):
         raise InputError(
             "this workspace has no events to learn from: name them as sources.events or sources.interactions in "
-            "adframe.toml"
+            "adframe.toml, or send them to /v1/events"
         )
-    if schema.time is None and (since, until) != (None, None):
+    whole = recorded_schema(schema, has_files=has_files) if has_recorded else schema
+    if whole.time is None and (since, until) != (None, None):
         raise InputError("--since and --until need a time column: name it as columns.time in adframe.toml")
     readers: dict[str, Reader] = {
         "events": event_reader(workspace, warn),
         "interactions": functools.partial(read_interactions, workspace, warn),
     }
+    recorded = Recorded(workspace, whole, since, until) if has_recorded else None
+    if recorded:
+        readers["recorded events"] = recorded.rows
     if days is not None:
-        since = max(_window_start(schema.time, readers, days, until, warn), -math.inf if since is None else since)
+        since = max(_window_start(whole.time, readers, days, until, warn), -math.inf if since is None else since)
 
     def within(read: Reader) -> Iterator[pa.Table]:
         for table in read():
             if since is not None:
-                table = table.filter(pc.field(schema.time) >= since)
-            yield table if until is None else table.filter(pc.field(schema.time) < until)
+                table = table.filter(pc.field(whole.time) >= since)
+            yield table if until is None else table.filter(pc.field(whole.time) < until)
 
     names = [field.name for field in schema.fields]
     stored = pa.concat_tables(
@@ -61,10 +85,11 @@ def load_log(workspace: Workspace, *, since: float | None = None, until: float |
         table = pa.table({**record_columns(list(profiles.values()), names), schema.user_id: list(profiles)})
         users = conform(table, unlabelled, source="the catalogue's users", warn=warn)
     interactions = functools.partial(within, readers["interactions"]) if sources.interactions else None
-    events: Callable[[], Iterator[pa.Table]] = functools.partial(within, readers["events"])
+    events: Pass = functools.partial(within, readers["events"])
     if schema.label and counting(workspace.config.columns.rename):
         events = Showings(events, schema.label, warn)
-    return Log(schema, ads, users, events, interactions)
+    files = Log(schema, ads, users, events, interactions)
+    return merged(files, recorded, whole, lambda read: functools.partial(within, read), warn) if recorded else files
 
 
 def _window_start(

@@ -7,6 +7,9 @@ import pyarrow as pa
 
 from towers.schema import Schema
 
+RECORDED_AT = "\0recorded_at"
+"""The time of events that the service recorded. In a log with no times it still orders them, after the other rows."""
+
 
 @dataclass(frozen=True)
 class Log:

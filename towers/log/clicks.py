@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from towers.errors import InputError
-from towers.log import Log
+from towers.log import RECORDED_AT, Log
 from towers.log.position import is_position
 from towers.names import Names, fingerprints, places_in
 from towers.progress import Progress
@@ -52,7 +52,7 @@ class Joiner:
         return self._parts(self._events(), "events", self.schema.label, 0)
 
     def interactions(self) -> Iterator[Events]:
-        """All count as clicked. In a log with no times, they come before every event."""
+        """All count as clicked. In a log with no times, those of files come before every event."""
         return self._parts(self._interactions() if self._interactions else (), "interactions", None, -_EARLIER)
 
     def _parts(self, tables: Iterable[pa.Table], what: str, label: str | None, origin: int) -> Iterator[Events]:
@@ -66,7 +66,8 @@ class Joiner:
             if schema.user_id in table.column_names:
                 ids = whole(table[schema.user_id])
                 users = np.where(ids.is_null().to_numpy(zero_copy_only=False), users, fingerprints(ids))
-            times = table[schema.time].to_numpy() if schema.time else rows.astype(np.float64)
+            time = RECORDED_AT if RECORDED_AT in table.column_names else schema.time
+            times = table[time].to_numpy() if time else rows.astype(np.float64)
             clicked = table[label].to_numpy() > 0 if label else np.ones(len(table), bool)
             ads = self.find_ads(whole(table[schema.ad_id]))
             yield Events(table, first, users, ads, np.where(np.isnan(times), -np.inf, times), clicked)
@@ -149,6 +150,7 @@ def read_clicks(joiner: Joiner, progress: Progress, limit: int = MAX_CLICKS) -> 
         counts["impressions"] += 0 if organic else int((events.ads >= 0).sum())
         counts["non_clicks"] += int((~events.clicked & (events.ads >= 0)).sum())
         counts["events"] += len(kept)
+        counts["recorded"] += len(kept) if RECORDED_AT in events.table.column_names else 0
         counts["clicks"] += int(events.clicked.sum())
         counts["unknown_ad"] += int((events.ads < 0).sum())
         counts["no_time"] += int(np.isinf(events.times).sum())

@@ -24,6 +24,12 @@ def is_position(field: Field) -> bool:
     return single and field.role == "context" and find_column(_NAMES, field.name) is not None
 
 
+def spare_position(fields: Sequence[Field]) -> Field:
+    """A position whose name none of `fields` has."""
+    taken = [field.name for field in fields]
+    return Field(next(name for name in _NAMES if not find_column(taken, name)), "categorical", "context")
+
+
 def position_fields(fields: Sequence[Field]) -> list[Field]:
     """How the positions among `fields` are read: by value, and a number also by range, which rare values share."""
     found = [field for field in fields if is_position(field)]

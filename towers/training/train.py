@@ -43,16 +43,18 @@ def train(
         )
     fit = StackFit(joiner, clicks, options, device, progress)
     fitted = fit.from_impressions() if 0 < counts["non_clicks"] < counts["impressions"] else fit.from_clicks()
+    has_times = log.schema.time or counts["recorded"]
     report = {
         "events": counts["events"],
         "interactions": counts["interactions"],
+        **({"recorded_events": counts["recorded"]} if counts["recorded"] else {}),
         "clicks": counts["clicks"],
         "ads": len(joiner.ads),
         "users_with_clicks": len(clicks.users),
         "events_with_unknown_ad": counts["unknown_ad"],
         "events_with_no_profile": counts["no_profile"],
         "events_with_no_time": counts["no_time"],
-        "trained_until": clicks.latest if log.schema.time and math.isfinite(clicks.latest) else None,
+        "trained_until": clicks.latest if has_times and math.isfinite(clicks.latest) else None,
         "calibrated": fitted.stack.calibrated,
         **figures(fitted.figures),
         "optimism": figures(fitted.optimism),
