@@ -42,10 +42,26 @@ from towers.packed import pack_texts
 
 MAX_EXCLUDED = 100_000
 MAX_HISTORY = 10_000
-MAX_NAME_BYTES = 8 * 2**20  # that the names in `fields` may add to an answer
+MAX_REPEATED_BYTES = 8 * 2**20  # that the names in `fields`, and the tokens, may add to an answer
 _NAME_OVERHEAD = len(":null,")
 _LONG_BYTES = 1 << 14
 _BID_WEIGHT = "Adds this times ln(bid) to every ad's score."
+
+
+def names_length(fields: list[str] | None) -> int:
+    """What they add to each ad of an answer."""
+    return sum(len(to_json(name)) + _NAME_OVERHEAD for name in set(fields)) if fields else 0
+
+
+def check_tokens(k: int, length: int, fields: list[str] | None) -> None:
+    """Each token repeats the user's id and fields, so a small body could ask for tens of megabytes."""
+    each = length + names_length(fields)
+    if k * each > MAX_REPEATED_BYTES:
+        raise InputError(
+            f"k: each ad's token holds the user's id and fields, so {k:,} tokens{' and field names' if fields else ''} "
+            f"would take {k * each:,} bytes of the answer, and may take {MAX_REPEATED_BYTES:,}; ask for at most "
+            f"{MAX_REPEATED_BYTES // each:,} ads, or send a shorter id or fewer fields"
+        )
 
 
 def parse_json(body: bytes) -> Any:
@@ -200,11 +216,11 @@ class Retrieve(Request):
     def _bound_answer(self) -> Self:
         """Every ad of the answer repeats every name, so a small body could ask for hundreds of megabytes."""
         if self.fields:
-            size = self.k * sum(len(to_json(name)) + _NAME_OVERHEAD for name in set(self.fields))
-            if size > MAX_NAME_BYTES:
+            size = self.k * names_length(self.fields)
+            if size > MAX_REPEATED_BYTES:
                 raise InputError(
                     f"fields: with k = {self.k:,} the names alone would take {size:,} bytes of the answer, and may "
-                    f"take {MAX_NAME_BYTES:,}; ask for fewer ads or fields"
+                    f"take {MAX_REPEATED_BYTES:,}; ask for fewer ads or fields"
                 )
         return self
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 from pydantic_core import from_json
 
-from index.delivery.tokens import Occasion, Tokens
+from index.delivery.tokens import Occasion, Tokens, token_length
 from index.query.messages import RECOMMENDED, RETRIEVED, KeyColumns, Query, Result
 from index.query.users import user_id
 from towers.packed import unpack_texts
@@ -63,16 +63,25 @@ def answer_json(
     return msgspec.json.encode(answer)
 
 
+def length_of_tokens(query: Query, result: Result, columns: KeyColumns) -> int:
+    """Of each one in a recommendation, before any is made."""
+    return token_length(user_id(query, columns), _used_fields(query, result, columns))
+
+
 def click_probabilities(result: Result) -> list[float]:
     """Of a recommendation's ads."""
     return np.frombuffer(result.figures)[_CTR :: len(RECOMMENDED)].tolist()
 
 
 def _occasion(query: Query, result: Result, columns: KeyColumns) -> Occasion:
+    fields = _used_fields(query, result, columns)
+    return Occasion(time.time(), result.generation, result.ranker, user_id(query, columns), fields)
+
+
+def _used_fields(query: Query, result: Result, columns: KeyColumns) -> dict[str, Any]:
     """Of the fields that were sent, those that a model or a rule reads."""
     left_out = {columns.user_id, *result.unused_fields}
-    fields = {name: value for name, value in query.user.items() if name not in left_out}
-    return Occasion(time.time(), result.generation, result.ranker, user_id(query, columns), fields)
+    return {name: value for name, value in query.user.items() if name not in left_out}
 
 
 def _figures(names: Sequence[str], result: Result) -> list[Any]:

@@ -19,6 +19,7 @@ from towers.errors import InputError
 MAX_FIELD_BYTES = 1024  # of a request's fields, as JSON
 _TIME_BYTES, _SERIAL_BYTES = 4, 12
 _PADDED_TO = 16  # bytes, so that a token's length does not spell out the length of the user's values
+_OTHER_BYTES = 96  # of a token, beside its user and fields
 _TO_URL, _FROM_URL = bytes.maketrans(b"+/", b"-_"), bytes.maketrans(b"-_", b"+/")
 
 
@@ -86,6 +87,11 @@ class Tokens:
         except (ValueError, InvalidTag):
             pass
         raise BadTokenError("the token was changed or cut short, or is another workspace's")
+
+
+def token_length(user: str | None, fields: Mapping[str, Any]) -> int:
+    """About, in characters, for an ad with short ids."""
+    return (_OTHER_BYTES + len((user or "").encode()) + len(_as_json(fields))) * 4 // 3
 
 
 def first_serial(second: int) -> str:

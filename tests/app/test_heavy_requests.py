@@ -11,6 +11,7 @@ import pytest
 from app.front import dispatch
 from app.http import bodies, guard
 from app.http.routes import catalog
+from index.delivery.tokens import token_length
 from index.engine.replica import Replica
 from tests.app.servers import client_of, ok, problem, serving
 from tests.workspaces import build
@@ -136,3 +137,15 @@ def test_the_catalogue_token_is_not_crowded_out(supplied, monkeypatch):
         assert ok(client.post("/admin/ads", content=pause + padding))["updated"] == 1
         ok(client.post("/admin/users", content='{"delete": ["u"]}' + padding))
         problem(client.post("/v1/retrieve", content="{}" + padding), 503, "too many large bodies")
+
+
+def test_tokens_cannot_make_a_huge_answer(market):
+    def ask(k, fields=None, **user):
+        return market.post("/v1/recommend", json={"user": {"user_id": "u5", **user}, "k": k, "fields": fields})
+
+    large = {"user_id": "\U0001f600" * 512, "country": "x" * 1_000}
+    for heavy in (large, {"user_id": large["user_id"]}, {"country": large["country"]}, {"fields": ["n" * 800]}):
+        problem(ask(10_000, **heavy), 422, "token", "ask for at most")
+    assert ok(ask(10_000, country="DE", unread="x" * 1_000))["ads"]
+    token = ok(ask(1_000, **large))["ads"][0]["token"]
+    assert token_length(large["user_id"], {"country": large["country"]}) == pytest.approx(len(token), abs=48)

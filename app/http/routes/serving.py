@@ -5,12 +5,11 @@ from starlette.responses import Response
 
 from app import answers
 from app.http import bodies
-from app.http.responses import answer_json, click_probabilities
+from app.http.responses import answer_json, click_probabilities, length_of_tokens
 from app.http.routing import documented, front_of, read_body, reply
 from index.query.messages import Query
 
 router = APIRouter(prefix="/v1", tags=["serving"])
-_TOKEN_WORK = 50  # as bytes of JSON
 
 
 @router.post("/retrieve", **documented(answers.Retrieved, bodies.Retrieve))
@@ -52,10 +51,13 @@ async def _answer(request: Request, kind: type[bodies.Request]) -> Response:
     scope["arm"] = result.arm
     if result.fault:
         raise result.fault.error()
+    token_length = 0
     if kind is bodies.Recommend:
+        token_length = length_of_tokens(query, result, front.dispatcher.columns)
+        bodies.check_tokens(query.k, token_length, fields)
         front.metrics.recommended(result.arm, click_probabilities(result))
         front.recorder.recommendations += 1
-    size = query.k * (len(fields or ()) + _TOKEN_WORK * query.ranks) + len(result.fields)
+    size = query.k * (len(fields or ()) + token_length) + len(result.fields)
     tokens, columns = front.recorder.tokens, front.dispatcher.columns
     answer = await front.sized(size, answer_json, query, result, fields, scope["request_id"], tokens, columns)
     return Response(answer, media_type="application/json")
