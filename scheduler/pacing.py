@@ -7,7 +7,7 @@ that it has had may still cost, are under what it may have spent by now.
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -19,7 +19,7 @@ from index.catalog import tables
 from index.catalog.database import Database, select_by_id
 from index.delivery.budgets import budget_in
 from index.delivery.ledger import CLICK_DELAY_SECONDS, EXPECTED
-from index.delivery.traffic import HOUR, daily_shape, share_between
+from index.delivery.traffic import HOUR, forecast, recent_requests
 from index.query.allowances import OPEN, PACED, SPENT, Allowances
 from towers.packed import pack_texts
 
@@ -38,16 +38,19 @@ _COLUMNS = {
 class _Day:
     """The date in one time zone. It has 23 or 25 hours when the clocks change."""
 
-    def __init__(self, zone: str, shape: np.ndarray, now: float) -> None:
+    def __init__(self, zone: str, recent: Mapping[int, int], now: float) -> None:
         midnight = datetime.fromtimestamp(now, ZoneInfo(zone)).replace(
             hour=0, minute=0, second=0, microsecond=0, fold=0
         )
         self.ordinal = midnight.toordinal()
         start, end = midnight.timestamp(), (midnight + timedelta(1)).timestamp()
         self.until = min(end, (now // HOUR + 1) * HOUR)  # up to then, the share rises in a straight line
-        whole = share_between(shape, start, end)
-        self.slope = shape[int(now // HOUR) % 24] / HOUR / whole
-        self.share = share_between(shape, start, now) / whole
+        hours = range(int(start // HOUR), math.ceil(end / HOUR))
+        requests = forecast(recent, ZoneInfo(zone), hours)
+        moments = HOUR * np.arange(hours.start, hours.stop + 1)
+        at_start, by_now, at_end = np.interp([start, now, end], moments, [0, *requests.cumsum()])
+        self.share = (by_now - at_start) / (at_end - at_start)
+        self.slope = requests[int(now // HOUR) - hours.start] / HOUR / (at_end - at_start)
 
 
 class Pacer:
@@ -143,8 +146,8 @@ class Pacer:
         np.maximum(expected, 0, out=expected)  # a click takes back its impression's part, which may never have come
 
     def _start_days(self, now: float) -> None:
-        shape = daily_shape(self._database, now)
-        days = [_Day(zone, shape, now) for zone in self._zones]
+        recent = recent_requests(self._database, now)
+        days = [_Day(zone, recent, now) for zone in self._zones]
         self._ordinals = np.array([day.ordinal for day in days])
         self._shares = np.array([day.share for day in days])
         self._slopes = np.array([day.slope for day in days])

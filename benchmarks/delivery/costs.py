@@ -11,9 +11,12 @@ import numpy as np
 from benchmarks.delivery.intake import FIELDS, simulated_events
 from index.catalog import tables
 from index.catalog.database import pages
+from index.delivery.archive import archive, due_batches
 from index.delivery.events import check_event
 from index.delivery.ledger import record, token_key
 from index.delivery.tokens import Occasion, Tokens
+from index.delivery.totals import fold
+from index.delivery.traffic import HOUR
 from index.delivery.viewers import impressions_left
 from index.workspace import Workspace
 from scheduler.pacing import Pacer
@@ -42,6 +45,12 @@ def measure(workspace: Workspace) -> Iterator[dict[str, Any]]:
     pacer = Pacer(database, lambda allowances: None)
     yield _timed("a tick with no events", pacer.pace)
     yield _timed("a tick after 2,000 events", pacer.pace, before=lambda: report_events(2_000), times=50)
+    fold(database)
+    due = due_batches(database, time.time() + 2 * HOUR)
+    count = sum(batch.events for batch in due)
+    yield _timed(
+        f"moving {count:,} events to the store", partial(archive, database, workspace.event_files, due), times=1
+    )
 
 
 def _timed(

@@ -70,13 +70,14 @@ class Day:
         shares = traffic / traffic.sum()
         pacers = [self._pacer(replica) for replica in range(_REPLICAS)]
         spent_by_hour = []
-        for share in shares:
+        for share, requests in zip(shares, traffic, strict=True):
             for _ in range(HOUR // step):
                 for pacer in pacers:
                     pacer.pace()
                 shown = list(self._serve(share * step / HOUR))
                 self._now += step
                 self._record(shown)
+            count_requests(self._database, {int(self._now // HOUR) - 1: int(requests)})
             spent_by_hour.append(self._spent())
         return self._figures(np.array(spent_by_hour) / self._budgets, shares.cumsum())
 
@@ -87,13 +88,13 @@ class Day:
                 put_budget(connection, campaign, self.start, timezone=self._market.zone, **values)
         if days := self._market.earlier_days:
             first = self.start - days * 24 * HOUR
-            counts = (1000 * self._traffic(first, self.start)).astype(int).tolist()
+            counts = self._traffic(first, self.start).astype(int).tolist()
             count_requests(self._database, dict(enumerate(counts, int(first // HOUR))))
 
     def _traffic(self, start: float, end: float) -> np.ndarray:
-        """In each hour, which strays from the usual by about 15%."""
+        """The requests in each hour, which stray from the usual by about 15%."""
         hours = [datetime.fromtimestamp(moment, self._zone).hour for moment in range(int(start), int(end), HOUR)]
-        return _TRAFFIC[hours] * self._random.lognormal(0, 0.15, len(hours))
+        return 1000 * _TRAFFIC[hours] * self._random.lognormal(0, 0.15, len(hours))
 
     def _pacer(self, replica: int) -> Pacer:
         def allow(allowances: Allowances) -> None:

@@ -3,7 +3,9 @@
 Impressions would not do: where budgets bind, they have the shape that pacing gave them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from datetime import datetime
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import sqlalchemy as sa
@@ -25,26 +27,26 @@ def count_requests(database: Database, by_hour: Mapping[int, int]) -> None:
         connection.execute(traffic.delete().where(traffic.c.id < max(by_hour) - 24 * (_DAYS + 1)))
 
 
-def daily_shape(database: Database, now: float) -> np.ndarray:
-    """The share of a day's requests in each hour of UTC, over the latest whole days. Flat until there is one."""
+def recent_requests(database: Database, now: float) -> dict[int, int]:
+    """For each hour of the latest whole days. Empty until there has been one."""
     with database.read() as connection:
         counts = _counts(connection)
     this_hour = int(now // HOUR)
     days = min(_DAYS, (this_hour - min(counts, default=this_hour)) // 24)
-    shape = np.zeros(24)
-    for hour in range(this_hour - 24 * days, this_hour):
-        shape[hour % 24] += counts.get(hour, 0)
-    if not shape.any():
-        return np.full(24, 1 / 24)
-    return (1 - _FLAT_SHARE) * shape / shape.sum() + _FLAT_SHARE / 24
+    return {hour: counts.get(hour, 0) for hour in range(this_hour - 24 * days, this_hour)}
 
 
-def share_between(shape: np.ndarray, start: float, end: float) -> float:
-    """The requests that are expected between two moments, as a share of those of 24 hours."""
-    passed = np.concatenate([[0], shape.cumsum()])
-    days, seconds = np.divmod([start, end], 24 * HOUR)
-    first, last = days + np.interp(seconds / HOUR, np.arange(25), passed)
-    return float(last - first)
+def forecast(recent: Mapping[int, int], zone: ZoneInfo, hours: Iterable[int]) -> np.ndarray:
+    """Each hour's share of a day's requests. It goes by the zone's clock, as people do when that changes."""
+
+    def by_the_clock(hours: Iterable[int]) -> list[int]:
+        return [datetime.fromtimestamp(hour * HOUR, zone).hour for hour in hours]
+
+    shape = np.ones(24)
+    if any(recent.values()):
+        earlier = by_the_clock(recent)
+        shape = np.bincount(earlier, list(recent.values()), 24) / np.bincount(earlier, minlength=24).clip(1)
+    return ((1 - _FLAT_SHARE) * shape / shape.sum() + _FLAT_SHARE / 24)[by_the_clock(hours)]
 
 
 def _counts(connection: sa.Connection) -> dict[int, int]:

@@ -107,4 +107,4 @@ def test_a_simulated_day_on_which_the_clocks_change(database):
     assert figures["in demand"] >= 6
     assert 0.97 <= figures["least spent"] <= figures["most spent"] <= 1
     assert figures["unbilled / spend"] < 0.02
-    assert figures["worst pacing error"] < 0.1
+    assert figures["worst pacing error"] < 0.08
