@@ -13,7 +13,7 @@ BENCHMARKS = {
     "targeting": "search with a rule on every ad, beside the same search with none",
     "service": "the whole service over HTTP, beside an empty route and a plain peer",
     "fleet": "how fast pauses and swaps reach three replicas on PostgreSQL and S3",
-    "delivery": "budgets and pacing in a simulated day, events a second, and what tokens and caps cost a request",
+    "delivery": "pacing in a simulated day, learning in a simulated week, events a second, and what tokens cost",
     "backup": "a backup of a 2 GB catalogue under changes, and its restore",
     "shards": "each rank's share of the index's memory, and the merged recall",
 }

@@ -1,5 +1,7 @@
 """Budgets and pacing in a simulated day, the events that a server takes in a second, and what they cost a request.
 
+`week` starts from purchases alone, and learns from its own events each night.
+
 With ADFRAME_DATABASE_URL and ADFRAME_STORE_URL naming an empty fleet, `intake` or `costs` measures that.
 """
 
@@ -17,7 +19,7 @@ from typing import Any
 import torch
 
 from app.settings import load_settings, open_workspace
-from benchmarks.delivery import costs, intake
+from benchmarks.delivery import costs, intake, week
 from benchmarks.delivery.day import Day, Market
 from benchmarks.report import publish
 from index.catalog.snapshot import private_catalog
@@ -34,14 +36,19 @@ _DAYS: dict[str, dict[str, Any]] = {
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("part", choices=["day", "intake", "costs"])
+    parser.add_argument("part", choices=["day", "intake", "costs", "week"])
     parser.add_argument("--days", nargs="+", choices=list(_DAYS), default=list(_DAYS))
     parser.add_argument("--campaigns", type=int, default=Market.campaigns, help="of a day")
     parser.add_argument("--events", type=int, default=200_000, help="in each of intake's eleven rounds")
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--requests", type=int, default=60, help="in each hour of the week")
+    parser.add_argument("--seed", type=int, default=0, help="of the week's market")
     options = parser.parse_args(arguments)
     if options.part == "day":
         rows = [_day(name, options.campaigns) for name in options.days]
+    elif options.part == "week":
+        with tempfile.TemporaryDirectory() as folder:
+            rows = list(week.measure(Path(folder), options.requests, options.seed))
     else:
         with _workspace() as workspace:
             is_intake = options.part == "intake"
