@@ -92,7 +92,7 @@ class Recorder:
         self._writing = None
 
     def _write(self, sent: Sequence[Any]) -> list[Outcome] | Fault:
-        """Checking is done here too, since threads that take the GIL from each other need half as much time again."""
+        """Checking is done here too, so that other threads do not take the GIL from one that holds the write lock."""
         try:
             checked = [self._checked(event) for event in sent]
             stored: list[Outcome] = []
