@@ -196,6 +196,26 @@ class Gate(BaseModel):
     detail: str
 
 
+class Arm(BaseModel):
+    """`calibration` is its predicted clicks over its real ones."""
+
+    requests: int
+    clicks: int
+    value_per_request: float | None
+    calibration: float | None
+
+
+class Release(BaseModel):
+    """How a scheduled training fares as a canary. The arms' figures are those of the latest look."""
+
+    state: Literal["running", "promoted", "dropped", "overruled"]
+    verdict: Literal["better", "worse", "miscalibrated", "undecided"] | None
+    reason: str
+    looks: int
+    active: Arm | None
+    canary: Arm | None
+
+
 class Rebuild(BaseModel):
     id: str
     state: Literal["queued", "running", "succeeded", "skipped", "rejected", "failed"]
@@ -211,6 +231,7 @@ class Rebuild(BaseModel):
     finished_at: str | None
     gates: list[Gate]
     warnings: list[str]
+    release: Release | None = None
 
 
 class Rebuilds(BaseModel):

@@ -14,6 +14,7 @@ BENCHMARKS = {
     "service": "the whole service over HTTP, beside an empty route and a plain peer",
     "fleet": "how fast pauses and swaps reach three replicas on PostgreSQL and S3",
     "delivery": "pacing in a simulated day, learning in a simulated week, events a second, and what tokens cost",
+    "releases": "how often a canary that is worse, better or equal is promoted or dropped, in simulated trials",
     "backup": "a backup of a 2 GB catalogue under changes, and its restore",
     "shards": "each rank's share of the index's memory, and the merged recall",
 }

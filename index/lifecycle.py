@@ -1,10 +1,10 @@
-"""Which generation is active, which came before it, the pin, the canary, and the inputs that are withheld from
-scheduled runs. Every process follows this one record."""
+"""Which generation is active, which came before it, the pin, the canary, its trial, and the inputs that are withheld
+from scheduled runs. Every process follows this one record."""
 
 import contextlib
 import zlib
 from collections.abc import Container, Iterator
-from typing import Protocol
+from typing import Literal, Protocol
 
 import sqlalchemy as sa
 from pydantic import BaseModel
@@ -15,6 +15,7 @@ from index.errors import ConflictError
 _DOCUMENT = "lifecycle"
 _HISTORY = 100
 _WITHHELD = 500  # the latest marks; a generation has up to five
+TrialState = Literal["running", "promoted", "dropped", "overruled"]
 
 
 class Store(Protocol):
@@ -29,15 +30,33 @@ class Canary(BaseModel):
     seed: int = 0  # picks its users
 
 
+class Trial(BaseModel):
+    """The plan for a canary that a scheduled training sent out. Any decision of an operator's overrules it."""
+
+    id: int
+    run: str
+    generation: str
+    share: float
+    started_at: float
+    seconds: float  # for which requests are counted
+    wait_seconds: float  # between a period's end and its look, for clicks to come
+    state: TrialState = "running"
+
+
 class State(BaseModel):
     active: str | None = None
     history: list[str] = []  # where rollbacks lead, the next one last
     pinned: bool = False
     canary: Canary | None = None
+    trial: Trial | None = None  # one that has ended stays until its run says how
     swaps: int = 0  # both count operators' decisions, so that a build can tell that one was made while it ran
     rollbacks: int = 0
     # The marks of what was staged, dropped or swapped away from. Until it is set, of all that is kept and not active.
     withheld: list[str] | None = None
+
+    @property
+    def running_trial(self) -> Trial | None:
+        return self.trial if self.trial and self.trial.state == "running" else None
 
     @property
     def holds_inputs(self) -> bool:
@@ -103,30 +122,46 @@ class Lifecycle:
 
     def swap(self, generation: str) -> None:
         with self._change(withholds=True) as state:
+            _end_trial(state, "overruled")
             _advance(state, generation)
             state.pinned = False
             state.swaps += 1
 
     def activate_build(self, generation: str, began: State, *, scheduled: bool) -> None:
-        """Activate a rebuild's result, unless an operator decided otherwise since it `began`."""
-        with self._database.read() as connection:
-            marks = self._store.marks(connection).get(generation, set())
-        with self._change() as state:
-            moved = (state.active, state.swaps, state.holds_inputs) != (began.active, began.swaps, began.holds_inputs)
-            moved |= not marks.isdisjoint(state.withheld or ())
-            if state.rollbacks != began.rollbacks or (scheduled and moved):
-                raise ConflictError(f"{generation} was built but not activated: an operator acted while it was built")
-            if scheduled and state.holds_inputs:
+        """Activate a rebuild's result, unless an operator decided otherwise since it `began`.
+
+        A scheduled activation of the generation on trial promotes it.
+        """
+        with self._change_unless_overruled(generation, began, scheduled=scheduled) as state:
+            promotes = scheduled and state.running_trial is not None and state.running_trial.generation == generation
+            if scheduled and state.holds_inputs and not promotes:
                 state.active = generation  # it stands in for the one that it refreshes, so a rollback goes past both
             else:
+                _end_trial(state, "promoted" if promotes else "overruled")
                 _advance(state, generation)
                 state.pinned = False
+
+    def start_trial(self, trial: Trial, began: State) -> None:
+        """In place of `activate_build`, for a scheduled training that `began` with no pin and no canary."""
+        with self._change_unless_overruled(trial.generation, began, scheduled=True) as state:
+            state.canary = Canary(generation=trial.generation, share=trial.share, seed=trial.id)
+            state.trial = trial
+
+    def drop_trial(self) -> None:
+        """Unless an operator has ended it first."""
+        with self._change() as state:
+            _end_trial(state, "dropped")
+
+    def forget_trial(self) -> None:
+        with self._change() as state:
+            state.trial = state.running_trial
 
     def roll_back(self, generation: str, seen: State) -> None:
         """Go back to `generation`, which was chosen from the history of `seen`, and pin it."""
         with self._change(withholds=True) as state:
             if (state.active, state.history) != (seen.active, seen.history):
                 raise ConflictError(f"the active generation changed to {state.active} during the rollback; try again")
+            _end_trial(state, "overruled")
             _retreat(state, generation)
             state.pinned = True
             state.canary = None
@@ -147,17 +182,35 @@ class Lifecycle:
                 running = state.canary if state.canary and state.canary.generation == canary.generation else None
                 seed = running.seed if running else zlib.crc32(canary.generation.encode())
                 canary = canary.model_copy(update={"seed": seed})
+            _end_trial(state, "overruled")
             state.canary = canary
         return canary
 
     @contextlib.contextmanager
+    def _change_unless_overruled(self, generation: str, began: State, *, scheduled: bool) -> Iterator[State]:
+        with self._database.read() as connection:
+            marks = self._store.marks(connection).get(generation, set())
+        with self._change() as state:
+            moved = (state.active, state.swaps, state.holds_inputs) != (began.active, began.swaps, began.holds_inputs)
+            moved |= not marks.isdisjoint(state.withheld or ())
+            promotes = began.running_trial is not None and began.running_trial.generation == generation
+            if promotes and (moved or state.trial != began.trial):
+                raise ConflictError(f"an operator staged, dropped or took over the models of {generation}")
+            if state.rollbacks != began.rollbacks or (scheduled and moved):
+                raise ConflictError(f"{generation} was built but not activated: an operator acted while it was built")
+            yield state
+
+    @contextlib.contextmanager
     def _change(self, *, withholds: bool = False) -> Iterator[State]:
-        """With `withholds`, the inputs of a generation that stops serving are withheld. The active one's never are."""
+        """With `withholds`, the inputs of a generation that stops serving are withheld. The active one's never are.
+
+        Those of a trial are withheld however it ends.
+        """
         with self._database.write() as connection:
             state, marks = read_state(connection), self._store.marks(connection)
             if state.withheld is None:
                 state.withheld = sorted(set().union(*marks.values()) - marks.get(state.active or "", set()))
-            before = state.served
+            before, trial = state.served, state.running_trial
             yield state
             for generation in state.served - before:
                 self._store.check_kept(connection, generation)
@@ -165,6 +218,8 @@ class Lifecycle:
                 state.canary = None
             for generation in before - state.served if withholds else ():
                 _withhold(state, marks.get(generation, set()))
+            if trial and trial.generation not in state.served:
+                _withhold(state, marks.get(trial.generation, set()))
             released = marks.get(state.active or "", set())
             state.withheld = [mark for mark in state.withheld if mark not in released][-_WITHHELD:]
             put_document(connection, _DOCUMENT, state.model_dump())
@@ -172,6 +227,12 @@ class Lifecycle:
 
 def _withhold(state: State, marks: set[str]) -> None:
     state.withheld = [*(mark for mark in state.withheld or () if mark not in marks), *sorted(marks)]
+
+
+def _end_trial(state: State, how: TrialState) -> None:
+    if trial := state.running_trial:
+        trial.state = how
+        state.canary = None
 
 
 def _advance(state: State, generation: str) -> None:

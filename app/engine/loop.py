@@ -46,6 +46,7 @@ class _Batch:
     timings: Timings
     started: float = field(default_factory=time.monotonic)
     seconds: float = 0.0  # that its launch took
+    canary: str = ""
     shares: list[_Share] = field(default_factory=list)
     results: dict[int, Result] = field(default_factory=dict)
 
@@ -123,6 +124,7 @@ class BatchLoop:
 
     def _launch(self, items: list[Waiting]) -> _Batch:
         batch, arms = _Batch(items, Timings()), self._replica.arms
+        batch.canary = arms.canary.id if arms.canary else ""
         groups: dict[Generation, list[int]] = defaultdict(list)
         for number, item in enumerate(items):
             generation = arms.pick(item.query)
@@ -162,6 +164,7 @@ class BatchLoop:
                 results = self._recover(error, generation, [batch.items[number].query for number in numbers])
             for number, result in zip(numbers, results, strict=True):
                 result.arm = arm
+                result.canary = batch.canary
                 batch.results[number] = result
         results = [batch.results[number] for number in range(len(batch.items))]
         self.batcher.record(sum(not result.fault for result in results), batch.seconds + time.monotonic() - resumed)

@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from app.front.trial import TrialRequests
 from index.catalog.bulk import MAX_BULK
 from index.catalog.database import clock
 from index.delivery.budgets import KnownBudgets
@@ -42,6 +43,7 @@ class Recorder:
         self._waiting_events = 0
         self._writing: asyncio.Task[None] | None = None
         self.recommendations = 0  # that this front end has answered
+        self.trial = TrialRequests(workspace)
         self._counted = 0
         self._counted_at = time.monotonic()
         self._stopping = threading.Event()
@@ -49,8 +51,10 @@ class Recorder:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        thread = repeating(self._keep_ledger, _UPKEEP_SECONDS, self._stopping)
-        thread.start()
+        steps = (self._keep_ledger, self.trial.follow_trial)
+        threads = [repeating(step, _UPKEEP_SECONDS, self._stopping) for step in steps]
+        for thread in threads:
+            thread.start()
         try:
             yield
         finally:
@@ -58,7 +62,10 @@ class Recorder:
             if self._writing:
                 await self._writing
             self._writer.shutdown()
-            thread.join()
+            for thread in threads:
+                thread.join()
+            with contextlib.suppress(UnavailableError):
+                self.trial.store()
 
     async def record(self, events: Sequence[Any]) -> list[Outcome]:
         """Events as they were sent. Those that count are on the disk when it returns."""

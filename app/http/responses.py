@@ -13,7 +13,7 @@ from index.query.messages import RECOMMENDED, RETRIEVED, KeyColumns, Query, Resu
 from index.query.users import user_id
 from towers.packed import unpack_texts
 
-_CTR, _PRICE = RECOMMENDED.index("ctr"), RECOMMENDED.index("price")
+_CTR, _BID, _PRICE = map(RECOMMENDED.index, ("ctr", "bid", "price"))
 _PARTIAL = (
     "the stored user cannot be read now, so only what was sent is used, and ads that may exclude them are left out"
 )
@@ -37,7 +37,13 @@ class _Recommended(msgspec.Struct, omit_defaults=True):
 
 
 def answer_json(
-    query: Query, result: Result, fields: Sequence[str] | None, request_id: str, tokens: Tokens, columns: KeyColumns
+    query: Query,
+    result: Result,
+    fields: Sequence[str] | None,
+    request_id: str,
+    tokens: Tokens,
+    columns: KeyColumns,
+    cell: tuple[int, int] | None = None,
 ) -> bytes:
     """`query` has the user as they were sent, and `fields` are the names that the request asked for.
 
@@ -51,7 +57,7 @@ def answer_json(
     elif query.ranks:
         ids, figures, owners = unpack_texts(result.ids), _figures(RECOMMENDED, result), unpack_texts(result.owners)
         sold = zip(ids, owners[::2], owners[1::2], figures[_CTR], figures[_PRICE], strict=True)
-        issued = tokens.issue(_occasion(query, result, columns), sold)
+        issued = tokens.issue(_occasion(query, result, columns, cell, figures[_BID]), sold)
         ads: list[Any] = list(map(_Recommended, ids, *figures, issued, *_fields(result, fields)))
         answer |= {"plan": result.plan, "calibrated": result.calibrated, "ads": ads}
     else:
@@ -73,9 +79,11 @@ def click_probabilities(result: Result) -> list[float]:
     return np.frombuffer(result.figures)[_CTR :: len(RECOMMENDED)].tolist()
 
 
-def _occasion(query: Query, result: Result, columns: KeyColumns) -> Occasion:
+def _occasion(
+    query: Query, result: Result, columns: KeyColumns, cell: tuple[int, int] | None, bids: Sequence[float]
+) -> Occasion:
     fields = _used_fields(query, result, columns)
-    return Occasion(time.time(), result.generation, result.ranker, user_id(query, columns), fields)
+    return Occasion(time.time(), result.generation, result.ranker, user_id(query, columns), fields, cell, bids)
 
 
 def _used_fields(query: Query, result: Result, columns: KeyColumns) -> dict[str, Any]:

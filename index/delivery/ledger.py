@@ -17,6 +17,7 @@ from index.catalog.users import add_to_histories, stored_sizes
 from index.delivery.budgets import NO_BUDGET, Budget, KnownBudgets, Spend, get_spend, next_sequence, put_spend
 from index.delivery.events import Click, Entry, Event, Refusal, expired
 from index.delivery.tokens import first_serial
+from index.delivery.trials import count_events
 from index.delivery.viewers import get_viewers, put_viewers
 
 CLICK_DELAY_SECONDS = 60  # the mean wait for a click that pacing assumes
@@ -79,6 +80,7 @@ def record(
     batch = _Batch(connection, events, (budgets or KnownBudgets()).current(connection), now)
     outcomes = [batch.add(event) for event in events]
     batch.store(history_length)
+    count_events(connection, [event for event, outcome in zip(events, outcomes, strict=True) if outcome is True])
     return outcomes
 
 

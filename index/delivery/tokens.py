@@ -6,7 +6,7 @@ with the second at which the ad was served, so the ledger's receipts are written
 
 import binascii
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -40,6 +40,8 @@ class Served(msgspec.Struct, array_like=True, gc=False):
     ranker: str
     user: str
     fields: bytes  # JSON, padded with spaces
+    cell: tuple[int, int] | None = None  # a trial's id, and where it counted the request
+    bid: float = 0.0  # only with a cell
 
 
 class Occasion(NamedTuple):
@@ -50,6 +52,8 @@ class Occasion(NamedTuple):
     ranker: str
     user: str | None
     fields: Mapping[str, Any]
+    cell: tuple[int, int] | None = None
+    bids: Sequence[float] = ()  # of its ads, if it has a cell
 
 
 class Tokens:
@@ -71,7 +75,8 @@ class Tokens:
                 ctr = ctr if ctr >= 0 else 0.0
                 price = MAX_AMOUNT if price > MAX_AMOUNT else 0.0
             charge = round(price * MILLION)
-            content = encode((ad, advertiser, campaign, rank, ctr, charge, generation, ranker, user, fields))
+            trial = (occasion.cell, min(occasion.bids[rank - 1], MAX_AMOUNT)) if occasion.cell else ()
+            content = encode((ad, advertiser, campaign, rank, ctr, charge, generation, ranker, user, fields, *trial))
             serial = (first + rank).to_bytes(_SERIAL_BYTES)
             tokens.append(_as_text(serial + encrypt(serial, content, None)))
         return tokens

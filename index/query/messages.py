@@ -80,6 +80,7 @@ class Result(Struct, kw_only=True, omit_defaults=True):
     fault: Fault | None = None
     key_columns: KeyColumns | None = None  # the generation's, if the query must be sent again with them
     arm: str = ""
+    canary: str = ""  # the generation that the replica held as one, whichever arm answered
     generation: str = ""
     model: str = ""
     plan: str = ""

@@ -15,6 +15,7 @@ from index.errors import ConflictError, DamagedError, UnavailableError
 from index.lifecycle import State
 from index.rebuild import up_to_date
 from scheduler.rebuilds.builder import INTERRUPTED, Order, Outcome, build_apart
+from scheduler.rebuilds.judge import Judge
 from scheduler.rebuilds.runs import Run, Runs
 from scheduler.rebuilds.schedule import Rebuilds, Schedule, ScheduleStore
 from scheduler.rebuilds.standalone import NoReplica
@@ -37,6 +38,7 @@ class Manager:
         self._settings, self._on_finish = settings, on_finish
         self.runs = Runs(self._workspace.database)
         self.schedule = ScheduleStore(self._workspace.database, schedule)
+        self._judge = Judge(replica, self.runs, settings)
         self._lease = self._workspace.lease("scheduler")
         self._clock = BackgroundScheduler(timezone=UTC, job_defaults={"coalesce": True, "misfire_grace_time": None})
         self._applied: Schedule | None = None
@@ -100,27 +102,43 @@ class Manager:
 
     def _work(self) -> None:
         """One tenure's work: every write here, and in the build, fails once another process has the lease."""
-        if not (self.leading and self.runs.any_unfinished()):
+        if not self.leading:
             return
         self._interrupt.clear()
         fence = self._lease.fence
         with fenced(fence):
-            for run in self.runs.latest(None, "running"):  # no other thread or process runs any
+            if busy := self.runs.any_unfinished():
+                self._finish_abandoned()
+            try:
+                self._judge.step()
+            finally:  # a trial that cannot be judged must not stop the rebuilds
+                if busy:
+                    self._run_queue(fence)
+
+    def _finish_abandoned(self) -> None:
+        trial = self._workspace.lifecycle.state().trial
+        for run in self.runs.latest(None, "running"):  # no other thread or process runs any
+            if trial and trial.run == run.id:
+                self._finish(run, Outcome(state="succeeded", generation=trial.generation))
+            else:
                 self._finish(run, INTERRUPTED)
-            while not (self._stopping.is_set() or self._interrupt.is_set()) and (due := self.runs.next_due()):
-                began = self._workspace.lifecycle.state()
-                if due.rollbacks is None:
-                    due.rollbacks = began.rollbacks
-                began.rollbacks = due.rollbacks  # a second attempt must not undo a rollback made during the first
-                due.state, due.started_at = "running", time.time()
-                self.runs.save(due)
-                try:
-                    outcome = self._perform(due, began, fence)
-                except Exception as error:
-                    expected = isinstance(error, InputError | UnavailableError)
-                    log.error("rebuild %s: %s", due.id, error, exc_info=not expected)
-                    outcome = Outcome(state="failed", error=str(error))
-                self._finish(due, outcome)
+
+    def _run_queue(self, fence: Fence | None) -> None:
+        while not (self._stopping.is_set() or self._interrupt.is_set()) and (due := self.runs.next_due()):
+            began = self._workspace.lifecycle.state()
+            if due.rollbacks is None:
+                due.rollbacks = began.rollbacks
+            began.rollbacks = due.rollbacks  # a second attempt must not undo a rollback made during the first
+            due.state, due.started_at = "running", time.time()
+            self.runs.save(due)
+            try:
+                outcome = self._perform(due, began, fence)
+            except Exception as error:
+                expected = isinstance(error, InputError | UnavailableError)
+                log.error("rebuild %s: %s", due.id, error, exc_info=not expected)
+                outcome = Outcome(state="failed", error=str(error))
+            self._finish(due, outcome)
+            self._judge.step()
 
     def _perform(self, run: Run, began: State, fence: Fence | None) -> Outcome:
         workspace = self._workspace
@@ -145,7 +163,10 @@ class Manager:
             outcome.warnings.append(_NO_TRAINING)
         if outcome.state == "succeeded" and outcome.generation and run.activate:
             try:
-                self._replica.activate_build(outcome.generation, began, scheduled=run.automatic)
+                if train and run.automatic and self._judge.must_try(outcome.generation):
+                    self._judge.begin(run, outcome.generation, began)
+                else:
+                    self._replica.activate_build(outcome.generation, began, scheduled=run.automatic)
             except ConflictError as error:
                 outcome.state, outcome.error = "failed" if isinstance(error, DamagedError) else "rejected", str(error)
         return outcome

@@ -9,14 +9,27 @@ from pydantic import BaseModel
 
 from index.catalog.database import Database
 from index.catalog.tables import runs
+from index.delivery.sequential import Arm, Verdict
 from index.errors import ConflictError, NotFoundError
 from index.generation.manifest import GateResult
+from index.lifecycle import TrialState
 from index.storage.urls import Redacted
 
 RunState = Literal["queued", "running", "succeeded", "skipped", "rejected", "failed"]
 _MOST_QUEUED = 32
 _KEPT = {"skipped": 100, "failed": 300, "rejected": 300, "succeeded": 1_000}  # by state, so that no flood hides another
 FINAL_STATES = tuple(_KEPT)
+
+
+class Release(BaseModel):
+    """How a scheduled training fares as a canary. The arms' figures are those of the latest look."""
+
+    state: TrialState = "running"
+    verdict: Verdict | None = None
+    reason: Redacted
+    looks: int = 0
+    active: Arm | None = None
+    canary: Arm | None = None
 
 
 class Run(BaseModel):
@@ -36,6 +49,7 @@ class Run(BaseModel):
     finished_at: float | None = None
     gates: list[GateResult] = []
     warnings: list[Redacted] = []
+    release: Release | None = None
     rollbacks: int | None = None  # the workspace's count when the first attempt began, so that no later one undoes one
 
     @property
@@ -69,7 +83,9 @@ class Runs:
         with self._database.write() as connection:
             _store(connection, run)
             if run.state in _KEPT:
-                same = sa.select(runs.c.number).where(runs.c.state == run.state).order_by(runs.c.number.desc())
+                tried = runs.c.record.contains('"release":{')  # these count apart, so no refresh pushes out a trial
+                alike = (runs.c.state == run.state, tried if run.release else ~tried)
+                same = sa.select(runs.c.number).where(*alike).order_by(runs.c.number.desc())
                 connection.execute(runs.delete().where(runs.c.number.in_(same.offset(_KEPT[run.state]))))
 
     def get(self, run_id: str) -> Run:

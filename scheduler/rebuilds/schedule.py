@@ -3,7 +3,7 @@
 import functools
 import time
 from datetime import UTC, datetime, timedelta
-from typing import Any, Self
+from typing import Any, Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from apscheduler.triggers.base import BaseTrigger
@@ -18,6 +18,7 @@ from towers.errors import InputError
 
 _DOCUMENT = "schedule"
 _HOUR = 3600
+_LEAST_SHARE = 0.05
 _NICKNAMES = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
@@ -96,6 +97,16 @@ class Rebuilds(Section):
     time_limit_seconds: float = Field(default=4 * 3600, gt=0)
     retries: int = Field(default=3, ge=0)
     retry_seconds: float = Field(default=30, gt=0)  # doubles with each attempt
+    canary_share: float = Field(default=0.2, ge=0, le=0.5)  # of a scheduled training's trial; 0 for none
+    canary_seconds: float = Field(default=20 * _HOUR, gt=0, le=10**9)  # so that a daily training finds it over
+    click_wait_seconds: float = Field(default=1800, ge=0, le=10**9)
+    undecided: Literal["promote", "drop"] = "promote"
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if 0 < self.canary_share < _LEAST_SHARE:
+            raise InputError(f"canary_share must be {_LEAST_SHARE} or more to tell the arms apart, or 0 for no canary")
+        return self
 
 
 class StoredSchedule(BaseModel):

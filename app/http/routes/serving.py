@@ -49,17 +49,18 @@ async def _answer(request: Request, kind: type[bodies.Request]) -> Response:
         query.disclosed = None
     result = await front.dispatcher.ask(query)
     scope["arm"] = result.arm
+    tokens, columns = front.recorder.tokens, front.dispatcher.columns
+    cell = front.recorder.trial.count(query, result, columns) if kind is bodies.Recommend else None
     if result.fault:
         raise result.fault.error()
     token_length = 0
     if kind is bodies.Recommend:
-        token_length = length_of_tokens(query, result, front.dispatcher.columns)
+        token_length = length_of_tokens(query, result, columns)
         bodies.check_tokens(query.k, token_length, fields)
         front.metrics.recommended(result.arm, click_probabilities(result))
         front.recorder.recommendations += 1
     size = query.k * (len(fields or ()) + token_length) + len(result.fields)
-    tokens, columns = front.recorder.tokens, front.dispatcher.columns
-    answer = await front.sized(size, answer_json, query, result, fields, scope["request_id"], tokens, columns)
+    answer = await front.sized(size, answer_json, query, result, fields, scope["request_id"], tokens, columns, cell)
     return Response(answer, media_type="application/json")
 
 
