@@ -48,7 +48,7 @@ def trial(canary: Canary, requests: int, seed: int) -> tuple[Verdict, int]:
     waiting = np.empty((0, 3))  # each click's bucket, bid and time of arrival
     for number, (start, end) in enumerate(zip((0, *LOOKS), LOOKS, strict=False), 1):
         asked = random.poisson(activity * (requests * (end - start) / activity.sum()))
-        clicked = np.repeat(buckets, random.poisson(asked * rates))
+        clicked = np.repeat(np.arange(BUCKETS), random.poisson(np.bincount(buckets, asked * rates, BUCKETS)))
         count = len(clicked)
         bids = random.lognormal(0, 0.75, count) * np.where(random.random(count) < _LARGE_BIDS, _LARGE_FACTOR, 1)
         delays = random.lognormal(np.log(_MEDIAN_DELAY_SECONDS), 2, count)
@@ -58,7 +58,7 @@ def trial(canary: Canary, requests: int, seed: int) -> tuple[Verdict, int]:
         come, waiting = waiting[has_come], waiting[~has_come]
         terms = [(buckets, asked), (come[:, 0], come[:, 1]), (come[:, 0], None), (buckets, asked * predicted)]
         sums += np.column_stack([np.bincount(rows.astype(int), weights, BUCKETS) for rows, weights in terms])
-        verdict = look(sums, SETTINGS.canary_share, seed, last=number == len(LOOKS)).verdict
+        verdict = look(sums, SETTINGS.canary_share, last=number == len(LOOKS)).verdict
         if verdict != "undecided":
             break
     return verdict, number
@@ -66,7 +66,7 @@ def trial(canary: Canary, requests: int, seed: int) -> tuple[Verdict, int]:
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks releases", description=__doc__)
-    parser.add_argument("--requests", type=int, nargs="+", default=[2_000_000, 200_000], help="in one trial")
+    parser.add_argument("--requests", type=int, nargs="+", default=[1_000_000, 100_000], help="in one trial")
     parser.add_argument("--trials", type=int, default=100)
     options = parser.parse_args(arguments)
     rows = []

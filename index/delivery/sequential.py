@@ -4,6 +4,7 @@ If the two are equal, their buckets are exchangeable, whatever the users' habits
 each look has its stated error rate, and the looks' rates add up to a bound that needs no model of how they depend.
 """
 
+import functools
 import math
 from statistics import NormalDist
 from typing import Literal
@@ -44,13 +45,13 @@ class Look(BaseModel):
     canary: Arm
 
 
-def look(sums: np.ndarray, share: float, seed: int, *, last: bool) -> Look:
+def look(sums: np.ndarray, share: float, *, last: bool) -> Look:
     """`sums` is [BUCKETS, FIGURES]. Before the `last` look, a canary that may be miscalibrated is not called better."""
     split = canary_buckets(share)
     found = Look(verdict="undecided", canary=Arm.of(sums[:split]), active=Arm.of(sums[split:]))
     if not (found.canary.requests and found.active.requests):
         return found
-    splits = _splits(split, seed)
+    splits = _splits(split)
     p_lower, p_higher = _p_values(sums[:, VALUE], sums[:, REQUESTS], splits)
     excess = _excess_miscalibration(found)
     if p_lower <= _VALUE_LEVEL:
@@ -62,11 +63,15 @@ def look(sums: np.ndarray, share: float, seed: int, *, last: bool) -> Look:
     return found
 
 
-def _splits(canary: int, seed: int) -> np.ndarray:
-    """[1 + _PERMUTATIONS, BUCKETS], with 1 for a bucket of the canary. The first row is the real split."""
-    splits = np.zeros((1 + _PERMUTATIONS, BUCKETS))
+@functools.lru_cache(1)
+def _splits(canary: int) -> np.ndarray:
+    """[1 + _PERMUTATIONS, BUCKETS], with 1 for a bucket of the canary. The first row is the real split.
+
+    One draw does for every trial, since each hashes its users afresh.
+    """
+    splits = np.zeros((1 + _PERMUTATIONS, BUCKETS), np.uint8)
     splits[:, :canary] = 1
-    np.random.default_rng(seed).permuted(splits[1:], axis=1, out=splits[1:])
+    np.random.default_rng(0).permuted(splits[1:], axis=1, out=splits[1:])
     return splits
 
 

@@ -73,7 +73,7 @@ class Judge:
     def _look(self, trial: Trial, release: Release, due: int) -> None:
         """Looks that were missed are not made up."""
         last = due == len(LOOKS)
-        found = look(bucket_sums(self._workspace.database, trial, due), trial.share, trial.id, last=last)
+        found = look(bucket_sums(self._workspace.database, trial, due), trial.share, last=last)
         release.looks = due
         release.active = found.active
         release.canary = found.canary

@@ -14,7 +14,7 @@ from index.errors import ConflictError
 from index.generation.manifest import GateResult
 from scheduler.rebuilds import judge
 from scheduler.rebuilds.runs import Run
-from tests.app.servers import build_in_this_process, ok, rebuild, serving
+from tests.app.servers import build_in_this_process, ok, serving
 from tests.workspaces import wait_until
 
 SHARE = {"canary_share": 0.5}
@@ -31,7 +31,10 @@ def clock(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def quick_trainings(monkeypatch):
+def log(monkeypatch):
+    """A new `stamp` stands for new events to train on."""
+    log = SimpleNamespace(stamp="first")
+
     def train(job, *_):
         store = job.workspace.models
         current = store.current()
@@ -39,15 +42,16 @@ def quick_trainings(monkeypatch):
             SimpleNamespace(save=lambda folder, name=name: copy(store.folder / name, folder))
             for name in (current.rankers["default"], current.retrieval)
         ]
-        return store.save({"default": saved[0]}, saved[1], current.report, "stamp")
+        return store.save({"default": saved[0]}, saved[1], current.report, log.stamp)
 
     def copy(source, folder):
         shutil.copytree(source, folder, dirs_exist_ok=True)
 
     build_in_this_process(monkeypatch)
     monkeypatch.setattr(rebuilding.Job, "_train", train)
-    monkeypatch.setattr(rebuilding, "_training_stamp", lambda *_, **__: "stamp")
+    monkeypatch.setattr(rebuilding, "_training_stamp", lambda *_, **__: log.stamp)
     monkeypatch.setattr(rebuilding.Job, "_judge", lambda *_: [GateResult(gate="", passed=True, detail="")])
+    return log
 
 
 def recommend(client, user, **options):
@@ -84,11 +88,6 @@ def served(client):
     state = client.front.workspace.lifecycle.state()
     wait_until(lambda: {generation.id for generation in client.service.replica.generations()} == state.served)
     return ok(client.get("/admin/generations"))["active"], ok(client.get("/admin/canary"))["generation"]
-
-
-def test_with_no_events_a_scheduled_training_serves_at_once(market):
-    run = scheduled(market, train=True)
-    assert (run.release, served(market)) == (None, (run.generation, None))
 
 
 @pytest.mark.parametrize(("verdict", "state"), [("better", "promoted"), ("worse", "dropped")])
@@ -146,25 +145,28 @@ def test_too_little_traffic_ends_as_the_setting_says_though_the_ads_were_refresh
             assert (release.state, served(client)) == ("dropped", (refresh.generation, None))
 
 
-@pytest.mark.parametrize("act", ["take over", "remove", "swap", "roll back"])
-def test_an_operator_overrules_a_trial_even_as_it_is_being_decided(market, clock, act):
-    second = rebuild(market)["generation"]
-    run, lifecycle = start_trial(market), market.front.workspace.lifecycle
-    seen = lifecycle.state()
-    method, route, body, expected = {
-        "take over": ("PUT", "canary", {"generation": run.generation, "share": 0.2}, (second, run.generation)),
-        "remove": ("DELETE", "canary", None, (second, None)),
-        "swap": ("POST", "swap", {"generation": "g000001"}, ("g000001", None)),
-        "roll back": ("POST", "rollback", None, ("g000001", None)),
-    }[act]
-    ok(market.request(method, f"/admin/{route}", json=body))
-    with pytest.raises(ConflictError):
-        lifecycle.activate_build(run.generation, seen, scheduled=True)
-    lifecycle.drop_trial()
-    clock.ahead = LAST_LOOK
-    assert ended(market, run).state == "overruled"
-    assert scheduled(market, train=True).state == "skipped"
-    assert served(market) == expected
+def test_an_operator_overrules_a_trial_even_as_it_is_being_decided(market, clock, log):
+    active, lifecycle = scheduled(market, train=True), market.front.workspace.lifecycle
+    assert (active.release, served(market)) == (None, (active.generation, None))  # no events have come so far
+    for act in ("remove", "take over", "swap", "roll back"):
+        log.stamp = act
+        run = start_trial(market)
+        seen = lifecycle.state()
+        method, route, body, expected = {
+            "remove": ("DELETE", "canary", None, (seen.active, None)),
+            "take over": ("PUT", "canary", {"generation": run.generation, "share": 0.2}, (seen.active, run.generation)),
+            "swap": ("POST", "swap", {"generation": "g000001"}, ("g000001", None)),
+            "roll back": ("POST", "rollback", None, (active.generation, None)),
+        }[act]
+        ok(market.request(method, f"/admin/{route}", json=body))
+        with pytest.raises(ConflictError):
+            lifecycle.activate_build(run.generation, seen, scheduled=True)
+        lifecycle.drop_trial()
+        clock.ahead += LAST_LOOK if act == "take over" else 0
+        assert ended(market, run).state == "overruled"
+        assert scheduled(market, train=True).state == "skipped"
+        assert served(market) == expected
+        ok(market.delete("/admin/canary"))
 
 
 def test_only_the_lease_holder_judges_and_it_takes_up_what_a_dead_one_left(trained, clock):

@@ -15,11 +15,11 @@ from index.delivery.trials import BUCKETS
     [(Canary(0.9), "worse"), (Canary(1.1), "better"), (Canary(1), "undecided"), (Canary(1, 1.3), "miscalibrated")],
 )
 def test_simulated_trials_end_as_their_canary_deserves(canary, verdict):
-    assert [trial(canary, 2_000_000, seed)[0] for seed in range(2)] == [verdict] * 2
+    assert [trial(canary, 1_000_000, seed)[0] for seed in range(2)] == [verdict] * 2
 
 
 def test_equal_arms_keep_the_error_rate_under_tails_that_break_a_t_test():
-    random, splits = np.random.default_rng(0), sequential._splits(20, seed=0)[:1000]
+    random, splits = np.random.default_rng(0), sequential._splits(20)[:1000]
     found, by_t_test = [], []
     for _ in range(1000):
         requests = random.poisson(100, BUCKETS)
@@ -33,11 +33,11 @@ def test_equal_arms_keep_the_error_rate_under_tails_that_break_a_t_test():
 
 def test_few_clicks_or_one_huge_bid_decide_nothing():
     sums = np.zeros((BUCKETS, 4))
-    assert look(sums, 0.2, 0, last=True).verdict == "undecided"
+    assert look(sums, 0.2, last=True).verdict == "undecided"
     for bucket, bid in itertools.product((0, BUCKETS - 1), (0, 1, 1e9)):
         sums[:] = (50, 0, 0, 0.1)
         sums[bucket] = (50, bid, 1, 0.1)
-        assert look(sums, 0.2, 0, last=True).verdict == "undecided"
+        assert look(sums, 0.2, last=True).verdict == "undecided"
 
 
 @pytest.mark.parametrize(
@@ -48,4 +48,4 @@ def test_calibration_counts_only_against_a_canary_that_is_clearly_further_from_o
     clicks = np.random.default_rng(0).poisson(500, BUCKETS)
     predicted = 500 * np.where(np.arange(BUCKETS) < 40, canary, active)
     sums = np.column_stack([np.full(BUCKETS, 5000), clicks, clicks, predicted])
-    assert look(sums, 0.2, 0, last=True).verdict == verdict
+    assert look(sums, 0.2, last=True).verdict == verdict
