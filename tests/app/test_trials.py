@@ -10,12 +10,15 @@ from app import answers
 from app.front import trial as front_trial
 from index import rebuild as rebuilding
 from index.delivery.trials import LOOKS
+from index.engine import replica
 from index.errors import ConflictError
 from index.generation.manifest import GateResult
 from scheduler.rebuilds import judge
 from scheduler.rebuilds.runs import Run
+from scheduler.rebuilds.standalone import NoReplica
 from tests.app.servers import build_in_this_process, ok, serving
-from tests.workspaces import wait_until
+from tests.scheduler.test_manager import managing
+from tests.workspaces import CPU, wait_until
 
 SHARE = {"canary_share": 0.5}
 FIRST_LOOK, LAST_LOOK = 72_000 * LOOKS[0] + 1_801, 72_000 + 1_801
@@ -48,6 +51,8 @@ def log(monkeypatch):
         shutil.copytree(source, folder, dirs_exist_ok=True)
 
     build_in_this_process(monkeypatch)
+    monkeypatch.setattr(replica, "warmed", lambda generation, _: generation)
+    monkeypatch.setattr(replica, "_rehearse_a_change", lambda _: None)
     monkeypatch.setattr(rebuilding.Job, "_train", train)
     monkeypatch.setattr(rebuilding, "_training_stamp", lambda *_, **__: log.stamp)
     monkeypatch.setattr(rebuilding.Job, "_judge", lambda *_: [GateResult(gate="", passed=True, detail="")])
@@ -125,9 +130,8 @@ def test_clicks_that_come_late_and_after_a_restart_decide(trained, clock, verdic
         assert served(client) == (run.generation if state == "promoted" else "g000001", None)
 
 
-@pytest.mark.parametrize("undecided", ["promote", "drop"])
-def test_too_little_traffic_ends_as_the_setting_says_though_the_ads_were_refreshed(trained, clock, undecided):
-    with serving(trained, rebuilds={"undecided": undecided}) as client:
+def test_with_too_little_traffic_a_canary_is_promoted_over_the_refreshed_generation(trained, clock):
+    with serving(trained) as client:
         run = start_trial(client)
         ok(client.patch("/admin/ads/a1", json={"bid": 3}))
         refresh = scheduled(client, train=False)
@@ -138,11 +142,8 @@ def test_too_little_traffic_ends_as_the_setting_says_though_the_ads_were_refresh
         release = ended(client, run)
         assert (release.verdict, release.looks) == ("undecided", len(LOOKS))
         assert "too little traffic" in release.reason
-        if undecided == "promote":
-            assert (release.state, served(client)) == ("promoted", (run.generation, None))
-            assert ok(client.post("/admin/rollback"))["active"] == refresh.generation
-        else:
-            assert (release.state, served(client)) == ("dropped", (refresh.generation, None))
+        assert (release.state, served(client)) == ("promoted", (run.generation, None))
+        assert ok(client.get("/admin/generations"))["previous"] == refresh.generation
 
 
 def test_an_operator_overrules_a_trial_even_as_it_is_being_decided(market, clock, log):
@@ -178,7 +179,8 @@ def test_only_the_lease_holder_judges_and_it_takes_up_what_a_dead_one_left(train
         clock.ahead = LAST_LOOK
         other.service.manager._work()
         assert served(other) == ("g000001", run.generation)
-        with serving(trained):
+        workspace = other.service.workspace
+        with managing(workspace, replica=NoReplica(workspace, CPU), undecided="drop"):
             wait_until(lambda: read_run(other, run.id).release)
-            assert ended(other, run).state == "promoted"
-        assert (read_run(other, run.id).generation, served(other)) == (run.generation, (run.generation, None))
+            assert ended(other, run).state == "dropped"
+        assert (read_run(other, run.id).generation, served(other)) == (run.generation, ("g000001", None))
