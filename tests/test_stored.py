@@ -20,6 +20,7 @@ from index.generation.manifest import read_manifest, write_manifest
 from index.lifecycle import Canary
 from index.storage.files import checksums
 from tests.app.servers import build_in_this_process, ok, rebuild, serving
+from tests.app.test_ledger_keeping import kept
 from tests.workspaces import CPU, ads_of, ask, build, create, job_for, opened, write_lines, write_supplied
 from towers.errors import InputError
 
@@ -58,6 +59,13 @@ def test_a_stored_workspace_answers_as_it_did_and_builds_on(archive, tmp_path, m
                 if not rebuilt or path.startswith("/v1"):
                     assert_holds(found, expected, path)
             client.service.replica.swap(build(client.service.workspace))
+
+
+def test_stored_events_are_read_from_the_catalogue_and_from_the_store(tmp_path):
+    root = unpack(ARCHIVES[0].with_name("delivered-3.tar.xz"), tmp_path)
+    events = kept(root)
+    assert_holds(events, json.loads((root / "exported.json").read_text()), "events")
+    assert {event["user_id"] for event in events} == {"archived", None, "recent"}
 
 
 def test_a_lifecycle_from_before_inputs_were_withheld_releases_nothing_and_keeps_its_canary(tmp_path):
