@@ -10,7 +10,7 @@ from app import answers
 from app.front import trial as front_trial
 from index import rebuild as rebuilding
 from index.delivery.trials import LOOKS
-from index.engine import replica
+from index.engine import rankers
 from index.errors import ConflictError
 from index.generation.manifest import GateResult
 from scheduler.rebuilds import judge
@@ -33,8 +33,20 @@ def clock(monkeypatch):
     return clock
 
 
+@pytest.fixture(scope="module")
+def compile_once():
+    """Every ranker here has the same weights, and compiling is most of a test's time."""
+    compile_ranker, compiled = rankers.compile_ranker, []
+
+    def first(*arguments):
+        compiled[:] = compiled or [compile_ranker(*arguments)]
+        return compiled[0]
+
+    return first
+
+
 @pytest.fixture(autouse=True)
-def log(monkeypatch):
+def log(monkeypatch, compile_once):
     """A new `stamp` stands for new events to train on."""
     log = SimpleNamespace(stamp="first")
 
@@ -51,8 +63,7 @@ def log(monkeypatch):
         shutil.copytree(source, folder, dirs_exist_ok=True)
 
     build_in_this_process(monkeypatch)
-    monkeypatch.setattr(replica, "warmed", lambda generation, _: generation)
-    monkeypatch.setattr(replica, "_rehearse_a_change", lambda _: None)
+    monkeypatch.setattr(rankers, "compile_ranker", compile_once)
     monkeypatch.setattr(rebuilding.Job, "_train", train)
     monkeypatch.setattr(rebuilding, "_training_stamp", lambda *_, **__: log.stamp)
     monkeypatch.setattr(rebuilding.Job, "_judge", lambda *_: [GateResult(gate="", passed=True, detail="")])
