@@ -12,7 +12,7 @@ from index.errors import ConflictError, UnavailableError
 from index.workspace import Workspace
 from tests.app.servers import build_in_this_process, client_of, ok, problem, rebuild, serving
 from tests.fleet.services import Relay, join, needs_services, reach_store_through
-from tests.workspaces import build, create, ignore, opened, write_lines, write_supplied
+from tests.workspaces import ads_of, build, create, ignore, opened, write_lines, write_supplied
 from towers.errors import InputError
 from towers.progress import silent
 
@@ -24,7 +24,7 @@ def everything(client):
     answers = [ok(client.post(f"/v1/{route}", json={"user": user, "k": 300})) for route in ("retrieve", "recommend")]
     paths = ("ads/a1", "ads/new", "campaigns/c", "users/u5", "generations", "rebuilds", "canary")
     return (
-        [(answer["generation"], answer["ads"]) for answer in answers],
+        [(answer["generation"], ads_of(answer)) for answer in answers],
         [ok(client.get(f"/admin/{path}")) for path in paths],
         ok(client.get("/admin/schedule"))["cron"],
     )

@@ -123,8 +123,9 @@ def test_a_stored_list_that_is_left_out_lets_no_negation_pass(workspace, monkeyp
     answer = ask(replica, user={"user_id": "u"}, features={"x": 1})
     assert set(ids_of(answer)) == shown
     assert any("cannot be read" in warning for warning in answer["warnings"])
-    assert max(parsed) <= 2 * MAX_FIELD_BYTES
+    assert max(parsed, default=0) <= 2 * MAX_FIELD_BYTES
     assert len(ids_of(ask(replica, user={"user_id": "other"}, features={"x": 1}))) == len(ADS)
+    assert parsed
 
 
 def test_a_file_of_users_is_stored_whole_with_a_warning_and_one_of_ads_stops(tmp_path):

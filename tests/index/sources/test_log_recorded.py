@@ -182,7 +182,8 @@ def test_the_window_counts_back_from_recorded_events_and_older_files_are_not_rea
             show(workspace, LATER + day * DAY, user, "ab", "a")
             store_oldest(workspace)
         assert read(workspace, until=LATER + 2 * DAY) == ("pa1 pb0 qa1 qb0", "")
-        (tmp_path / "events" / workspace.event_files.names()[0]).write_text("not to be read")
+        (spoiled := tmp_path / workspace.event_files.names()[0]).write_text("not to be read")
+        workspace.event_files.put(spoiled)
         assert read(workspace) == ("sa1 sb0 ta1 tb0", "")
         assert read(workspace, since=LATER + 4 * DAY) == ("ta1 tb0", "")
 
