@@ -43,6 +43,7 @@ class RecommendedAd(RetrievedAd):
     bid: float
     price: float
     token: str
+    explored: bool = False
 
 
 class Recommended(Served):
@@ -69,6 +70,7 @@ class Explained(Served):
     ctr: float | None = None
     bid: float | None = None
     price: float | None = None
+    exploration: Reason | None = None
 
 
 class UsedField(BaseModel):

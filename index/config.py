@@ -92,6 +92,8 @@ MAX_TOKEN_DAYS = 30
 class Delivery(Section):
     reserve: float = Setting(default=0, ge=0, allow_inf_nan=False)  # a new workspace's file sets `NEW_RESERVE`
     auction: Literal["second", "first"] = "second"
+    explore: float = Setting(default=0, ge=0, le=1)  # the share of places for ads with few impressions
+    explore_impressions: int = Setting(default=100, ge=1)  # an ad that has had this many is explored no more
     token_seconds: int = Setting(default=86_400, ge=1, le=MAX_TOKEN_DAYS * 86_400)  # for an impression or a click
     conversion_seconds: int = Setting(default=30 * 86_400, ge=1)
     click_wait_seconds: int = Setting(default=3_600, ge=0)  # before training takes an impression

@@ -26,6 +26,7 @@ from scheduler.rebuilds.manager import Manager
 from scheduler.repeating import repeating
 
 _POLL_SECONDS = 0.1
+_COUNT_SECONDS = 0.5
 MakeReplica = Callable[[Workspace, torch.device, Precision], Replica]
 
 
@@ -56,6 +57,8 @@ class Service:
         steps = (replica.catch_up, replica.follow, replica.compact, self.pacer.pace, self._sweeper.sweep, self.report)
         # Each has a thread, so that a pause never waits behind a swap or a merge.
         self._threads = [repeating(step, _POLL_SECONDS, self._stopping) for step in steps]
+        if settings.delivery.explore:
+            self._threads.append(repeating(replica.count_impressions, _COUNT_SECONDS, self._stopping))
 
     def __enter__(self) -> Self:
         self.replica.catch_up()

@@ -34,6 +34,7 @@ class _Recommended(msgspec.Struct, omit_defaults=True):
     price: float
     token: str
     fields: dict[str, Any] | None = None
+    explored: bool = False
 
 
 def answer_json(
@@ -59,6 +60,8 @@ def answer_json(
         sold = zip(ids, owners[::2], owners[1::2], figures[_CTR], figures[_PRICE], strict=True)
         issued = tokens.issue(_occasion(query, result, columns, cell, figures[_BID]), sold)
         ads: list[Any] = list(map(_Recommended, ids, *figures, issued, *_fields(result, fields)))
+        for ad in ads[len(ads) - result.explored :]:
+            ad.explored = True
         answer |= {"plan": result.plan, "calibrated": result.calibrated, "ads": ads}
     else:
         ads = list(map(_Retrieved, unpack_texts(result.ids), *_figures(RETRIEVED, result), *_fields(result, fields)))

@@ -1,7 +1,7 @@
-"""The rules of delivery as batches use them: the reserve, the kind of auction, and what each campaign is allowed."""
+"""The rules of delivery as batches use them: the reserve, the auction, exploration, and campaigns' allowances."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -9,11 +9,14 @@ import numpy as np
 import torch
 
 from index import config
+from index.catalog.database import Database
+from index.delivery.impressions import ImpressionCounts
+from index.engine.new_ads import NewAds
 from index.query.allowances import Allowances
 from index.query.messages import Query
 from kernels.auction import Candidates, CapTable, OwnCaps, run_auctions
 from kernels.device import loading
-from towers.names import Wanted
+from towers.names import Names, Wanted
 from towers.packed import join_texts, joined_array
 
 
@@ -27,10 +30,15 @@ class Rules:
     states: np.ndarray
     closes_any: bool
     caps: CapTable
+    explore: float
+    new_ads: NewAds | None  # if `explore` is not 0
+    random: np.random.Generator
 
-    def run_auctions(self, candidates: Candidates, queries: Sequence[Query]) -> torch.Tensor:
-        """As `kernels.auction` gives them."""
-        terms = np.array([self._terms(query) for query in queries], np.float64)
+    def run_auctions(
+        self, candidates: Candidates, queries: Sequence[Query], terms: np.ndarray | None = None
+    ) -> torch.Tensor:
+        """As `kernels.auction` gives them, on the queries' own terms by default."""
+        terms = self.terms(queries) if terms is None else terms
         left = [query.impressions_left for query in queries]
         if not any(left):
             return run_auctions(candidates, terms, self.caps)
@@ -39,6 +47,9 @@ class Rules:
         order = np.lexsort((keys, np.arange(len(left)).repeat([*map(len, left)])))
         own = OwnCaps(np.array([0, *accumulate(map(len, left))]), keys[order], counts[order])
         return run_auctions(candidates, terms, self.caps, own)
+
+    def terms(self, queries: Sequence[Query]) -> np.ndarray:
+        return np.array([self._terms(query) for query in queries], np.float64)
 
     def _terms(self, query: Query) -> tuple[float, ...]:
         floor = -math.inf if query.min_value is None else query.min_value
@@ -49,10 +60,18 @@ class Rules:
 class Delivery:
     """One for a process. A batch reads `rules` once, and holds them until it is collected."""
 
-    def __init__(self, settings: config.Delivery, device: torch.device) -> None:
-        self._settings, self._device = settings, device
+    def __init__(self, settings: config.Delivery, device: torch.device, database: Database) -> None:
+        self._settings, self._device, self._random = settings, device, np.random.default_rng()
+        self._new_ads = None
+        if settings.explore:
+            self._new_ads = NewAds(ImpressionCounts(database, settings.explore_impressions), device)
         self._allowances: Allowances | None = None
         self.allow(Allowances())
+
+    def count_impressions(self, sets: Iterable[Names]) -> None:
+        """Stop exploring those of these ads that have had enough. From one thread at a time."""
+        if self._new_ads:
+            self._new_ads.catch_up(sets)
 
     def allow(self, allowances: Allowances) -> None:
         """From one thread at a time."""
@@ -68,6 +87,15 @@ class Delivery:
         states = np.frombuffer(allowances.states, np.uint8)
         if len(states) != len(campaigns.hashes):
             raise ValueError(f"{len(campaigns.hashes)} campaigns have {len(states)} states")
-        first_price = self._settings.auction == "first"
-        self.rules: Rules = Rules(self._settings.reserve, first_price, campaigns, states, bool(states.any()), caps)
+        self.rules: Rules = Rules(
+            reserve=self._settings.reserve,
+            first_price=self._settings.auction == "first",
+            campaigns=campaigns,
+            states=states,
+            closes_any=bool(states.any()),
+            caps=caps,
+            explore=self._settings.explore,
+            new_ads=self._new_ads,
+            random=self._random,
+        )
         self._allowances = allowances

@@ -1,6 +1,7 @@
 """Why an ad was, or was not, returned for a request."""
 
 import dataclasses
+import math
 from collections.abc import Container
 from typing import Any
 
@@ -53,6 +54,29 @@ def explain(
 
 def outcome(query: Query, ranked: Candidates | None, position: int | None, ahead: int, rules: Rules) -> dict[str, Any]:
     """What became of an eligible ad: it has a `position` among the candidates, or else is behind `ahead` others."""
+    verdict = _without_exploration(query, ranked, position, ahead, rules)
+    if query.ranks and (chance := _exploration(query, verdict, rules)):
+        verdict["exploration"] = {"code": chance[0], "detail": chance[1]}
+    return verdict
+
+
+def _exploration(query: Query, verdict: dict[str, Any], rules: Rules) -> Reason | None:
+    """How an answer may differ from the verdict, by chance."""
+    if rules.new_ads is None:
+        return None
+    if verdict["returned"]:
+        first = query.k - math.ceil(rules.explore * query.k) + 1
+        detail = f"the places from {first:,} on may go to ads with few impressions (delivery.explore)"
+        return ("may_lose_place", detail) if verdict["rank"] >= first else None
+    if (query.explained or "") not in rules.new_ads or verdict["reasons"][0]["code"] == "min_value":
+        return None
+    enough = rules.new_ads.enough
+    return "may_be_shown", f"it has had under {enough:,} impressions, so it may be drawn for a place (delivery.explore)"
+
+
+def _without_exploration(
+    query: Query, ranked: Candidates | None, position: int | None, ahead: int, rules: Rules
+) -> dict[str, Any]:
     if position is None:
         rank, limit = ahead + 1, "candidates" if query.ranks else "k"
         reason = ("outranked", f"its score ranks {rank:,} among the eligible ads, and {limit} is {query.candidates:,}")

@@ -23,6 +23,7 @@ from index.storage.generations import Lease
 from index.workspace import Workspace
 from kernels.device import free_bytes, loading
 from towers.errors import InputError
+from towers.names import Names
 from towers.retrieval.model import Readings
 from towers.storage import read_arrow
 
@@ -33,6 +34,8 @@ _ATTRIBUTES = {"id", "advertiser", "campaign", "bid"}
 
 class Generation:
     """A reference to this object is the lease: its memory and its files are free once the last one is dropped."""
+
+    is_whole = True  # and not one shard's slice
 
     def __init__(
         self,
@@ -117,6 +120,11 @@ class Generation:
             base.values.prepare(filtered)
             _ = base.live, len(base.campaigns) and base.campaigns.column, self.database.remote and base.positive_rules
             _ = self.rankers and (base.boost, base.bidders)
+        if new_ads := self.delivery.rules.new_ads:
+            new_ads.any_among(base.ids)
+
+    def searched_ids(self) -> list[Names]:
+        return [segment.eligibility.ids for segment in self.overlay.layout.segments]
 
     def filter_fields(self) -> set[str]:
         """The fields that a filter can test. Call it under the overlay's lock."""

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from index.engine.explain import explain
+from index.engine.exploration import explore, note_explored
 from index.engine.generation import Generation
 from index.engine.scoring import score_ads
 from index.engine.timings import Timings
@@ -124,6 +125,8 @@ def _retrieve(
         timings.lap("respond")
         return None
     shown = [view.rules.run_auctions(candidates, batch.queries)] if candidates else [holders, found.scores]
+    if kind.ranker and view.rules.explore and generation.is_whole:
+        shown = [explore(generation, view, batch, terms, readings, kind.ranker, shown[0])]
     download = Download(shown if found.scanned is None else [*shown, found.scanned])
     timings.lap("rank" if candidates else "search")
     return _Launched(batch, results, view, candidates is not None, download)
@@ -133,6 +136,7 @@ def _share_out(launched: _Launched, arrays: list[np.ndarray]) -> None:
     batch, results, view, ranks, _ = launched
     if ranks:
         winners, *scanned = arrays
+        winners = note_explored(winners, results) if view.rules.explore else winners
         shown = winners[:, :, 0] >= 0
         rows = winners[shown]
         places, figures = rows[:, 0].astype(np.int64), rows[:, 1:]

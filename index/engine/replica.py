@@ -88,12 +88,13 @@ class Replica:
         device: torch.device,
         precision: Precision = "float32",
         drafting: Drafting | None = None,
+        delivery: Delivery | None = None,
     ) -> None:
         """Without `drafting`, the thread that applies an edit embeds it."""
         self.workspace, self.device, self._drafting = workspace, device, drafting
         self._filtered: list[str] = []  # the fields that requests filter on
         self._rankers = RankerCache(device, precision)
-        self._delivery = Delivery(workspace.config.delivery, device)
+        self._delivery = delivery or Delivery(workspace.config.delivery, device, workspace.database)
         self._swapping = threading.Lock()
         # The generations about to serve. They get every change that is acknowledged after their last replay began.
         self._incoming: list[Generation] = []
@@ -112,6 +113,9 @@ class Replica:
     def allow(self, allowances: Allowances) -> None:
         """They hold from the next batch on, in every generation. Call it from one thread at a time."""
         self._delivery.allow(allowances)
+
+    def count_impressions(self) -> None:
+        self._delivery.count_impressions(ids for own in self.generations() for ids in own.searched_ids())
 
     def fault(self) -> str | None:
         """Why this replica can never answer again. Only a group of shards has such a state."""
@@ -316,6 +320,8 @@ def _warm_up_queries(generation: Generation) -> Iterator[Query]:
             yield replace(retrieve, plan=plan, k=k, candidates=k, with_fields=True)
         for ranker in unused:
             yield replace(retrieve, route="recommend", plan=plan, k=10, candidates=DEFAULT_CANDIDATES, ranker=ranker)
+    for ranker in unused if generation.delivery.rules.explore else ():  # so many places that some are explored
+        yield replace(retrieve, route="recommend", k=DEFAULT_CANDIDATES, candidates=DEFAULT_CANDIDATES, ranker=ranker)
 
 
 def _any_query(generation: Generation) -> Query:

@@ -1,5 +1,7 @@
 """Searching a generation and its overlay as one."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
@@ -19,6 +21,7 @@ class View:
         self.rules = rules
         self.overlay, self.now, self.layout = overlay, now, overlay.layout
         self.segments, self.starts = self.layout.segments, self.layout.starts
+        self.masks: dict[Segment, torch.Tensor] = {}  # the latest that `mask` made
 
     def mask(self, segment: Segment, batch: QueryBatch) -> torch.Tensor:
         mask = segment.eligibility.mask(batch, self.now, self.rules)
@@ -26,19 +29,23 @@ class View:
             rows = torch.arange(len(patch.rows), device=mask.device)
             own = read_bits(patch.eligibility.mask(batch, self.now, self.rules), rows)
             mask = with_bits(mask, patch.rows, own | read_bits(mask, patch.rows))
+        self.masks[segment] = mask
         return mask
 
     def search(self, batch: QueryBatch, terms: Terms, plan: Plan) -> Hits:
         """Each query's best ads, on the device, with places for rows. The plans are those of the generation's own."""
+        return self.best(terms, int(batch.sizes.max()), plan, lambda segment: self.mask(segment, batch))
+
+    def best(self, terms: Terms, k: int, plan: Plan, mask_of: Callable[[Segment], torch.Tensor]) -> Hits:
         base = self.overlay.base
 
         def boost(segment: Segment) -> torch.Tensor | None:
             return None if terms.queries.boost_weights is None else segment.eligibility.boost
 
-        k, mask = max(1, min(int(batch.sizes.max()), self.starts[len(self.segments)])), self.mask(base, batch)
+        k, mask = max(1, min(k, self.starts[len(self.segments)])), mask_of(base)
         found = base.index.search(base.queries(terms), k, plan=plan, mask=mask, boost=boost(base))
         for segment, start in zip(self.segments[1:], self.starts[1:], strict=False):
-            mask = self.mask(segment, batch)
+            mask = mask_of(segment)
             found = segment.index.merge_into(found, start, segment.queries(terms), mask, boost(segment))
         return found
 

@@ -91,6 +91,7 @@ class Result(Struct, kw_only=True, omit_defaults=True):
     figures: bytes = b""  # float64: each ad's `RETRIEVED` or `RECOMMENDED`, or its score with NaN for an unknown ad
     fields: bytes = b""  # packed: each ad's as JSON, if the query is `with_fields`
     owners: bytes = b""  # packed: each ad's advertiser and campaign, or an empty text, if it is that or `ranks`
+    explored: int = 0  # how many of the last ads are shown to explore
     explanation: dict[str, Any] = {}
 
     partial: bool = False  # as its query's

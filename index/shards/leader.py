@@ -13,6 +13,7 @@ from typing import Any, Self
 import msgspec
 import torch
 
+from index.engine.exploration import ads_to_draw, places_to_explore
 from index.engine.generation import Generation
 from index.engine.overlay import Overlay
 from index.engine.pipeline import Pending
@@ -23,8 +24,8 @@ from index.query.allowances import Allowances
 from index.query.messages import Query, Result
 from index.shards.group import Channel, Group
 from index.shards.member import Member
-from index.shards.merge import merge, merge_fields
-from index.shards.part import Part, Share
+from index.shards.merge import merge, merge_fields, with_explored
+from index.shards.part import Draw, Part, Share
 from index.workspace import Workspace
 from kernels.ranking import Precision
 
@@ -110,11 +111,30 @@ class _GroupGeneration(Generation):
         by_rank = msgspec.convert(self._ask(Channel.QUERY, "shares", queries, timings=timings), list[list[Share]])
         rules, by_query = self.delivery.rules, zip(queries, *by_rank, strict=True)
         results = [merge(query, shares, rules, self._count_ahead) for query, *shares in by_query]
+        if rules.explore:
+            self._explore(queries, results)
         timings.lap("respond")
         return results
 
     def describe_fields(self) -> dict[str, Any]:
         return merge_fields(self._ask(Channel.QUERY, "describe_fields"))
+
+    def _explore(self, queries: Sequence[Query], results: list[Result]) -> None:
+        """The ranks are asked again, for the queries that have a place to give."""
+        places = places_to_explore(self.delivery.rules, queries)
+        numbers = [
+            number
+            for number, (query, result) in enumerate(zip(queries, results, strict=True))
+            if places[number] and query.route == "recommend" and query.explained is None and not result.fault
+        ]
+        if not numbers:
+            return
+        asked = ([queries[number] for number in numbers], ads_to_draw(places[numbers]).tolist())
+        by_rank = msgspec.convert(self._ask(Channel.QUERY, "draws", *asked), list[list[Draw]])
+        for number, *draws in zip(numbers, *by_rank, strict=True):
+            results[number] = with_explored(
+                queries[number], results[number], places[number], draws, self.delivery.rules
+            )
 
     def _count_ahead(self, query: Query, score: float, order: int) -> int:
         return sum(self._ask(Channel.QUERY, "count_ahead", query, score, order))
@@ -124,7 +144,7 @@ class _GroupReplica(Replica):
     def __init__(self, leader: Leader, member: Member, workspace: Workspace, device: torch.device) -> None:
         self._group, self._dropped, self._member = leader.group, leader.dropped, member
         self._handles, self._allowances = itertools.count(), Allowances()
-        super().__init__(workspace, device)
+        super().__init__(workspace, device, delivery=member.delivery)
 
     def launch(self, generation: Generation, queries: Sequence[Query], timings: Timings) -> Pending:
         """The ranks answer together, so nothing is left pending."""
@@ -135,6 +155,9 @@ class _GroupReplica(Replica):
         if allowances != self._allowances:
             self._group.call(Channel.UPDATE, ["allow", allowances], lambda: self._member.allow(allowances))
             self._allowances = allowances
+
+    def count_impressions(self) -> None:
+        self._member.count_impressions()
 
     def fault(self) -> str | None:
         return self._group.fault

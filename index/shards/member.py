@@ -15,7 +15,7 @@ from index.errors import ConflictError, UnavailableError
 from index.query.allowances import Allowances
 from index.query.messages import Query
 from index.shards.group import Channel, Group
-from index.shards.part import Part, Share
+from index.shards.part import Draw, Part, Share
 from index.shards.slicing import Shard
 from index.workspace import Workspace
 from kernels.device import check_alive
@@ -35,11 +35,12 @@ class Member:
     def __init__(self, workspace: Workspace, device: torch.device, precision: Precision, shard: Shard) -> None:
         self._workspace, self._shard = workspace, shard
         self._rankers = RankerCache(device, precision)
-        self._delivery = Delivery(workspace.config.delivery, device)
+        self.delivery = Delivery(workspace.config.delivery, device, workspace.database)
         self.parts: dict[int, Part] = {}
 
     def carry_out(self, order: list[Any]) -> Any:
-        steps = (self.pulse, self.load, self.catch_up, self.allow, self.shares, self.count_ahead, self.describe_fields)
+        of_queries = (self.shares, self.draws, self.count_ahead, self.describe_fields)
+        steps = (self.pulse, self.load, self.catch_up, self.allow, *of_queries)
         step: Any = next(step for step in steps if step.__name__ == order[0])
         return step(*order[1:])
 
@@ -55,7 +56,7 @@ class Member:
                 self._workspace,
                 self._workspace.generations.lease(generation),
                 self._rankers,
-                self._delivery,
+                self.delivery,
                 self._shard,
             )
             warmed(part)
@@ -71,16 +72,22 @@ class Member:
         return position, len(overlay), len(overlay.waiting)
 
     def allow(self, allowances: Any) -> None:
-        self._delivery.allow(msgspec.convert(allowances, Allowances))
+        self.delivery.allow(msgspec.convert(allowances, Allowances))
 
     def shares(self, handle: int, queries: Any, timings: Timings | None = None) -> list[Share]:
         return self.parts[handle].shares(msgspec.convert(queries, list[Query]), timings or Timings())
+
+    def draws(self, handle: int, queries: Any, wanted: list[int]) -> list[Draw]:
+        return self.parts[handle].draws(msgspec.convert(queries, list[Query]), wanted)
 
     def count_ahead(self, handle: int, query: Any, score: float, order: int) -> int:
         return self.parts[handle].count_ahead(msgspec.convert(query, Query), score, order)
 
     def describe_fields(self, handle: int) -> dict[str, Any]:
         return self.parts[handle].describe_fields()
+
+    def count_impressions(self) -> None:
+        self.delivery.count_impressions(ids for part in list(self.parts.values()) for ids in part.searched_ids())
 
     def compact(self) -> None:
         for part in list(self.parts.values()):
@@ -101,9 +108,10 @@ def follow(group: Group, member: Member) -> None:
     with ThreadPoolExecutor(len(Channel)) as threads:
         channels = [threads.submit(group.obey, channel, carry_out) for channel in Channel]
         while wait(channels, _COMPACT_SECONDS).not_done:
-            try:
-                member.compact()
-            except Exception:
-                log.exception("compact will be tried again")
+            for step in (member.compact, member.count_impressions):
+                try:
+                    step()
+                except Exception:
+                    log.exception("%s will be tried again", step.__name__)
     for channel in channels:
         channel.result()

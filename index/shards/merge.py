@@ -10,13 +10,15 @@ from msgspec.structs import replace
 
 from index.engine.delivery import Rules
 from index.engine.explain import outcome
+from index.engine.exploration import ads_to_draw, give_places, note_explored
 from index.query.messages import RECOMMENDED, RETRIEVED, Query, Result
-from index.shards.part import Share
-from kernels.auction import Candidates
-from towers.packed import pack_texts, unpack_texts
+from index.shards.part import Draw, Share
+from kernels.auction import NO_OWNER, Candidates
+from towers.names import Wanted
+from towers.packed import joined_array, pack_texts, unpack_texts
 
 CountAhead = Callable[[Query, float, int], int]
-_OF_THE_SLICE = ("value", "ctr", "bid", "price", "retrieval_rank")  # what only the merged list can tell
+_OF_THE_SLICE = ("value", "ctr", "bid", "price", "retrieval_rank", "exploration")  # what only the merged list can tell
 
 
 def merge(query: Query, shares: Sequence[Share], rules: Rules, count_ahead: CountAhead) -> Result:
@@ -46,6 +48,42 @@ def merge(query: Query, shares: Sequence[Share], rules: Rules, count_ahead: Coun
     return merged
 
 
+def with_explored(query: Query, merged: Result, places: int, draws: Sequence[Draw], rules: Rules) -> Result:
+    """Each rank's draw counts by how many ads it was drawn from, so that all the new ads are equally likely."""
+    results = [merged, *(draw.result for draw in draws)]
+    ids = [unpack_texts(result.ids) for result in results]
+    firsts, won = np.cumsum([len(own) for own in ids]), np.arange(len(ids[0]))
+    totals = [draw.total for draw in draws]
+    counts = rules.random.multivariate_hypergeometric(totals, min(sum(totals), ads_to_draw(np.array(places)).item()))
+    rows = np.concatenate(
+        [
+            first + rules.random.permutation(len(own))[:count]
+            for first, own, count in zip(firsts, ids[1:], counts, strict=False)
+        ]
+    )
+    all_ids, winners = list(chain.from_iterable(ids)), set(ids[0])
+    rows = rows[[all_ids[row] not in winners for row in rows.tolist()]]
+    if not len(rows):
+        return merged
+    figures = joined_array([result.figures for result in results], np.float64).reshape(-1, len(RECOMMENDED))
+    names = Wanted.of(joined_array([result.owners for result in results], np.uint8))
+    owners = np.where(names.ends > names.starts, names.hashes.view(np.int64), NO_OWNER).reshape(-1, 2)
+    won = np.append(won, -1)  # and no ad, so that there is a row even if none won
+    before = torch.from_numpy(np.column_stack([won, figures[won]])[None])
+    drawn = _candidates(rows, figures[rows], owners[rows])
+    shown = give_places(rules, [query], np.array([places]), before, torch.from_numpy(owners[won]), drawn)
+    ads = note_explored(shown.numpy(), [merged])[0]
+    ads = ads[ads[:, 0] >= 0]
+    rows = ads[:, 0].astype(np.int64)
+    return replace(
+        merged,
+        ids=pack_texts(all_ids[row] for row in rows.tolist()).tobytes(),
+        figures=ads[:, 1:].tobytes(),
+        fields=_picked([result.fields for result in results], rows, 1),
+        owners=_picked([result.owners for result in results], rows, 2),
+    )
+
+
 def _picked(by_rank: Sequence[bytes], places: np.ndarray, each: int) -> bytes:
     """Of packed texts, of which every ad has `each`, or else none."""
     texts = np.array(unpack_texts(b"".join(by_rank)), object).reshape(-1, each)
@@ -65,10 +103,14 @@ def _best_overall(query: Query, shares: Sequence[Share]) -> tuple[np.ndarray, np
     places = np.lexsort((orders, -figures[:, names.index("score")]))[: query.candidates]
     if not query.ranks:
         return places, figures[places], None
-    _, ctr, bids, scores, _ = figures[places].T
     owners = np.frombuffer(b"".join(share.owners for share in shares), np.int64).reshape(-1, 2)[places]
+    return places, figures[places], _candidates(places, figures[places], owners)
+
+
+def _candidates(places: np.ndarray, figures: np.ndarray, owners: np.ndarray) -> Candidates:
+    _, ctr, bids, scores, _ = figures.T
     columns = (places, scores.astype(np.float32), ctr.astype(np.float32), bids.copy(), owners)
-    return places, figures[places], Candidates(*(torch.from_numpy(column[None]) for column in columns))
+    return Candidates(*(torch.from_numpy(column[None]) for column in columns))
 
 
 def _explanation(

@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,13 +12,14 @@ from msgspec.structs import replace
 
 from index.engine.delivery import Delivery
 from index.engine.explain import all_scores
+from index.engine.exploration import draw
 from index.engine.generation import Generation
 from index.engine.pipeline import launch
 from index.engine.rankers import RankerCache
 from index.engine.segment import BaseSegment
 from index.engine.timings import Timings
 from index.engine.view import View
-from index.query.batches import QueryBatch
+from index.query.batches import QueryBatch, ResultBatch
 from index.query.messages import Query, Result
 from index.shards.slicing import Shard, write_slice
 from index.storage.generations import Lease
@@ -35,8 +37,17 @@ class Share(Struct):
     explained_order: int = 0  # on the rank that has the explained ad, whose `result` holds the explanation too
 
 
+class Draw(Struct):
+    """Some of one slice's eligible new ads for a query, which had `total` to draw from."""
+
+    result: Result
+    total: int
+
+
 class Part(Generation):
     """An ad's *order* settles equal scores as one process would: it is its row in the whole generation."""
+
+    is_whole = False
 
     def __init__(
         self, workspace: Workspace, lease: Lease, rankers: RankerCache, delivery: Delivery, shard: Shard
@@ -49,6 +60,17 @@ class Part(Generation):
             results = launch(self, [*map(_uncapped, queries)], timings).collect()
             view = View(self.overlay, time.time(), self.delivery.rules)
             return [self._share(view, query, result) for query, result in zip(queries, results, strict=True)]
+
+    def draws(self, queries: Sequence[Query], wanted: Sequence[int]) -> list[Draw]:
+        draws, passes = [Draw(Result(), 0) for _ in queries], defaultdict(list)
+        for number, query in enumerate(queries):
+            passes[self.check(query) or "", query.brings_terms].append(number)
+        with self.overlay.lock:
+            view = View(self.overlay, time.time(), self.delivery.rules)
+            for (ranker, _), numbers in passes.items():
+                batch, own = QueryBatch([queries[number] for number in numbers]), [draws[number] for number in numbers]
+                self._draw(view, batch, ranker, np.array(wanted)[numbers], own)
+        return draws
 
     def count_ahead(self, query: Query, score: float, order: int) -> int:
         """How many of this slice's eligible ads come before an ad with this score and order."""
@@ -63,6 +85,20 @@ class Part(Generation):
         with tempfile.TemporaryDirectory(prefix="adframe-shard-") as scratch:
             self._rows = write_slice(folder, Path(scratch), self._shard, self.schema.ad_id, list(self.rankers))
             return super()._load_base(Path(scratch))
+
+    def _draw(self, view: View, batch: QueryBatch, ranker: str, wanted: np.ndarray, draws: Sequence[Draw]) -> None:
+        for segment in view.segments:
+            view.mask(segment, batch)
+        if (drawn := draw(self, view, batch, *self.terms(batch), ranker, wanted)) is None:
+            return
+        places, *columns, totals = to_host([*drawn[0][:4], drawn[1]])
+        found, texts = places >= 0, view.layout.texts
+        scores, ctr, bids = (column.reshape(places.shape)[found] for column in columns)
+        places, figures = places[found], np.stack([bids * ctr, ctr, bids, scores, bids], 1)
+        ads = ResultBatch(found.sum(1), texts.ids(places), figures, texts.fields(places), texts.owners(places))
+        ads.share_out(batch, [own.result for own in draws])
+        for own, total in zip(draws, totals.tolist(), strict=True):
+            own.total = total
 
     def _share(self, view: View, query: Query, result: Result) -> Share:
         places = self._places(view, result.ids)

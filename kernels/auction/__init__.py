@@ -16,6 +16,8 @@ from kernels.transfer import send, to_kernel, upload
 
 _SOURCE = Path(__file__).with_name("auction.cu")
 _THREADS, _SHARED_SIZE, _SORTED_BYTES = 512, 2_048, 12
+COUNT, FLOOR, RESERVE = 0, 2, 5  # among a query's terms
+WINNER_COLUMNS = 6
 
 
 class Candidates(NamedTuple):
@@ -53,7 +55,7 @@ def run_auctions(candidates: Candidates, terms: np.ndarray, caps: CapTable, own:
     """
     (count, width), device = candidates.places.shape, candidates.places.device
     most = min(int(terms[:, 1].max()), width)
-    winners = scratch((count, most, 6), torch.float64, device)
+    winners = scratch((count, most, WINNER_COLUMNS), torch.float64, device)
     if device.type != "cuda":
         *figures, owners = (tensor.numpy() for tensor in candidates)
         own = own or OwnCaps(*(np.zeros(size, np.int64) for size in (count + 1, 0, 0)))

@@ -41,6 +41,29 @@ def reasons(client, ad, user="u5"):
     return [reason["code"] for reason in ok(client.post("/v1/explain", json=body))["reasons"]]
 
 
+def test_a_new_ad_is_explored_on_every_server_until_it_has_had_enough_impressions(trained):
+    delivery = {"explore": 0.5, "explore_impressions": 2, "reserve": 0.01}
+    body = {"user": {"user_id": "u5"}, "k": 2, "candidates": 2}
+    with serving(trained, delivery=delivery) as one, serving(trained, delivery=delivery) as other:
+
+        def explored(client):
+            return [ad for ad in ok(client.post("/v1/recommend", json=body))["ads"] if ad.get("explored")]
+
+        for _ in range(2):
+            known = ok(one.post("/v1/recommend", json=body | {"k": 999, "candidates": 999}))["ads"]
+            send(one, *events_of("impression", known))
+        wait_until(lambda: not (explored(one) or explored(other)))
+        own_ads(one, "new", bid=0.011)
+        account = ok(one.post("/v1/explain", json=body | {"ad": "new-0"}))
+        assert (account["reasons"][0]["code"], account["exploration"]["code"]) == ("outranked", "may_be_shown")
+        ads = explored(one) + wait_until(lambda: explored(other))
+        (ctr,) = ok(one.post("/v1/score", json={"user": body["user"], "ads": ["new-0"]}))["scores"]
+        assert [(ad["id"], ad["price"], ad["ctr"]) for ad in ads] == [("new-0", 0.01, pytest.approx(ctr, rel=1e-4))] * 2
+        assert send(other, *events_of("click", ads)) == (2, 0, [])
+        assert next(row for row in rows(one, by="ad") if row["ad"] == "new-0")["spend"] == 0.02
+        wait_until(lambda: not (explored(one) or explored(other)))
+
+
 def test_events_count_once_and_a_bad_one_refuses_no_other(market, monkeypatch):
     first, second, *others = recommend(market, user="new")
     shown, token = {"type": "impression", "token": first["token"], "position": 3}, first["token"]

@@ -9,6 +9,7 @@ from index.catalog.ads import put_campaign
 from index.engine.replica import Replica
 from index.errors import ConflictError, UnavailableError
 from index.lifecycle import Canary
+from tests.index.engine import test_exploration as exploration
 from tests.index.engine.test_delivery import RESERVE, check_prices, write_campaigns
 from tests.index.shards.groups import answers, group_of, nearly
 from tests.workspaces import CPU, assert_top, brute_force, build, create, opened, wait_until, write_ads, write_lines
@@ -91,6 +92,21 @@ def test_prices_budgets_and_caps_span_the_shards(trained):
         write_campaigns(workspace, range(140))
         with group_of(2, workspace) as group:
             check_prices(group, Replica(other, CPU), 12)
+
+
+def test_exploration_spans_the_shards(trained):
+    with (
+        opened(trained, delivery=exploration.EXPLORING) as workspace,
+        opened(trained, delivery={"reserve": RESERVE}) as other,
+    ):
+        exploration.prepare(workspace)
+        with group_of(2, workspace) as group:
+            single = Replica(other, CPU)
+            eligible = exploration.check_chances(group, single)
+            assert len(exploration.check_answers(group, single, 12)) > 10
+            exploration.report(workspace, eligible * exploration.ENOUGH)
+            group.count_impressions()
+            wait_until(lambda: not exploration.explored_by(group, 30, k=4, candidates=4).keys() & set(eligible))
 
 
 @pytest.fixture
