@@ -7,7 +7,7 @@ that it has had may still cost, are under what it may have spent by now.
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -18,8 +18,9 @@ import sqlalchemy as sa
 from index.catalog import tables
 from index.catalog.database import Database, select_by_id
 from index.delivery.budgets import budget_in
+from index.delivery.forecast import Forecast
 from index.delivery.ledger import CLICK_DELAY_SECONDS, EXPECTED
-from index.delivery.traffic import HOUR, forecast, recent_requests
+from index.delivery.traffic import HOUR
 from index.query.allowances import OPEN, PACED, SPENT, Allowances
 from towers.packed import pack_texts
 
@@ -38,7 +39,7 @@ _COLUMNS = {
 class _Day:
     """The date in one time zone. It has 23 or 25 hours when the clocks change."""
 
-    def __init__(self, zone: str, recent: Mapping[int, int], now: float) -> None:
+    def __init__(self, zone: str, forecast: Forecast, now: float) -> None:
         midnight = datetime.fromtimestamp(now, ZoneInfo(zone)).replace(
             hour=0, minute=0, second=0, microsecond=0, fold=0
         )
@@ -46,7 +47,7 @@ class _Day:
         start, end = midnight.timestamp(), (midnight + timedelta(1)).timestamp()
         self.until = min(end, (now // HOUR + 1) * HOUR)  # up to then, the share rises in a straight line
         hours = range(int(start // HOUR), math.ceil(end / HOUR))
-        requests = forecast(recent, ZoneInfo(zone), hours)
+        requests = forecast.requests(ZoneInfo(zone), hours)
         moments = HOUR * np.arange(hours.start, hours.stop + 1)
         at_start, by_now, at_end = np.interp([start, now, end], moments, [0, *requests.cumsum()])
         self.share = (by_now - at_start) / (at_end - at_start)
@@ -67,9 +68,8 @@ class Pacer:
         self._batches_in = database.prepare_range(sa.select(batches.stored_at, batches.expected), batches.id)
         self._position = 0
         self._sequence: int | None = None
-        self._rows: dict[
-            str, int
-        ] = {}  # of every campaign that has had a budget or a cap, from 1. Row 0 takes all the others
+        # Of every campaign that has had a budget or a cap, from 1. Row 0 takes all the others.
+        self._rows: dict[str, int] = {}
         self._columns: dict[str, np.ndarray] = {name: np.zeros(1, kind) for name, kind in _COLUMNS.items()}
         self._zones = {"UTC": 0}
         self._days_from = self._days_until = 0.0
@@ -146,8 +146,8 @@ class Pacer:
         np.maximum(expected, 0, out=expected)  # a click takes back its impression's part, which may never have come
 
     def _start_days(self, now: float) -> None:
-        recent = recent_requests(self._database, now)
-        days = [_Day(zone, recent, now) for zone in self._zones]
+        forecast = Forecast.read(self._database, now)
+        days = [_Day(zone, forecast, now) for zone in self._zones]
         self._ordinals = np.array([day.ordinal for day in days])
         self._shares = np.array([day.share for day in days])
         self._slopes = np.array([day.slope for day in days])

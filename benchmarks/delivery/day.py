@@ -2,7 +2,7 @@
 
 import heapq
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
 from typing import Any
@@ -11,6 +11,7 @@ from zoneinfo import ZoneInfo
 import numpy as np
 
 from index.catalog.database import Database
+from index.catalog.users import add_to_histories
 from index.delivery.budgets import KnownBudgets, get_spend, put_budget
 from index.delivery.events import Event
 from index.delivery.ledger import record
@@ -22,8 +23,15 @@ from index.query.allowances import OPEN, Allowances
 from scheduler.pacing import Pacer
 from towers.packed import unpack_texts
 
-# By the local hour. The evening has twelve times the night's traffic.
-_TRAFFIC = np.array([5, 3, 2, 1.5, 1.5, 2, 4, 7, 10, 11, 11, 12, 14, 13, 11, 11, 12, 13, 15, 17, 18, 16, 12, 8])
+_EVENING: list[float] = [5, 3, 2, 1.5, 1.5, 2, 4, 7, 10, 11, 11, 12, 14, 13, 11, 11, 12, 13, 15, 17, 18, 16, 12, 8]
+SHAPES: dict[str, Sequence[float]] = {  # by the campaigns' clock
+    "evening": _EVENING,
+    "level": [10] * 24,
+    "office": [1, 1, 1, 1, 1, 1, 2, 5, 12, 18, 20, 19, 15, 18, 19, 17, 14, 9, 5, 3, 3, 2, 2, 1],
+    "commute": [2, 1, 1, 1, 1, 3, 9, 17, 18, 10, 7, 7, 9, 8, 7, 9, 14, 19, 17, 11, 8, 6, 5, 3],
+    "abroad": _EVENING[-8:] + _EVENING[:-8],  # the users live eight zones to the west
+}
+_LOGGED_DAYS, _LOGGED_USERS = 7, 500
 _MEDIAN_DELAY, _DELAY_SPREAD = 30, 1.2  # of a click, which is lognormal: one in a hundred takes over 8 minutes
 _REPLICAS = 3
 _IN_DEMAND = 1.5  # times its budget is what a campaign could spend, to count as having the demand
@@ -37,7 +45,9 @@ class Market:
     overprediction: float = 1.0
     day: date = date(2027, 2, 10)
     zone: str = "Europe/Berlin"
+    shape: str = "evening"
     earlier_days: int = 2  # whose traffic is known
+    logged: int = 0  # clicks of the week before, which the workspace read from its files
     step_seconds: int = 10  # between the pacers' ticks, and the batches of events
     seed: int = 0
 
@@ -90,11 +100,21 @@ class Day:
             first = self.start - days * 24 * HOUR
             counts = self._traffic(first, self.start).astype(int).tolist()
             count_requests(self._database, dict(enumerate(counts, int(first // HOUR))))
+        if self._market.logged:
+            self._import_clicks()
+
+    def _import_clicks(self) -> None:
+        first, count = self.start - _LOGGED_DAYS * 24 * HOUR, self._market.logged
+        traffic = self._traffic(first, self.start)
+        times = first + HOUR * self._random.choice(len(traffic), count, p=traffic / traffic.sum())
+        clicks = {f"u{user}": [("a0", at) for at in times[user::_LOGGED_USERS]] for user in range(_LOGGED_USERS)}
+        with self._database.write() as connection:
+            add_to_histories(connection, clicks, count)
 
     def _traffic(self, start: float, end: float) -> np.ndarray:
         """The requests in each hour, which stray from the usual by about 15%."""
         hours = [datetime.fromtimestamp(moment, self._zone).hour for moment in range(int(start), int(end), HOUR)]
-        return 1000 * _TRAFFIC[hours] * self._random.lognormal(0, 0.15, len(hours))
+        return 1000 * np.take(SHAPES[self._market.shape], hours) * self._random.lognormal(0, 0.15, len(hours))
 
     def _pacer(self, replica: int) -> Pacer:
         def allow(allowances: Allowances) -> None:

@@ -3,19 +3,20 @@
 Impressions would not do: where budgets bind, they have the shape that pacing gave them.
 """
 
-from collections.abc import Iterable, Mapping
-from datetime import datetime
-from zoneinfo import ZoneInfo
+from collections import Counter
+from collections.abc import Mapping
 
-import numpy as np
 import sqlalchemy as sa
 
 from index.catalog import tables
 from index.catalog.database import Database, upsert
+from index.catalog.histories import read_history
 
 HOUR = 3_600
 _DAYS = 7
-_FLAT_SHARE = 0.02  # so that no hour of the day is without budget
+_TRICKLE = 0.01  # of the busiest hour's requests
+_SAMPLED_USERS, _SAMPLED_EVENTS = 2_000, 20
+_LOGGED_HOURS = 2_000
 
 
 def count_requests(database: Database, by_hour: Mapping[int, int]) -> None:
@@ -28,25 +29,21 @@ def count_requests(database: Database, by_hour: Mapping[int, int]) -> None:
 
 
 def recent_requests(database: Database, now: float) -> dict[int, int]:
-    """For each hour of the latest whole days. Empty until there has been one."""
+    """For each hour that has ended since traffic began, up to a week's. Trying a server out does not begin it."""
     with database.read() as connection:
         counts = _counts(connection)
-    this_hour = int(now // HOUR)
-    days = min(_DAYS, (this_hour - min(counts, default=this_hour)) // 24)
-    return {hour: counts.get(hour, 0) for hour in range(this_hour - 24 * days, this_hour)}
+    this_hour, least = int(now // HOUR), _TRICKLE * max(counts.values(), default=0)
+    began = min((hour for hour, count in counts.items() if count >= least), default=this_hour)
+    return {hour: counts.get(hour, 0) for hour in range(max(began, this_hour - 24 * _DAYS), this_hour)}
 
 
-def forecast(recent: Mapping[int, int], zone: ZoneInfo, hours: Iterable[int]) -> np.ndarray:
-    """Each hour's share of a day's requests. It goes by the zone's clock, as people do when that changes."""
-
-    def by_the_clock(hours: Iterable[int]) -> list[int]:
-        return [datetime.fromtimestamp(hour * HOUR, zone).hour for hour in hours]
-
-    shape = np.ones(24)
-    if any(recent.values()):
-        earlier = by_the_clock(recent)
-        shape = np.bincount(earlier, list(recent.values()), 24) / np.bincount(earlier, minlength=24).clip(1)
-    return ((1 - _FLAT_SHARE) * shape / shape.sum() + _FLAT_SHARE / 24)[by_the_clock(hours)]
+def logged_events(database: Database, before: float) -> dict[int, int]:
+    """For each of the latest hours that have any, the clicks and interactions in a sample of the users' histories."""
+    with database.read() as connection:
+        histories = connection.scalars(sa.select(tables.users.c.history).limit(_SAMPLED_USERS)).all()
+    times = (time for history in histories for time in read_history(history)[1][-_SAMPLED_EVENTS:])
+    counts = Counter(int(time // HOUR) for time in times if time and 0 < time < before)
+    return dict(sorted(counts.items())[-_LOGGED_HOURS:])
 
 
 def _counts(connection: sa.Connection) -> dict[int, int]:

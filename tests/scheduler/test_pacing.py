@@ -2,16 +2,19 @@ import itertools
 from datetime import date, datetime
 from zoneinfo import ZoneInfo
 
+import numpy as np
 import pytest
 
-from benchmarks.delivery.day import Day, Market
+from benchmarks.delivery.day import SHAPES, Day, Market
+from index.catalog.users import add_to_histories
 from index.delivery.budgets import put_budget
 from index.delivery.events import Event
+from index.delivery.forecast import Forecast
 from index.delivery.ledger import record
 from index.delivery.tokens import Served
 from index.delivery.traffic import count_requests
 from index.query.allowances import OPEN, PACED, SPENT
-from scheduler.pacing import Pacer
+from scheduler.pacing import _LEAD, Pacer
 from tests.workspaces import create, opened
 from towers.packed import unpack_texts
 
@@ -61,6 +64,8 @@ class OneCampaign:
 )
 def test_a_budget_lasts_the_zones_own_day(database, zone, day, hours):
     campaign = OneCampaign(database, day, zone, daily_budget=1000)
+    first = int(campaign.now // HOUR) - 48
+    count_requests(database, dict.fromkeys(range(first, first + 74), 10**9))
     campaign.send("click", 530)
     half = hours * HOUR / 2
     assert [campaign.state(later) for later in (0, half - 60, 120)] == [PACED, PACED, OPEN]
@@ -71,9 +76,39 @@ def test_a_budget_lasts_the_zones_own_day(database, zone, day, hours):
 def test_even_pacing_follows_the_traffic_of_earlier_days(database):
     campaign = OneCampaign(database, "2027-02-10", daily_budget=1000)
     first = int(campaign.now // HOUR) - 24
-    count_requests(database, {first: 10, first + 20: 90})
+    count_requests(database, {first: 10_000, first + 20: 90_000})
     campaign.send("click", 200)
     assert [campaign.state(later) for later in (0, 20 * HOUR, HOUR / 4)] == [PACED, PACED, OPEN]
+
+
+def furthest_from_the_traffic(database, requests, zone="Europe/Berlin"):
+    """Over the hours of a day, in the share of a budget that the forecast gives out by the end of each."""
+    first = int(datetime(2027, 2, 10, tzinfo=ZoneInfo(zone)).timestamp() // HOUR)
+    hours, given = range(first, first + 24), []
+    for number, hour in enumerate(hours):
+        expected = Forecast.read(database, hour * HOUR).requests(ZoneInfo(zone), hours)
+        given.append(expected[: number + 1].sum() / expected.sum() if requests[number] else 0)
+        if requests[number]:
+            count_requests(database, {hour: int(1000 * requests[number])})
+    return np.abs(np.add(given, _LEAD) - np.cumsum(requests) / sum(requests)).max()
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_a_first_day_is_paced_by_the_times_in_the_log(database, shape):
+    midnight = datetime(2026, 7, 1, tzinfo=ZoneInfo("Europe/Berlin")).timestamp()  # in summer time
+    times = midnight + HOUR * np.repeat(range(24), np.multiply(SHAPES[shape], 10).astype(int))
+    with database.write() as connection:
+        add_to_histories(connection, {f"u{user}": [("a", at) for at in times[user::200]] for user in range(200)}, 99)
+    assert furthest_from_the_traffic(database, SHAPES[shape]) < 0.1
+
+
+@pytest.mark.parametrize("began", [0, 12])
+def test_a_first_day_is_not_misled_by_a_log_of_dates_or_by_earlier_tries(database, began):
+    midnight = datetime(2027, 2, 7, tzinfo=ZoneInfo("UTC")).timestamp()
+    with database.write() as connection:
+        add_to_histories(connection, {f"u{user}": [("a", midnight)] * 9 for user in range(200)}, 99)
+    count_requests(database, {int(midnight // HOUR) + 1: 5})
+    assert furthest_from_the_traffic(database, [0] * began + SHAPES["evening"][began:]) < 0.1
 
 
 def test_clicks_that_may_still_come_hold_a_campaign_back_also_after_a_restart(database):
