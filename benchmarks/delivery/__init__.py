@@ -20,7 +20,7 @@ import torch
 
 from app.settings import load_settings, open_workspace
 from benchmarks.delivery import costs, intake, week
-from benchmarks.delivery.day import Day, Market
+from benchmarks.delivery.day import SHAPES, Day, Market
 from benchmarks.report import publish
 from index.catalog.snapshot import private_catalog
 from index.workspace import Workspace
@@ -29,7 +29,8 @@ _DAYS: dict[str, dict[str, Any]] = {
     "usual": {},
     "clocks-forward": {"day": date(2027, 3, 28)},
     "clocks-back": {"day": date(2027, 10, 31)},
-    "first-day": {"earlier_days": 0},
+    "first-day": {"earlier_days": 0, "logged": 5_000},
+    "first-day-no-log": {"earlier_days": 0},
     "overpredicted": {"overprediction": 5},
 }
 
@@ -38,14 +39,17 @@ def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=["day", "intake", "costs", "week"])
     parser.add_argument("--days", nargs="+", choices=list(_DAYS), default=list(_DAYS))
+    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=[Market.shape], help="of a day's traffic")
+    parser.add_argument("--step", type=int, default=Market.step_seconds, help="of a day, in seconds")
     parser.add_argument("--campaigns", type=int, default=Market.campaigns, help="of a day")
-    parser.add_argument("--events", type=int, default=200_000, help="in each of intake's eleven rounds")
-    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--events", type=int, default=80_000, help="in each of intake's eleven rounds")
+    parser.add_argument("--workers", type=int, help="front ends; the server's own choice by default")
     parser.add_argument("--requests", type=int, default=60, help="in each hour of the week")
     parser.add_argument("--seed", type=int, default=0, help="of the week's market")
     options = parser.parse_args(arguments)
     if options.part == "day":
-        rows = [_day(name, options.campaigns) for name in options.days]
+        markets = [Market(options.campaigns, shape=shape, step_seconds=options.step) for shape in options.shapes]
+        rows = [_day(name, market) for name in options.days for market in markets]
     elif options.part == "week":
         with tempfile.TemporaryDirectory() as folder:
             rows = list(week.measure(Path(folder), options.requests, options.seed))
@@ -58,9 +62,9 @@ def main(arguments: list[str]) -> None:
     publish(f"delivery_{options.part}", rows, torch.device("cpu"))
 
 
-def _day(name: str, campaigns: int) -> dict[str, Any]:
+def _day(name: str, market: Market) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder, private_catalog(Path(folder, "catalog.db")) as database:
-        return {"day": name, **Day(database, replace(Market(campaigns), **_DAYS[name])).run()}
+        return {"day": name, "shape": market.shape, **Day(database, replace(market, **_DAYS[name])).run()}
 
 
 @contextlib.contextmanager

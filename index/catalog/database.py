@@ -290,28 +290,36 @@ def put_document(connection: sa.Connection, name: str, value: Any) -> None:
 
 
 def upsert(
-    connection: sa.Connection, table: sa.Table, rows: Sequence[tuple[Any, ...]], *, grouped: bool = False
+    connection: sa.Connection,
+    table: sa.Table,
+    rows: Sequence[tuple[Any, ...]],
+    *,
+    grouped: bool = False,
+    constants: Sequence[str] = (),
 ) -> None:
     """Insert or replace whole rows, given in column order, at the driver's own speed.
 
     `grouped` is for small rows: SQLite's driver gives up the GIL at each statement, which costs more than one of those.
+    `constants` is SQL for the last columns, which the rows then leave out.
     """
     if (grouped or connection.dialect.name == "postgresql") and len(rows) >= _ROWS_A_STATEMENT:
         rows = list({row[0]: row for row in rows}.values())  # one statement may not write a row twice
         whole = len(rows) - len(rows) % _ROWS_A_STATEMENT
         groups = [tuple(itertools.chain.from_iterable(group)) for group in chunks(rows[:whole], _ROWS_A_STATEMENT)]
-        _upsert_groups(connection, table, groups)
+        _upsert_groups(connection, table, groups, constants)
         rows = rows[whole:]
-    _upsert_groups(connection, table, rows)
+    _upsert_groups(connection, table, rows, constants)
 
 
-def _upsert_groups(connection: sa.Connection, table: sa.Table, groups: Sequence[tuple[Any, ...]]) -> None:
+def _upsert_groups(
+    connection: sa.Connection, table: sa.Table, groups: Sequence[tuple[Any, ...]], constants: Sequence[str]
+) -> None:
     """A statement for each group, which holds the values of as many rows as the others."""
     if not groups:
         return
     key, *others = (column.name for column in table.columns)
-    marks = ", ".join(["?" if connection.dialect.paramstyle == "qmark" else "%s"] * len(table.columns))
-    values = ", ".join([f"({marks})"] * (len(groups[0]) // len(table.columns)))
+    marks = ["?" if connection.dialect.paramstyle == "qmark" else "%s"] * (len(table.columns) - len(constants))
+    values = ", ".join([f"({', '.join([*marks, *constants])})"] * (len(groups[0]) // len(marks)))
     updates = ", ".join(f"{name} = excluded.{name}" for name in others)
     connection.exec_driver_sql(
         f"INSERT INTO {table.name} ({key}, {', '.join(others)}) VALUES {values} "

@@ -16,7 +16,7 @@ from pydantic_core import from_json
 from index.ads import iso_time
 from index.catalog import tables
 from index.catalog.database import Database, chunks
-from index.delivery.events import Entry
+from index.delivery.events import COLUMN_ROWS, Entry, as_columns
 from index.delivery.ledger import decode_entries
 from index.delivery.money import in_units
 from index.delivery.traffic import HOUR
@@ -27,6 +27,7 @@ _FILE_EVENTS, _FILE_BATCHES = 200_000, 20_000
 _GROUP_EVENTS = 10_000
 _SETTLE_SECONDS = 300  # a replica that starts reads the latest batches, to know what clicks are still to come
 _HOUR_NAME = "%Y-%m-%dT%H"
+_REPEATED = ["kind", "served_at", "advertiser", "campaign", "generation", "ranker", "position"]
 _SCHEMA = pa.schema(
     {
         "kind": pa.string(),
@@ -75,12 +76,19 @@ def archive(database: Database, files: EventFiles, due: Sequence[Any]) -> None:
     """The caller holds the lease. The file is in the store before its batches leave the catalogue."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, _file_name(due[0].stored_at, due[0].id, due[-1].id))
-        with pq.ParquetWriter(path, _SCHEMA, compression="zstd", write_page_checksum=True) as writer:
+        with pq.ParquetWriter(
+            path,
+            _SCHEMA,
+            compression="zstd",
+            use_dictionary=_REPEATED,
+            write_statistics=["time"],
+            write_page_checksum=True,
+        ) as writer:
             written = 0
-            for entries in chunks(_entries(database, [batch.id for batch in due]), _GROUP_EVENTS):
-                columns = {name: [getattr(entry, name) for entry in entries] for name in _SCHEMA.names}
-                writer.write_table(pa.table(columns, _SCHEMA))
-                written += len(entries)
+            parts = chunks(_entries(database, [batch.id for batch in due]), COLUMN_ROWS)
+            for group in chunks((as_columns(part, _SCHEMA) for part in parts), _GROUP_EVENTS // COLUMN_ROWS):
+                writer.write_table(pa.Table.from_batches(group))
+                written += sum(map(len, group))
         if written != sum(batch.events for batch in due):  # the lease has passed to another, who has done this
             return
         files.put(path)

@@ -1,9 +1,11 @@
 """An event as a caller sends it, once it is checked, and as the log keeps it."""
 
 import hashlib
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
+import pyarrow as pa
 
 from index.ads import check_id, check_time, iso_time
 from index.config import Delivery
@@ -12,6 +14,7 @@ from index.delivery.tokens import Served, Tokens
 from towers.errors import InputError
 
 MAX_POSITION = 10_000
+COLUMN_ROWS = 1_000
 Kind = Literal["impression", "click", "conversion", "interaction"]
 _Position = Annotated[int, msgspec.Meta(ge=0, le=MAX_POSITION)]
 
@@ -105,6 +108,12 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     value: int = 0
     implies_impression: bool = False  # of a click that came first
     earlier_click: Click | None = None  # of an impression that was implied already
+
+
+def as_columns(entries: Sequence[Entry], schema: pa.Schema) -> pa.RecordBatch:
+    """Quickest for `COLUMN_ROWS` or so, which stay in the processor's cache from one column to the next."""
+    columns = dict(zip(Entry.__struct_fields__, zip(*map(msgspec.structs.astuple, entries), strict=True), strict=False))
+    return pa.record_batch([columns.get(name, ()) for name in schema.names], schema)
 
 
 def check_event(sent: Any, tokens: Tokens, settings: Delivery, now: float) -> Event:

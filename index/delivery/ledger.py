@@ -3,7 +3,6 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -31,8 +30,7 @@ EXPECTED = np.dtype([("number", "<i4"), ("cost", "<f8")])
 decode_entries = msgspec.msgpack.Decoder(list[Entry]).decode
 
 
-@dataclass(slots=True)
-class _Receipt:
+class _Receipt(msgspec.Struct, gc=False):
     """Its columns. A conversion's or an interaction's says only that it is there."""
 
     position: int | None = None
@@ -49,6 +47,9 @@ def in_turns(database: Database, events: Sequence[Event]) -> Iterator[list[Event
     """The events, in order, in parts that each write no more of their users' rows again than a bulk call may."""
     users = {event.served.user for event in events if event.kind in _IN_HISTORY}
     sizes = stored_sizes(database, users) if len(users) > _FEW_USERS else {}
+    if events and sum(sizes.values()) < MAX_BULK_BYTES:
+        yield list(events)
+        return
     part: list[Event] = []
     counted: set[str] = set()
     total = 0
@@ -90,9 +91,9 @@ class _Batch:
     ) -> None:
         self._connection, self._budgets, self._now = connection, budgets, now
         self._horizon = connection.exec_driver_sql("SELECT horizon FROM ledger").scalar_one()
-        keys = {event.receipt for event in events} | {event.serial for event in events}
+        keys = [event.receipt for event in events] + [event.serial for event in events if event.kind == "conversion"]
         self._receipts = {
-            key: _Receipt(*row[1:]) for key, row in select_by_id(connection, tables.receipts, keys - {""}).items()
+            key: _Receipt(*row[1:]) for key, row in select_by_id(connection, tables.receipts, keys).items()
         }
         self._viewers = get_viewers(connection, {event.served.user for event in events} - {""})
         self._spend = get_spend(connection, {event.served.campaign for event in events if event.kind == "click"})
@@ -117,6 +118,8 @@ class _Batch:
             self._show(event, entry, receipt)
         elif kind == "click":
             self._click(event, entry, receipt)
+        else:
+            entry.value = event.value
         if entry.viewer and kind in _IN_HISTORY:
             self._histories[event.served.user].append((entry.ad, entry.time))
         self._entries.append(entry)
@@ -126,14 +129,21 @@ class _Batch:
         if not self._entries:
             return
         connection, sequence = self._connection, next_sequence(self._connection)
-        receipts = [(key, new.position, new.shown, new.click) for key, new in self._changed_receipts.items()]
-        upsert(connection, tables.receipts, receipts, grouped=True)
+        self._store_receipts()
         put_spend(connection, self._changed_spend, sequence)
         put_viewers(connection, self._viewers, self._now)
         add_to_histories(connection, self._histories, history_length)
-        expected = np.array(list(self._expected.items()), EXPECTED).tobytes()
+        expected = np.fromiter(self._expected.items(), EXPECTED).tobytes()
         row = (sequence, self._now, len(self._entries), expected, msgspec.msgpack.encode(self._entries))
         upsert(connection, tables.batches, [row])
+
+    def _store_receipts(self) -> None:
+        """Most are of an impression alone, and a driver takes longest over a boolean and a null."""
+        changed = self._changed_receipts.items()
+        shown = [(key, new.position) for key, new in changed if new.shown and not new.click]
+        others = [(key, new.position, new.shown, new.click) for key, new in changed if new.click or not new.shown]
+        upsert(self._connection, tables.receipts, shown, grouped=True, constants=("TRUE", "NULL"))
+        upsert(self._connection, tables.receipts, others, grouped=True)
 
     def _entry_for(self, event: Event) -> Entry:
         """A caller's clock cannot put an event before its answer, or in the future."""
@@ -161,7 +171,6 @@ class _Batch:
             served.price,
             name,
             fields,
-            value=event.value,
         )
 
     def _show(self, event: Event, entry: Entry, receipt: _Receipt) -> None:
@@ -194,7 +203,8 @@ class _Batch:
 
     def _expected_cost(self, entry: Entry) -> float:
         """Of an impression that has had no click so far."""
-        return entry.ctr * entry.price * math.exp(min(0, entry.served_at - self._now) / CLICK_DELAY_SECONDS)
+        age = self._now - entry.served_at
+        return entry.ctr * entry.price * (math.exp(-age / CLICK_DELAY_SECONDS) if age > 0 else 1)
 
 
 def drop_receipts(database: Database, before: int) -> bool:

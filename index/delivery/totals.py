@@ -4,18 +4,20 @@ Batches are folded into the sums some time after they were stored, many at once.
 and parts are merged later. With a row of SQL for each sum, a fold would write a page for nearly every event.
 """
 
+import itertools
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import sqlalchemy as sa
 
 from index.catalog import tables
-from index.catalog.database import Database, upsert
-from index.delivery.events import Entry
+from index.catalog.database import Database, chunks, upsert
+from index.delivery.events import COLUMN_ROWS, Entry, as_columns
 from index.delivery.ledger import decode_entries
 from index.delivery.traffic import HOUR
 
@@ -34,6 +36,7 @@ FIGURES = {
     "predicted_clicks": pa.float64(),
 }
 SCHEMA = pa.schema(_KEYS | FIGURES)
+_SHOWN = pa.schema(_KEYS | {"time": pa.float64(), "ctr": pa.float64()}).remove(0)  # the time gives the hour
 
 
 def unfolded(connection: sa.Connection) -> Sequence[Any]:
@@ -55,7 +58,8 @@ def fold(database: Database) -> None:
             if not ids or ids[0] > end:
                 return
             logs = connection.scalars(sa.select(batches.entries).where(batches.id.between(ids[0], ids[-1]))).all()
-        terms = _as_table(_terms(entry for log in logs for entry in decode_entries(log)))
+        entries = itertools.chain.from_iterable(map(decode_entries, logs))
+        terms = pa.concat_tables(map(_terms, chunks(entries, COLUMN_ROWS))).combine_chunks()
         hours = pc.unique(terms["hour"]).to_pylist()
         parts = [_part(hour, terms.filter(pc.field("hour") == hour)) for hour in hours]
         with database.write() as connection:
@@ -111,23 +115,27 @@ def _first_ids(sized: Iterable[tuple[Any, int]], enough: int) -> list[Any]:
     return ids
 
 
-def _terms(entries: Iterable[Entry]) -> Iterator[tuple[Any, ...]]:
-    """What each adds to the sums, as rows of `SCHEMA`."""
-    for entry in entries:
+def _terms(entries: list[Entry]) -> pa.Table:
+    """What each adds to the sums. Most are plain impressions, which go by the column."""
+    shown = as_columns([entry for entry in entries if entry.kind == "impression" and not entry.earlier_click], _SHOWN)
+    ones = np.ones(len(shown), np.int64)
+    columns = dict.fromkeys(FIGURES, 0 * ones) | dict(zip(_SHOWN.names, shown.columns, strict=True))
+    columns |= {"hour": shown["time"].to_numpy() // HOUR, "impressions": ones, "predicted_clicks": shown["ctr"]}
+    others = pa.array(list(_other_terms(entries)), pa.struct(SCHEMA))
+    return pa.concat_tables([pa.table(columns, SCHEMA), pa.Table.from_struct_array(others)])
+
+
+def _other_terms(entries: Iterable[Entry]) -> Iterator[tuple[Any, ...]]:
+    """As rows of `SCHEMA`."""
+    for entry in (entry for entry in entries if entry.kind != "impression" or entry.earlier_click):
         kind, hour, position = entry.kind, int(entry.time // HOUR), entry.position
         keys = (entry.ad, entry.campaign, entry.advertiser, entry.generation, entry.ranker)
         if click := entry.earlier_click:  # it was counted before its position was known, so it moves
             hour = int(click.time // HOUR)
             yield hour, *keys, click.position, -1, -1, 0, 0.0, -click.spend, -click.unbilled, -entry.ctr
             yield hour, *keys, position, 1, 1, 0, 0.0, click.spend, click.unbilled, entry.ctr
-        elif kind == "impression":
-            yield hour, *keys, position, 1, 0, 0, 0.0, 0, 0, entry.ctr
         elif kind == "click":
             shown = int(entry.implies_impression)
             yield hour, *keys, position, shown, 1, 0, 0.0, entry.spend, entry.unbilled, shown * entry.ctr
         elif kind == "conversion":
             yield hour, *keys, position, 0, 0, 1, float(entry.value), 0, 0, 0.0
-
-
-def _as_table(rows: Iterable[tuple[Any, ...]]) -> pa.Table:
-    return pa.Table.from_struct_array(pa.array(list(rows), pa.struct(SCHEMA)))
