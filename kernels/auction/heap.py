@@ -6,6 +6,7 @@ from kernels.jit import jit
 
 NO_OWNER = 0
 _ANY_NUMBER = 1 << 30
+_MIXER = 0x2545F4914F6CDD1D
 
 
 @jit(nogil=True)
@@ -24,12 +25,18 @@ def fill_winners(
 ) -> None:
     """An ad that is shown is priced by the next of another advertiser to leave the heap, or else by the reserve."""
     heap, positions = np.empty(places.shape[1], np.int64), np.empty(places.shape[1], np.int64)
+    slots = 2
+    while slots < 2 * winners.shape[1]:
+        slots *= 2
+    by_advertiser, by_campaign = np.empty((slots, 2), np.int64), np.empty((slots, 2), np.int64)  # a key, and its ads
     winners[:] = 0
     winners[:, :, 0] = -1
     for q in range(len(terms)):
         count, k, floor, cap, capped, reserve, first_price = terms[q]
         values, own = bids[q] * ctr[q], slice(own_offsets[q], own_offsets[q + 1])
         size, shown, priced = _fill_heap(heap, values, places[q, : int(count)]), 0, 0
+        by_advertiser[:] = 0
+        by_campaign[:] = 0
         while size and (priced < shown or (shown < k and values[heap[0]] >= floor)):
             best = heap[0]
             size -= 1
@@ -43,11 +50,15 @@ def fill_winners(
                 priced = shown
             if shown == k or values[best] < floor:
                 continue
-            if cap and advertiser != NO_OWNER and _count(owners[q, :, 0], positions[:shown], advertiser) >= cap:
+            of_advertiser, of_campaign = _slot(by_advertiser, advertiser), _slot(by_campaign, campaign)
+            if cap and advertiser != NO_OWNER and by_advertiser[of_advertiser, 1] >= cap:
                 continue
             limit = _limit(table, own_keys[own], own_limits[own], campaign) if capped else _ANY_NUMBER
-            if limit <= shown and _count(owners[q, :, 1], positions[:shown], campaign) >= limit:
+            if by_campaign[of_campaign, 1] >= limit:
                 continue
+            by_advertiser[of_advertiser, 0], by_campaign[of_campaign, 0] = advertiser, campaign
+            by_advertiser[of_advertiser, 1] += 1
+            by_campaign[of_campaign, 1] += 1
             winner, bid, positions[shown] = winners[q, shown], bids[q, best], best
             winner[0], winner[1], winner[2] = places[q, best], values[best], ctr[q, best]
             winner[3], winner[4], winner[5] = bid, scores[q, best], bid if first_price else min(bid, reserve)
@@ -98,8 +109,9 @@ def _beats(values: np.ndarray, one: int, other: int) -> bool:
 
 
 @jit(inline="always")
-def _count(owners: np.ndarray, positions: np.ndarray, wanted: int) -> int:
-    count = 0
-    for position in positions:
-        count += owners[position] == wanted
-    return count
+def _slot(counts: np.ndarray, key: int) -> int:
+    """In a hash table that is at most half full: the key's row, or the empty one where it belongs."""
+    slot = (key * _MIXER >> 40) & (len(counts) - 1)
+    while counts[slot, 1] and counts[slot, 0] != key:
+        slot = (slot + 1) & (len(counts) - 1)
+    return slot
