@@ -18,6 +18,14 @@ COMPACT_RANGES = ((1970e4, 2100e4), (1970e8, 2100e8), (1970e10, 2100e10))
 _NUMERIC_DATE = re.compile(
     r"([0-9]{1,4})([-/.]) ?([0-9]{1,2})\2 ?([0-9]{1,4})(?:(?:T|,? +)([0-9]{1,2}(?::| ?[apAP]).*))?"
 )
+_MONTHS = "january february march april may june july august september october november december"
+_MONTH_NUMBERS = {name: number for number, whole in enumerate(_MONTHS.split(), 1) for name in (whole, whole[:3])}
+_NAMED_DATE = re.compile(
+    r"(?:(?:mon|tue|wed|thu|fri|sat|sun|(?:mon|tues|wednes|thurs|fri|satur|sun)day),? )?"
+    r"(?:([0-9]{1,2})(?:st|nd|rd|th)? ([a-z]+)|([a-z]+) ([0-9]{1,2})(?:st|nd|rd|th)?),? ([12][0-9]{3})"
+    r"(?:,? (?:at )?([0-9]{1,2}(?::| ?[ap]m).*))?",
+    re.IGNORECASE,
+)
 _CLOCK = re.compile(
     r"(?:(?<=/[0-9]{4}):|(?<![-+:0-9]))([01]?[0-9]|2[0-3]|24(?=:00)):([0-5][0-9])(?::([0-5][0-9](?:[.,][0-9]+)?))?(?![0-9:])"
 )
@@ -92,10 +100,21 @@ def _read_spelled(text: str, day_first: bool | None) -> date:
 
 @lru_cache(maxsize=1 << 14)
 def _parse(text: str, day_first: bool | None) -> date:
-    """dateutil fills in what is absent, which two different defaults bring to light."""
+    """Where the day is plain, dateutil gets only the clock and the zone, which many days then share."""
     if match := _NUMERIC_DATE.fullmatch(text):
-        day = _numeric_day(match, day_first)
-        return _parse(f"1 Jan 2000 {match[5]}", None) + (day - date(2000, 1, 1)) if match[5] else day
+        return _on_day(_numeric_day(match, day_first), match[5])
+    if (match := _NAMED_DATE.fullmatch(text)) and (month := _MONTH_NUMBERS.get((match[2] or match[3]).lower())):
+        return _on_day(date(int(match[5]), month, int(match[1] or match[4])), match[6])
+    return _parse_any(text)
+
+
+def _on_day(day: date, clock: str | None) -> date:
+    return _parse_any(f"1 Jan 2000 {clock}") + (day - date(2000, 1, 1)) if clock else day
+
+
+@lru_cache(maxsize=1 << 10)
+def _parse_any(text: str) -> date:
+    """dateutil fills in what is absent, which two different defaults bring to light."""
     if len(text) > 80 or not _MONTH_NAME.search(text):
         raise ValueError(text)
     from dateutil import parser

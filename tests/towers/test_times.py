@@ -1,8 +1,10 @@
 import subprocess
 import sys
 from datetime import UTC, date, datetime, timedelta, timezone
+from unittest import mock
 
 import pytest
+from dateutil import parser
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -126,3 +128,14 @@ def test_any_text_is_a_time_or_an_input_error(pieces):
 def test_the_request_path_loads_no_large_library():
     code = "import sys, towers.times; sys.exit(bool({'pyarrow', 'torch', 'numpy', 'dateutil'} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "form", ["%d %B %Y", "%b %d, %Y %I:%M %p", "%a, %d %b %Y %H:%M:%S +0230", "%A, %B %dth, %Y at %I %p"]
+)
+def test_many_days_in_words_agree_with_dateutil_and_hardly_call_it(form, monkeypatch):
+    texts = [(datetime(1990, 1, 1) + timedelta(hours=941 * step, minutes=step)).strftime(form) for step in range(400)]
+    expected = [read.replace(tzinfo=read.tzinfo or UTC).timestamp() for read in map(parser.parse, texts)]
+    monkeypatch.setattr(parser, "parse", mock.Mock(wraps=parser.parse))
+    assert [*map(as_time, texts)] == expected
+    assert parser.parse.call_count <= 2 * 24
