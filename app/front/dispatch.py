@@ -21,6 +21,7 @@ from towers.errors import InputError
 
 # Each raw row may be another user, whom the ranker must read anew. Others' requests are answered between the parts.
 _ROWS_A_PART, _VALUES_A_PART = 256, 50_000
+_CHARACTERS_A_VALUE = 4
 _ATTEMPTS = 3
 
 log = logging.getLogger("adframe")
@@ -135,4 +136,6 @@ def _parts(rows: list[dict[str, Any]], common_values: int) -> Iterator[list[dict
 
 
 def _count_values(fields: dict[str, Any]) -> int:
-    return sum(len(value) if type(value) is list else 1 for value in fields.values())
+    """A text may spell a list."""
+    texts = sum(len(value) for value in fields.values() if type(value) is str)
+    return sum(len(value) if type(value) is list else 1 for value in fields.values()) + texts // _CHARACTERS_A_VALUE

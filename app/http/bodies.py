@@ -1,10 +1,9 @@
 """The bodies of the `/v1` routes, with their limits, and the query that each becomes."""
 
-import functools
+import contextlib
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-import msgspec
 import numpy as np
 from pydantic import (
     AfterValidator,
@@ -19,10 +18,10 @@ from pydantic import (
     WrapValidator,
     model_validator,
 )
-from pydantic_core import from_json, to_json
+from pydantic_core import to_json
 
 from app.faults import describe_faults
-from app.http.problems import MalformedError
+from app.http.parsing import parse_json
 from index.ads import (
     MAX_DIM,
     MAX_FEATURES,
@@ -32,19 +31,21 @@ from index.ads import (
     check_id,
     check_time,
     check_values,
+    iso_time,
     show,
 )
 from index.query.messages import DEFAULT_CANDIDATES, MAX_K, Query
 from index.query.users import packed_clicks
 from index.rules.filters import Filter, compile_filter
 from towers.errors import InputError
+from towers.lists import decode_list
 from towers.packed import pack_texts
 
 MAX_EXCLUDED = 100_000
 MAX_HISTORY = 10_000
 MAX_REPEATED_BYTES = 8 * 2**20  # that the names in `fields`, and the tokens, may add to an answer
 _NAME_OVERHEAD = len(":null,")
-_LONG_BYTES = 1 << 14
+_MANY_KEYS = 100
 _BID_WEIGHT = "Adds this times ln(bid) to every ad's score."
 
 
@@ -62,13 +63,6 @@ def check_tokens(k: int, length: int, fields: list[str] | None) -> None:
             f"would take {k * each:,} bytes of the answer, and may take {MAX_REPEATED_BYTES:,}; ask for at most "
             f"{MAX_REPEATED_BYTES // each:,} ads, or send a shorter id or fewer fields"
         )
-
-
-def parse_json(body: bytes) -> Any:
-    try:
-        return from_json(body, cache_strings=False)  # the cache doubles the time of many distinct texts
-    except ValueError as error:
-        raise MalformedError(f"the body is not JSON: {error}") from None
 
 
 class SentUser(NamedTuple):
@@ -123,6 +117,19 @@ def _rule(value: Any) -> SentFilter:
     return SentFilter(value, compile_filter(value, "filter"))
 
 
+def _row(value: Any) -> dict[str, Any]:
+    """A history may be text, whose times are read here. Thousands in words would keep the engine for seconds."""
+    row = check_values(value, "a row")
+    entries = decode_list(text) if isinstance(text := row.get("history"), str) else None
+    timed = [own for own in entries if isinstance(own, dict) and "time" in own] if isinstance(entries, list) else []
+    if not timed:
+        return row
+    with contextlib.suppress(InputError):  # a ranker that reads times refuses this one, before any that follow
+        for entry in timed:
+            entry["time"] = iso_time(check_time(entry["time"], "time"))
+    return row | {"history": to_json(entries).decode()}
+
+
 def _few_features(value: Any) -> Any:
     """pydantic counts a dictionary's entries only once it has checked them all."""
     if isinstance(value, dict) and len(value) > MAX_FEATURES:
@@ -146,7 +153,7 @@ Vector = Annotated[list[Number], at_most(MAX_DIM), Field(min_length=1)]
 Weights = Annotated[dict[str, Number], Field(max_length=MAX_FEATURES), BeforeValidator(_few_features)]
 UserBody = Annotated[SentUser, *_checked(check_user, {"type": "object", "description": "Raw fields and `history`."})]
 Rule = Annotated[SentFilter, *_checked(_rule, {"type": "object", "description": "A rule over the ad's fields."})]
-Row = Annotated[Any, AfterValidator(lambda row: check_values(row, "a row")), WithJsonSchema({"type": "object"})]
+Row = Annotated[Any, AfterValidator(_row), WithJsonSchema({"type": "object"})]
 
 
 class Body(BaseModel):
@@ -154,8 +161,6 @@ class Body(BaseModel):
 
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        if len(body) > _LONG_BYTES:
-            _check_keys(cls, body)
         given = parse_json(body)
         if not isinstance(given, dict):
             raise InputError(f"the body must be an object, not {show(given)}")
@@ -164,21 +169,13 @@ class Body(BaseModel):
         except ValidationError as error:
             raise InputError(describe_faults(error)) from None
 
-
-def _check_keys(kind: type[Body], body: bytes) -> None:
-    """Stop at the first unknown key, with no object made. pydantic makes a finding of each of a million."""
-    try:
-        msgspec.json.decode(body, type=_outline(kind))
-    except msgspec.ValidationError as error:
-        raise InputError(f"the body cannot be used: {error!s:.120}") from None
-    except (msgspec.DecodeError, ValueError, RecursionError):
-        return  # the parser names the cause
-
-
-@functools.cache
-def _outline(kind: type[Body]) -> type:
-    keys = [(name, msgspec.Raw, None) for name in kind.model_fields]
-    return msgspec.defstruct(kind.__name__, keys, forbid_unknown_fields=True)
+    @model_validator(mode="before")
+    @classmethod
+    def _few_keys(cls, given: Any) -> Any:
+        """pydantic would make a finding of each unknown one."""
+        if isinstance(given, dict) and len(given) > _MANY_KEYS:
+            raise InputError(f"unknown key {show(next(key for key in given if key not in cls.model_fields))}")
+        return given
 
 
 class Request(Body):

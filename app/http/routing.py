@@ -1,7 +1,9 @@
 """What the route modules share. Bodies are parsed straight from bytes, so each route declares its own schema."""
 
-from typing import Annotated, Any
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
 
+from anyio import from_thread
 from fastapi import Depends, Request
 from pydantic import BaseModel
 from pydantic_core import to_json
@@ -12,6 +14,7 @@ from app.answers import Problem
 from app.front.service import FrontEnd
 from app.http.problems import MEDIA_TYPE
 
+T = TypeVar("T")
 _PROBLEM = {"description": "A problem document.", "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
 
 
@@ -60,6 +63,11 @@ async def _front(request: Request) -> FrontEnd:
 
 Bytes = Annotated[bytes, Depends(read_body)]
 Front = Annotated[FrontEnd, Depends(_front)]
+
+
+def parsed(front: FrontEnd, body: bytes, parse: Callable[[bytes], T]) -> T:
+    """For a route that runs on a thread. Large bodies take turns with those of every other route."""
+    return from_thread.run(front.sized, len(body), parse, body)
 
 
 def reply(value: Any, status: int = 200) -> Response:

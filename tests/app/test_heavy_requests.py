@@ -4,12 +4,15 @@ import gc
 import json
 import threading
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from app.front import dispatch
-from app.http import bodies, guard
+from app.http import bodies, guard, parsing
 from app.http.routes import catalog
 from index.delivery.tokens import token_length
 from index.engine.replica import Replica
@@ -52,7 +55,7 @@ def test_refused_bodies_are_freed_without_the_collector(supplied):
 @pytest.mark.parametrize(
     ("kind", "body", "words"),
     [
-        (bodies.Retrieve, {"k": 5, **dict.fromkeys(range(5000))}, "unknown field `0`"),
+        (bodies.Retrieve, {"k": 5, **dict.fromkeys(range(5000))}, "unknown key '0'"),
         (bodies.Retrieve, {"exclude": [None] * 5000}, "exclude[0]: an id must be"),
         (bodies.Retrieve, {"vector": [None] * 4000}, "vector[0]"),
         (bodies.Retrieve, {"fields": [None] * 1000}, "fields[0]"),
@@ -67,6 +70,44 @@ def test_a_refusal_stops_at_the_first_fault(kind, body, words):
     with pytest.raises(InputError) as refusal:
         kind.parse(json.dumps(body).encode())
     assert words in str(refusal.value) and " more" not in str(refusal.value)
+
+
+def nested(values):
+    return st.lists(values, max_size=6) | st.dictionaries(st.text('a"\\:[é'), values, max_size=6)
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(-1e300, 1e300) | st.text('a"\\:,[{\U0001f600')
+
+
+@given(nested(SCALARS | nested(SCALARS | nested(SCALARS))), st.sampled_from([None, 1]))
+def test_a_body_that_is_parsed_in_pieces_gives_the_same_values(value, indent):
+    with mock.patch.object(parsing, "_AT_ONCE", 1):
+        text = " " + json.dumps(value, indent=indent)
+        assert repr(parsing.parse_json(text.encode())) == repr(json.loads(text))
+        with pytest.raises(InputError, match="not JSON"):
+            parsing.parse_json(text[:-1].encode())
+
+
+def test_no_route_parses_a_huge_object_or_list_at_once(supplied, monkeypatch):
+    sizes, whole = [], parsing._whole
+    monkeypatch.setattr(parsing, "_whole", lambda text: sizes.append(len(text)) or whole(text))
+    keys, lists = json.dumps(dict.fromkeys(range(160_000), 0)), json.dumps([[]] * 160_000)
+    with serving(supplied[0]) as client:
+        paths = ok(client.get("/openapi.json"))["paths"]
+        routes = [(verb, path) for path, own in paths.items() for verb in own if "requestBody" in own[verb]]
+        assert len(routes) > 15
+        for number, (verb, path) in enumerate(routes):
+            for huge, words in ((keys, "has over 10,000 keys"), (lists, "has over 100,000 entries")):
+                form, place = [("%s", "the body "), ('{"a": [1, %s]}', "a[1] ")][number % 2]
+                problem(client.request(verb, path.format(id="x"), content=form % huge), 422, place + words)
+        problem(client.post("/v1/retrieve", content=f"[[[[[{keys}]]]]]"), 422, "so deep")
+        problem(client.post("/v1/retrieve", content=f'{{"k": NaN, "user": {keys}}}'), 400, "byte 6")
+        cap = {"frequency_cap": dict.fromkeys(range(5_000))}
+        assert " more" not in problem(client.put("/admin/campaigns/c", json=cap), 422, "unknown key")["detail"]
+        users = [{"id": number, "history": [{"ad": "a1"}] * 1_000} for number in range(100)]
+        assert ok(client.post("/admin/users", json={"users": users}))["created"] == 100
+        ok(client.post("/v1/retrieve", json={"features": {}, "exclude": ["[" * 2] * parsing.MAX_ENTRIES}))
+    assert max(sizes) < 100_000
 
 
 def test_a_long_body_is_checked_off_the_event_loop(supplied, monkeypatch):
@@ -115,6 +156,13 @@ def test_many_rows_are_scored_in_parts_that_all_come_from_one_generation(market,
     del parts[2:]
     ok(market.post("/v1/score", json=body | {"routing_key": " "}))
     assert [size for _, size in parts[2:]] == [2] * 10
+
+
+def test_the_engine_gets_a_rows_history_with_its_times_read_and_long_texts_in_parts():
+    history = json.dumps([{"ad": "a1", "time": "3 March 2026 9:30 PM"}, "a2", {"ad": "a3", "time": "soon"}])
+    (row,) = bodies.Score.parse(json.dumps({"rows": [{"history": history}]}).encode()).rows
+    assert json.loads(row["history"]) == [{"ad": "a1", "time": "2026-03-03T21:30:00Z"}, *json.loads(history)[1:]]
+    assert [*map(len, dispatch._parts([{"tags": "x|" * 60_000}] * 5, 0))] == [2, 2, 1]
 
 
 def test_a_request_that_cannot_reach_the_engine_harms_no_other(supplied, monkeypatch):

@@ -12,7 +12,7 @@ from starlette.responses import Response
 from app import answers
 from app.http.bodies import Body, Id, check_same
 from app.http.parameters import Listing, cursor_after
-from app.http.routing import Bytes, Front, documented, reply
+from app.http.routing import Bytes, Front, documented, parsed, reply
 from index.ads import check_id, show
 from index.catalog.ads import Campaign, get_campaign, put_campaign
 from index.catalog.database import clock
@@ -81,7 +81,7 @@ def read_campaign(front: Front, id: str) -> Response:
 @router.put("/campaigns/{id:any_text}", **documented(answers.StoredCampaign, CampaignBody))
 def write_campaign(front: Front, id: str, body: Bytes) -> Response:
     """Stop, budget, pace or cap all of a campaign's ads. An absent key keeps its value, and null lifts a limit."""
-    sent = CampaignBody.parse(body)
+    sent = parsed(front, body, CampaignBody.parse)
     check_same(sent.id, id)
     values = sent.model_dump(include={"status", "bid_multiplier"}, exclude_unset=True)
     with front.workspace.database.write() as connection:

@@ -9,14 +9,15 @@ import msgspec
 import sqlalchemy as sa
 from anyio import from_thread
 from fastapi import APIRouter, Request
-from pydantic import Field, StrictBool
+from pydantic import Field, StrictBool, model_validator
 from starlette.responses import Response
 
 from app import answers
 from app.front.service import FrontEnd
-from app.http.bodies import Body, Id, at_most, check_same, check_user, parse_json
+from app.http.bodies import Body, Id, at_most, check_same, check_user
 from app.http.parameters import Listing, cursor_after
-from app.http.routing import Bytes, Front, documented, reply
+from app.http.parsing import entries_of, parse_json
+from app.http.routing import Bytes, Front, documented, parsed, reply
 from index.ads import MAX_MAGNITUDE, Change, check_ad, check_id, iso_time, show
 from index.catalog.ads import Counts, WrittenAds, get_ad, write_ads
 from index.catalog.bulk import MAX_BULK, check_count
@@ -27,6 +28,7 @@ from index.workspace import Workspace
 from towers.schema import User
 
 router = APIRouter(prefix="/admin")
+_NO_ENTRIES = msgspec.Raw(b"[]")
 
 
 class AdBody(Body):
@@ -46,21 +48,31 @@ class AdBody(Body):
 
 
 class _Entries(msgspec.Struct):
-    ads: list[msgspec.Raw] = []
-    users: list[msgspec.Raw] = []
-    delete: list[msgspec.Raw] = []
+    ads: msgspec.Raw = _NO_ENTRIES
+    users: msgspec.Raw = _NO_ENTRIES
+    delete: msgspec.Raw = _NO_ENTRIES
 
 
 class _Counted(Body):
     @classmethod
     def parse(cls, body: bytes) -> Self:
-        """Too many entries are refused before any is made an object."""
-        entries = _Entries()
-        with contextlib.suppress(ValueError, RecursionError):  # the parser names the cause
-            entries = msgspec.json.decode(body, type=_Entries)
-        kind = "users" if "users" in cls.model_fields else "ads"
-        check_count(kind, len(getattr(entries, kind)), len(entries.delete))
+        """Too many ads or users are refused before any is made an object."""
+        kind = cls._kind()
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):  # the parser names the cause
+            lists = msgspec.json.decode(body, type=_Entries) if body.count(b"{") > MAX_BULK else _Entries()
+            check_count(kind, *(len(entries_of(bytes(getattr(lists, key)), key)) for key in (kind, "delete")))
         return super().parse(body)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_entries(cls, given: dict[str, Any]) -> dict[str, Any]:
+        lists = (given.get(key) for key in (cls._kind(), "delete"))
+        check_count(cls._kind(), *(len(entries) if isinstance(entries, list) else 0 for entries in lists))
+        return given
+
+    @classmethod
+    def _kind(cls) -> str:
+        return "users" if "users" in cls.model_fields else "ads"
 
 
 class BulkBody(_Counted):
@@ -88,7 +100,7 @@ class UserBody(Body, extra="allow"):
 @router.post("/ads", tags=["ads"], **documented(answers.AdCounts, BulkBody))
 def change_ads(front: Front, body: Bytes) -> Response:
     """Merge and delete many ads, all or nothing."""
-    bulk = from_thread.run(front.sized, len(body), BulkBody.parse, body)
+    bulk = parsed(front, body, BulkBody.parse)
     changes = [check_ad(record, f"ads[{number}]") for number, record in enumerate(bulk.ads)]
     written = _write_ads(front, changes, bulk.delete, create=bulk.create)
     return _counted(written.counts, written.skipped)
@@ -130,7 +142,7 @@ def delete_ad(front: Front, id: str) -> Response:
 @router.post("/users", tags=["users"], **documented(answers.AdCounts, BulkUsersBody))
 def change_users(front: Front, body: Bytes) -> Response:
     """Merge and erase many users, all or nothing."""
-    bulk = from_thread.run(front.sized, len(body), BulkUsersBody.parse, body)
+    bulk = parsed(front, body, BulkUsersBody.parse)
     changes = [_user_change(front.workspace, record, f"users[{number}]") for number, record in enumerate(bulk.users)]
     written = write_users(front.workspace.database, changes, bulk.delete, create=bulk.create)
     return _counted(written.counts, written.skipped)
@@ -148,7 +160,7 @@ def read_user(front: Front, id: str) -> Response:
 @router.put("/users/{id:any_text}", tags=["users"], **documented(dict[str, Any], UserBody))
 def write_user(front: Front, id: str, body: Bytes) -> Response:
     """Replace the profile and the history."""
-    sent, kept = check_user(parse_json(body)), front.settings.training.history_length
+    sent, kept = check_user(parsed(front, body, parse_json)), front.settings.training.history_length
     check_same(sent.fields.pop(front.workspace.schema.user_id, None), id)
     user = User(sent.fields, sent.history[-kept:], sent.times[-kept:])
     with front.workspace.database.write() as connection:
@@ -159,7 +171,7 @@ def write_user(front: Front, id: str, body: Bytes) -> Response:
 @router.patch("/users/{id:any_text}", tags=["users"], **documented(dict[str, Any], UserBody))
 def patch_user(front: Front, id: str, body: Bytes) -> Response:
     """Merge: an absent field keeps its value, null clears it, and `history` is replaced whole."""
-    change = _user_change(front.workspace, parse_json(body), "user", id)
+    change = _user_change(front.workspace, parsed(front, body, parse_json), "user", id)
     written = write_users(front.workspace.database, [change], create=False)
     if written.skipped:
         raise NotFoundError("there is no user with that id")
@@ -182,7 +194,7 @@ def _write_ads(front: FrontEnd, changes: Sequence[Change], delete: Sequence[str]
 
 
 def _write_ad(front: FrontEnd, ad_id: str, body: bytes, *, replace: bool) -> Response:
-    record = parse_json(body)
+    record = parsed(front, body, parse_json)
     if isinstance(record, dict):
         check_same(record.get("id"), ad_id)
         record["id"] = ad_id

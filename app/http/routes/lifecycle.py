@@ -11,7 +11,7 @@ from starlette.responses import Response
 from app import answers
 from app.front.service import FrontEnd
 from app.http.bodies import Body
-from app.http.routing import Bytes, Front, documented, reply
+from app.http.routing import Bytes, Front, documented, parsed, reply
 from app.listing import list_generations, list_replicas
 from index.ads import iso_time, show
 from scheduler.rebuilds.runs import Run
@@ -55,7 +55,7 @@ class ScheduleBody(Body):
 @router.post("/rebuilds", **documented(answers.Rebuild, RebuildBody, status=202, required=False))
 def start_rebuild(front: Front, body: Bytes) -> Response:
     """Queue a rebuild. It builds even if nothing has changed."""
-    asked = RebuildBody.parse(body or b"{}")
+    asked = parsed(front, body or b"{}", RebuildBody.parse)
     front.workspace.generations.check_reachable()
     return reply(_rebuild(front.runs.add(Run(**asked.model_dump()))), 202)
 
@@ -89,7 +89,7 @@ def replicas(front: Front) -> Response:
 @router.post("/swap", **documented(answers.Activated, SwapBody))
 def swap(front: Front, body: Bytes) -> Response:
     """Serve this generation, and lift the pin. If it cannot be loaded, the old one serves on."""
-    asked = SwapBody.parse(body)
+    asked = parsed(front, body, SwapBody.parse)
     _call(front, "swap", **asked.model_dump())
     return reply(answers.Activated(active=asked.generation, generation=asked.generation, pinned=False))
 
@@ -97,7 +97,7 @@ def swap(front: Front, body: Bytes) -> Response:
 @router.post("/rollback", **documented(answers.Activated, RollbackBody, required=False))
 def roll_back(front: Front, body: Bytes) -> Response:
     """Serve the previous generation, and pin its models, vectors and matrix."""
-    generation = _call(front, "roll_back", expected=RollbackBody.parse(body or b"{}").generation)
+    generation = _call(front, "roll_back", expected=parsed(front, body or b"{}", RollbackBody.parse).generation)
     return reply(answers.Activated(active=generation, generation=generation, pinned=True))
 
 
@@ -110,7 +110,7 @@ def read_canary(front: Front) -> Response:
 @router.put("/canary", **documented(answers.Canary, CanaryBody))
 def set_canary(front: Front, body: Bytes) -> Response:
     """Send a share of the requests to a second generation."""
-    asked = CanaryBody.parse(body)
+    asked = parsed(front, body, CanaryBody.parse)
     _call(front, "set_canary", **asked.model_dump())
     return read_canary(front)
 
@@ -128,7 +128,7 @@ def read_schedule(front: Front) -> Response:
 
 @router.put("/schedule", **documented(answers.Schedule, ScheduleBody))
 def set_schedule(front: Front, body: Bytes) -> Response:
-    changes = ScheduleBody.parse(body).model_dump(exclude_unset=True)
+    changes = parsed(front, body, ScheduleBody.parse).model_dump(exclude_unset=True)
     return reply(_schedule(front.schedule.update(changes)))
 
 

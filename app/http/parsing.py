@@ -1,0 +1,89 @@
+"""From a body's bytes to its values, in steps so short that other requests go on.
+
+A parser holds the GIL from start to end, and an object of a million keys takes it a second. So a body that may have
+many parts is split into its members first, which makes none of theirs, and those are parsed one at a time.
+"""
+
+import functools
+import itertools
+from typing import Annotated, Any
+
+import msgspec
+from pydantic_core import from_json
+
+from app.http.problems import MalformedError
+from towers.errors import InputError
+
+MAX_KEYS = 10_000  # of one object, and the next of one list. No route takes more
+MAX_ENTRIES = 100_000
+_AT_ONCE = 150_000  # keys, objects and lists
+_VALUES_A_PART = 8  # numbers and texts are that much quicker to make
+_DEEPEST = 3  # as the fields of one of many ads are. Each level costs a pass or two over its bytes
+_whole = functools.partial(from_json, cache_strings=False)  # the cache doubles the time of many distinct texts
+
+
+class _Key(str):
+    """msgspec does not know this type, so it calls back for each key."""
+
+
+def parse_json(body: bytes) -> Any:
+    try:
+        return _parsed(body, [])
+    except InputError:
+        raise
+    except (ValueError, RecursionError) as error:
+        raise MalformedError(f"the body is not JSON: {error}") from None
+
+
+def _parsed(text: bytes, path: list[str]) -> Any:
+    if len(text) <= _AT_ONCE or _most_parts(text) <= _AT_ONCE or (start := text.lstrip()[:1]) not in (b"{", b"["):
+        return _whole(text)
+    place = "".join(path).removeprefix(".") or "the body"
+    if len(path) > _DEEPEST:
+        raise InputError(f"{place} has too many keys, brackets and commas for so deep a part of a body")
+    if start == b"{":
+        return {str(key): _parsed(bytes(raw), [*path, f".{key:.100}"]) for key, raw in _members(text, place).items()}
+    return [
+        _parsed(entry, [*path, f"[{number}]"]) if len(entry) > _AT_ONCE else _whole(entry)
+        for number, entry in enumerate(map(bytes, entries_of(text, place)))
+    ]
+
+
+def _most_parts(text: bytes) -> int:
+    """No fewer than it has, since these characters count inside texts too."""
+    keys = text.count(b":")
+    if keys > MAX_KEYS:
+        keys = min(keys, text.count(b'"') // 2)
+    return keys + text.count(b"{") + text.count(b"[") + text.count(b",") // _VALUES_A_PART
+
+
+def entries_of(text: bytes, place: str) -> list[msgspec.Raw]:
+    """Of a list. One that is too long is refused at its first entry past the limit."""
+    if text.count(b",") >= MAX_ENTRIES:
+        try:
+            _up_to_the_limit().decode(text)
+        except msgspec.ValidationError as error:
+            if str(error).endswith(f"`$[{MAX_ENTRIES}]`"):
+                raise InputError(f"{place} has over {MAX_ENTRIES:,} entries, which no list may have") from None
+    return msgspec.json.decode(text, type=list[msgspec.Raw])
+
+
+@functools.cache
+def _up_to_the_limit() -> msgspec.json.Decoder[Any]:
+    """msgspec counts a list only once it has made every entry, but it stops at one that a tuple's type does not fit."""
+    nothing = Annotated[int, msgspec.Meta(ge=1, le=0)]
+    return msgspec.json.Decoder(tuple.__class_getitem__((*[msgspec.Raw] * MAX_ENTRIES, nothing)))
+
+
+def _members(text: bytes, place: str) -> dict[_Key, msgspec.Raw]:
+    numbers = itertools.count(1)
+
+    def counted(_: type, key: str) -> _Key:
+        if next(numbers) > MAX_KEYS:
+            raise ValueError
+        return _Key(key)
+
+    try:
+        return msgspec.json.decode(text, type=dict[_Key, msgspec.Raw], dec_hook=counted)
+    except msgspec.ValidationError:
+        raise InputError(f"{place} has over {MAX_KEYS:,} keys, which no object may have") from None
