@@ -35,6 +35,8 @@ class Settings(BaseSettings, Config):
     host: str = "127.0.0.1"
     port: int = Field(default=8000, ge=0, le=65535)
     workers: int | None = Field(default=None, ge=1)  # front ends; the default follows the cores
+    # httptools takes a head of any size, and loses the body of a request that offers HTTP/2.
+    http_parser: Literal["zttp", "h11"] = "zttp"
     access_log: bool = False
     admin_token: SecretStr | None = None
     catalog_token: SecretStr | None = None

@@ -1,18 +1,17 @@
 """What front ends and the engine send each other, over two ZeroMQ sockets in a folder that only they can read.
 
 Queries have a socket of their own, so that a health check or a pause never waits behind a batch. Each item has its
-sender's number, and the answers may come in any order and grouping. Messages are JSON, since a field may hold an
-integer of any size.
+sender's number, and the answers may come in any order and grouping. Messages are MessagePack.
 """
 
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
 import zmq
-from msgspec import Raw, Struct
+from msgspec import Struct
 
 from index.errors import Fault
-from index.query.messages import Result
+from index.query.messages import Query, Result
 from scheduler.batcher import Load
 
 _READABLE = int(zmq.POLLIN)  # arithmetic on the enum takes a microsecond
@@ -50,7 +49,7 @@ class Return(Struct):
     fault: Fault | None = None
 
 
-Queries = list[tuple[int, Raw]]  # each is decoded alone, so that one which cannot be read harms no other
+Queries = list[tuple[int, Query]]
 Results = tuple[list[tuple[int, Result]], Load]
 Calls = list[tuple[int, Call]]
 Returns = tuple[list[tuple[int, Return]], None]

@@ -26,6 +26,7 @@ from kernels.device import select_device
 from kernels.masks.bits import full_mask
 from kernels.search.contents import Contents
 from kernels.search.inverted_list import build_inverted_list
+from towers.users import Profiles
 
 BATCHES = {1: 32, 32: 4}  # users in a batch: batches to rotate through
 _CHECKED_RULES = 2_000
@@ -84,11 +85,11 @@ def _prepare_rules(folder: Path, size: int, eligible: float) -> Path:
 def _check_rules(targeting: Targeting, size: int, eligible: float, device: torch.device) -> None:
     rules = [json.loads(text) for text in make_rules(min(size, CHUNK), eligible)[:_CHECKED_RULES].to_pylist()]
     users, live = make_users(4), full_mask(size, device)
-    together = targeting.mask(users, live)
+    together = targeting.mask(Profiles.of(users), live)
     for user, mask in zip(users, together, strict=True):
         if _flags(mask, len(rules)).tolist() != [passes(rule, user) for rule in rules]:
             raise AssertionError("the compiled rules disagree with the plain evaluator")
-        if not torch.equal(mask, targeting.mask([user], live)[0]):
+        if not torch.equal(mask, targeting.mask(Profiles.of([user]), live)[0]):
             raise AssertionError("a user's mask depends on the batch")
 
 
@@ -98,7 +99,7 @@ def _measure(
     live = full_mask(index.size, device)
 
     def mask(step: int) -> Tensor:
-        return targeting.mask(batches[step % len(batches)][1], live)
+        return targeting.mask(Profiles.of(batches[step % len(batches)][1]), live)
 
     def search(step: int, plan: Plan, targeted: bool) -> Hits:
         return index.search(batches[step % len(batches)][0], K, plan=plan, mask=mask(step) if targeted else None)

@@ -56,12 +56,6 @@ def synchronize(device: torch.device) -> None:
         _stream(index, stream_handle(index)).synchronize()
 
 
-def record_event(device: torch.device) -> torch.cuda.Event:
-    """It is reached when this thread's stream on a GPU has done all that it has been given so far."""
-    index = device.index or 0
-    return _stream(index, stream_handle(index)).record_event()
-
-
 # Cached, since reading a device's type and making a stream's object take several times as long as a short wait.
 @functools.cache
 def _gpu_index(device: torch.device) -> int | None:

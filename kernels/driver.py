@@ -12,6 +12,7 @@ LAUNCH_STREAM_OFFSET = 32
 
 _LIBRARY = "libcuda.so.1"
 _MAX_DYNAMIC_SHARED_SIZE = 8
+_DISABLE_TIMING, _NOT_READY = 2, 600
 _UNWAITED_BYTES = 1 << 16  # a longer copy from unpinned memory may wait for the stream
 
 
@@ -49,13 +50,37 @@ def primary_context(device_index: int) -> ctypes.c_void_p:
 def copy_to_device(address: int, source: bytes, device_index: int, stream: int) -> None:
     """Queued on the stream. The driver has taken its own copy by the time that this returns."""
     copy = (library() if len(source) <= _UNWAITED_BYTES else waiting_library()).cuMemcpyHtoDAsync_v2
-    arguments = (ctypes.c_void_p(address), source, ctypes.c_size_t(len(source)), ctypes.c_void_p(stream))
+    _call(device_index, copy, ctypes.c_void_p(address), source, ctypes.c_size_t(len(source)), ctypes.c_void_p(stream))
+
+
+class Event:
+    """A point in a stream's work. It may be recorded again and again, and lasts as long as the process."""
+
+    def __init__(self, device_index: int) -> None:
+        self._index, self._handle = device_index, ctypes.c_void_p()
+        _call(device_index, library().cuEventCreate, ctypes.byref(self._handle), _DISABLE_TIMING)
+
+    def record(self, stream: int) -> None:
+        _call(self._index, library().cuEventRecord, self._handle, ctypes.c_void_p(stream))
+
+    def is_reached(self) -> bool:
+        if (status := library().cuEventQuery(self._handle)) == _NOT_READY:
+            return False
+        check(status)
+        return True
+
+    def wait(self) -> None:
+        if not self.is_reached():
+            _call(self._index, waiting_library().cuEventSynchronize, self._handle)
+
+
+def _call(device_index: int, function: Any, *arguments: Any) -> None:
     current = ctypes.c_void_p()
     library().cuCtxGetCurrent(ctypes.byref(current))
     if current.value == primary_context(device_index).value:
-        return check(copy(*arguments))
+        return check(function(*arguments))
     with entered(device_index):
-        return check(copy(*arguments))
+        return check(function(*arguments))
 
 
 @contextmanager

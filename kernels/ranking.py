@@ -4,7 +4,7 @@ import itertools
 import struct
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +19,17 @@ from kernels.transfer import to_kernel
 Precision = Literal["float32", "half"]
 Encoded = tuple[Tensor, Tensor]
 """Int32 ids and float32 numbers, with a row for each ad or user."""
+
+
+class Columns(NamedTuple):
+    """Of a matrix on a GPU, whose words are float32 there. Making a view of them would take longer than a launch."""
+
+    matrix: Tensor
+    first: int
+    width: int
+
+
+Piece = np.ndarray | Tensor | Columns
 
 _SOURCE = Path(__file__).with_suffix(".cu")
 _THREADS = 128
@@ -50,17 +61,17 @@ class Ranking:
             self._for_user.warm(candidates)
 
     def for_users(
-        self, ids: np.ndarray, numbers: Sequence[np.ndarray | Tensor], ads: Encoded, counts: np.ndarray | None = None
+        self, ids: np.ndarray, numbers: Sequence[Piece], ads: Encoded, counts: np.ndarray | None = None
     ) -> Tensor:
         """A probability for each of the ads, of which each user has an equal share.
 
-        The users' numbers come as pieces, side by side. A tensor among them is on the device already. Past a user's
+        The users' numbers come as pieces, side by side. Any but an array is on the device already. Past a user's
         `counts`, their share may hold any numbers.
         """
         rows = ads[0].shape[0]
         if self._device.type == "cuda":
             return self.for_rows(*self._repeated(ids, numbers, rows), *ads)
-        inputs = (torch.from_numpy(ids), torch.from_numpy(np.concatenate(numbers, 1)), *ads)
+        inputs = (torch.from_numpy(ids), torch.from_numpy(np.concatenate([*map(np.asarray, numbers)], 1)), *ads)
         if len(ids) == 1:
             return self._for_user(*inputs)
         if rows == len(ids):
@@ -72,16 +83,19 @@ class Ranking:
             ctr[user, needed] = self._for_user(own_ids, own_numbers, ad_ids[needed], ad_numbers[needed])
         return ctr.view(-1)
 
-    def _repeated(self, ids: np.ndarray, numbers: Sequence[np.ndarray | Tensor], rows: int) -> Encoded:
-        device, share, number_width = self._device, rows // len(ids), sum(own.shape[1] for own in numbers)
+    def _repeated(self, ids: np.ndarray, numbers: Sequence[Piece], rows: int) -> Encoded:
+        device, share = self._device, rows // len(ids)
         sent = np.concatenate([ids, *(own.view(np.int32) for own in numbers if isinstance(own, np.ndarray))], 1)
-        pieces, first = [], 0
+        pieces, first, number_width = [], 0, -ids.shape[1]
         for own in (ids, *numbers):
             if isinstance(own, np.ndarray):
-                pieces.append(_PIECE.pack(0, sent.shape[1], first, own.shape[1]))
-                first += own.shape[1]
+                width = own.shape[1]
+                pieces.append(_PIECE.pack(0, sent.shape[1], first, width))
+                first += width
             else:
-                pieces.append(_PIECE.pack(own.data_ptr(), own.stride(0), 0, own.shape[1]))
+                matrix, column, width = own if isinstance(own, Columns) else (own, 0, own.shape[1])
+                pieces.append(_PIECE.pack(matrix.data_ptr(), matrix.stride(0), column, width))
+            number_width += width
         repeated = (
             scratch((rows, ids.shape[1]), torch.int32, device),
             scratch((rows, number_width), torch.float32, device),

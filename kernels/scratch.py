@@ -58,6 +58,10 @@ def scratch(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) ->
     return torch.empty(shape, dtype=dtype, device=device)
 
 
+def in_batch() -> bool:
+    return _THREAD.in_use is not None
+
+
 @contextlib.contextmanager
 def one_batch(device: torch.device) -> Iterator[None]:
     """Within it, this thread uses one device and one stream, and `scratch` reuses the memory of its last batch."""

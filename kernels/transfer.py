@@ -7,14 +7,15 @@ import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kernels.cuda import kernel
-from kernels.device import record_event, stream_handle, synchronize
-from kernels.driver import copy_to_device
+from kernels.device import stream_handle, synchronize
+from kernels.driver import Event, copy_to_device
 from kernels.scratch import scratch
 
 _SOURCE = Path(__file__).with_suffix(".cu")
@@ -36,6 +37,38 @@ def to_device(array: np.ndarray, device: torch.device) -> Tensor:
     if array.nbytes > _FILL_BYTES:
         return upload(array, device)
     return _filled(torch.empty(array.shape, dtype=_TORCH_TYPES[array.dtype], device=device), array.tobytes())
+
+
+def to_scratch(array: np.ndarray, device: torch.device) -> Tensor:
+    """`to_device`, for a tensor that nothing uses once the batch is launched."""
+    if device.type != "cuda":
+        return torch.from_numpy(array)
+    return _filled(scratch(array.shape, _TORCH_TYPES[array.dtype], device), array.tobytes())
+
+
+class Change(NamedTuple):
+    """New values for some items of a contiguous tensor, or for all if `places` is None. A place may come twice."""
+
+    tensor: Tensor
+    places: np.ndarray | None
+    values: np.ndarray
+
+
+def write_changes(changes: Sequence[Change]) -> None:
+    """Queued on the current stream. On a GPU, all the changes to some items are one copy and one launch."""
+    scattered = []
+    for tensor, places, values in changes:
+        if not tensor.is_cuda:
+            tensor.numpy().reshape(-1)[slice(None) if places is None else places] = values
+        elif places is None:
+            tensor.view(-1).copy_(to_device(values, tensor.device))
+        else:
+            addresses = tensor.data_ptr() + values.itemsize * places[:, None] + np.arange(0, values.itemsize, 4)
+            scattered.append((addresses.ravel(), values.view(np.int32)))
+    if scattered:
+        device, (addresses, words) = changes[0].tensor.device, map(np.concatenate, zip(*scattered, strict=True))
+        _memory, sent = send((addresses, words), device)
+        kernel(_SOURCE, "write_words", device)((-(-len(words) // _THREADS),), (_THREADS,), *sent, len(words))
 
 
 def send(arrays: Sequence[np.ndarray], device: torch.device) -> tuple[Tensor, list[int]]:
@@ -97,18 +130,27 @@ def to_kernel(array: np.ndarray, device: torch.device) -> tuple[Tensor | None, b
     return send([array], device)[0], bytes(_BY_VALUE_BYTES)
 
 
+class _Pinned(NamedTuple):
+    """Memory that kernels can reach, and the event that tells when they have written it."""
+
+    buffer: np.ndarray
+    address: int
+    event: Event
+
+
 class Download:
     """Tensors of one device on their way to the host, behind the current stream's work. Their items are words."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._arrived: torch.cuda.Event | None = None
+        self._arrived: Event | None = None
         if not tensors[0].is_cuda:
             self._arrays = [tensor.numpy() for tensor in tensors]
             return
         device, tensors = tensors[0].device, [tensor.contiguous() for tensor in tensors]
         sizes = [tensor.nbytes for tensor in tensors]
         *firsts, end = itertools.accumulate((-(-size // _LINE) * _LINE for size in sizes), initial=0)
-        self._pinned = buffer, address = _borrow(end)
+        self._index = device.index or 0
+        self._pinned = buffer, address, event = _borrow(end, self._index)
         self._arrays, pieces = [], []
         for tensor, first, size in zip(tensors, firsts, sizes, strict=True):
             self._arrays.append(np.ndarray(tensor.shape, _NUMPY_TYPES[tensor.dtype], buffer, first))
@@ -117,23 +159,25 @@ class Download:
             some = pieces[start : start + _PIECES]
             table = b"".join(some).ljust(_PIECES * _PIECE.size)
             kernel(_SOURCE, "copy_out", device)((_BLOCKS, len(some)), (_THREADS,), table)
-        self._arrived = record_event(device)
+        event.record(stream_handle(self._index))
+        self._arrived = event
 
     def __del__(self) -> None:
         """Nobody else may be given the pinned memory while the device can still write to it."""
         if self._arrived is not None:
             with contextlib.suppress(RuntimeError):  # a device that has failed writes no more
-                self._arrived.synchronize()
+                self._arrived.wait()
+                _idle_buffers(self._index).put(self._pinned)
 
     def done(self) -> bool:
-        return self._arrived is None or self._arrived.query()
+        return self._arrived is None or self._arrived.is_reached()
 
     def arrays(self) -> list[np.ndarray]:
         """Waits for them."""
         if self._arrived is not None:
-            self._arrived.synchronize()
+            self._arrived.wait()
             self._arrays, self._arrived = [array.copy() for array in self._arrays], None
-            _idle_buffers().put(self._pinned)
+            _idle_buffers(self._index).put(self._pinned)
         return self._arrays
 
 
@@ -141,17 +185,20 @@ def to_host(tensors: Sequence[Tensor]) -> list[np.ndarray]:
     return Download(tensors).arrays()
 
 
-def _borrow(size: int) -> tuple[np.ndarray, int]:
-    """Pinned memory, which kernels can reach, and its address."""
-    with contextlib.suppress(Empty):
-        buffer, address = _idle_buffers().get_nowait()
-        if len(buffer) >= size:
-            return buffer, address
+def _borrow(size: int, device_index: int) -> _Pinned:
+    try:
+        idle = _idle_buffers(device_index).get_nowait()
+    except Empty:
+        event = Event(device_index)
+    else:
+        if len(idle.buffer) >= size:
+            return idle
+        event = idle.event
     pinned = torch.empty(max(size, _LEAST_BYTES), dtype=torch.uint8, pin_memory=True)
-    return pinned.numpy(), pinned.data_ptr()
+    return _Pinned(pinned.numpy(), pinned.data_ptr(), event)
 
 
 @functools.cache
-def _idle_buffers() -> SimpleQueue[tuple[np.ndarray, int]]:
+def _idle_buffers(device_index: int) -> SimpleQueue[_Pinned]:
     """There are never more than the downloads that were under way at once."""
     return SimpleQueue()

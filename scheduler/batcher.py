@@ -1,8 +1,8 @@
 """Who goes into the next batch, and who is refused. No tensor is in sight here."""
 
-from collections import Counter, deque
-from typing import NamedTuple
+from collections import defaultdict, deque
 
+from msgspec import Struct
 from pydantic import Field
 
 from index.config import Section
@@ -23,7 +23,7 @@ class Limits(Section):
     deadline_seconds: float = Field(default=5, gt=0)  # one that has waited longer is dropped
 
 
-class Load(NamedTuple):
+class Load(Struct, array_like=True, gc=False):
     """What the engine tells a front end with each batch's results."""
 
     others: int = 0  # queries of other front ends that are waiting
@@ -41,7 +41,7 @@ class Load(NamedTuple):
             raise OverloadedError(f"{depth} requests are waiting already; try again shortly")
 
 
-class Waiting(NamedTuple):
+class Waiting(Struct, gc=False):
     sender: bytes
     number: int
     query: Query
@@ -53,7 +53,7 @@ class Batcher:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._queue: deque[Waiting] = deque()
-        self._by_sender: Counter[bytes] = Counter()
+        self._by_sender: dict[bytes, int] = defaultdict(int)
         self._seconds = 0.0
 
     def __len__(self) -> int:
@@ -69,21 +69,21 @@ class Batcher:
         late = []
         most = min(self._limits.batch, _BATCH_SECONDS / self._seconds) if self._seconds else self._limits.batch
         room = self._limits.batch * DEFAULT_CANDIDATES
+        earliest = now - self._limits.deadline_seconds
         while self._queue and len(batch) < most and room > 0:
             item = self._queue.popleft()
+            query = item.query
             self._by_sender[item.sender] -= 1
-            if now - item.query.arrived > self._limits.deadline_seconds:
+            if query.arrived < earliest:
                 late.append(item)
             else:
                 batch.append(item)
-                room -= max(
-                    item.query.size, _CANDIDATES_A_PASS * len(item.query.filter.passes if item.query.filter else ())
-                )
+                room -= max(query.size, _CANDIDATES_A_PASS * len(query.filter.passes)) if query.filter else query.size
         return batch, late
 
     def record(self, answered: int, seconds: float) -> None:
         if answered:
             self._seconds += min(0.5, 0.02 * answered) * (seconds / answered - self._seconds)
 
-    def load(self, sender: bytes) -> Load:
-        return Load(len(self._queue) - self._by_sender[sender], self._seconds)
+    def load(self, sender: bytes, awake: float = 0.0) -> Load:
+        return Load(len(self._queue) - self._by_sender[sender], self._seconds, awake)

@@ -11,6 +11,7 @@ from towers.packed import END, Packed, pack_texts
 
 _SEED, _PRIME = np.uint64(0xCBF29CE484222325), np.uint64(0x100000001B3)  # FNV-1a's
 _SPARSE_SLOTS = 1 << 12  # a small table is mostly empty, so that nearly every miss ends at its first slot
+_FEW_BYTES = 1 << 18  # looking these up takes less time than winning the GIL back would
 
 
 class Wanted(NamedTuple):
@@ -32,8 +33,8 @@ class Names:
     def __init__(self, names: pa.Array | pa.ChunkedArray) -> None:
         self.array = _flat(names)
         slots = np.full(max(_SPARSE_SLOTS, 1 << (2 * len(self.array)).bit_length()), -1, np.int32)
-        self._table = (slots, *_buffers(self.array))  # a name's position lies in the first free slot from its hash on
-        _fill(*self._table)
+        self.table = (slots, *_buffers(self.array))  # a name's position lies in the first free slot from its hash on
+        _fill(*self.table)
 
     def __len__(self) -> int:
         return len(self.array)
@@ -44,13 +45,15 @@ class Names:
             return self.find_packed(pack_texts(wanted))
         array = _flat(wanted)
         offsets, text = _buffers(array)
-        found = _find(*self._table, _hash_all(offsets, text), offsets[:-1], offsets[1:], text)
+        found = _find_many(self.table, offsets, text)
         if array.null_count:
             found[array.is_null().to_numpy(zero_copy_only=False)] = -1
         return found
 
     def find_packed(self, wanted: Packed | Wanted) -> np.ndarray:
-        return _find(*self._table, *(wanted if isinstance(wanted, Wanted) else Wanted.of(wanted)))
+        if isinstance(wanted, Wanted):
+            return find_in(self.table, (*wanted,))
+        return (_find_few if len(wanted) <= _FEW_BYTES else _find_packed_freely)(self.table, wanted)
 
     def take(self, positions: np.ndarray) -> list[str]:
         if len(positions) and not 0 <= positions.min() <= positions.max() < len(self):
@@ -141,17 +144,28 @@ def _hash_packed(text: Packed) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return hashes[: room - 1], ends[: room - 1] + 1, ends[1:room]
 
 
-@jit()  # it keeps the GIL, which takes longer to win back than a batch's texts take
-def _find(
-    slots: np.ndarray,
-    offsets: np.ndarray,
-    text: np.ndarray,
-    hashes: np.ndarray,
-    starts: np.ndarray,
-    ends: np.ndarray,
-    wanted: np.ndarray,
-) -> np.ndarray:
-    """Each round tries the next slot of every text that is still open, so that their cache misses overlap."""
+@jit(nogil=True)
+def _find_many(table: tuple[np.ndarray, ...], offsets: np.ndarray, text: np.ndarray) -> np.ndarray:
+    return find_in(table, (_hash_all(offsets, text), offsets[:-1], offsets[1:], text))
+
+
+@jit(nogil=True)
+def _find_packed_freely(table: tuple[np.ndarray, ...], packed: Packed) -> np.ndarray:
+    return _find_few(table, packed)
+
+
+@jit()
+def _find_few(table: tuple[np.ndarray, ...], packed: Packed) -> np.ndarray:
+    return find_in(table, (*_hash_packed(packed), packed))
+
+
+@jit()
+def find_in(table: tuple[np.ndarray, ...], texts: tuple[np.ndarray, ...]) -> np.ndarray:
+    """`Names.find` for compiled code, from its `table` and the parts of a `Wanted`.
+
+    Each round tries the next slot of every text that is still open, so that their cache misses overlap.
+    """
+    (slots, offsets, text), (hashes, starts, ends, wanted) = table, texts
     found, still_open = np.full(len(hashes), -1), np.arange(len(hashes)).astype(np.uint64)
     numbers, firsts, count, step = np.empty_like(still_open), np.empty_like(still_open), len(hashes), np.uint64(0)
     while count:

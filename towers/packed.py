@@ -1,7 +1,7 @@
 """Many texts as one array of bytes. A batch's texts travel so, since Arrow costs more than looking them up does."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import accumulate, chain
 
 import numpy as np
 
@@ -30,10 +30,9 @@ def join_texts(groups: Iterable[Sequence[str]]) -> Packed:
     return pack_texts(chain.from_iterable(groups))
 
 
-def prefixed(packed: Packed, prefix: str) -> Packed:
-    start = bytearray(prefix, "utf-8")
-    joined = start + packed.tobytes().replace(_END_BYTE, _END_BYTE + start)
-    return np.frombuffer(joined, np.uint8, len(joined) - len(start))
+def offsets_of(counts: Iterable[int]) -> np.ndarray:
+    """Where each of some groups starts, and where the last one ends."""
+    return np.array([0, *accumulate(counts)])
 
 
 def joined_array(parts: Iterable[bytes], dtype: type) -> np.ndarray:

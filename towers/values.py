@@ -6,6 +6,12 @@ from typing import Any
 
 from towers.lists import decode_list as decode_list
 
+Quantity = int | float
+"""The number that a range sees in a value. Whole numbers past 2^53, such as ids, keep every digit."""
+FLOAT_EXACT = 2.0**53
+_PAIR_EXACT = 2.0**100  # below this, a float64 and its remainder hold any whole number
+CODE = re.compile(r"[-+]?0[0-9]")
+_INTEGER = re.compile(r"[-+]?[0-9]+")
 _WHOLE = re.compile(r"(-?(?:0|[1-9][0-9]*))\.0+")
 NUMBER = re.compile(r"[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")  # digits match one way: linear time
 _BOOLEANS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
@@ -56,6 +62,21 @@ def as_text(value: Any) -> str | None:
     return None
 
 
+def text_of(value: Any) -> str | None:
+    """`as_text`, for which an integer of more digits than Python will print is missing."""
+    try:
+        return as_text(value)
+    except ValueError:
+        return None
+
+
+def texts_of(value: Any) -> list[str]:
+    """The spellings that a field's value offers to a test: none if it is missing, several if it is a list."""
+    if isinstance(value, (list, tuple)):
+        return [text for text in map(text_of, value) if text is not None]
+    return [] if (text := text_of(value)) is None else [text]
+
+
 def as_number(value: Any) -> float | None:
     """A finite number from a number or its decimal text, or None for anything else."""
     if isinstance(value, str):
@@ -68,6 +89,20 @@ def as_number(value: Any) -> float | None:
     except OverflowError:
         return None
     return number if math.isfinite(number) else None
+
+
+def as_quantity(text: str) -> Quantity | None:
+    """The number that `as_text` of a value spells, or None. A leading zero, as in "007", marks a code."""
+    number = None if CODE.match(text) else as_number(text)
+    if number is not None and FLOAT_EXACT <= abs(number) < _PAIR_EXACT and _INTEGER.fullmatch(text):
+        return int(text)
+    return number
+
+
+def sort_key(quantity: Quantity) -> complex:
+    """The nearest float64 and the remainder. NumPy orders complex numbers by real part, then by imaginary part."""
+    nearest = float(quantity)
+    return complex(nearest, quantity - int(nearest) if isinstance(quantity, int) else 0)
 
 
 def as_boolean(value: Any) -> bool | None:

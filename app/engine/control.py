@@ -88,13 +88,13 @@ async def _take_calls(
             returned = _carry_out(control, call)
         else:
             returned = await asyncio.get_running_loop().run_in_executor(threads, _carry_out, control, call)
-        await socket.send_multipart([sender, msgspec.json.encode(([(number, returned)], None))])
+        await socket.send_multipart([sender, msgspec.msgpack.encode(([(number, returned)], None))])
 
     async with asyncio.TaskGroup() as tasks:
         while not stopping.is_set():
             if await socket.poll(_POLL_MILLISECONDS):
                 sender, message = await socket.recv_multipart()
-                for number, call in msgspec.json.decode(message, type=wire.Calls):
+                for number, call in msgspec.msgpack.decode(message, type=wire.Calls):
                     tasks.create_task(answer(sender, number, call))
 
 

@@ -20,13 +20,13 @@ from index.errors import Fault, OverloadedError, UnavailableError
 from index.query.messages import Query, Result
 from kernels.device import CPU, check_alive
 from scheduler.batcher import Batcher, Limits, Waiting
-from towers.errors import InputError
 
 log = logging.getLogger("adframe")
 _POLL_MILLISECONDS = 100
 _IDLE_CHECK_SECONDS = 1.0
 _STUCK_SECONDS = 120
 _LATE = Fault.of(OverloadedError("the request passed its deadline in the queue"))
+_MORE = int(zmq.SNDMORE)
 _MOST_UNDER_WAY = 2
 _AWAKE_SECONDS = 0.003  # of polling after a batch. A core that has slept runs the next one at half the speed
 
@@ -55,8 +55,7 @@ class BatchLoop:
     def __init__(self, replica: Replica, limits: Limits, observe: Callable[[int, float, Timings], None]) -> None:
         self._replica, self._observe = replica, observe
         self.batcher = Batcher(limits)
-        self._decode_message = msgspec.json.Decoder(wire.Queries).decode
-        self._decode_query = msgspec.json.Decoder(Query).decode
+        self._decode, self._encode = msgspec.msgpack.Decoder(wire.Queries).decode, msgspec.msgpack.Encoder().encode
         self._heartbeat = self._checked_at = time.monotonic()
         self._device_fault: str | None = None
         self._awake_seconds = 0.0 if replica.device == CPU else _AWAKE_SECONDS
@@ -98,29 +97,17 @@ class BatchLoop:
 
     def _receive(self, socket: zmq.Socket[bytes]) -> None:
         while wire.has_message(socket):
-            sender, queries = socket.recv(), []
-            for number, text in self._decode_message(socket.recv()):
-                try:
-                    queries.append((number, self._decode_query(text)))
-                except msgspec.DecodeError as error:  # an integer of thousands of digits
-                    refusal = InputError(f"a value of the request or of its stored user cannot be used: {error}")
-                    self._send_to(socket, sender, [(number, Result(fault=Fault.of(refusal)))])
-            self.batcher.add(sender, queries)
+            self.batcher.add(socket.recv(), self._decode(socket.recv()))
 
     def _send(self, socket: zmq.Socket[bytes], items: Sequence[Waiting], results: Sequence[Result]) -> None:
         by_sender = defaultdict(list)
         for item, result in zip(items, results, strict=True):
             by_sender[item.sender].append((item.number, result))
+        awake = self._awake_seconds if len(items) == 1 and not self.batcher else 0.0
         for sender, own in by_sender.items():
-            self._send_to(socket, sender, own, alone=len(items) == 1 and not self.batcher)
-
-    def _send_to(
-        self, socket: zmq.Socket[bytes], sender: bytes, results: list[tuple[int, Result]], *, alone: bool = False
-    ) -> None:
-        load = self.batcher.load(sender)
-        message = msgspec.json.encode((results, load._replace(awake=self._awake_seconds) if alone else load))
-        socket.send(sender, zmq.SNDMORE)
-        socket.send(message)
+            message = self._encode((own, self.batcher.load(sender, awake)))
+            socket.send(sender, _MORE)
+            socket.send(message)
 
     def _launch(self, items: list[Waiting]) -> _Batch:
         batch, arms = _Batch(items, Timings()), self._replica.arms

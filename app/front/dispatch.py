@@ -6,7 +6,6 @@ import logging
 import secrets
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -20,8 +19,7 @@ from scheduler.batcher import Limits, Load
 from towers.errors import InputError
 
 # Each raw row may be another user, whom the ranker must read anew. Others' requests are answered between the parts.
-_ROWS_A_PART, _VALUES_A_PART = 256, 50_000
-_CHARACTERS_A_VALUE = 4
+_ROWS_A_PART, _BYTES_A_PART = 256, 150_000
 _ATTEMPTS = 3
 
 log = logging.getLogger("adframe")
@@ -61,8 +59,8 @@ class Dispatcher:
         key = user_id(query, self.columns)
         if not (query.routing_key or key or "").strip():
             query.routing_key = secrets.token_hex(8)  # so that the parts go to one arm
-        user = with_stored_user(query, await self._stored({key} if key else set()), self.columns).user
-        parts = list(_parts(query.rows or [], _count_values(user)))
+        profile = with_stored_user(query, await self._stored({key} if key else set()), self.columns).profile
+        parts = list(_parts(query.rows or [], len(profile.json)))
         for _ in range(_ATTEMPTS):
             results: list[Result] = []
             for rows in parts:
@@ -125,17 +123,11 @@ def _refuse(future: asyncio.Future[Result], error: Exception) -> None:
         future.set_result(Result(fault=Fault.of(error)))
 
 
-def _parts(rows: list[dict[str, Any]], common_values: int) -> Iterator[list[dict[str, Any]]]:
+def _parts(rows: list[bytes], common_bytes: int) -> Iterator[list[bytes]]:
     """Each row is laid over the user's values, which so count for each."""
-    first = values = 0
+    first = size = 0
     for end, row in enumerate(rows, 1):
-        values += common_values + _count_values(row)
-        if end - first == _ROWS_A_PART or values >= _VALUES_A_PART or end == len(rows):
+        size += common_bytes + len(row)
+        if end - first == _ROWS_A_PART or size >= _BYTES_A_PART or end == len(rows):
             yield rows[first:end]
-            first, values = end, 0
-
-
-def _count_values(fields: dict[str, Any]) -> int:
-    """A text may spell a list."""
-    texts = sum(len(value) for value in fields.values() if type(value) is str)
-    return sum(len(value) if type(value) is list else 1 for value in fields.values()) + texts // _CHARACTERS_A_VALUE
+            first, size = end, 0

@@ -31,7 +31,8 @@ class Link(Generic[Sent, Answer]):
         """`replies` is the type of the engine's messages."""
         self.connected = asyncio.Event()
         self.news: Any = None  # what the engine said of itself in its latest message
-        self._decode = msgspec.json.Decoder(replies).decode
+        self._decode = msgspec.msgpack.Decoder(replies).decode
+        self._encode = msgspec.msgpack.Encoder().encode
         self._numbers = itertools.count()
         self._unanswered: dict[int, asyncio.Future[Answer]] = {}
         # Not an asyncio socket, whose futures cost each message as much as sending it.
@@ -54,7 +55,7 @@ class Link(Generic[Sent, Answer]):
     def send(self, items: Sequence[tuple[Sent, asyncio.Future[Answer]]]) -> None:
         """As one message. Each future gets its item's answer."""
         numbered = [(next(self._numbers), item) for item, _ in items]
-        message = msgspec.json.encode(numbered)
+        message = self._encode(numbered)
         self._unanswered.update((number, future) for (number, _), (_, future) in zip(numbered, items, strict=True))
         try:
             if not self.connected.is_set():

@@ -15,8 +15,6 @@ SERVER_OPTIONS: dict[str, Any] = {
     "access_log": False,
     "server_header": False,
     "proxy_headers": False,
-    # httptools is quicker, but it takes a head of any size, and loses the body of a request that offers HTTP/2.
-    "http": "h11",
     "h11_max_incomplete_event_size": HEAD_BYTES,
     "backlog": BACKLOG,
     "ws": "none",
@@ -31,7 +29,7 @@ def run(child: Child) -> None:
     tune_allocators()
     front = FrontEnd(orders.root, orders.settings, orders.admin_token, orders.addresses)
     application = create_application(front, _REPLACEMENT_PATIENCE if child.replaces else None, child.ready)
-    server = uvicorn.Server(uvicorn.Config(application, **SERVER_OPTIONS))
+    server = uvicorn.Server(uvicorn.Config(application, http=orders.settings.http_parser, **SERVER_OPTIONS))
     tune_interpreter()
 
     def stop_when_told() -> None:

@@ -260,7 +260,7 @@ class Recommend(Retrieve):
         query.route = "recommend"
         query.candidates = self.candidates or max(DEFAULT_CANDIDATES, self.k)
         query.ranker = self.ranker
-        query.per_advertiser = self.per_advertiser
+        query.per_advertiser = self.per_advertiser and min(self.per_advertiser, MAX_K)
         query.min_value = self.min_value
         query.reserve = self.reserve or 0.0
         return query
@@ -284,7 +284,7 @@ class Explain(Recommend):
         else:
             query = Retrieve.query(self)
         query.explained = self.ad
-        query.filter_rule = self.filter.rule if self.filter else None
+        query.filter_rule = to_json(self.filter.rule if self.filter else {})
         query.disclosed = []
         return query
 
@@ -307,6 +307,6 @@ class Score(Request):
     def query(self) -> Query:
         query = super().query()
         query.ads = self.ads
-        query.rows = self.rows
+        query.rows = self.rows and [*map(to_json, self.rows)]
         query.ranker = self.ranker
         return query

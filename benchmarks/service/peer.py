@@ -142,7 +142,7 @@ def serve(port: int, peer: Peer | None) -> None:
     async def ready() -> None:
         pass
 
-    uvicorn.run(application, host="127.0.0.1", port=port, **SERVER_OPTIONS)
+    uvicorn.run(application, host="127.0.0.1", port=port, http="zttp", **SERVER_OPTIONS)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from index.query.messages import Query
 from kernels.auction import Candidates, CapTable, OwnCaps, run_auctions
 from kernels.device import loading
 from towers.names import Names, Wanted
-from towers.packed import join_texts, joined_array
+from towers.packed import join_texts, joined_array, offsets_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +44,7 @@ class Rules:
         keys = Wanted.of(join_texts([list(own) for own in left])).hashes.view(np.int64)
         counts = np.array([count for own in left for count in own.values()], np.int64)
         order = np.lexsort((keys, np.arange(len(left)).repeat([*map(len, left)])))
-        own = OwnCaps(np.array([0, *accumulate(map(len, left))]), keys[order], counts[order])
+        own = OwnCaps(offsets_of(map(len, left)), keys[order], counts[order])
         return run_auctions(candidates, terms, self.caps, own)
 
     def terms(self, queries: Sequence[Query]) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Which of a fixed set of ads may be shown, to whom, and at what bid."""
 
 import functools
-from collections.abc import Sequence
+import time
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -22,7 +23,7 @@ from index.rules.targeting import Targeting
 from kernels.auction import NO_OWNER
 from kernels.masks.bits import full_mask, pack, read_bits
 from kernels.masks.filters import clear_rows
-from kernels.transfer import to_device
+from kernels.transfer import Change, to_device, write_changes
 from towers.names import Names, fingerprints
 
 _NEGATION = r'"not"\s*:|"exists"\s*:\s*false'  # without one, no further field can make a passing rule fail
@@ -130,11 +131,23 @@ class Eligibility:
     def _open(self) -> torch.Tensor:
         return torch.empty_like(self.live)
 
+    def prepare(self, filtered: Collection[str], *, for_auctions: bool, for_outages: bool) -> None:
+        """Make now those of the device's copies that batches will use, with the fields that they filter on."""
+        self.refresh(time.time())
+        self.values.prepare(filtered)
+        _ = self.live
+        if len(self.campaigns):
+            _ = self.campaigns.column
+        if for_auctions:
+            _ = self.boost, self.bidders
+        if for_outages:
+            _ = self.positive_rules
+
     def mask(self, batch: QueryBatch, now: float, rules: Rules) -> torch.Tensor:
         """The eligible rows: one mask for each query, or one for all."""
         self.refresh(now)
         shared = self._of_open_campaigns(rules)
-        mask = self._allowed(batch, self.targeting.mask(batch.users.fields, shared))
+        mask = self._allowed(batch, self.targeting.mask(batch.users.profiles, shared))
         if not (batch.filtered or batch.partial or len(batch.excluders)):
             return mask
         if batch.filtered or mask is shared:
@@ -165,7 +178,7 @@ class Eligibility:
             and self.paced_bids(np.array([row]))[0] < max(self._reserve, query.reserve),
             "not_started": now < self._starts[row],
             "ended": now >= self._ends[row],
-            "targeting": lacks_row(self.targeting.mask([query.user], every_row)),
+            "targeting": lacks_row(self.targeting.mask(batch.users.profiles, every_row)),
             "filter": lacks_row(self._filtered(batch, every_row)),
             "excluded": row in self.ids.find_packed(batch.excluded_ids),
             "profile_unavailable": self._lacks_fields(query) and lacks_row(self.positive_rules),
@@ -198,7 +211,7 @@ class Eligibility:
 
     def _lacks_fields(self, query: Query) -> bool:
         """Whether some rule here may test a value that the user has and that is not known."""
-        return query.partial and not self.targeting.fields <= query.user.keys()
+        return query.partial and not self.targeting.fields <= query.profile.raw().keys()
 
     @functools.cached_property
     def positive_rules(self) -> torch.Tensor:
@@ -219,26 +232,24 @@ class Eligibility:
         in_flight = (self._starts[rows] <= now) & (now < self._ends[rows])
         running = self._active[rows] & self.campaigns.running[self.campaigns.of_row[rows]]
         self._live[rows] = self.present[rows] & running & in_flight & (self.paced_bids(rows) >= self._reserve)
-        self._send_changes(rows if len(rows) <= len(self) // 64 else slice(None))
+        self._send_changes(rows if len(rows) <= len(self) // 64 else None)
         self._stale, self._opened_by = [], None
 
-    def _send_changes(self, rows: np.ndarray | slice) -> None:
-        """To those of the device's copies that have been made."""
-
-        def index(numbers: np.ndarray | slice) -> torch.Tensor | slice:
-            return numbers if isinstance(numbers, slice) else self._send(numbers)
-
-        made = vars(self)
+    def _send_changes(self, rows: np.ndarray | None) -> None:
+        """To those of the device's copies that have been made. None is every row."""
+        made, own = vars(self), slice(None) if rows is None else rows
+        changes = []
         if "live" in made:
-            words = rows if isinstance(rows, slice) else np.unique(rows >> 5)
-            self.live[0, index(words)] = self._send(pack(self._live.reshape(-1, 32)[words].ravel()))
-        at = index(rows)
+            words = None if rows is None else rows >> 5
+            bits = self._live if words is None else self._live.reshape(-1, 32)[words].ravel()
+            changes.append(Change(self.live, words, pack(bits)))
         if "boost" in made:
-            self.boost[at] = self._send(self._log_bids(rows))
+            changes.append(Change(self.boost, rows, self._log_bids(own)))
         if "bidders" in made:
-            self.bidders[0][at] = self._send(self.paced_bids(rows)[:, None])
+            changes.append(Change(self.bidders[0], rows, self.paced_bids(own)))
         if "_own_bids" in made:
-            self._own_bids[at] = self._send(self._bids[rows])
+            changes.append(Change(self._own_bids, rows, self._bids[own]))
+        write_changes(changes)
 
     def _mark(self, rows: np.ndarray) -> None:
         self._stale.append(rows)

@@ -124,7 +124,7 @@ def _detail(code: str, ad: Ad, query: Query, generation: Generation) -> str:
             ids = {"id": ad.id, generation.schema.ad_id: ad.id, "advertiser": ad.advertiser, "campaign": ad.campaign}
             attributes = {name: value for name, value in ids.items() if value is not None}
             return failing_clause(
-                query.filter_rule or {}, {**from_json(ad.fields or "{}"), **attributes, "bid": ad.bid}
+                from_json(query.filter_rule), {**from_json(ad.fields or "{}"), **attributes, "bid": ad.bid}
             )
         case "excluded":
             return "the request's exclude names it"
@@ -134,10 +134,10 @@ def _detail(code: str, ad: Ad, query: Query, generation: Generation) -> str:
 def _failed_targeting(rule: Rule, query: Query) -> str:
     """Which clause failed would tell a stored value, so only the clauses that test nothing else may be named."""
     if query.disclosed is None:
-        return failing_clause(rule, query.user)
+        return failing_clause(rule, query.profile.raw())
     shown = set(query.disclosed)
     hidden = ", ".join(sorted(set(tested_fields(rule)) - shown))
-    return failing_clause(_without_hidden(rule, shown), query.user) or (
+    return failing_clause(_without_hidden(rule, shown), query.profile.raw()) or (
         f"the user fails its rule, which tests {hidden:.200}; the clause and the stored value need the admin token"
     )
 

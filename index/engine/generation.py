@@ -1,7 +1,6 @@
 """One generation, loaded on a device and following the catalogue."""
 
 import dataclasses
-import time
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -67,6 +66,7 @@ class Generation:
             self.overlay.reconcile(dict(zip(staged["id"], staged["digests"], strict=True)))
         self.overlay.catch_up()
         model_fields = self.embedder.model.user_fields if self.embedder.model else ()
+        self._held_by_base = base.eligibility.values.fields | _ATTRIBUTES
         self._read_by_models = {field.name for field in model_fields}.union(*(r.input_names for r in plain.values()))
         self._read_by_models |= {self.schema.user_id, *([self.schema.time] if self.schema.time else [])}
 
@@ -104,9 +104,9 @@ class Generation:
 
     def unheld(self, rule: Filter | None) -> list[str]:
         """Those of a filter's fields that no ad has. Call it under the overlay's lock."""
-        if rule is None:
+        if rule is None or (fields := {own.field for own in rule.passes}) <= self._held_by_base:
             return []
-        fields = {own.field for own in rule.passes} - _ATTRIBUTES
+        fields -= _ATTRIBUTES
         for eligibility in self.overlay.eligibilities:
             if not (fields := fields - eligibility.values.fields):
                 break
@@ -116,10 +116,7 @@ class Generation:
         """Put on the device what the first batches, with filters on these fields, would otherwise wait for."""
         base = self.overlay.base.eligibility
         with loading(self.device), self.overlay.lock:
-            base.refresh(time.time())
-            base.values.prepare(filtered)
-            _ = base.live, len(base.campaigns) and base.campaigns.column, self.database.remote and base.positive_rules
-            _ = self.rankers and (base.boost, base.bidders)
+            base.prepare(filtered, for_auctions=bool(self.rankers), for_outages=self.database.remote)
         if new_ads := self.delivery.rules.new_ads:
             new_ads.any_among(base.ids)
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from pydantic_core import from_json
 
 from index.engine.explain import explain
 from index.engine.exploration import explore, note_explored
@@ -18,15 +19,15 @@ from index.engine.scoring import score_ads
 from index.engine.timings import Timings
 from index.engine.view import View
 from index.errors import Fault
-from index.query.batches import QueryBatch, ResultBatch
+from index.query.batches import QueryBatch
 from index.query.messages import Query, Result
 from index.search import Plan
 from index.search.tuning import K_RANGES
 from kernels.auction import Candidates
+from kernels.jit import jit
 from kernels.search.contents import plans_of
 from kernels.transfer import Download
 from towers.errors import InputError
-from towers.packed import NO_TEXTS
 
 
 class _Pass(NamedTuple):
@@ -137,19 +138,32 @@ def _share_out(launched: _Launched, arrays: list[np.ndarray]) -> None:
     if ranks:
         winners, *scanned = arrays
         winners = note_explored(winners, results) if view.rules.explore else winners
-        shown = winners[:, :, 0] >= 0
-        rows = winners[shown]
-        places, figures = rows[:, 0].astype(np.int64), rows[:, 1:]
+        counts, places, figures = _shown(np.ascontiguousarray(winners))
     else:
         places, scores, *scanned = arrays
         shown = (places >= 0) & (np.arange(places.shape[1]) < batch.sizes[:, None])
-        places, figures = places[shown], scores[shown].astype(np.float64)[:, None]
+        counts, places, figures = shown.sum(1), places[shown], scores[shown].astype(np.float64)[:, None]
     for result, plan in zip(results, plans_of(scanned[0].tolist() if scanned else None, len(batch)), strict=True):
         result.plan = plan
-    texts, with_fields = view.layout.texts, any(query.with_fields for query in batch.queries)
-    fields = texts.fields(places) if with_fields else NO_TEXTS
-    owners = texts.owners(places) if with_fields or ranks else NO_TEXTS
-    ResultBatch(shown.sum(1), texts.ids(places), figures, fields, owners).share_out(batch, results)
+    with_fields = any(query.with_fields for query in batch.queries)
+    view.layout.texts.results(counts, places, figures, with_fields=with_fields).share_out(batch, results)
+
+
+@jit()
+def _shown(winners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """How many winners each query has, and the places and figures of all."""
+    (queries, most, width), count = winners.shape, 0
+    counts, places = np.zeros(queries, np.int64), np.empty(queries * most, np.int64)
+    figures = np.empty((queries * most, width - 1))
+    for query in range(queries):
+        for rank in range(most):
+            if winners[query, rank, 0] >= 0:
+                places[count] = winners[query, rank, 0]
+                for column in range(1, width):
+                    figures[count, column - 1] = winners[query, rank, column]
+                counts[query] += 1
+                count += 1
+    return counts, places[:count], figures[:count]
 
 
 def _score(generation: Generation, view: View, batch: QueryBatch, ranker: str, results: Sequence[Result]) -> None:
@@ -158,6 +172,7 @@ def _score(generation: Generation, view: View, batch: QueryBatch, ranker: str, r
             result.figures = scores[:size].tobytes()
         return
     try:
-        results[0].figures = generation.rankers[ranker].for_rows(batch.users[0], rows).astype(np.float64).tobytes()
+        scores = generation.rankers[ranker].for_rows(batch.users[0], [*map(from_json, rows)])
+        results[0].figures = scores.astype(np.float64).tobytes()
     except InputError as error:
         results[0].fault = Fault.of(InputError(f"rows: {error}"))

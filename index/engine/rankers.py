@@ -18,7 +18,7 @@ from index.query.messages import DEFAULT_CANDIDATES
 from kernels import dpiframe
 from kernels.matching import match_rows
 from kernels.ranking import WARMED_USERS, Encoded, Precision, Ranking
-from kernels.transfer import to_device
+from kernels.transfer import to_device, to_scratch
 from towers.ctr import example_inputs
 from towers.ranker import Ranker
 from towers.retrieval.model import Readings
@@ -90,7 +90,7 @@ class CompiledStack:
         if readings is None or readings.model is not ranker.retrieval:
             readings = ranker.retrieval.read(users, self._tower)
         ids, numbers, history = ranker.encode_users(users, readings)
-        states = self._read(to_device(history, self._device))
+        states = self._read(to_scratch(history, self._device))
         matched = match_rows(readings.queries, (readings.offsets, readings.clicks), ads, ranker.feature_columns)
         return self._ranking.for_users(ids, [*numbers, states], (ads[0], matched), counts), ranker.count_unknown(ids)
 

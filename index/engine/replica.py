@@ -36,6 +36,7 @@ from kernels.device import loading
 from kernels.ranking import Precision
 from kernels.scratch import one_batch
 from towers.errors import InputError
+from towers.flat_fields import FlatFields
 from towers.packed import pack_texts
 
 log = logging.getLogger("adframe")
@@ -296,7 +297,7 @@ def _rehearse_a_change(generation: Generation) -> None:
     )
     options = {
         "reserve": 0.5,
-        "user": {"a": "b", "c": 0},
+        "profile": FlatFields.of({"a": "b", "c": 0}),
         "filter": compile_filter(rule, ""),
         "exclude": pack_texts("-").tobytes(),
     }

@@ -9,10 +9,13 @@ import pyarrow as pa
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from index.query.batches import ResultBatch
 from kernels.jit import jit
-from towers.packed import END, Packed
+from towers.packed import END
 
 COLUMNS = ("id", "fields", "advertiser", "campaign")
+_FIELDS = COLUMNS.index("fields")
+_PARTS = ((0, 1), (1, 2), (2, 4))  # the columns of a result's ids, fields and owners
 
 
 def text_chunks(ads: pa.Table) -> np.ndarray:
@@ -35,15 +38,10 @@ class Texts:
         self._chunks = np.concatenate(chunks)
         self._ends = self._chunks[:, 0].cumsum()
 
-    def ids(self, places: np.ndarray) -> Packed:
-        return _read(self._chunks, self._ends, places, 0, 1)
-
-    def fields(self, places: np.ndarray) -> Packed:
-        return _read(self._chunks, self._ends, places, 1, 2)
-
-    def owners(self, places: np.ndarray) -> Packed:
-        """Each ad's advertiser, and then its campaign."""
-        return _read(self._chunks, self._ends, places, 2, 4)
+    def results(self, counts: np.ndarray, places: np.ndarray, figures: np.ndarray, *, with_fields: bool) -> ResultBatch:
+        """The ads at these places, of which each query has its count."""
+        cuts, texts = _read(self._chunks, self._ends, counts, places, figures.shape[1], with_fields)
+        return ResultBatch(cuts, texts, figures)
 
 
 def _addresses(column: pa.Array) -> tuple[int, int]:
@@ -57,24 +55,34 @@ def _pointer(context: Any, address: Any) -> Any:
 
 
 @jit()
-def _read(chunks: np.ndarray, ends: np.ndarray, places: np.ndarray, first: int, end: int) -> Packed:
+def _read(chunks, ends, counts, places, figure_count, with_fields):  # type: ignore[no-untyped-def]
     """All the texts are found before any is copied, so that their cache misses overlap."""
-    spans, size = np.empty((len(places), end - first, 2), np.int64), 0
+    spans, size = np.zeros((len(places), len(COLUMNS), 2), np.int64), 0
     for at, place in enumerate(places):
         number = np.searchsorted(ends, place, side="right")
         if place < 0 or number == len(ends):
             raise IndexError("no table has that place")
         chunk, row = chunks[number], place - ends[number] + chunks[number, 0]
-        for column in range(first, end):
-            offsets = numba.carray(_pointer(chunk[1 + 2 * column] + 8 * row), 2, np.int64)
-            spans[at, column - first, 0] = chunk[2 + 2 * column] + offsets[0]
-            spans[at, column - first, 1] = offsets[1] - offsets[0]
-            size += offsets[1] - offsets[0] + 1
-    packed, filled = np.empty(size, np.uint8), 0
-    for address, length in spans.reshape(-1, 2):
-        text, out = numba.carray(_pointer(address), length, np.uint8), packed[filled:]
-        for at in range(length):
-            out[np.uint64(at)] = text[np.uint64(at)]
-        out[length] = END
-        filled += length + 1
-    return packed
+        for column in range(len(COLUMNS)):
+            if with_fields or column != _FIELDS:
+                offsets = numba.carray(_pointer(chunk[1 + 2 * column] + 8 * row), 2, np.int64)
+                spans[at, column, 0] = chunk[2 + 2 * column] + offsets[0]
+                spans[at, column, 1] = offsets[1] - offsets[0]
+            size += spans[at, column, 1] + 1
+    packed, cuts = np.empty(size, np.uint8), np.empty((len(counts), 6), np.int64)
+    filled = first = 0
+    for query, count in enumerate(counts):
+        cuts[query, 0] = filled
+        for part, (first_column, end_column) in enumerate(_PARTS):
+            for at in range(first, first + count):
+                for column in range(first_column, end_column):
+                    address, length = spans[at, column, 0], spans[at, column, 1]
+                    text, out = numba.carray(_pointer(address), length, np.uint8), packed[filled:]
+                    for byte in range(length):
+                        out[np.uint64(byte)] = text[np.uint64(byte)]
+                    out[length] = END
+                    filled += length + 1
+            cuts[query, 1 + part] = filled
+        cuts[query, 4], cuts[query, 5] = 8 * figure_count * first, 8 * figure_count * (first + count)
+        first += count
+    return cuts, packed

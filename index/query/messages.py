@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from index.errors import Fault
 from index.rules.filters import Filter
+from towers.flat_fields import FlatFields
 
 MAX_K = 10_000
 DEFAULT_CANDIDATES = 1_000
@@ -20,7 +21,7 @@ class KeyColumns(NamedTuple):
     time: str | None
 
 
-class Query(Struct, kw_only=True, omit_defaults=True):
+class Query(Struct, kw_only=True, array_like=True):
     """A checked request. It holds raw values and no model's ids, so any generation can answer it."""
 
     route: Literal["retrieve", "recommend", "score"]
@@ -29,7 +30,8 @@ class Query(Struct, kw_only=True, omit_defaults=True):
     routing_key: str | None = None
     arrived: float = 0.0  # by the monotonic clock, which all of a machine's processes share
 
-    user: dict[str, Any] = {}
+    user: dict[str, Any] = {}  # as it was sent. It stays in the front end
+    profile: FlatFields = FlatFields()  # that, laid over the stored user
     history: bytes = b""  # packed
     times: bytes = b""  # float64, with NaN for an unknown one
     now: float | None = None
@@ -55,10 +57,10 @@ class Query(Struct, kw_only=True, omit_defaults=True):
     impressions_left: dict[str, int] = {}  # for capped campaigns that the user has seen, in place of their caps
     capped: bool = True  # whether those and the caps bound the answer
     ads: list[str] | None = None
-    rows: list[dict[str, Any]] | None = None
+    rows: list[bytes] | None = None  # JSON, like `filter_rule`, since a value may be an integer of any size
 
     explained: str | None = None  # an ad to account for, in place of an answer
-    filter_rule: dict[str, Any] | None = None  # as it was sent, for that account
+    filter_rule: bytes = b"{}"  # as it was sent, for that account
     disclosed: list[str] | None = None  # the user's fields whose values that account may tell; None for all
 
     @property
@@ -76,7 +78,7 @@ class Query(Struct, kw_only=True, omit_defaults=True):
         return len(self.ads or self.rows or ()) if self.route == "score" else self.candidates
 
 
-class Result(Struct, kw_only=True, omit_defaults=True):
+class Result(Struct, kw_only=True, array_like=True):
     fault: Fault | None = None
     key_columns: KeyColumns | None = None  # the generation's, if the query must be sent again with them
     arm: str = ""

@@ -14,6 +14,7 @@ from index.catalog.users import StoredUser, look_up_users
 from index.delivery.viewers import impressions_left
 from index.errors import UnavailableError
 from index.query.messages import KeyColumns, Query
+from towers.flat_fields import FlatFields
 from towers.packed import pack_texts
 
 _NOBODY = StoredUser({})
@@ -45,7 +46,8 @@ def with_stored_user(query: Query, stored: Mapping[str, StoredUser] | None, colu
     history, times = packed_clicks(known.history, known.times)
     return replace(
         query,
-        user={**known.fields, **sent},
+        user={},
+        profile=FlatFields.of({**known.fields, **sent}),
         history=history + query.history,
         times=times + query.times,
         now=check_time(query.user.get(columns.time), f"user.{columns.time}") if columns.time else None,

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from index.rules.filters import BID, Filter, Pass
 from kernels.masks.filters import ACTION, Filters, tabulate
 from kernels.masks.steps import FLIP, TEST, TEST_BID
 from towers.names import Wanted
-from towers.packed import END, joined_array
+from towers.packed import END, joined_array, offsets_of
 
 _ANY_AD = Filter([FLIP], [])
 _RANGE_BYTES, _RUN_BYTES = 48, 16
@@ -42,10 +42,10 @@ class FilterBatch:
         tables = _tabulate_bids(steps, by_field.pop(BID)) if BID in by_field else np.zeros(0, np.uint8)
         self.fields = {field: _joined(passes) for field, passes in by_field.items()}
         self.programs = Filters(
-            _offsets([len(own.steps) for own in given]),
+            offsets_of([len(own.steps) for own in given]),
             steps,
             tables,
-            _offsets([len(own.bid_edges) // 8 for own in given]),
+            offsets_of([len(own.bid_edges) // 8 for own in given]),
             joined_array([own.bid_edges for own in given], np.float64),
         )
 
@@ -54,20 +54,16 @@ def _joined(passes: dict[int, Pass]) -> FieldPasses:
     texts, ranges = [own.texts for own in passes.values()], [own.ranges for own in passes.values()]
     return FieldPasses(
         np.array(list(passes)),
-        _offsets([own.count(END) for own in texts]),
+        offsets_of([own.count(END) for own in texts]),
         Wanted.of(joined_array(texts, np.uint8)),
-        _offsets([len(own) // _RANGE_BYTES for own in ranges]),
+        offsets_of([len(own) // _RANGE_BYTES for own in ranges]),
         joined_array(ranges, np.float64).reshape(-1, 2, 3),
     )
 
 
 def _tabulate_bids(steps: np.ndarray, passes: dict[int, Pass]) -> np.ndarray:
     runs, no_codes = [own.runs for own in passes.values()], (np.zeros(len(passes) + 1, np.int64), np.zeros(0, np.int64))
-    offsets = _offsets([len(own) // _RUN_BYTES for own in runs])
+    offsets = offsets_of([len(own) // _RUN_BYTES for own in runs])
     return tabulate(
         steps, np.array(list(passes)), 0, *no_codes, offsets, joined_array(runs, np.int64).reshape(-1, 2), 0
     )
-
-
-def _offsets(counts: list[int]) -> np.ndarray:
-    return np.array([0, *accumulate(counts)])

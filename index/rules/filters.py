@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from index.rules.language import COMPARISONS, Rule, bounds_of, check_rule, empty_range, text_of, texts_of
-from index.rules.quantities import sort_key
+from index.rules.language import COMPARISONS, Rule, bounds_of, check_rule, empty_range
 from kernels.masks.steps import FLIP, POP, PUSH, TEST, TEST_BID
 from towers.errors import InputError
 from towers.packed import pack_texts
-from towers.values import as_number
+from towers.values import as_number, sort_key, text_of, texts_of
 
 MAX_PASSES = 64  # at a million ads on one busy core, a pass takes 2 ms, or 13 ms over lists of five values
 BID = "bid"

@@ -1,64 +1,66 @@
-"""Turning users into the jobs that mark their atoms. This is all the Python that a request spends on its values."""
-
-from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
-from typing import Any
+"""Turning a batch of users into the jobs that mark their atoms, in one compiled call."""
 
 import numpy as np
+import pyarrow as pa
 
 from index.rules.atoms import Lookup
-from index.rules.language import is_unicode, texts_of
-from index.rules.leaves import term_prefix
-from index.rules.quantities import FLOAT_EXACT, Quantity, as_quantity, sort_key
+from kernels.jit import jit
 from kernels.masks.programs import POSTINGS
-from towers.names import Names
-
-# Users repeat their countries and ages, so each value's jobs are kept.
-_REMEMBERED_VALUES = 1 << 15
-_REMEMBERED_LENGTH = 128
-Job = tuple[int, int, int]  # less the user
+from towers.flat_fields import KIND, NUMBER, REMAINDER, TERM, term_prefix
+from towers.names import Names, find_in
+from towers.users import Profiles
 
 
 class JobMaker:
     def __init__(self, lookup: Lookup) -> None:
-        self._tests = {field.name: (term_prefix(field.name), *field[1:]) for field in lookup.fields}
-        self._terms, self._term_offsets = Names(lookup.terms), lookup.term_offsets
-        self._bounds, self._floats = lookup.bounds, np.ascontiguousarray(lookup.bounds.real).data
-        self._remembered: dict[tuple[str, str | int], list[Job]] = {}
+        self._fields = Names(pa.array([term_prefix(field.name) for field in lookup.fields], pa.large_string()))
+        self._terms = Names(lookup.terms)
+        self._arrays = (
+            np.array([field[1:] for field in lookup.fields], np.int64).reshape(-1, 4),
+            np.array(lookup.term_offsets, np.int64),
+            np.array(lookup.bounds).view(np.float64).reshape(-1, 2),
+        )
 
-    def __call__(self, users: Sequence[Mapping[str, Any]]) -> np.ndarray:
-        jobs: list[int] = []
-        for number, user in enumerate(users):
-            for field in filter(self._tests.__contains__, user):
-                value = user[field]
-                own = self._remembered.get((field, value)) if type(value) in (str, int) else None  # True equals 1
-                for job in self._jobs_of(field, value) if own is None else own:
-                    jobs.append(number)
-                    jobs += job
-        return np.array(jobs, np.int64).reshape(-1, 4)
+    def __call__(self, users: Profiles) -> np.ndarray:
+        flat = (users.offsets, (*users.texts,), users.figures)
+        return _make_jobs(self._fields.table, self._terms.table, *self._arrays, *flat)
 
-    def _jobs_of(self, field: str, value: Any) -> list[Job]:
-        if not (texts := texts_of(value)):
-            return []
-        prefix, listed, required, first_range, end_range = self._tests[field]
-        terms = [prefix] * required + [prefix + text for text in set(texts) if listed and is_unicode(text)]
-        offset, found = self._term_offsets.item, self._terms.find(terms).tolist()
-        jobs = [(offset(at), offset(at + 1), POSTINGS) for at in found if at >= 0]
-        if first_range < end_range:
-            plain = type(value) in (int, float) and abs(value) < FLOAT_EXACT
-            jobs += [(first_range, end_range, rank) for rank in ((self._rank(value),) if plain else self._ranks(texts))]
-        if type(value) in (str, int) and len(texts[0]) <= _REMEMBERED_LENGTH:
-            if len(self._remembered) >= _REMEMBERED_VALUES:
-                self._remembered = {}
-            self._remembered[field, value] = jobs
-        return jobs
 
-    def _ranks(self, texts: list[str]) -> list[int]:
-        """In order, which lets a CPU test many of them in one pass."""
-        return sorted({self._rank(quantity) for quantity in map(as_quantity, texts) if quantity is not None})
+@jit()
+def _make_jobs(field_names, term_names, tests, term_offsets, bounds, offsets, texts, figures):  # type: ignore[no-untyped-def]
+    """`tests` has the `FieldTests` of each field, less its name."""
+    fields, terms = find_in(field_names, texts), find_in(term_names, texts)
+    jobs, ranks, count = np.empty((2 * len(terms), 4), np.int64), np.empty(len(terms), np.int64), 0
+    for user in range(len(offsets) - 1):
+        for heading in range(offsets[user], offsets[user + 1]):
+            if fields[heading] < 0:
+                continue
+            listed, required, first_range, end_range = tests[fields[heading]]
+            at, ranked = heading, 0
+            while at == heading or (at < offsets[user + 1] and figures[at, KIND] == TERM):
+                if terms[at] >= 0 and (required if at == heading else listed):
+                    jobs[count] = user, term_offsets[terms[at]], term_offsets[terms[at] + 1], POSTINGS
+                    count += 1
+                if first_range < end_range and not np.isnan(figures[at, REMAINDER]):
+                    ranks[ranked] = _rank(bounds, figures[at, NUMBER], figures[at, REMAINDER])
+                    ranked += 1
+                at += 1
+            if ranked > 1:
+                ranks[:ranked].sort()  # which lets a CPU test many of them in one pass
+            for place in range(ranked):
+                if place == 0 or ranks[place] != ranks[place - 1]:
+                    jobs[count] = user, first_range, end_range, ranks[place]
+                    count += 1
+    return jobs[:count]
 
-    def _rank(self, quantity: Quantity) -> int:
-        if abs(quantity) < FLOAT_EXACT:
-            return bisect_left(self._floats, quantity) + bisect_right(self._floats, quantity)
-        key = sort_key(quantity)
-        return int(self._bounds.searchsorted(key, "left") + self._bounds.searchsorted(key, "right"))
+
+@jit(inline="always")
+def _rank(bounds: np.ndarray, number: float, remainder: float) -> int:
+    low, high = 0, len(bounds)
+    while low < high:
+        middle = (low + high) // 2
+        if bounds[middle, 0] < number or (bounds[middle, 0] == number and bounds[middle, 1] < remainder):
+            low = middle + 1
+        else:
+            high = middle
+    return 2 * low + (low < len(bounds) and bounds[low, 0] == number and bounds[low, 1] == remainder)

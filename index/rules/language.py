@@ -8,9 +8,8 @@ from collections.abc import Iterator, Mapping
 from math import inf
 from typing import Any
 
-from index.rules.quantities import Quantity, as_quantity
 from towers.errors import InputError
-from towers.values import as_text
+from towers.values import Quantity, as_quantity, text_of, texts_of
 
 MAX_DEPTH = 32
 MAX_CLAUSES = 5_000
@@ -30,21 +29,6 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _LARGEST = 10**MAX_DIGITS - 1
 _SHOWN_VALUES = 8
 _SHOWN_CHARACTERS = 60
-
-
-def text_of(value: Any) -> str | None:
-    """`as_text`, for which an integer of more digits than Python will print is missing."""
-    try:
-        return as_text(value)
-    except ValueError:
-        return None
-
-
-def texts_of(value: Any) -> list[str]:
-    """The spellings that a field's value offers to a test: none if it is missing, several if it is a list."""
-    if isinstance(value, (list, tuple)):
-        return [text for text in map(text_of, value) if text is not None]
-    return [] if (text := text_of(value)) is None else [text]
 
 
 def is_unicode(text: str) -> bool:

@@ -7,12 +7,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from index.rules.language import COMPARISONS, text_of
+from index.rules.language import COMPARISONS
 from index.rules.pieces import number_distinct
 from index.rules.quantities import FEW, sort_keys
 from index.rules.scanner import split_leaves
 from towers.columns import text_column
+from towers.flat_fields import term_prefix
 from towers.tables.arrays import matching
+from towers.values import text_of
 
 KEYS = {key: number for number, key in enumerate((*COMPARISONS, "field", "in", "exists", "all"))}
 _NOTHING = pa.scalar("", pa.string())
@@ -30,10 +32,6 @@ class Leaves(NamedTuple):
     bounds: tuple[np.ndarray, np.ndarray]  # as `sort_key`s
     bound_leaves: np.ndarray
     bound_keys: np.ndarray  # the comparison's number in `KEYS`
-
-
-def term_prefix(field: str) -> str:
-    return f"{len(field)}:{field}"
 
 
 def read_leaves(leaves: pa.Array) -> Leaves:

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from index.rules.language import texts_of
 from towers.storage import read_arrow, write_arrow
+from towers.values import texts_of
 
 RARE = "\0rare"  # the column that holds them in a table of fields
 _FILE = "rare.arrow"

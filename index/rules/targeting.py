@@ -1,9 +1,8 @@
 """The ads' targeting rules, compiled, and tested against users on a device."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +16,7 @@ from index.rules.records import RecordFile, write_records
 from kernels.masks.programs import LANES, Programs
 from kernels.masks.rules import rule_masker
 from towers.storage import read_document, write_document
+from towers.users import Profiles
 
 _KIND, _VERSION = "targeting", 1
 _ARRAYS = {
@@ -81,11 +81,11 @@ class Targeting:
         lookup = Lookup(fields, arrays["terms"], arrays["term_offsets"], arrays["bounds"].view(np.complex128))
         return cls(programs, lookup, document["has_rules"], device)
 
-    def mask(self, users: Sequence[Mapping[str, Any]], live: Tensor) -> Tensor:
+    def mask(self, users: Profiles, live: Tensor) -> Tensor:
         """For each user, the rows of `live` [1, words] whose rule they meet. With no rules, it is `live` itself."""
         if self._masker is None:
             return live
         shape = (1, len(self._programs.rule_of_row) // 32)
         if live.shape != shape or live.dtype != torch.int32:
             raise ValueError(f"the live mask must be int32 {shape}, not {live.dtype} {tuple(live.shape)}")
-        return self._masker(self._jobs(users), len(users), live.contiguous())
+        return self._masker(self._jobs(users), users.users, live.contiguous())

@@ -19,7 +19,7 @@ from index.engine.rankers import RankerCache
 from index.engine.segment import BaseSegment
 from index.engine.timings import Timings
 from index.engine.view import View
-from index.query.batches import QueryBatch, ResultBatch
+from index.query.batches import QueryBatch
 from index.query.messages import Query, Result
 from index.shards.slicing import Shard, write_slice
 from index.storage.generations import Lease
@@ -95,7 +95,7 @@ class Part(Generation):
         found, texts = places >= 0, view.layout.texts
         scores, ctr, bids = (column.reshape(places.shape)[found] for column in columns)
         places, figures = places[found], np.stack([bids * ctr, ctr, bids, scores, bids], 1)
-        ads = ResultBatch(found.sum(1), texts.ids(places), figures, texts.fields(places), texts.owners(places))
+        ads = texts.results(found.sum(1), places, figures, with_fields=True)
         ads.share_out(batch, [own.result for own in draws])
         for own, total in zip(draws, totals.tolist(), strict=True):
             own.total = total

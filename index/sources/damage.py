@@ -8,10 +8,10 @@ from typing import Any
 import pyarrow as pa
 from pydantic import BaseModel
 
-from index.rules.language import texts_of
 from index.sources.staging import Update
 from index.workspace import Workspace
 from towers.tables import LineEnds
+from towers.values import texts_of
 
 _SEPARATORS = ",;\t|\x01"
 _CELL = re.compile(rf'"([^"]*)"(?=\s*[{_SEPARATORS}}}])|([^{_SEPARATORS}]+)[{_SEPARATORS}]')

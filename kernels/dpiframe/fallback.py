@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from kernels.dpiframe.trace import PROBE_ROWS, Sized
+from kernels.scratch import scratch
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Shape:
 
     def empty(self, rows: int, device: torch.device) -> Tensor:
         """A matrix to fill. If the rows come first, it has the tensor's shape already."""
-        return torch.empty(rows, *self.one_row[self.rows_first :], dtype=self.dtype, device=device)
+        return scratch((rows, *self.one_row[self.rows_first :]), self.dtype, device)
 
     def arrange(self, matrix: Tensor) -> Tensor:
         cells = matrix.view(len(matrix), *self.one_row).unflatten(self.axis + 1, self._parts())

@@ -21,6 +21,7 @@ from kernels.dpiframe.launch import GraphLaunch, KernelLaunch, can_capture, load
 from kernels.dpiframe.plan import Launch, Plan
 from kernels.dpiframe.program import generate, large_products
 from kernels.dpiframe.schedule import MAX_STREAMS
+from kernels.scratch import in_batch
 
 _USUAL_ROWS = 2048  # the buffers that every model has; larger ones are made when a larger batch comes
 _Call = Callable[[int], None]  # launches something on a stream
@@ -118,7 +119,7 @@ class CudaRunner:
                 bucket.start(stream)
             else:
                 self._run_in_context(bucket, stream)
-            if form == self._last_form:  # likely the next call's too, whose outputs are made while the GPU works
+            if form == self._last_form and not in_batch():  # likely the next call's too, so make its outputs now
                 self._ready = {form: [*map(torch.empty_like, outputs)]}
             self._last_form = form
         return outputs

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kernels.ranking import Columns
 from kernels.search.inverted_list import InvertedList
 from kernels.search.vectors import Vectors
 from kernels.transfer import to_device, to_host
@@ -118,8 +119,8 @@ class GpuQueries:
         return (self.rows.shape[1] - 1 - self.dim) // 2
 
     @property
-    def vectors(self) -> Tensor:
-        return self.rows[:, 1 : 1 + self.dim].view(torch.float32)
+    def vectors(self) -> Columns:
+        return Columns(self.rows, 1, self.dim)
 
     def part(self, start: int, stop: int) -> Self:
         boost_weights = None if self.boost_weights is None else self.boost_weights[start:stop]

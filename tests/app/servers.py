@@ -39,7 +39,9 @@ def serving(root, **flags):
     limits = {"deadline_seconds": 120, "wait_seconds": 120, **flags.pop("limits", {})}
     settings = load_settings(root, {"device": "cpu", "admin_token": TOKEN, "limits": limits, **flags})
     with halves(root, settings) as (service, front):
-        server = uvicorn.Server(uvicorn.Config(create_application(front), **SERVER_OPTIONS))
+        server = uvicorn.Server(
+            uvicorn.Config(create_application(front), http=front.settings.http_parser, **SERVER_OPTIONS)
+        )
         with socket.create_server(("127.0.0.1", 0)) as listener, client_of(listener.getsockname()[1]) as client:
             thread = threading.Thread(target=server.run, args=([listener],))
             thread.start()

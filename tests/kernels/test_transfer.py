@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from kernels.transfer import fill, to_device, to_host
+from kernels.transfer import Change, fill, to_device, to_host, write_changes
 
 
 def round_trip(seed, device, longest):
@@ -30,3 +30,21 @@ def test_a_tensor_is_filled_piece_by_piece(device, shape):
     array = np.random.default_rng(0).random(shape, np.float32)
     tensor = fill(torch.empty(shape, device=device), io.BytesIO(array.tobytes()).readinto)
     np.testing.assert_array_equal(tensor.cpu(), array)
+
+
+@pytest.mark.parametrize("count", [0, 1, 700, None])
+def test_changes_reach_their_items_and_no_others(device, count):
+    random = np.random.default_rng(0)
+    arrays = [
+        random.integers(1_000, size=shape).astype(kind)
+        for shape, kind in [((1, 99), "i4"), (500, "f4"), ((500, 1), "f8")]
+    ]
+    tensors, changes = [to_device(array.copy(), device) for array in arrays], []
+    for array, tensor in zip(arrays, tensors, strict=True):
+        places = None if count is None else random.integers(array.size, size=count)
+        items = slice(None) if places is None else places
+        array.reshape(-1)[items] = -random.random(array.size)[items] * 1e6
+        changes.append(Change(tensor, places, array.reshape(-1)[items]))
+    write_changes(changes)
+    for array, own in zip(arrays, to_host(tensors), strict=True):
+        np.testing.assert_array_equal(own, array, strict=True)

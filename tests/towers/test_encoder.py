@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from towers.encoder import PADDING, UNKNOWN, Encoder
 from towers.errors import InputError
 from towers.schema import Field
+from towers.users import Profiles
 from towers.values import as_list, as_text, decode_list
 
 FIELDS = (
@@ -120,6 +121,19 @@ def test_odd_values_among_usual_ones_are_encoded_as_their_text_is(records):
     np.testing.assert_array_equal(ids, encoder.encode_table(pa.table(columns)).ids, strict=True)
     unknown = {name: (ids[:, place.columns] == UNKNOWN).sum() for name, place in encoder.layout.items()}
     assert encoder.count_unknown(ids) == {name: count for name, count in unknown.items() if count}
+
+
+KNOWN = st.sampled_from(["3", 3, 3.0, "007", "x", "y", "a", "b", "c", 2.5, 7, -1, 1e300, 10**400])
+VALUES = JSON | KNOWN | st.lists(KNOWN | st.none(), max_size=5)
+
+
+@given(
+    st.lists(st.dictionaries(st.sampled_from([*(field.name for field in FIELDS), "cit", "other"]), VALUES), max_size=4)
+)
+def test_flat_profiles_are_encoded_as_their_records_are(encoder, records):
+    for own in (encoder, encoder.select(["price"]), encoder.select([])):
+        for found, expected in zip(own.encode_profiles(Profiles.of(records)), own.encode_records(records), strict=True):
+            np.testing.assert_array_equal(found, expected, strict=True)
 
 
 def test_absent_columns_and_no_rows(encoder):

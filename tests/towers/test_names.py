@@ -3,16 +3,16 @@ import pyarrow as pa
 from hypothesis import given
 from hypothesis import strategies as st
 
-from towers.names import Names, fingerprints
-from towers.packed import join_texts, pack_texts, prefixed, unpack_texts
+from towers.names import Names, Wanted, fingerprints
+from towers.packed import join_texts, pack_texts, unpack_texts
 
 LISTS = st.sampled_from(["a7=éÿ", "a\0"]).flatmap(
     lambda letters: st.tuples(*[st.lists(st.text(letters, max_size=3))] * 2)
 )
 
 
-@given(LISTS, st.sampled_from(["", "a", "\0"]))
-def test_names_behave_as_a_list_does(lists, prefix):
+@given(LISTS)
+def test_names_behave_as_a_list_does(lists):
     known, wanted = list(dict.fromkeys(lists[0])), lists[1]
     names = Names(pa.array(["cut off", *known]).slice(1))
 
@@ -22,7 +22,8 @@ def test_names_behave_as_a_list_does(lists, prefix):
     assert names.find(wanted).tolist() == places(wanted)
     assert names.find(pa.chunked_array([wanted[:1], wanted[1:]], pa.string())).tolist() == places(wanted)
     groups = [wanted, [], wanted]
-    assert names.find_packed(prefixed(join_texts(groups), prefix)).tolist() == places(prefix + w for w in wanted * 2)
+    for packed in (join_texts(groups), Wanted.of(join_texts(groups))):
+        assert names.find_packed(packed).tolist() == places(wanted * 2)
     assert unpack_texts(pack_texts(wanted)) == wanted
     assert names.take(np.arange(len(known))[::-1]) == known[::-1]
 

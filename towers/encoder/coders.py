@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 
 from kernels.jit import jit
 from towers.columns import list_column, number_column, text_column
-from towers.names import Names
-from towers.packed import END, Packed
+from towers.names import Names, find_in
+from towers.packed import END
 from towers.schema import Field
 from towers.tables.arrays import list_lengths
+from towers.users import Users
 from towers.values import RESPELLED, as_list, as_number, as_text, decode_list
 
 PADDING = 0
@@ -120,12 +121,13 @@ class Run(Coder):
         found = found[-self.width :] if self.field.type == "history" else found[: self.width]
         return found + [PADDING] * (self.width - len(found))
 
-    def encode_histories(self, offsets: np.ndarray, ads: Packed) -> np.ndarray | None:
-        """`encode_value` of each, with no Python for each ad. None if some ad may be empty or respelled."""
-        if any(map((bytes([END]) + ads.tobytes()).__contains__, _NOT_PLAIN)):
-            return None
+    def fill_histories(self, users: Users, runs: np.ndarray, first_column: int) -> bool:
+        """`encode_value` of each that has clicks, with no Python for each. False if an ad may be empty or respelled."""
+        if any(map((bytes([END]) + users.ads.tobytes()).__contains__, _NOT_PLAIN)):
+            return False
         names, ids = self.vocabulary.packed
-        return _last_runs(ids, names.find_packed(ads), offsets, self.width)
+        _fill_last_runs(names.table, ids, (*users.clicked,), users.offsets, runs, first_column, self.width)
+        return True
 
     def encode_column(self, column: pa.Array) -> np.ndarray:
         lists = list_column(column, self.field.separator)
@@ -182,10 +184,9 @@ class Buckets(Coder):
 
 
 @jit()
-def _last_runs(ids: np.ndarray, found: np.ndarray, offsets: np.ndarray, width: int) -> np.ndarray:
-    runs = np.full((len(offsets) - 1, width), PADDING, np.int32)
+def _fill_last_runs(table, ids, ads, offsets, runs, first_column, width):  # type: ignore[no-untyped-def]
+    found = find_in(table, ads)
     for row in range(len(runs)):
         kept = min(offsets[row + 1] - offsets[row], width)
-        for place in range(kept):
-            runs[row, place] = ids[found[offsets[row + 1] - kept + place]]
-    return runs
+        for place in range(width if kept else 0):
+            runs[row, first_column + place] = ids[found[offsets[row + 1] - kept + place]] if place < kept else PADDING

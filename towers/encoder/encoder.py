@@ -17,8 +17,10 @@ from towers import storage
 from towers.encoder.coders import Buckets, Category, Coder, Run, Scale, Vocabulary
 from towers.encoder.fitting import NumberSampler, ValueCounter
 from towers.encoder.imported import ImportedCategory, ImportedNumber, ImportedSequence
+from towers.encoder.profiles import ProfileCoders
 from towers.errors import InputError
 from towers.schema import Field
+from towers.users import Profiles
 
 _VERSION = 1
 _CODERS: tuple[type[Coder], ...] = (Category, Run, Scale, Buckets, ImportedCategory, ImportedNumber, ImportedSequence)
@@ -119,6 +121,17 @@ class Encoder:
             np.array(ids, np.int32).reshape(len(records), self.id_width),
             np.array(numbers, np.float32).reshape(len(records), self.number_width),
         )
+
+    def encode_profiles(self, profiles: Profiles) -> Encoded:
+        """What `encode_records` gives, with no Python for each value."""
+        rows = profiles.users
+        encoded = Encoded(np.empty((rows, self.id_width), np.int32), np.empty((rows, self.number_width), np.float32))
+        self._profile_coders.fill(profiles, *encoded)
+        return encoded
+
+    @cached_property
+    def _profile_coders(self) -> ProfileCoders:
+        return ProfileCoders(self.coders, [place.columns.start for place in self.places])
 
     def encode_over(self, common: Mapping[str, Any], records: Sequence[Mapping[str, Any]]) -> Encoded:
         """`encode_records` of each record laid over `common`, whose values are encoded once however long they are."""

@@ -79,7 +79,6 @@ class Ranker:
         self._reads_history = HISTORY in self.input_names
         history = self._users.layout.get(HISTORY)
         self._history = history if history and history.field.type == "history" else None
-        self._profiles = Encoder(coder for coder in self._users.coders if coder.source != HISTORY)
 
     @classmethod
     def from_module(
@@ -120,14 +119,12 @@ class Ranker:
         """A user's history takes the place of a field of that name."""
         place = self._history
         batch = Users.of(users, place.width if place else 1)
-        records = batch.fields
         if place is None:
-            return self._users.encode_records(records)
-        if isinstance(place.coder, Run) and not any(HISTORY in record for record in records):
-            runs = place.coder.encode_histories(batch.offsets, batch.ads)
-            if runs is not None:
-                (ids, numbers), first = self._profiles.encode_records(records), place.columns.start
-                return Encoded(np.concatenate([ids[:, :first], runs, ids[:, first:]], 1), numbers)
+            return self._users.encode_profiles(batch.profiles)
+        if isinstance(place.coder, Run):
+            encoded = self._users.encode_profiles(batch.profiles)
+            if place.coder.fill_histories(batch, encoded.ids, place.columns.start):
+                return encoded
         return self._users.encode_records(
             [{**user.fields, HISTORY: user.history[-place.width :]} if user.history else user.fields for user in users]
         )

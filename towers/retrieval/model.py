@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import scipy.sparse
 import torch
 
@@ -16,7 +17,7 @@ from kernels.user_tower import Embed
 from towers import storage
 from towers.encoder import Encoder
 from towers.errors import InputError
-from towers.packed import prefixed
+from towers.names import Names
 from towers.retrieval.crosses import Histories, Latest, Links, newest_first
 from towers.retrieval.features import AdFeatures
 from towers.retrieval.host import UserQueries, UserSide
@@ -54,6 +55,8 @@ class RetrievalModel:
         self.feature_names: pa.Array = inputs.features.names.array
         self.history_length = inputs.history_length
         self.user_side = UserSide(self.network, inputs)
+        id_features = self.feature_names[: inputs.features.sizes[0]]
+        self._known_ads = Names(pc.utf8_slice_codeunits(id_features, len(f"{self.ad_id}=")))
         self._appeals = self.network.appeals()
 
     def embed_ads(self, table: pa.Table) -> tuple[np.ndarray, scipy.sparse.csr_array]:
@@ -84,14 +87,14 @@ class RetrievalModel:
         batch = Users.of(users, self.history_length)
         ends = batch.offsets[1:]
         histories = Histories(
-            inputs.features.names.find_packed(prefixed(batch.ads, f"{self.ad_id}=")),
+            self._known_ads.find_packed(batch.clicked),
             batch.times,
             np.maximum(batch.offsets[:-1], ends - self.history_length),
             ends,
             batch.nows,
             np.full(len(batch), inputs.longest_pause),
         )
-        return inputs.encoder.encode_records(batch.fields).ids, newest_first(histories, inputs.links)
+        return inputs.encoder.encode_profiles(batch.profiles).ids, newest_first(histories, inputs.links)
 
     def save(self, folder: Path) -> None:
         inputs, features = self.inputs, self.inputs.features

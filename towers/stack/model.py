@@ -10,6 +10,7 @@ import pyarrow as pa
 import torch
 from torch.nn import functional
 
+from kernels.jit import jit
 from towers import storage
 from towers.ctr import count_columns
 from towers.ctr.factors import FactorModel
@@ -57,7 +58,7 @@ class Stack:
     ) -> None:
         self.retrieval, self.reader, self.widths, self.clicks = retrieval, reader, list(widths), clicks
         self.module = Scorer(retrieval.network, reader, widths, clicks.module if clicks else None, factors).eval()
-        self.calibrated, self._places = False, reader.places.numpy()
+        self.calibrated, self._places, self._length = False, reader.places.numpy(), reader.body.length
         self.coders = (*retrieval.inputs.encoder.coders, *(clicks.coders if clicks else ()))
         own = (*retrieval.user_fields, Field(retrieval.ad_id, "categorical", "ad"), *retrieval.ad_fields)
         fields = (Field(HISTORY, "history", "user"), *own, *(clicks.fields if clicks else ()))
@@ -98,16 +99,9 @@ class Stack:
         return [torch.from_numpy(array.repeat(rows, 0)) for array in (history, ids, numbers, ads.ids, matched)]
 
     def encode_users(self, users: Sequence[User], readings: Readings) -> UserInputs:
-        length, starts, ends = self.reader.body.length, readings.offsets[:-1, None], readings.offsets[1:, None]
-        cells = starts + np.arange(max(length, ATTENDED) - 1, -1, -1)
-        history, present = np.full(cells.shape, PADDING, np.int32), cells < ends
-        history[present] = self._places[readings.clicks[cells[present]]]
+        history, attended, depths = _latest_places(readings.offsets, readings.clicks, self._places, self._length)
         ids, numbers = self.clicks.encode_users(users) if self.clicks else _nothing(len(users))
-        return UserInputs(
-            np.concatenate([ids, history[:, -ATTENDED:]], 1),
-            (numbers, readings.queries.vectors, np.log1p(ends - starts).astype(np.float32)),
-            np.ascontiguousarray(history[:, -length:]),
-        )
+        return UserInputs(np.concatenate([ids, attended], 1), (numbers, readings.queries.vectors, depths), history)
 
     def count_unknown(self, user_ids: np.ndarray) -> dict[str, int]:
         """How many values of each field the click model did not know."""
@@ -191,6 +185,21 @@ AnyRanker = Ranker | Stack
 
 def load_any(folder: Path) -> AnyRanker:
     return Stack.load(folder) if (folder / DOCUMENT).exists() else Ranker.load(folder)
+
+
+@jit()
+def _latest_places(offsets: np.ndarray, clicks: np.ndarray, places: np.ndarray, length: int) -> tuple[np.ndarray, ...]:
+    """Each user's latest `length` clicks, and latest `ATTENDED`, padded on the left; and the log of their number."""
+    users = len(offsets) - 1
+    history, attended = np.full((users, length), PADDING, np.int32), np.full((users, ATTENDED), PADDING, np.int32)
+    depths = np.empty((users, 1), np.float32)
+    for user in range(users):
+        own = clicks[offsets[user] : offsets[user + 1]]
+        for row in (history[user], attended[user]):
+            for since in range(min(len(own), len(row))):
+                row[len(row) - 1 - since] = places[own[since]]
+        depths[user, 0] = np.log1p(len(own))
+    return history, attended, depths
 
 
 def _nothing(rows: int) -> Encoded:

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from index.rules import language
 from index.rules.language import MAX_CLAUSES, MAX_DEPTH, MAX_TEXT, MAX_VALUES, check_rule, failing_clause, passes
-from index.rules.quantities import FEW, as_quantity, sort_key, sort_keys
+from index.rules.quantities import FEW, sort_keys
 from tests.index.rules.cases import meets, random_rule, random_user
 from towers.errors import InputError
+from towers.values import as_quantity, sort_key
 
 ADULT = {"field": "age", "gte": 18}
 GERMAN = {"field": "country", "in": ["DE", "AT"]}

@@ -11,6 +11,7 @@ from index.rules.filters import compile_filter
 from index.search import SearchIndex, build_index
 from tests.index.rules.cases import NUMBERS, WORDS, compiled, meets, packed, random_filter, random_rule, random_user
 from tests.index.search.brute_force import check_hits, random_matrix, random_queries, true_scores
+from towers.users import Profiles
 
 SIZE, KINDS, USERS = 3_001, 150, 6
 
@@ -35,7 +36,9 @@ def test_no_ineligible_ad_is_returned_and_no_answer_is_short(device, tmp_path):
         eligible &= np.array([meets(wanted, ad) for ad in ads])[ad_of] & live
         counts += eligible.sum(axis=1).tolist()
         mask = values.mask(
-            FilterBatch([compile_filter(wanted, "")] * USERS), targeting.mask(users, packed(live, device)), None
+            FilterBatch([compile_filter(wanted, "")] * USERS),
+            targeting.mask(Profiles.of(users), packed(live, device)),
+            None,
         )
         truth = true_scores(vectors[order], matrix[order], queries)
         for plan in ("exact", "faiss"):

@@ -10,16 +10,17 @@ import pytest
 import torch
 
 from benchmarks.targeting_rules import make_rules, make_users
-from index.rules import jobs, pieces
+from index.rules import pieces
 from index.rules.language import MAX_CLAUSES, MAX_DEPTH, check_rule, passes
 from index.rules.targeting import Targeting
 from kernels.search import threads
 from tests.index.rules.cases import BIG, compiled, meets, packed, random_rule, random_user, unpacked
 from towers.errors import InputError
+from towers.users import Profiles
 
 
 def answers(targeting, size, users, device):
-    return unpacked(targeting.mask(users, packed([True] * size, device)), size)
+    return unpacked(targeting.mask(Profiles.of(users), packed([True] * size, device)), size)
 
 
 def expected(rules, users):
@@ -35,9 +36,9 @@ def test_random_rules_agree_with_the_plain_evaluator(device, size, batch):
     style = random.choice([{}, {"indent": 1}, {"separators": (",", ":"), "ensure_ascii": False}])
     targeting, live = compiled(rules, device, **style), packed(alive, device)
     wanted = expected(rules, users) & alive
-    assert np.array_equal(unpacked(targeting.mask(users, live), size), wanted)
+    assert np.array_equal(unpacked(targeting.mask(Profiles.of(users), live), size), wanted)
     for user, row in zip(users, wanted, strict=True):
-        assert np.array_equal(unpacked(targeting.mask([user], live), size)[0], row)
+        assert np.array_equal(unpacked(targeting.mask(Profiles.of([user]), live), size)[0], row)
     assert torch.equal(live, packed(alive, device))
 
 
@@ -51,7 +52,7 @@ def test_many_rows_compiled_in_pieces(device, monkeypatch, batch):
     texts = pa.array([rule and json.dumps(rule) for rule in rules]).take(rule_of)
     targeting = Targeting.compile(pa.chunked_array([texts[:5], texts[5:5], texts[5:]]), device)
     alive = rule_of % 11 != 3
-    masks = unpacked(targeting.mask(users, packed(alive, device)), len(rule_of))
+    masks = unpacked(targeting.mask(Profiles.of(users), packed(alive, device)), len(rule_of))
     assert np.array_equal(masks, expected(rules, users)[:, rule_of] & alive)
 
 
@@ -122,8 +123,7 @@ def test_long_lists_of_numbers_against_many_ranges(device):
     assert 0.2 < np.mean(wanted) < 0.8
 
 
-def test_long_lists_on_both_sides(device, monkeypatch):
-    monkeypatch.setattr(jobs, "_REMEMBERED_VALUES", 2)
+def test_long_lists_on_both_sides(device):
     rules = [{"field": "postcode", "in": [f"{code:05}" for code in range(start, 30_000, 3)]} for start in range(3)]
     users = [
         {"postcode": code} for code in ("00004", 4, 29_999, [f"{code:05}" for code in range(0, 9_000, 3)], "\udc00")
@@ -133,14 +133,13 @@ def test_long_lists_on_both_sides(device, monkeypatch):
     for _ in range(3):
         assert answers(targeting, 3, users, device).tolist() == wanted
         assert not answers(targeting, 3, [{"postcode": list(range(-20, 0))}], device).any()
-        assert len(targeting._jobs._remembered) <= 2
 
 
 @pytest.mark.parametrize("rules", [pa.array([], pa.string()), pa.chunked_array([], pa.string()), pa.nulls(40)])
 def test_no_rules_cost_nothing(device, rules, tmp_path):
     Targeting.compile(rules, device).save(tmp_path)
     targeting, live = Targeting.load(tmp_path, device), packed([True] * len(rules), device)
-    assert targeting.mask([{"a": 1}], live) is live
+    assert targeting.mask(Profiles.of([{"a": 1}]), live) is live
     assert targeting.fields == frozenset()
 
 
@@ -151,7 +150,7 @@ def test_rules_without_fields(device):
 
 def test_a_wrong_live_mask_never_reaches_a_kernel(device):
     with pytest.raises(ValueError, match="live mask"):
-        compiled([{"any": []}], device).mask([{}], packed([True] * 33, device))
+        compiled([{"any": []}], device).mask(Profiles.of([{}]), packed([True] * 33, device))
 
 
 def test_saved_on_one_device_and_loaded_on_another(device, tmp_path):
