@@ -5,6 +5,7 @@ from typing import Any
 
 import uvicorn
 
+from app.front.accepting import FairServer
 from app.front.service import FrontEnd
 from app.http.application import create_application
 from app.http.guard import HEAD_BYTES
@@ -29,7 +30,9 @@ def run(child: Child) -> None:
     tune_allocators()
     front = FrontEnd(orders.root, orders.settings, orders.admin_token, orders.addresses)
     application = create_application(front, _REPLACEMENT_PATIENCE if child.replaces else None, child.ready)
-    server = uvicorn.Server(uvicorn.Config(application, http=orders.settings.http_parser, **SERVER_OPTIONS))
+    server = FairServer(
+        uvicorn.Config(application, http=orders.settings.http_parser, **SERVER_OPTIONS), orders.listener
+    )
     tune_interpreter()
 
     def stop_when_told() -> None:
@@ -37,4 +40,4 @@ def run(child: Child) -> None:
         server.should_exit = True
 
     threading.Thread(target=stop_when_told, daemon=True).start()
-    server.run([orders.listener])
+    server.run(sockets=[])

@@ -1,10 +1,11 @@
 """What the route modules share. Bodies are parsed straight from bytes, so each route declares its own schema."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from typing import Annotated, Any, TypeVar
 
 from anyio import from_thread
 from fastapi import Depends, Request
+from fastapi.routing import APIRoute
 from pydantic import BaseModel
 from pydantic_core import to_json
 from starlette.convertors import PathConvertor, register_url_convertor
@@ -23,6 +24,13 @@ class _AnyText(PathConvertor):
 
 
 register_url_convertor("any_text", _AnyText())
+
+
+class PlainRoute(APIRoute):
+    """For an endpoint that takes only the request and returns a response. It skips FastAPI's search for arguments."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        return self.endpoint
 
 
 def documented(

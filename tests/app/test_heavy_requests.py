@@ -144,7 +144,7 @@ def test_many_rows_are_scored_in_parts_that_all_come_from_one_generation(market,
 
     monkeypatch.setattr(Replica, "launch", swap_midway)
     monkeypatch.setattr(dispatch, "_ROWS_A_PART", 8)
-    monkeypatch.setattr(dispatch, "_VALUES_A_PART", 200)
+    monkeypatch.setattr(dispatch, "_BYTES_A_PART", 800)
     in_parts = ok(market.post("/v1/score", json=body))
     assert parts[-4:] == [(second, 2), (second, 8), (second, 8), (second, 2)]
     assert in_parts["generation"] == second

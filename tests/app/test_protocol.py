@@ -7,6 +7,8 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import pytest
+
 from app.http import guard
 from tests.app.servers import TOKEN, client_of, ok, serving
 from tests.workspaces import wait_until
@@ -86,10 +88,11 @@ def test_an_offer_of_http2_is_passed_over(supplied):
             assert read(stream) == (200, k)
 
 
-def test_a_head_without_end_and_a_stalled_body_are_given_up(supplied):
-    with serving(supplied[0], limits={"body_seconds": 0.2}) as client:
+@pytest.mark.parametrize("parser", ["zttp", "h11"])
+def test_a_head_without_end_and_a_stalled_body_are_given_up(supplied, parser):
+    with serving(supplied[0], limits={"body_seconds": 0.2}, http_parser=parser) as client:
         with connected(client) as (raw, stream):
-            raw.sendall(post(1, "Cookie: " + "a" * 60_000))
+            raw.sendall(post(1, "\r\n".join(["Cookie: " + "a" * 16_000] * 4)))
             assert read(stream) == (200, 1)
             assert client.get("/healthz", headers={"Cookie": "a" * 66_000}).status_code == 400
             raw.sendall(b"POST /v1/retrieve HTTP/1.1\r\nCookie: " + b"a" * 66_000)

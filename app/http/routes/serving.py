@@ -6,10 +6,10 @@ from starlette.responses import Response
 from app import answers
 from app.http import bodies
 from app.http.responses import answer_json, click_probabilities, length_of_tokens
-from app.http.routing import documented, front_of, read_body, reply
+from app.http.routing import PlainRoute, documented, front_of, read_body, reply
 from index.query.messages import Query
 
-router = APIRouter(prefix="/v1", tags=["serving"])
+router = APIRouter(prefix="/v1", tags=["serving"], route_class=PlainRoute)
 
 
 @router.post("/retrieve", **documented(answers.Retrieved, bodies.Retrieve))

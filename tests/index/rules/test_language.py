@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from index.rules import language
 from index.rules.language import MAX_CLAUSES, MAX_DEPTH, MAX_TEXT, MAX_VALUES, check_rule, failing_clause, passes
 from index.rules.quantities import FEW, sort_keys
 from tests.index.rules.cases import meets, random_rule, random_user
+from towers import values
 from towers.errors import InputError
 from towers.values import as_quantity, sort_key
 
@@ -130,8 +130,8 @@ def test_a_large_failure_is_explained_briefly():
 
 
 def test_a_long_rule_and_a_long_list_are_each_read_once(monkeypatch):
-    read, as_text = [], language.as_text
-    monkeypatch.setattr(language, "as_text", lambda value: read.append(value) or as_text(value))
+    read, as_text = [], values.as_text
+    monkeypatch.setattr(values, "as_text", lambda value: read.append(value) or as_text(value))
     rule = {"any": [{"field": "a", "in": [-1 - n]} if n % 2 else {"field": "a", "lt": -n} for n in range(500)]}
     for _ in range(MAX_DEPTH - 2):
         rule = {"all": [rule]}
