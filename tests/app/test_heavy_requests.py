@@ -162,13 +162,13 @@ def test_the_engine_gets_a_rows_history_with_its_times_read_and_long_texts_in_pa
     history = json.dumps([{"ad": "a1", "time": "3 March 2026 9:30 PM"}, "a2", {"ad": "a3", "time": "soon"}])
     (row,) = bodies.Score.parse(json.dumps({"rows": [{"history": history}]}).encode()).rows
     assert json.loads(row["history"]) == [{"ad": "a1", "time": "2026-03-03T21:30:00Z"}, *json.loads(history)[1:]]
-    assert [*map(len, dispatch._parts([{"tags": "x|" * 60_000}] * 5, 0))] == [2, 2, 1]
+    assert [*map(len, dispatch._parts([b"x|" * 50_000] * 5, 0))] == [2, 2, 1]
 
 
 def test_a_request_that_cannot_reach_the_engine_harms_no_other(supplied, monkeypatch):
     longest = "-" + "9" * 4300  # Python's parsers differ on whether this is an integer
     with serving(supplied[0]) as client:
-        problem(client.post("/v1/retrieve", content=f'{{"features": {{}}, "user": {{"a": {longest}}}}}'), 422, "user")
+        ok(client.post("/v1/explain", content=f'{{"features": {{}}, "ad": "a0", "user": {{"a": {longest}}}}}'))
         ok(client.put("/admin/ads/a0", content=f'{{"fields": {{"n": {longest}}}}}'))
         assert longest in client.post("/v1/retrieve", json={"features": {}, "k": 200, "fields": ["n"]}).text
         with monkeypatch.context() as broken:
