@@ -89,7 +89,8 @@ def carry_erasures(current: Database, restored: Database) -> int:
             with restored.write() as connection:
                 connection.execute(tables.users.delete().where(tables.users.c.id.in_(gone)))
                 connection.execute(tables.users.update().where(tables.users.c.id.in_(times)).values(erased=True))
-    for page in pages(restored, tables.staged, ~tables.staged.c.id.startswith("ad:"), rows=_ROWS):
+    of_users = (~tables.staged.c.id.startswith(kind) for kind in ("ad:", "start:"))
+    for page in pages(restored, tables.staged, *of_users, rows=_ROWS):
         if staged := [row.id for row in page if erased_at(row.id.partition(":")[2]) is not None]:
             with restored.write() as connection:
                 connection.execute(tables.staged.delete().where(tables.staged.c.id.in_(staged)))

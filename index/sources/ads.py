@@ -18,6 +18,7 @@ from index.errors import RejectedError
 from index.sources.ad_rows import read_ads
 from index.sources.damage import Watch
 from index.sources.staging import Update
+from index.sources.starts import note_starts
 from index.workspace import Workspace
 from towers.errors import InputError
 from towers.progress import Progress
@@ -84,6 +85,7 @@ class ChangedAds:
         self._dropped: Counter[tuple[str, str]] = Counter()  # for a file and a key, the ads that had it
         self._columns: set[str] = set()
         self._altered: set[str] = set()  # the watched keys that differ in any ad
+        self._started: list[str] = []  # the source had paused them
 
     def read(
         self, rows: Iterable[tuple[str, Mapping[str, Any]]], progress: Progress, warn: Callable[[str], None]
@@ -111,6 +113,8 @@ class ChangedAds:
                     if before := last_given(remembered, ad):
                         lost = [key for key in _WATCHED if getattr(before, key) != getattr(ad, key)]
                         self._altered.update(lost)
+                        if "status" in lost and ad.status == "active":
+                            self._started.append(ad.id)
                         self._dropped.update((file, key) for key in lost if key not in change)
             progress("reading ads", done := done + len(part), 0)
 
@@ -129,6 +133,7 @@ class ChangedAds:
             total = count_ads(connection)
             gone = {ad_id for ad_id in listed_ids(connection) if ad_id not in self.seen} if watch else set()
         if watch:
+            note_starts(self._workspace.database, self._started, update.began)
             gone.difference_update(list(watch.held_ids(gone)))
             for ad_id in () if force else watch.doubted(self.versions, others_left=bool(gone)):
                 del self.entries[ad_id]

@@ -24,6 +24,7 @@ from index.catalog.long_write import Apply, LongWrite
 from index.catalog.source_ads import SourceAd, follow, followed
 from index.catalog.users import all_users, follow_histories, follow_profiles, stored_sizes
 from index.errors import ConflictError
+from index.sources.starts import ARE_STARTS, forget_starts
 from index.workspace import Workspace
 from towers.progress import Progress, silent
 
@@ -52,7 +53,7 @@ class Update:
     def __init__(self, workspace: Workspace, name: str, reading: Reading) -> None:
         self.workspace, self.name, self.reading = workspace, name, reading
         self._database = workspace.database
-        self._began = reading.began or self._database.clock()
+        self.began = reading.began or self._database.clock()
 
     def ads(
         self, entries: Iterable[SourceAd], progress: Progress, check: Callable[[Counts], None] | None = None
@@ -95,9 +96,11 @@ class Update:
             put_document(connection, STAMPS, (get_document(connection, STAMPS) or {}) | {self.name: self.reading.stamp})
             if (replaced := get_document(connection, _REPLACED) or {}).pop(self.name, None):
                 put_document(connection, _REPLACED, replaced)
+        if self.name == "ads":
+            forget_starts(self._database)
 
     def _long_write(self) -> LongWrite:
-        return LongWrite(self._database, self._began, self.workspace.vector_length(), _trained_model(self.workspace))
+        return LongWrite(self._database, self.began, self.workspace.vector_length(), _trained_model(self.workspace))
 
     def _write_ads(self, write: LongWrite, entries: Mapping[str, SourceAd], progress: Progress) -> None:
         self._store_ads(write, lambda writer, ids: follow(writer, map(entries.__getitem__, ids)), progress)
@@ -157,7 +160,7 @@ def keep_staged(database: Database, readings: dict[str, Reading]) -> None:
     with database.read() as connection:
         if not (get_document(connection, _STAGED) or connection.scalar(sa.select(tables.staged.c.id).limit(1))):
             return
-    kept = [_of_kind(kind) for reading in readings.values() for kind in reading.kinds]
+    kept = [ARE_STARTS, *(_of_kind(kind) for reading in readings.values() for kind in reading.kinds)]
     with database.write() as connection:
         replaced, applied = (get_document(connection, name) or {} for name in (_REPLACED, STAMPS))
         for name, reading in (get_document(connection, _STAGED) or {}).items():

@@ -8,6 +8,7 @@ from index.sources.damage import Watch
 from index.sources.log_sync import sync_log
 from index.sources.reading import Warn
 from index.sources.staging import STAMPS, Reading, StagedUpdate, Update, keep_staged, staged_readings
+from index.sources.starts import forget_starts
 from index.sources.supplied import read_lines
 from index.sources.users import sync_users
 from index.workspace import Workspace
@@ -49,6 +50,8 @@ def sync_sources(workspace: Workspace, *, force: bool, progress: Progress, warn:
     current = {name: found for name, found in staged.items() if found.stamp == changed.get(name)}
     kept = {name: found for name, found in current.items() if stage and found.forced >= force}
     keep_staged(workspace.database, kept)
+    if "ads" not in changed:
+        forget_starts(workspace.database)
     for name, stamp in changed.items():
         if name not in kept:
             began = current[name].began if name in current else workspace.database.clock()

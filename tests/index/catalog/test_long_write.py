@@ -139,7 +139,10 @@ def test_a_refused_file_a_dry_run_and_a_file_without_changes_take_no_turn(worksp
     with pytest.raises(InputError, match="'a19': vector has 1 numbers"):
         imported(workspace, [{"id": ad_id, "vector": [1] if ad_id == "a19" else [1, 2]} for ad_id in IDS])
     with pytest.raises(RejectedError, match="would rewrite 20 of 20"):
-        synced(workspace, [{"id": ad_id, "status": "active", "campaign": "c"} for ad_id in IDS])
+        synced(
+            workspace,
+            [{"id": ad_id, "status": "active" if ad_id < "a18" else "paused", "campaign": "c"} for ad_id in IDS],
+        )
     ads = [{"id": "a00", "bid": 2}, {"id": "a01"}, {"id": "new", "vector": [1]}]
     assert imported(workspace, ads, prune=True, dry_run=True) == Counts(created=1, updated=1, unchanged=1, deleted=18)
     assert imported(workspace, [{"id": ad_id} for ad_id in IDS]) == Counts(unchanged=20)
@@ -170,7 +173,7 @@ def test_no_turn_writes_more_than_a_part(workspace, monkeypatch):
     monkeypatch.setattr(workspace, "vector_model", lambda active: "")
     imported(workspace, [{"id": ad_id, "vector": [1]} for ad_id in IDS])
     adopt_vectors(database, "named")
-    assert [(max(turns), sum(turns)) for turns in (ads, users, staged)] == [(PART, 60), (PART, 20), (PART, 80)]
+    assert [(max(turns), sum(turns)) for turns in (ads, users, staged)] == [(PART, 60), (PART, 20), (PART, 84)]
 
 
 def test_a_small_change_to_large_ads_is_cut_by_their_size(workspace, monkeypatch):

@@ -4,8 +4,9 @@ import dataclasses
 
 import pytest
 
-from index.catalog import bulk
+from index.catalog import bulk, tables
 from index.catalog.database import put_document
+from index.catalog.long_write import LongWrite
 from index.catalog.users import all_users
 from index.errors import UnavailableError
 from index.sources.staging import apply_staged, staged_ads
@@ -13,6 +14,7 @@ from index.sources.sync import sync_sources
 from tests.index.catalog.test_bulk import intrude
 from tests.index.catalog.test_long_write import nothing, patch, stored
 from tests.workspaces import build, create, ignore, job_for, opened, write_lines
+from towers.errors import InputError
 from towers.progress import silent
 
 IDS = ["a", "b", "c", "d"]
@@ -22,8 +24,8 @@ def ads(status, ids=IDS):
     return [{"id": ad_id, "status": status, "vector": [1, number]} for number, ad_id in enumerate(ids)]
 
 
-def synced(workspace):
-    sync_sources(workspace, force=True, progress=silent, warn=ignore)
+def synced(workspace, stage=False):
+    sync_sources(workspace, force=True, progress=silent, warn=ignore, stage=stage)
 
 
 def active(workspace):
@@ -95,3 +97,44 @@ def test_a_source_that_was_half_applied_is_read_again_when_its_old_file_is_back(
         point_at("old")
         synced(workspace)
         assert state() == before
+
+
+@pytest.mark.parametrize("then", ["staged again", "applied", "unreadable for a while"])
+def test_a_pause_outlasts_a_later_reading_that_changes_something_else(staged, then):
+    workspace, generation = staged
+    patch(workspace, {"id": "a", "status": "active"})
+    patch(workspace, {"id": "a", "status": "paused"})
+    if then == "unreadable for a while":
+        (workspace.root / "ads.jsonl").write_text("{broken\n")
+        with pytest.raises(InputError):
+            synced(workspace, stage=True)
+    patch(workspace, {"id": "b", "status": "paused"})
+    write_lines(workspace.root / "ads.jsonl", ads("active", [*IDS, "newer"]))
+    synced(workspace, stage=then != "applied")
+    assert not {"a", "b"} & {key for key, ad in staged_ads(workspace).items() if ad.status == "active"}
+    apply_staged(workspace, generation)
+    assert active(workspace) == ["c", "d", "newer"]
+    with workspace.database.read() as connection:
+        assert not connection.execute(tables.staged.select()).all()
+
+
+def test_a_pause_outlasts_a_reading_that_was_cut_short(staged, monkeypatch):
+    workspace, _ = staged
+    write_lines(workspace.root / "ads.jsonl", ads("active"))
+    with monkeypatch.context() as failing:
+        failing.setattr(LongWrite, "store", None)
+        with pytest.raises(TypeError):
+            synced(workspace)
+    patch(workspace, {"id": "a", "status": "paused"})
+    synced(workspace)
+    assert active(workspace) == ["b", "c", "d"]
+
+
+def test_a_source_that_starts_an_ad_after_its_pause_does_start_it(staged):
+    workspace, generation = staged
+    patch(workspace, {"id": "a", "status": "paused"}, {"id": "b", "status": "paused"})
+    for rows in (ads("paused")[:1] + ads("active")[1:], ads("active")):
+        write_lines(workspace.root / "ads.jsonl", rows)
+        synced(workspace, stage=True)
+    apply_staged(workspace, generation)
+    assert active(workspace) == ["a", "c", "d"]
