@@ -6,7 +6,7 @@ The backup is copied, checked and brought up to date beside the workspace, which
 import contextlib
 import shutil
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import sqlalchemy as sa
@@ -21,9 +21,8 @@ from index.catalog.carry import carry_ads, carry_campaigns, carry_erasures
 from index.catalog.database import Database
 from index.catalog.erasures import UNSWEPT
 from index.catalog.snapshot import private_catalog
-from index.delivery.archive import is_cut_at
-from index.delivery.budgets import latest_sequence
-from index.delivery.carry import carry_events, carry_spend, unlink_erased
+from index.delivery.carry import carry_events, carry_receipts, carry_spend, unlink_erased
+from index.delivery.recovery import recover_events
 from index.errors import ConflictError, DamagedError
 from index.lifecycle import carry_withheld
 from index.presence import members
@@ -43,8 +42,9 @@ _CARRIED = {
     "paused campaigns": carry_campaigns,
     "withheld inputs": carry_withheld,
     "batches of events": carry_events,
-    "campaigns' spend": carry_spend,
 }
+# Once the files' events are counted, since these may hold a part of them.
+_CARRIED_LAST = {"receipts": carry_receipts, "campaigns' spend": carry_spend}
 _OF_THE_PLACE = ("database_url", "store_url", "admin_token", "catalog_token", "api_token", "require_api_token")
 
 
@@ -60,7 +60,7 @@ def restore(backup: Path, root: Path, progress: Progress, warn: Warn) -> str:
         put_back = _into_fleet if settings.database_url else _into_folder
         kept = put_back(copy, root, settings, progress, warn)
         _put_back_files(copy, root, settings)
-    return f"Restored {backup} to {root}." + (f" Kept from the catalogue that it replaced: {kept}." if kept else "")
+    return f"Restored {backup} to {root}." + (f" Kept from what it replaced: {kept}." if kept else "")
 
 
 @contextlib.contextmanager
@@ -117,11 +117,16 @@ def _choose_settings(copy: Path, root: Path, warn: Warn) -> Settings:
     return settings
 
 
-def _carry(current: Database, copy: Path, progress: Progress, warn: Warn) -> str:
-    """From a damaged catalogue, whatever can still be read."""
+def _carry(
+    current: Database | None, copy: Path, files: EventFiles, progress: Progress, warn: Warn
+) -> tuple[str, list[str]]:
+    """From a damaged catalogue, whatever can still be read. Also returns the event files that do not belong."""
     counts = {}
-    with private_catalog(copy / CATALOG) as restored:
-        for name, carry in _CARRIED.items():
+
+    def keep(carries: Mapping[str, Callable[[Database, Database], int | None]]) -> None:
+        if current is None:
+            return
+        for name, carry in carries.items():
             progress(f"keeping {name}", 0, 0)
             try:
                 counts[name] = carry(current, restored)
@@ -129,11 +134,17 @@ def _carry(current: Database, copy: Path, progress: Progress, warn: Warn) -> str
                 if current.remote:
                     raise
                 warn(f"the replaced catalogue is damaged ({error.orig}), so {name} since the backup may be lost")
+
+    with private_catalog(copy / CATALOG) as restored:
+        keep(_CARRIED)
+        progress("checking the event files", 0, 0)
+        counts["events that only files held"], strays = recover_events(restored, EventFiles(copy), files)
+        keep(_CARRIED_LAST)
         unlink_erased(restored)
         with restored.write() as connection:  # an ad that has left its source returns at a reading that names it
             if any(counts.values()):
                 blank_stamp(connection, "ads")
-    return ", ".join(f"{name} ({count:,})" for name, count in counts.items() if count)
+    return ", ".join(f"{name} ({count:,})" for name, count in counts.items() if count), strays
 
 
 def _into_folder(copy: Path, root: Path, settings: Settings, progress: Progress, warn: Warn) -> str:
@@ -146,17 +157,14 @@ def _into_folder(copy: Path, root: Path, settings: Settings, progress: Progress,
             write_atomically(mark, "")
             if_untouched.callback(mark.unlink)
         with _replaced_catalog(root, warn) as current:
-            kept = _carry(current, copy, progress, warn) if current else ""
-        restored = Workspace(copy, settings.config()).database  # it migrates, and refuses a format that is too new
-        with contextlib.closing(restored):
-            sequence = _sequence_of(restored)
+            kept, strays = _carry(current, copy, EventFiles(root), progress, warn)
+        Workspace(copy, settings.config()).database.close()  # it migrates, and refuses a format that is too new
         for path in copy.rglob("*"):
             sync(path)
         if_untouched.pop_all()
     for name, pattern in (("generations", "g[0-9]*"), ("models", "m-*")):
         _replace_folders(copy / name, root / name, pattern)
-    _set_aside_cut_files(EventFiles(root), sequence, root, warn)
-    EventFiles(copy).copy_to(EventFiles(root))
+    _put_back_events(copy, EventFiles(root), strays, root, warn)
     _put_back_settings(copy, root, warn)
     for end in ("-wal", "-shm", "-journal"):
         Path(f"{catalog}{end}").unlink(missing_ok=True)
@@ -181,23 +189,19 @@ def _replaced_catalog(root: Path, warn: Warn) -> Iterator[Database | None]:
         if current is None:
             warn(
                 f"{root / CATALOG} {fault}, so make again any pauses, deletes and erasures since the backup. "
-                "Events and spend since then are not counted"
+                "Of the events and spend since then, only those that had reached a Parquet file are counted"
             )
         yield current
 
 
-def _sequence_of(database: Database) -> int:
-    with database.read() as connection:
-        return latest_sequence(connection)
-
-
-def _set_aside_cut_files(files: EventFiles, sequence: int, root: Path, warn: Warn) -> None:
-    """The restored catalogue still holds their first events, and will write those again under another name."""
-    if cut := [name for name in files.names() if is_cut_at(name, sequence)]:
+def _put_back_events(copy: Path, files: EventFiles, strays: list[str], root: Path, warn: Warn) -> None:
+    """No report counts the `strays`, and they may have the name of one of the backup's own."""
+    if strays:
         (aside := root / _SET_ASIDE).mkdir(0o700, exist_ok=True)
-        files.copy_to(EventFiles(aside), cut.__contains__)
-        files.remove(cut)
-        warn(f"{', '.join(cut)} held events from both before and after the backup, and was moved into {aside}")
+        files.copy_to(EventFiles(aside), set(strays).__contains__)
+        files.remove(strays)
+        warn(f"{len(strays):,} event files, such as {strays[0]}, are damaged or another's, and are now in {aside}")
+    EventFiles(copy).copy_to(files)
 
 
 def _replace_folders(origin: Path, target: Path, pattern: str) -> None:
@@ -230,7 +234,7 @@ def _into_fleet(copy: Path, root: Path, settings: Settings, progress: Progress, 
 
         seen = state()
         fleet.generations.check_reachable()
-        kept = _carry(database, copy, progress, warn)
+        kept, strays = _carry(database, copy, fleet.event_files, progress, warn)
         if token := database.document(tokens.DOCUMENT):
             write_atomically(copy / tokens.TOKEN_FILE, token + "\n", mode=0o600)
         with contextlib.ExitStack() as stack:
@@ -238,7 +242,7 @@ def _into_fleet(copy: Path, root: Path, settings: Settings, progress: Progress, 
             for work in ("founding", "build", "models"):
                 stack.enter_context(fleet.lease(work).holding())
             copy_to_fleet(source, target, progress, warn, check_unchanged)
-            _set_aside_cut_files(target.event_files, _sequence_of(source.database), root, warn)
+            _put_back_events(copy, target.event_files, strays, root, warn)
     _put_back_settings(copy, root, warn)
     return kept
 

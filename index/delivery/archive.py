@@ -1,6 +1,7 @@
 """The log of events as Parquet files in the store, to which batches go once their hour is over."""
 
 import contextlib
+import hashlib
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -17,12 +18,13 @@ from index.ads import iso_time
 from index.catalog import tables
 from index.catalog.database import Database, chunks
 from index.delivery.events import COLUMN_ROWS, Entry, as_columns
-from index.delivery.ledger import decode_entries
+from index.delivery.ledger import decode_entries, token_key
 from index.delivery.money import in_units
 from index.delivery.traffic import HOUR
 from index.delivery.viewers import Viewer, keys_by_name
 from index.storage.event_files import EventFiles
 
+LEDGER_KEY = "adframe_ledger"  # in a file's metadata
 _FILE_EVENTS, _FILE_BATCHES = 200_000, 20_000
 _GROUP_EVENTS = 10_000
 _SETTLE_SECONDS = 300  # a replica that starts reads the latest batches, to know what clicks are still to come
@@ -41,6 +43,7 @@ _SCHEMA = pa.schema(
         "viewer": pa.string(),
         "fields": pa.binary(),
         **dict.fromkeys(("spend", "unbilled", "value"), pa.int64()),
+        "receipt": pa.string(),
     },
     metadata={"adframe_format": "1"},
 )
@@ -84,6 +87,7 @@ def archive(database: Database, files: EventFiles, due: Sequence[Any]) -> None:
             write_statistics=["time"],
             write_page_checksum=True,
         ) as writer:
+            writer.add_key_value_metadata({LEDGER_KEY: ledger_name(database)})
             written = 0
             parts = chunks(_entries(database, [batch.id for batch in due]), COLUMN_ROWS)
             for group in chunks((as_columns(part, _SCHEMA) for part in parts), _GROUP_EVENTS // COLUMN_ROWS):
@@ -94,6 +98,11 @@ def archive(database: Database, files: EventFiles, due: Sequence[Any]) -> None:
         files.put(path)
     with database.write() as connection:
         connection.execute(tables.batches.delete().where(tables.batches.c.id <= due[-1].id))
+
+
+def ledger_name(database: Database) -> str:
+    """Backups share it, and so tell their own files from another workspace's."""
+    return hashlib.blake2b(token_key(database), digest_size=8).hexdigest()
 
 
 def expire(files: EventFiles, before: float) -> None:

@@ -31,14 +31,13 @@ def carry_spend(current: Database, restored: Database) -> int:
 
 
 def carry_events(current: Database, restored: Database) -> int:
-    """The later of the two logs stays whole, and the receipts of both. Returns how many batches that adds.
+    """The later of the two logs stays whole. Returns how many batches that adds.
 
     The log of an unrelated catalogue, which has another key, replaces only an empty one.
     """
     with current.read() as origin, restored.read() as target:
         now, old = (connection.execute(sa.select(tables.ledger)).one() for connection in (origin, target))
     is_later = now.sequence > old.sequence and (now.token_key == old.token_key or not old.sequence)
-    _carry_receipts(current, restored)
     with restored.write() as connection:
         if is_later:
             for table in _LOG:
@@ -46,7 +45,7 @@ def carry_events(current: Database, restored: Database) -> int:
                 for page in pages(current, table, rows=tables.page_rows(table)):
                     upsert(connection, table, [tuple(row) for row in page])
             upsert(connection, tables.ledger, [tuple(now)])
-        connection.execute(tables.ledger.update().values(horizon=max(now.horizon, old.horizon)))
+            connection.execute(tables.ledger.update().values(horizon=max(now.horizon, old.horizon)))
     return now.sequence - old.sequence if is_later else 0
 
 
@@ -59,7 +58,12 @@ def unlink_erased(restored: Database) -> None:
             connection.execute(viewers.delete().where(viewers.c.id.in_(erased)))
 
 
-def _carry_receipts(current: Database, restored: Database) -> None:
+def carry_receipts(current: Database, restored: Database) -> None:
+    """Those of both stay."""
+    ledger = tables.ledger
+    with current.read() as origin, restored.write() as connection:
+        horizon = origin.execute(sa.select(ledger.c.horizon)).scalar_one()
+        connection.execute(ledger.update().where(ledger.c.horizon < horizon).values(horizon=horizon))
     for page in pages(current, tables.receipts, rows=_ROWS):
         with restored.write() as connection:
             old, rows = select_by_id(connection, tables.receipts, [row.id for row in page]), []

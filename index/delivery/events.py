@@ -108,6 +108,7 @@ class Entry(msgspec.Struct, array_like=True, gc=False):
     value: int = 0
     implies_impression: bool = False  # of a click that came first
     earlier_click: Click | None = None  # of an impression that was implied already
+    receipt: str = ""  # of a conversion or an interaction; the others' is their serial
 
 
 def as_columns(entries: Sequence[Entry], schema: pa.Schema) -> pa.RecordBatch:

@@ -120,6 +120,7 @@ class _Batch:
             self._click(event, entry, receipt)
         else:
             entry.value = event.value
+            entry.receipt = event.receipt
         if entry.viewer and kind in _IN_HISTORY:
             self._histories[event.served.user].append((entry.ad, entry.time))
         self._entries.append(entry)

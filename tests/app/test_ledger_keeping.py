@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import shutil
 import threading
 import time
 
@@ -108,21 +109,52 @@ def test_a_restore_keeps_newer_spend_and_what_stops_duplicates(trained, tmp_path
         assert send(client, *clicks[:2]) == (1, 1, [])
 
 
-def test_a_restore_over_a_lost_catalogue_exports_each_event_once(trained, tmp_path):
-    with serving(trained) as client:
+def test_a_restore_over_a_lost_catalogue_counts_the_later_files_events_once(trained, tmp_path):
+    with serving(trained, delivery=FIRST_PRICE) as client:
         if client.front.workspace.database.remote:
             pytest.skip("the catalogue is not a file")
-        clicks = events_of("click", recommend(client))
-        send(client, clicks[0])
+        own_ads(client, "c", 6)
+        ok(client.put("/admin/campaigns/c", json={"total_budget": 1.8}))
+        ads = recommend(client, "c")
+        clicks, shown = events_of("click", ads), events_of("impression", ads)
+        bought = [{"type": "conversion", "token": ads[0]["token"], "id": order, "value": 5} for order in "xy"]
+        organic = {"type": "interaction", "id": "z", "user_id": "u5", "ad": "a3"}
+        send(client, clicks[0], shown[1], bought[0])
         back_up(trained, tmp_path / "backup", silent, ignore)
-        send(client, clicks[1])
-        move_events_to_the_store(client.front.workspace)
-        names = client.front.workspace.event_files.names()
-    first = kept(trained)[0]
+        for later in ([clicks[1], shown[0] | {"position": 7}], [clicks[2], bought[1], organic], [shown[2], clicks[3]]):
+            send(client, *later)
+            move_events_to_the_store(client.front.workspace)
+        before = rows(client, by="ad,position,hour")
+    events = kept(trained)
+    (trained / "events/2020-01-01T00_000000000900_000000000901.parquet").write_text("damaged")
     for path in trained.glob("catalog.db*"):
         path.unlink()
-    restore(tmp_path / "backup", trained, silent, ignore)
-    with opened(trained) as workspace:
-        move_events_to_the_store(workspace)
-    assert kept(trained) == [first]
-    assert [path.name for path in (trained / "replaced/events").iterdir()] == names
+    for _ in range(2):
+        restore(tmp_path / "backup", trained, silent, ignore)
+        assert kept(trained) == events
+    with serving(trained) as client:
+        assert rows(client, by="ad,position,hour") == before
+        assert send(client, *clicks[:4], *shown[:3], *bought, organic) == (0, 10, [])
+        assert send(client, *clicks[4:]) == (2, 0, [])
+        assert ok(client.get("/admin/campaigns/c"))["spent_total"] == rows(client)[0]["spend"] == 1.8
+        assert len(kept(trained)) == len(events) + 2
+        move_events_to_the_store(client.front.workspace)
+        ok(client.delete("/admin/users/u5"))
+    assert [one["user_id"] for one in kept(trained)] == [None] * (len(events) + 2)
+
+
+def test_a_restore_sets_aside_the_event_files_of_another_workspace(trained, tmp_path):
+    other = shutil.copytree(trained, tmp_path / "other")
+    with opened(other) as workspace, workspace.database.write() as connection:
+        if workspace.database.remote:
+            pytest.skip("the two would share a catalogue")
+        connection.execute(tables.ledger.update().values(token_key="ab" * 32))
+    for root, files in ((trained, 1), (other, 2)):
+        with serving(root) as client:
+            for _ in range(files):
+                send(client, *events_of("click", recommend(client)))
+                move_events_to_the_store(client.front.workspace)
+    back_up(trained, tmp_path / "backup", silent, ignore)
+    restore(tmp_path / "backup", other, silent, ignore)
+    assert kept(other) == kept(trained)
+    assert len(list((other / "replaced/events").iterdir())) == 2

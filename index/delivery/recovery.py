@@ -1,0 +1,104 @@
+"""Counting again the events that the store has kept and a restored catalogue has not."""
+
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+import pyarrow as pa
+import pyarrow.parquet as pq
+import sqlalchemy as sa
+
+from index.catalog import tables
+from index.catalog.database import Database, select_by_id, upsert
+from index.delivery.archive import LEDGER_KEY, Contents, contents_of, ledger_name
+from index.delivery.budgets import NO_BUDGET, Spend, get_budgets, get_spend, latest_sequence, next_sequence, put_spend
+from index.delivery.events import Click, Entry
+from index.delivery.totals import FOLD_EVENTS, fold
+from index.storage.event_files import EventFiles
+
+
+class Recovered(NamedTuple):
+    events: int
+    strays: list[str]  # the files that are damaged, or hold another ledger's events
+
+
+def recover_events(restored: Database, backed_up: EventFiles, in_place: EventFiles) -> Recovered:
+    """Add the events of the files that go past its log to its reports, spend and receipts. The files then hold them."""
+    with restored.read() as connection:
+        sequence = latest_sequence(connection)
+    ledger, count = ledger_name(restored), 0
+    strays = [name for name in in_place.names() if _read(in_place, name, ledger) is None]
+    own = dict.fromkeys(set(in_place.names()) - set(strays), in_place) | dict.fromkeys(backed_up.names(), backed_up)
+    for name in sorted(own, key=lambda name: contents_of(name).batches[0]):
+        contents = contents_of(name)
+        if contents.batches[-1] > sequence and (events := _read(own[name], name, ledger)):
+            count += _count_file(restored, contents, events)
+    return Recovered(count, strays)
+
+
+def _read(files: EventFiles, name: str, ledger: str) -> pa.Table | None:
+    with tempfile.TemporaryDirectory() as folder:
+        files.get(name, path := Path(folder, name))
+        try:
+            with pq.ParquetFile(path, page_checksum_verification=True) as file:
+                is_own = file.metadata.metadata.get(LEDGER_KEY.encode()) == ledger.encode()
+                return file.read() if is_own else None
+        except (pa.ArrowException, OSError):
+            return None
+
+
+def _count_file(database: Database, contents: Contents, events: pa.Table) -> int:
+    """Its events become batches again, for as long as it takes to fold them."""
+    ledger, batches, count = tables.ledger, tables.batches.c, 0
+    with database.read() as connection:
+        before = latest_sequence(connection)
+    for rows in events.to_batches(FOLD_EVENTS):
+        with database.write() as connection:
+            entries = _uncounted(connection, [Entry(**row) for row in rows.to_pylist()])
+            sequence = next_sequence(connection)
+            _add_spend(connection, [own for own in entries if own.kind == "click" and own.campaign], sequence)
+            batch = (sequence, contents.start, len(entries), b"", msgspec.msgpack.encode(entries))
+            upsert(connection, tables.batches, [batch] if entries else [])
+        count += len(entries)
+    fold(database)
+    with database.write() as connection:
+        connection.execute(tables.batches.delete().where(batches.id >= min(contents.batches[0], before + 1)))
+        last = max(contents.batches[-1], latest_sequence(connection))  # so that no later file takes this one's name
+        connection.execute(ledger.update().values(sequence=last, folded=last))
+    return count
+
+
+def _uncounted(connection: sa.Connection, entries: list[Entry]) -> list[Entry]:
+    """As the ledger had them, with their receipts written. A file's first events may be in the catalogue too."""
+    horizon = connection.execute(sa.select(tables.ledger.c.horizon)).scalar_one()
+    keys = [entry.receipt or entry.serial for entry in entries]
+    receipts = {key: tuple(row) for key, row in select_by_id(connection, tables.receipts, set(keys)).items()}
+    new = []
+    for key, entry in zip(keys, entries, strict=True):
+        _, _, shown, click = receipts.get(key, (key, None, False, None))
+        if entry.receipt:
+            if key in receipts:
+                continue
+        elif entry.served_at < horizon or (shown if entry.kind == "impression" else click):
+            continue
+        elif entry.kind == "impression":
+            shown = True
+            entry.earlier_click = click and msgspec.json.decode(click, type=Click)
+        else:
+            click = msgspec.json.encode(Click(entry.position, entry.time, entry.spend, entry.unbilled)).decode()
+            entry.implies_impression = not shown
+        receipts[key] = (key, None if entry.receipt else entry.position, bool(shown), click)
+        new.append(entry)
+    upsert(connection, tables.receipts, [receipts[key] for key in {entry.receipt or entry.serial for entry in new}])
+    return new
+
+
+def _add_spend(connection: sa.Connection, clicks: list[Entry], sequence: int) -> None:
+    """What was billed stands, whatever the restored budgets are."""
+    campaigns = {click.campaign for click in clicks}
+    spent, budgets = get_spend(connection, campaigns), get_budgets(connection, campaigns)
+    for click in clicks:
+        day = budgets.get(click.campaign, NO_BUDGET).day_of(click.time)
+        spent.setdefault(click.campaign, Spend()).bill(click.spend, day, NO_BUDGET)
+    put_spend(connection, spent, sequence)
