@@ -90,7 +90,8 @@ def test_a_source_that_was_half_applied_is_read_again_when_its_old_file_is_back(
         before = state()
         point_at("new")
         with monkeypatch.context() as failing:
-            intrude(failing, workspace.database, [nothing, nothing, fail])
+            noting_starts = len(IDS) if source == "ads" else 0
+            intrude(failing, workspace.database, [*[nothing] * (noting_starts + 2), fail])
             with pytest.raises(UnavailableError):
                 synced(workspace)
         assert state() != before
