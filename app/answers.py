@@ -211,7 +211,7 @@ class Release(BaseModel):
     """How a scheduled training fares as a canary. The arms' figures are those of the latest look."""
 
     state: Literal["running", "promoted", "dropped", "overruled"]
-    verdict: Literal["better", "worse", "miscalibrated", "undecided"] | None
+    verdict: Literal["better", "worse", "miscalibrated", "doubtful", "undecided"] | None
     reason: str
     looks: int
     active: Arm | None

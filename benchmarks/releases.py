@@ -66,7 +66,9 @@ def trial(canary: Canary, requests: int, seed: int) -> tuple[Verdict, int]:
 
 def main(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks releases", description=__doc__)
-    parser.add_argument("--requests", type=int, nargs="+", default=[1_000_000, 100_000], help="in one trial")
+    parser.add_argument(
+        "--requests", type=int, nargs="+", default=[1_000_000, 100_000, 10_000, 100], help="in one trial"
+    )
     parser.add_argument("--trials", type=int, default=100)
     options = parser.parse_args(arguments)
     rows = []
@@ -77,7 +79,10 @@ def main(arguments: list[str]) -> None:
             seconds = np.median([LOOKS[number - 1] for number in looks]) * SETTINGS.canary_seconds
             rows.append(
                 {"requests": requests, "canary": name}
-                | {verdict: counts[verdict] for verdict in ("worse", "miscalibrated", "better", "undecided")}
+                | {
+                    verdict: counts[verdict]
+                    for verdict in ("worse", "miscalibrated", "doubtful", "better", "undecided")
+                }
                 | {"median hours": float(seconds + SETTINGS.click_wait_seconds) / 3600}
             )
     publish("releases", rows, CPU)

@@ -18,8 +18,11 @@ from index.delivery.trials import BUCKETS, CLICKS, PREDICTED, REQUESTS, VALUE, c
 _VALUE_LEVEL = 0.002  # in each direction
 _CALIBRATION_LEVEL = 0.0005  # in both together
 _CALIBRATION_MARGIN = math.log(1.1)  # a canary's may be this much further from 1
+# At the last look, weaker evidence is enough for doubt, which costs an equal model only the wait for the next training.
+_DOUBTFUL_VALUE = 0.95  # of the active arm's: nearer to 10% worse than to equal
+_DOUBT_VALUE_LEVEL, _DOUBT_CALIBRATION_LEVEL = 0.25, 0.05
 _PERMUTATIONS = 9_999
-Verdict = Literal["better", "worse", "miscalibrated", "undecided"]
+Verdict = Literal["better", "worse", "miscalibrated", "doubtful", "undecided"]
 
 
 class Arm(BaseModel):
@@ -56,10 +59,14 @@ def look(sums: np.ndarray, share: float, *, last: bool) -> Look:
     excess = _excess_miscalibration(found)
     if p_lower <= _VALUE_LEVEL:
         found.verdict = "worse"
-    elif excess > 0 and _is_miscalibrated(sums, splits, split, excess):
+    elif excess > 0 and _is_miscalibrated(sums, splits, split, excess, _CALIBRATION_LEVEL):
         found.verdict = "miscalibrated"
     elif p_higher <= _VALUE_LEVEL and (last or excess <= 0):
         found.verdict = "better"
+    elif last:
+        earns_less = p_lower <= _DOUBT_VALUE_LEVEL and _earns_much_less(sums[:split].sum(0), sums[split:].sum(0))
+        if earns_less or (excess > 0 and _is_miscalibrated(sums, splits, split, excess, _DOUBT_CALIBRATION_LEVEL)):
+            found.verdict = "doubtful"
     return found
 
 
@@ -102,6 +109,10 @@ def _residuals(numerators: np.ndarray, denominators: np.ndarray) -> np.ndarray:
     return numerators - denominators * (numerators.sum() / denominators.sum())
 
 
+def _earns_much_less(canary: np.ndarray, active: np.ndarray) -> bool:
+    return canary[VALUE] / canary[REQUESTS] < _DOUBTFUL_VALUE * active[VALUE] / active[REQUESTS]
+
+
 def _excess_miscalibration(found: Look) -> float:
     """By how much the canary's passes the active generation's and the margin, as a log. 0 if either is unknown."""
     if not (found.canary.calibration and found.active.calibration):
@@ -109,10 +120,10 @@ def _excess_miscalibration(found: Look) -> float:
     return abs(math.log(found.canary.calibration)) - abs(math.log(found.active.calibration)) - _CALIBRATION_MARGIN
 
 
-def _is_miscalibrated(sums: np.ndarray, splits: np.ndarray, split: int, excess: float) -> bool:
+def _is_miscalibrated(sums: np.ndarray, splits: np.ndarray, split: int, excess: float, level: float) -> bool:
     """The arms must differ by the exact test, and the excess must pass its own noise, by the delta method."""
     variance = 0.0
     for arm in (sums[:split], sums[split:]):
         variance += (_residuals(arm[:, CLICKS], arm[:, PREDICTED]) ** 2).sum() / arm[:, CLICKS].sum() ** 2
-    differs = 2 * min(_p_values(sums[:, CLICKS], sums[:, PREDICTED], splits)) <= _CALIBRATION_LEVEL
-    return differs and excess > NormalDist().inv_cdf(1 - _CALIBRATION_LEVEL) * math.sqrt(variance)
+    differs = 2 * min(_p_values(sums[:, CLICKS], sums[:, PREDICTED], splits)) <= level
+    return differs and excess > NormalDist().inv_cdf(1 - level) * math.sqrt(variance)

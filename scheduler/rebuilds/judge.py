@@ -82,15 +82,23 @@ class Judge:
             release.verdict = found.verdict
 
     def _act(self, run: Run, release: Release, trial: Trial, state: State) -> None:
-        promotes_undecided = self._settings.undecided == "promote"
-        if release.verdict == "better" or (release.verdict == "undecided" and promotes_undecided):
-            try:
+        try:
+            if self._deserves_promotion(release, trial):
                 self._replica.activate_build(trial.generation, state, scheduled=True)
                 return
-            except (ConflictError, NotFoundError) as error:
-                release.reason += f". It could not be promoted: {error}"
-                self._runs.save(run)
+        except (ConflictError, NotFoundError) as error:
+            release.reason += f". It could not be promoted: {error}"
+            self._runs.save(run)
         self._lifecycle.drop_trial()
+
+    def _deserves_promotion(self, release: Release, trial: Trial) -> bool:
+        """Prices and pacing need real click rates, so doubt alone does not hold back the first model that has them."""
+        if release.verdict not in ("doubtful", "undecided") or self._settings.undecided == "drop":
+            return release.verdict == "better"
+        if release.verdict == "undecided":
+            return True
+        new, active = self._workspace.generations.manifest(trial.generation), self._workspace.active_manifest()
+        return bool(new.recipe.report.get("calibrated")) and not (active and active.recipe.report.get("calibrated"))
 
     def _record(self, run: Run, release: Release, trial: Trial) -> None:
         release.state = trial.state
@@ -101,6 +109,11 @@ class Judge:
         level = logging.WARNING if trial.state == "dropped" else logging.INFO
         details = {"id": run.id, "generation": trial.generation, "reason": release.reason}
         log.log(level, "canary %s", trial.state, extra=details)
+
+
+def _predictions(found: Look) -> str:
+    canary, active = found.canary.calibration, found.active.calibration
+    return f"the canary predicts {canary:.2f} times its clicks, and the active arm {active:.2f} times"
 
 
 def _reason(found: Look, last: bool) -> str:
@@ -117,8 +130,8 @@ def _reason(found: Look, last: bool) -> str:
         case "worse":
             return f"the canary earns less: {figures}"
         case "miscalibrated":
-            return (
-                f"the canary predicts {canary.calibration:.2f} times its clicks, and the active arm "
-                f"{active.calibration:.2f} times. It earns {figures}"
-            )
+            return f"{_predictions(found)}. It earns {figures}"
+        case "doubtful":
+            doubt = f"too little traffic to be sure, but the canary looks worse: {figures}"
+            return f"{doubt}; {_predictions(found)}" if canary.calibration and active.calibration else doubt
     return f"{'too little traffic to tell the arms apart' if last else 'no clear difference so far'}: {figures}"

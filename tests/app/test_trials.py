@@ -3,6 +3,7 @@
 import shutil
 import time
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -14,7 +15,8 @@ from index.engine import rankers
 from index.errors import ConflictError
 from index.generation.manifest import GateResult
 from scheduler.rebuilds import judge
-from scheduler.rebuilds.runs import Run
+from scheduler.rebuilds.runs import Release, Run
+from scheduler.rebuilds.schedule import Rebuilds
 from scheduler.rebuilds.standalone import NoReplica
 from tests.app.servers import build_in_this_process, ok, serving
 from tests.scheduler.test_manager import managing
@@ -155,6 +157,20 @@ def test_with_too_little_traffic_a_canary_is_promoted_over_the_refreshed_generat
         assert "too little traffic" in release.reason
         assert (release.state, served(client)) == ("promoted", (run.generation, None))
         assert ok(client.get("/admin/generations"))["previous"] == refresh.generation
+
+
+@pytest.mark.parametrize(("was_calibrated", "state"), [(True, "dropped"), (False, "promoted")])
+def test_a_canary_that_only_looks_worse_is_dropped_unless_it_is_the_first_with_click_rates(was_calibrated, state):
+    def manifest(calibrated):
+        return SimpleNamespace(recipe=SimpleNamespace(report={"calibrated": calibrated}))
+
+    replica = Mock()
+    replica.workspace.active_manifest.return_value = manifest(was_calibrated)
+    replica.workspace.generations.manifest.return_value = manifest(True)
+    release = Release(verdict="doubtful", reason="")
+    judge.Judge(replica, Mock(), Rebuilds())._act(Run(), release, Mock(), Mock())
+    acts = {"promoted": replica.activate_build, "dropped": replica.workspace.lifecycle.drop_trial}
+    assert [name for name, act in acts.items() if act.called] == [state]
 
 
 def test_an_operator_overrules_a_trial_even_as_it_is_being_decided(market, clock, log):

@@ -18,6 +18,14 @@ def test_simulated_trials_end_as_their_canary_deserves(canary, verdict):
     assert [trial(canary, 1_000_000, seed)[0] for seed in range(2)] == [verdict] * 2
 
 
+def test_too_little_traffic_still_holds_back_most_worse_models_and_few_equal_ones():
+    def promoted(clicks, requests):
+        return sum(trial(Canary(clicks), requests, seed)[0] in ("better", "undecided") for seed in range(10))
+
+    assert promoted(0.9, 100_000) <= 3
+    assert promoted(1, 100_000) >= 7
+
+
 def test_equal_arms_keep_the_error_rate_under_tails_that_break_a_t_test():
     random, splits = np.random.default_rng(0), sequential._splits(20)[:1000]
     found, by_t_test = [], []
