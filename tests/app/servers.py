@@ -78,9 +78,9 @@ def environment(**variables):
 
 
 @contextlib.contextmanager
-def server_process(root, *flags, device="cpu", **variables):
+def server_process(root, *flags, device="cpu", log_name="server.log", **variables):
     """`adframe serve` itself. Yields a client, with the `process` and a reader of its `log` as attributes."""
-    log_path = root / "server.log"
+    log_path = root / log_name
 
     def log():
         return [json.loads(line) for line in log_path.read_text().splitlines(keepends=True) if line.endswith("}\n")]

@@ -1,14 +1,9 @@
-"""The ledger through a kill, an erasure, a backup and a restore."""
+"""The ledger through an erasure, a backup and a restore."""
 
-import contextlib
-import itertools
 import json
 import shutil
-import threading
 import time
 
-import httpx
-import psutil
 import pytest
 
 from app.backup import back_up
@@ -17,9 +12,9 @@ from app.restore import restore
 from index.catalog import tables
 from index.delivery.archive import archive, due_batches, exported
 from index.delivery.totals import fold
-from tests.app.servers import ok, server_process, serving
+from tests.app.servers import ok, serving
 from tests.app.test_events import FIRST_PRICE, events_of, own_ads, recommend, rows, send
-from tests.workspaces import ignore, opened, wait_until
+from tests.workspaces import ignore, opened
 from towers.progress import silent
 
 
@@ -32,30 +27,6 @@ def move_events_to_the_store(workspace):
 def kept(root):
     with opened(root) as workspace:
         return list(exported(workspace.database, workspace.event_files))
-
-
-def test_what_was_acknowledged_outlasts_a_kill(trained):
-    with server_process(trained, "--workers", 2) as client:
-        clicks = [click for user in range(20) for click in events_of("click", recommend(client, user=user))]
-        acknowledged = []
-
-        def send_all():
-            with pytest.raises(httpx.TransportError):
-                for click in itertools.cycle(clicks):
-                    send(client, click)
-                    acknowledged.append(click)
-
-        sender = threading.Thread(target=send_all)
-        sender.start()
-        wait_until(lambda: len(acknowledged) > 20)
-        for process in (client.process, *psutil.Process(client.process.pid).children(recursive=True)):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        sender.join()
-    with serving(trained) as client:
-        assert send(client, *acknowledged) == (0, len(acknowledged), [])
-        send(client, *clicks)
-        assert [rows(client)[0][name] for name in ("impressions", "clicks")] == [200, 200]
 
 
 def test_an_erased_users_events_stay_counted_and_lose_their_user(trained, capsys):

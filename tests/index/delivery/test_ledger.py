@@ -3,10 +3,9 @@
 import multiprocessing
 import signal
 import threading
-from collections import Counter, defaultdict
+from collections import Counter
 from datetime import UTC, datetime
 from types import SimpleNamespace
-from zoneinfo import ZoneInfo
 
 import pytest
 from hypothesis import settings
@@ -24,12 +23,12 @@ from index.delivery.tokens import Occasion, Tokens
 from index.delivery.upkeep import Upkeep
 from index.delivery.viewers import impressions_left
 from tests.index.delivery import dying
+from tests.index.delivery.plain import CAP, DAY, WINDOW, ZONES, PlainLedger, whole_numbers
 from tests.workspaces import create, opened
 from towers.errors import InputError
 
 START = datetime(2027, 3, 27, 20, 30, tzinfo=UTC).timestamp()  # Berlin's clocks go forward in that night
-DAY, HISTORY, CAP, WINDOW = 86_400, 4, 3, 7_200
-ZONES = {"berlin": "Europe/Berlin", "delhi": "Asia/Kolkata"}
+HISTORY = 4
 USERS = ["u1", "u2", "u3"]
 SETTINGS = {"training": {"history_length": HISTORY}, "delivery": {"conversion_seconds": 3 * DAY}}
 
@@ -52,84 +51,6 @@ def checked(sent, tokens, settings, now):
         return check_event(sent, tokens, settings, now)
     except InputError as error:
         return Refusal.of(error)
-
-
-class PlainLedger:
-    """A list of what counted. Every figure is worked out from it afresh."""
-
-    def __init__(self):
-        self.counted, self.erased = [], set()
-        self.budgets = dict.fromkeys(ZONES, (None, None))
-
-    def take(self, sent, ad, now):
-        kind = sent["type"]
-        if kind != "interaction" and sent["token"] != ad.token:
-            return "bad_token"
-        if kind != "interaction" and now - ad.time > (3 * DAY if kind == "conversion" else DAY):
-            return "expired"
-        key = sent.get("id", ad.token)
-        if any((one.kind, one.key) == (kind, key) for one in self.counted):
-            return False
-        time = min(max(sent.get("time", now), 0 if kind == "interaction" else ad.time), now)
-        event = SimpleNamespace(kind=kind, key=key, ad=ad, time=time, position=sent.get("position"), spend=0)
-        event.user = sent.get("user_id", ad.user)
-        if kind == "click":
-            event.spend = min([ad.price, *self.left(ad.campaign, time)])
-        self.counted.append(event)
-        return True
-
-    def left(self, campaign, time):
-        if campaign:
-            clicks = [one for one in self.counted if one.ad.campaign == campaign]
-            that_day = [one for one in clicks if self.date(campaign, one.time) == self.date(campaign, time)]
-            for budget, billed in zip(self.budgets[campaign], (that_day, clicks), strict=True):
-                if budget is not None:
-                    yield max(0, budget - sum(one.spend for one in billed))
-
-    def date(self, campaign, time):
-        return datetime.fromtimestamp(time, ZoneInfo(ZONES[campaign])).date()
-
-    def by_token(self):
-        events = defaultdict(list)
-        for one in self.counted:
-            if one.kind in ("impression", "click"):
-                events[one.key].append(one)
-        return events.values()
-
-    def sums(self):
-        """By campaign, generation and hour; and those of impressions and clicks by position."""
-        sums, positions = defaultdict(Counter), defaultdict(Counter)
-
-        def add(event, position=None, **figures):
-            hour = datetime.fromtimestamp(event.time, UTC).strftime("%Y-%m-%dT%H:00:00Z")
-            sums[event.ad.campaign or None, event.ad.generation, hour].update(figures)
-            if position:
-                positions[position].update(figures)
-
-        for own in self.by_token():
-            ad, impression_first = own[0].ad, sorted(own, key=lambda one: one.kind == "click")
-            told = [one.position for one in impression_first[: 1 if own[0].kind == "impression" else 2]]
-            position = next(filter(None, told), ad.rank)
-            add(own[0], position, impressions=1, predicted_clicks=250_000)
-            for click in (one for one in own if one.kind == "click"):
-                add(click, position, clicks=1, spend=click.spend, unbilled=ad.price - click.spend)
-        for one in self.counted:
-            if one.kind == "conversion":
-                add(one, conversions=1, conversion_value=100_000 * one.key)
-        return sums, positions
-
-    def history(self, user):
-        own = [one for one in self.counted if one.user == user and one.kind in ("click", "interaction")]
-        return [] if user in self.erased else [(one.ad.id, one.time) for one in sorted(own, key=lambda one: one.time)]
-
-    def impressions_left(self, user, now):
-        firsts = [own[0] for own in self.by_token() if own[0].ad.campaign == "berlin" and own[0].user == user]
-        return CAP if user in self.erased else max(0, CAP - sum(one.time > now - WINDOW for one in firsts))
-
-
-def whole_numbers(row, names):
-    """With money and predicted clicks in millionths."""
-    return Counter({name: round(row[name] * (1 if type(row[name]) is int else 1e6)) for name in names})
 
 
 class Replicas(RuleBasedStateMachine):
@@ -162,7 +83,7 @@ class Replicas(RuleBasedStateMachine):
         sold = [(ad, "acme", campaign, 0.25, price / 1e6) for ad, campaign, price in ads]
         for rank, token in enumerate(self.tokens[replica].issue(occasion, sold), 1):
             ad, campaign, price = ads[rank - 1]
-            known = {"id": ad, "campaign": campaign, "price": price, "rank": rank, "token": token}
+            known = {"id": ad, "campaign": campaign, "price": price, "ctr": 0.25, "rank": rank, "token": token}
             self.served.append(SimpleNamespace(**known, **occasion._asdict()))
 
     @rule(seconds=st.sampled_from([20, 3_000, 9_000, 50_000, 90_000]), swaps=st.booleans(), tidies=st.booleans())
