@@ -32,8 +32,10 @@ BRANDS_PER_CATEGORY = 10
 BRANDS_PER_ADVERTISER = 3
 DAY = 86_400
 LOGGED_DAYS = 28
+ADS, USERS = 3000, 1000
 
 _PLACEMENT_EFFECTS = np.array([0.0, 0.6, -0.5])  # on the log-odds of a click
+_RELUCTANCE = 3.6  # taken from them
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,23 @@ class _People:
     thrift: np.ndarray
 
 
-def write_marketplace(folder: Path, *, ads: int = 3000, users: int = 1000, events: int = 60_000, seed: int = 0) -> None:
+class Tastes:
+    """What the people of `write_marketplace`, with the same arguments, truly like."""
+
+    def __init__(self, *, ads: int = ADS, users: int = USERS, seed: int = 0) -> None:
+        random = np.random.default_rng(seed)
+        self._ads, self._people = _draw_ads(random, ads), _draw_people(random, users)
+        self._rows = {f"a{ad}": ad for ad in range(ads)}
+
+    def click_chance(self, user: int, ad: str, placement: str) -> float:
+        """An ad that was added later is neither liked nor disliked."""
+        log_odds = _PLACEMENT_EFFECTS[PLACEMENTS.index(placement)] - _RELUCTANCE
+        if ad in self._rows:
+            log_odds += _liking(self._ads, self._people, np.array([user]), np.array([[self._rows[ad]]])).item()
+        return 1 / (1 + np.exp(-log_odds))
+
+
+def write_marketplace(folder: Path, *, ads: int = ADS, users: int = USERS, events: int = 60_000, seed: int = 0) -> None:
     """Write `ads.jsonl`, `users.csv` and `events.csv`. Times count from now; all else follows from the seed."""
     if min(ads, users, events) < 1:
         raise ValueError(f"a marketplace needs ads, users and events, but got {ads}, {users} and {events}")
@@ -94,18 +112,23 @@ def _draw_events(
     user = random.choice(len(activity), size=count, p=activity / activity.sum())
     budget = random.lognormal(0, 1.0, len(ads.brand))
     drawn = random.choice(len(budget), size=(count, 6), p=budget / budget.sum())
-    dearness = np.log(ads.price) - np.log(ads.price).mean()
-    liking = people.brand_taste[user[:, None], ads.brand[drawn]] + ads.appeal[drawn]
-    liking += np.einsum("et,edt->ed", people.tag_taste[user], ads.tags[drawn])
-    liking -= people.thrift[user, None] * dearness[drawn]
+    liking = _liking(ads, people, user, drawn)
     shown = np.arange(count), (liking + random.gumbel(0, 1.5, liking.shape)).argmax(axis=1)
     placement = random.integers(len(PLACEMENTS), size=count)
-    click = liking[shown] + _PLACEMENT_EFFECTS[placement] + random.logistic(size=count) > 3.6
+    click = liking[shown] + _PLACEMENT_EFFECTS[placement] + random.logistic(size=count) > _RELUCTANCE
     times = np.sort(random.integers(now - LOGGED_DAYS * DAY, now, size=count))
     return (
         (f"u{who}", f"a{ad}", int(clicked), _iso(moment), PLACEMENTS[where])
         for who, ad, clicked, moment, where in zip(user, drawn[shown], click, times, placement, strict=True)
     )
+
+
+def _liking(ads: _Ads, people: _People, user: np.ndarray, drawn: np.ndarray) -> np.ndarray:
+    """Of each user for each ad in their row of `drawn`, as log-odds."""
+    dearness = np.log(ads.price) - np.log(ads.price).mean()
+    liking = people.brand_taste[user[:, None], ads.brand[drawn]] + ads.appeal[drawn]
+    liking += np.einsum("et,edt->ed", people.tag_taste[user], ads.tags[drawn])
+    return liking - people.thrift[user, None] * dearness[drawn]
 
 
 def _record(random: np.random.Generator, ads: _Ads, ad: int, now: int) -> dict[str, Any]:

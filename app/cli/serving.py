@@ -1,5 +1,6 @@
 """The commands that serve."""
 
+import contextlib
 import json
 import os
 import signal
@@ -13,6 +14,11 @@ import typer
 from app.cli.options import Device, Folder, Host, Port
 
 _REQUEST = {"user": {"user_id": "u5", "country": "DE", "placement": "search"}, "k": 2}
+_SIMULATED = "simulated"  # the folder of the demo's files
+_TRAFFIC = (
+    "\nThe demo now sends simulated traffic: about two requests a second, with their impressions, clicks and "
+    "conversions.\nSo the console and /admin/reports show simulated figures. --no-traffic turns that off."
+)
 
 
 def serve(
@@ -42,14 +48,16 @@ def demo(
     port: Port = None,
     folder: Annotated[Path | None, typer.Option("--dir", help="Keep the workspace here, and reuse it.")] = None,
     device: Device = None,
+    traffic: Annotated[bool, typer.Option(help="Send simulated requests and events to the server.")] = True,
 ) -> None:
-    """Simulate a small ad marketplace, train on it, build, and serve."""
+    """Simulate a small ad marketplace, train on it, build, and serve simulated visitors."""
     from app import supervisor
     from app.settings import FILE, layered_settings
     from app.tokens import TOKEN_FILE
+    from app.visitors import visiting
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the temporary workspace is removed
-    with tempfile.TemporaryDirectory(prefix="adframe-demo-") as scratch:
+    with tempfile.TemporaryDirectory(prefix="adframe-demo-") as scratch, contextlib.ExitStack() as visitors:
         root = folder or Path(scratch)
         settings = layered_settings(root / FILE, {})
         settings.check_guarded()  # before the training, which takes a while
@@ -58,6 +66,10 @@ def demo(
         _prepare(root, device)
 
         def invite(url: str) -> None:
+            if traffic and (root / _SIMULATED).is_dir():  # never in a workspace of real ads and budgets
+                api_token = settings.api_token.get_secret_value() if settings.api_token else None
+                visitors.enter_context(visiting(url, api_token))
+                print(_TRAFFIC)
             print(f"\nServing at {url}. Try:\n\n  curl {url}/v1/recommend{header} -d '{json.dumps(_REQUEST)}'\n")
             token = root / TOKEN_FILE
             print(
@@ -79,7 +91,7 @@ def _prepare(root: Path, device: str | None) -> None:
 
     select_device(device or "auto")
     if not (root / FILE).exists():
-        data = root / "simulated"
+        data = root / _SIMULATED
         write_marketplace(data)
         sources = Sources(ads=str(data / "ads.jsonl"), users=str(data / "users.csv"), events=str(data / "events.csv"))
         with Terminal() as terminal:

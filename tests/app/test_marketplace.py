@@ -1,11 +1,16 @@
 import csv
 import json
+import threading
 from collections import Counter
 from datetime import UTC, datetime
 
 import pytest
 
-from app.marketplace import write_marketplace
+from app.marketplace import Tastes, write_marketplace
+from app.visitors import visiting
+from tests.app.servers import serving
+from tests.app.test_events import rows
+from tests.workspaces import wait_until
 
 
 def read(folder):
@@ -49,6 +54,24 @@ def test_earlier_clicks_foretell_later_ones(market):
     later = Counter(((event["user_id"], brand[event["ad_id"]]) in liked, event["click"]) for event in events[4000:])
     rate = {known: later[known, "1"] / (later[known, "1"] + later[known, "0"]) for known in (True, False)}
     assert rate[True] > 2 * rate[False]
+
+
+def test_tastes_are_those_behind_the_log(market):
+    tastes, events = Tastes(ads=600, users=50), market[2]
+    chances = [tastes.click_chance(int(one["user_id"][1:]), one["ad_id"], one["placement"]) for one in events]
+    likely = [(chance, int(one["click"])) for chance, one in zip(chances, events, strict=True) if chance > 0.3]
+    expected, clicks = map(sum, zip(*likely, strict=True))
+    assert clicks == pytest.approx(expected, rel=0.1)
+
+
+def test_the_demos_visitors_send_events_until_it_ends(trained, monkeypatch):
+    monkeypatch.setattr("app.visitors._PAUSE_SECONDS", 0.001)
+    with serving(trained, api_token="api") as server:
+        with visiting(str(server.base_url), "api"):
+            wait_until(lambda: rows(server)[0]["spend"])
+        assert "adframe_visit" not in [thread.name for thread in threading.enumerate()]
+        (total,) = rows(server)
+        assert total["impressions"] == 3 * server.front.recorder.recommendations
 
 
 def test_the_seed_decides_all_but_the_times(tmp_path):
