@@ -13,6 +13,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 from app.cli import main
 from tests.app.servers import REPOSITORY, serving
@@ -60,7 +61,8 @@ class Reader(contextlib.ExitStack):
                 assert code in self.outputs[-1][1], "the page shows other output than the command's"
 
     def run(self, command):
-        self._record(command, self._adframe if command.startswith("adframe ") else self._bash)
+        program = command.split()[0]
+        self._record(command, {"adframe": self._adframe, "export": self._export}.get(program, self._bash))
 
     def output(self, words):
         """What the one step with these words printed."""
@@ -82,6 +84,9 @@ class Reader(contextlib.ExitStack):
 
     def _python(self, code):
         exec(code, self.names)
+
+    def _export(self, command):
+        self.enter_context(mock.patch.dict(os.environ, (word.split("=") for word in shlex.split(command)[1:])))
 
     def _bash(self, command):
         path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
