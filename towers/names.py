@@ -83,7 +83,8 @@ def places_in(ordered: np.ndarray, wanted: np.ndarray) -> np.ndarray:
 
 
 def _flat(names: pa.Array | pa.ChunkedArray) -> pa.Array:
-    names = names.cast(pa.large_string())
+    if names.type != pa.large_string():  # even a cast that does nothing gives up the GIL
+        names = names.cast(pa.large_string())
     return names.combine_chunks() if isinstance(names, pa.ChunkedArray) else names
 
 

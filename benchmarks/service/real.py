@@ -17,12 +17,14 @@ import orjson
 
 from benchmarks.report import Row
 from benchmarks.service import servers, workload
+from benchmarks.service.budgets import add_budgets, add_events, show_ads
 from benchmarks.service.ceiling import ceiling
 from benchmarks.service.load import Result
 from benchmarks.service.parts import RECOMMEND, TURNS, Bench, link_or_copy, meanwhile, second_generation
 from benchmarks.service.servers import Server
+from benchmarks.service.workload import ADVERTISERS, CAMPAIGNS
 
-_USERS, _ADVERTISERS, _FILTERED = 256, 5_000, "ad4"
+_USERS, _FILTERED = 256, "ad4"
 _CHANGE_SECONDS = 0.05
 _BULK = 2_500
 _BULK_CHANGES: list[dict[str, object]] = [{"bid": 2.0}, {"fields": {"ad0": 1}}, {"bid": 1.0}, {"fields": {"ad0": 2}}]
@@ -32,14 +34,10 @@ _STAGES = ("encode", "search", "rank", "respond")
 def real(bench: Bench) -> Iterator[Row]:
     """A stored user, a filter, 50 exclusions, a cap and two fields, with 20 new bids and 2 new ads every 50 ms."""
     bodies, plain = real_requests(bench.ads), workload.recommendations("faiss")
-    with contextlib.ExitStack() as stack:
-        servings = {"adframe": serving_a_copy(bench, "ours")}
-        if bench.checkout:
-            servings["checkout"] = serving_a_copy(bench, "theirs", bench.checkout)
-        with ThreadPoolExecutor() as threads:
-            rivals = dict(zip(servings, threads.map(stack.enter_context, servings.values()), strict=True))
-        for server in rivals.values():
-            dataclasses.replace(bench, seconds=0.5).load(server, RECOMMEND, bodies, bench.callers[-1])  # to warm it
+    servings = {"adframe": serving_a_copy(bench, "ours")}
+    if bench.checkout:
+        servings["checkout"] = serving_a_copy(bench, "theirs", checkout=bench.checkout)
+    with _side_by_side(bench, servings, bodies) as rivals:
         for requests, sent, callers in (("real, alone", bodies, 1), ("no options", plain, bench.callers[-1])):
             results = bench.in_turns(RECOMMEND, [(server, sent) for server in rivals.values()], callers)
             for name, result in zip(rivals, results, strict=True):
@@ -51,6 +49,31 @@ def real(bench: Bench) -> Iterator[Row]:
         if bench.device.type == "cuda":
             yield from ceiling(bench.real.with_name("ours"), bench.device, bodies, (32, 64))
         yield from _disturbed(bench, rivals["adframe"], bodies)
+
+
+def budgets(bench: Bench) -> Iterator[Row]:
+    """Real requests while ads change, where every campaign has a budget and a cap, beside a server where none has."""
+    bodies, callers = real_requests(bench.ads), bench.callers[-1]
+    servings = {"no budgets": serving_a_copy(bench, "plain"), "budgets": serving_a_copy(bench, "budgets", add_budgets)}
+    with _side_by_side(bench, servings, bodies) as rivals:
+        stored = show_ads(rivals["budgets"], bodies)
+        for more in (0, 9 * stored):
+            stored += add_events(rivals["budgets"], bench.real.with_name("budgets"), more)
+            for row in _while_ads_change(bench, rivals, bodies, callers):
+                yield {**row, "stored events": stored if row["server"] == "budgets" else 0}
+
+
+@contextlib.contextmanager
+def _side_by_side(
+    bench: Bench, servings: Mapping[str, contextlib.AbstractContextManager[Server]], bodies: Sequence[bytes]
+) -> Iterator[dict[str, Server]]:
+    """Started together, and warm."""
+    with contextlib.ExitStack() as stack:
+        with ThreadPoolExecutor() as threads:
+            rivals = dict(zip(servings, threads.map(stack.enter_context, servings.values()), strict=True))
+        for server in rivals.values():
+            dataclasses.replace(bench, seconds=0.5).load(server, RECOMMEND, bodies, bench.callers[-1])
+        yield rivals
 
 
 def _disturbed(bench: Bench, server: Server, bodies: Sequence[bytes]) -> Iterator[Row]:
@@ -86,7 +109,8 @@ def _while_ads_change(
 ) -> Iterator[Row]:
     """The next change is sent once the last is answered, so a slow server gets fewer."""
     short = dataclasses.replace(bench, seconds=bench.seconds / TURNS)
-    changes = {name: _Changes(server, bench.ads) for name, server in rivals.items()}
+    seed = time.time_ns()  # or a second measurement would send changes that change nothing
+    changes = {name: _Changes(server, bench.ads, seed) for name, server in rivals.items()}
     before = {name: _engine_seconds(server) for name, server in rivals.items()}
     spells: dict[str, list[Result]] = defaultdict(list)
     change_times: dict[str, list[float]] = defaultdict(list)
@@ -130,17 +154,29 @@ def prepare_real(bench: Bench, *options: str) -> None:
     """The other checkout makes the workspace, since it may not open a newer one's."""
     with contextlib.suppress(FileNotFoundError):
         shutil.rmtree(scratch := bench.real.with_suffix(".part"))
-    arguments = (Path(__file__).with_name("make_real.py"), scratch, bench.ads, _ADVERTISERS, bench.device, *options)
+    arguments = (
+        Path(__file__).with_name("make_real.py"),
+        scratch,
+        bench.ads,
+        ADVERTISERS,
+        CAMPAIGNS,
+        bench.device,
+        *options,
+    )
     environment = servers.environment(bench.checkout or Path(__file__).parents[2])
     subprocess.run([sys.executable, "-P", *map(str, arguments)], env=environment, check=True)
     scratch.rename(bench.real)
 
 
 @contextlib.contextmanager
-def serving_a_copy(bench: Bench, name: str, checkout: Path | None = None) -> Iterator[Server]:
+def serving_a_copy(
+    bench: Bench, name: str, alter: Callable[[Path], None] | None = None, *, checkout: Path | None = None
+) -> Iterator[Server]:
     """Another checkout gets the first of `--workers`, and this one its default."""
     copy = shutil.copytree(bench.real, bench.real.with_name(name), copy_function=link_or_copy)
     try:
+        if alter:
+            alter(copy)
         with servers.adframe(copy, bench.device, bench.workers[0] if checkout else None, checkout) as server:
             server.wait()
             for number, user in enumerate(workload.people(_USERS, 2)):
@@ -151,15 +187,15 @@ def serving_a_copy(bench: Bench, name: str, checkout: Path | None = None) -> Ite
 
 
 class _Changes:
-    def __init__(self, server: Server, ads: int) -> None:
-        self._server, self._ads, self._random = server, ads, np.random.default_rng(5)
+    def __init__(self, server: Server, ads: int, seed: int) -> None:
+        self._server, self._ads, self._random = server, ads, np.random.default_rng(seed)
         self._records = workload.ad_table(1_000).drop_columns("ad_id").to_pylist()
 
     def __call__(self) -> None:
         due, random = time.monotonic() + _CHANGE_SECONDS, self._random
         bids = [{"id": int(ad), "bid": round(random.lognormal(0, 0.5), 2)} for ad in random.integers(0, self._ads, 20)]
         new = [
-            {"id": f"new{number}", "advertiser": f"v{number % _ADVERTISERS}", "fields": self._records[number % 1_000]}
+            {"id": f"new{number}", "advertiser": f"v{number % ADVERTISERS}", "fields": self._records[number % 1_000]}
             for number in random.integers(0, 10**12, 2).tolist()
         ]
         self._server.call("POST", "/admin/ads", orjson.dumps({"ads": bids + new}))

@@ -15,6 +15,7 @@ import numpy as np
 import orjson
 import psutil
 import pyarrow as pa
+import pyarrow.compute as pc
 import scipy.sparse
 import torch
 
@@ -23,7 +24,7 @@ from app.settings_file import render_settings
 from benchmarks.retrieval.workload import FIELDS, Workload
 from benchmarks.targeting_rules import LISTED, RANGED, make_rules, make_users
 from index.catalog import tables
-from index.catalog.database import chunks, next_position, upsert
+from index.catalog.database import next_position, upsert
 from index.config import Columns, Config, FieldSettings
 from index.rebuild import Job
 from index.workspace import Workspace
@@ -39,6 +40,8 @@ from towers.training.train import train
 ELIGIBLE, HISTORY_LENGTH = 0.3, 50
 AD_FIELDS = {f"ad{number}": int(size) for number, size in enumerate(np.geomspace(16, 20_000, 18))}
 USER_FIELDS = {f"user{number}": int(size) for number, size in enumerate(np.geomspace(4, 500, 11))}
+ADVERTISERS, CAMPAIGNS = 5_000, 10_000
+_ADS_AT_ONCE = 50_000
 _CLICKED_ADS, _LOG_USERS, _NOW = 5_000, 400, 1_800_000_000
 
 
@@ -80,17 +83,25 @@ def prepare_market(root: Path, size: int, device: torch.device, *, default_ranke
 
 
 def _fill_catalog(workspace: Workspace, ads: pa.Table) -> None:
-    records = (record for batch in ads.to_batches(50_000) for record in batch.to_pylist())
-    rows = zip(records, ad_bids(len(ads)).tolist(), make_rules(len(ads), ELIGIBLE).to_pylist(), strict=True)
+    def joined(*pieces: Any) -> pa.Array:
+        return pc.binary_join_element_wise(*(pc.cast(piece, pa.string()) for piece in pieces), "")
+
+    bids, rules = ad_bids(len(ads)), make_rules(len(ads), ELIGIBLE)
     with workspace.database.write() as connection:
         position = next_position(connection)
-        for part in chunks(rows, 50_000):
-            unset = (None,) * 4
+        for first in range(0, len(ads), _ADS_AT_ONCE):
+            own = slice(first, first + _ADS_AT_ONCE)
+            part, numbers = ads[own], np.arange(len(ads))[own]
+            members = [piece for name in AD_FIELDS for piece in (",", f'"{name}":', part[name])]
+            owners = joined("v", numbers % ADVERTISERS), joined("c", numbers % CAMPAIGNS)
+            texts = (part["ad_id"], *owners, rules[own], joined("{", *members[1:], "}"))
+            rows = zip(*(column.to_numpy(zero_copy_only=False) for column in texts), bids[own].tolist(), strict=True)
+            unset = (None, None, None, False, 0.0, position, position)
             stored = [
-                (record.pop("ad_id"), "active", bid, *unset, rule, orjson.dumps(record).decode(), None, None)
-                for record, bid, rule in part
+                (key, "active", bid, advertiser, campaign, None, None, rule, fields, *unset)
+                for key, advertiser, campaign, rule, fields, bid in rows
             ]
-            upsert(connection, tables.ads, [(*row, None, False, 0.0, position, position) for row in stored])
+            upsert(connection, tables.ads, stored)
 
 
 def _train(workspace: Workspace, ads: pa.Table, default_ranker: bool) -> None:

@@ -10,7 +10,9 @@ import torch
 from index.catalog.ads import Campaign
 from index.engine.delivery import Rules
 from index.query.allowances import OPEN
+from index.query.batches import SeenCampaigns
 from kernels.auction import NO_OWNER
+from kernels.jit import jit
 from kernels.masks.filters import ACTION, SPAN, TABLE, CodeColumn, Filters, apply_filters, tabulate
 from kernels.masks.steps import FLIP, TEST, TEST_BID
 from towers.names import Names, Wanted, fingerprints
@@ -53,6 +55,10 @@ class Campaigns:
         states[-1] = OPEN
         return states
 
+    def exhausted(self, seen: SeenCampaigns) -> np.ndarray:
+        """The number of each campaign that has no impression left for its user, and -1 for the others."""
+        return np.where(seen.impressions_left, -1, self.ids.find_packed(seen.ids))
+
     def without(
         self,
         masks: torch.Tensor,
@@ -65,16 +71,27 @@ class Campaigns:
 
         Query `q` has the campaigns `numbers[offsets[q] : offsets[q + 1]]`. `bids` is needed if a reserve is not 0.
         """
-        count, width = len(reserves), len(_STEPS)
-        steps: np.ndarray = np.zeros((count, width, 5), np.int64)
-        steps[:, :, ACTION], steps[:, :, TABLE] = _STEPS, -1
-        steps[:, _STEPS.index(TEST_BID), SPAN] = reserves > 0  # the code 0, of a bid that reaches no edge
-        steps, starts = steps.reshape(-1, 5), np.arange(0, (count + 1) * width, width)
-        no_runs = (np.zeros(count + 1, np.int64), np.zeros((0, 2), np.int64))
-        tables = tabulate(steps, starts[:-1], 0, offsets, numbers, *no_runs, 0)
-        programs = Filters(starts, steps, tables, np.append(0, np.cumsum(reserves > 0)), reserves[reserves > 0])
+        programs = Filters._make(_programs(offsets, numbers, reserves))
         return apply_filters(masks, programs, [self.column] if len(self) else [], bids)
 
     @functools.cached_property
     def column(self) -> CodeColumn:
         return CodeColumn(len(self.of_row), self.of_row, None, self._device)
+
+
+@jit()
+def _programs(offsets: np.ndarray, numbers: np.ndarray, reserves: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The parts of `Filters`: for each query, neither its campaigns nor a bid under its reserve."""
+    count, width = len(reserves), len(_STEPS)
+    steps, starts = np.zeros((count * width, 5), np.int64), np.arange(0, (count + 1) * width, width)
+    edge_offsets = np.zeros(count + 1, np.int64)
+    for query in range(count):
+        has_reserve = reserves[query] > 0
+        edge_offsets[query + 1] = edge_offsets[query] + has_reserve
+        for number, action in enumerate(_STEPS):
+            step = steps[starts[query] + number]
+            step[ACTION], step[TABLE] = action, -1
+            step[SPAN] = has_reserve and action == TEST_BID  # the code 0, of a bid that reaches no edge
+    no_runs = (np.zeros(count + 1, np.int64), np.zeros((0, 2), np.int64))
+    tables = tabulate(steps, starts[:-1], 0, offsets, numbers, *no_runs, 0)
+    return starts, steps, tables, edge_offsets, reserves[reserves > 0]

@@ -12,11 +12,12 @@ from index.catalog.database import Database
 from index.delivery.impressions import ImpressionCounts
 from index.engine.new_ads import NewAds
 from index.query.allowances import Allowances
+from index.query.batches import SeenCampaigns
 from index.query.messages import Query
 from kernels.auction import Candidates, CapTable, OwnCaps, run_auctions
 from kernels.device import loading
 from towers.names import Names, Wanted
-from towers.packed import join_texts, joined_array, offsets_of
+from towers.packed import joined_array
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,13 +39,8 @@ class Rules:
     ) -> torch.Tensor:
         """As `kernels.auction` gives them, on the queries' own terms by default."""
         terms = self.terms(queries) if terms is None else terms
-        left = [query.impressions_left for query in queries]
-        if not any(left):
-            return run_auctions(candidates, terms, self.caps)
-        keys = Wanted.of(join_texts([list(own) for own in left])).hashes.view(np.int64)
-        counts = np.array([count for own in left for count in own.values()], np.int64)
-        order = np.lexsort((keys, np.arange(len(left)).repeat([*map(len, left)])))
-        own = OwnCaps(offsets_of(map(len, left)), keys[order], counts[order])
+        seen = SeenCampaigns.of(queries)
+        own = seen and OwnCaps.sorted(seen.offsets, seen.ids.hashes.view(np.int64), seen.impressions_left)
         return run_auctions(candidates, terms, self.caps, own)
 
     def terms(self, queries: Sequence[Query]) -> np.ndarray:

@@ -167,13 +167,13 @@ class Eligibility:
             return not read_bits(mask, self._send(np.array([row]))).item()
 
         campaign = self.campaigns.of_row[row]
-        state, exhausted = self.campaigns.states(rules)[campaign], batch.exhausted
+        state = self.campaigns.states(rules)[campaign]
         failed = {
             "paused": not self._active[row],
             "campaign_paused": not self.campaigns.running[campaign],
             "budget": state == SPENT,
             "pacing": state == PACED,
-            "frequency_cap": campaign >= 0 and exhausted and campaign in self.campaigns.ids.find_packed(exhausted[1]),
+            "frequency_cap": campaign >= 0 and batch.seen and campaign in self.campaigns.exhausted(batch.seen),
             "reserve": self.campaigns.running[campaign]
             and self.paced_bids(np.array([row]))[0] < max(self._reserve, query.reserve),
             "not_started": now < self._starts[row],
@@ -197,12 +197,14 @@ class Eligibility:
 
     def _allowed(self, batch: QueryBatch, mask: torch.Tensor) -> torch.Tensor:
         """Less the campaigns that each user has seen enough of, and the bids under each query's own reserve."""
-        exhausted = batch.exhausted if len(self.campaigns) else None
-        if exhausted is None and batch.reserves is None:
+        seen = batch.seen if len(self.campaigns) else None
+        if seen is not None and seen.impressions_left.all():
+            seen = None
+        if seen is None and batch.reserves is None:
             return mask
         offsets, numbers = np.zeros(len(batch) + 1, np.int64), np.zeros(0, np.int64)
-        if exhausted:
-            offsets, numbers = exhausted[0], self.campaigns.ids.find_packed(exhausted[1])
+        if seen:
+            offsets, numbers = seen.offsets, self.campaigns.exhausted(seen)
         reserves, bids = (np.zeros(len(batch)), None) if batch.reserves is None else (batch.reserves, self.bidders[0])
         return self.campaigns.without(mask, offsets, numbers, reserves, bids)
 

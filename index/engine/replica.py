@@ -103,7 +103,8 @@ class Replica:
         self.loading: str | None = None
         self._stuck_since: float | None = None  # since when an outage has kept it from following
         self.arms = Arms(self._load_first())
-        _rehearse_a_change(self.arms.active)
+        if not drafting:  # which has each generation rehearse
+            _rehearse_a_change(self.arms.active)
         self._current_at = time.monotonic()
         self.follow()
 

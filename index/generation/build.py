@@ -142,8 +142,7 @@ def _sample_queries(workspace: Workspace, embedder: Embedder) -> Queries | None:
     users = next(all_users(workspace.database, _SAMPLE_USERS), {})
     if len(users) < _SAMPLE_USERS // 8:
         return None
-    made = embedder.model.embed_users([User({}), *users.values()])
-    return Queries(made.vectors, made.offsets, made.features, made.weights)
+    return embedder.model.embed_users([User({}), *users.values()])
 
 
 def _write_ads(folder: Path, ads: pa.Table, recipe: Recipe, progress: Progress) -> None:

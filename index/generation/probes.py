@@ -51,8 +51,7 @@ def record_probes(folder: Path, manifest: Manifest, previous: Path | None, devic
 
 def _queries(embedder: Embedder, index: SearchIndex, rows: np.ndarray, ads: Sequence[str]) -> Queries:
     if embedder.model:
-        made = embedder.model.embed_users([User({}, [ad], [None]) for ad in ads])
-        return Queries(made.vectors, made.offsets, made.features, made.weights)
+        return embedder.model.embed_users([User({}, [ad], [None]) for ad in ads])
     vectors = np.stack([index.vector(row) for row in rows]).astype(np.float32)
     return Queries(vectors, np.zeros(len(rows) + 1, np.int64), np.zeros(0, np.int64), np.zeros(0, np.float32))
 

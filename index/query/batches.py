@@ -2,15 +2,32 @@
 
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from index.query.messages import Query, Result
 from index.rules.filter_batch import FilterBatch
 from towers.names import Wanted
-from towers.packed import END, Packed, join_texts, joined_array, offsets_of
+from towers.packed import END, Packed, joined_array, offsets_of
 from towers.users import Profiles, Users
+
+
+class SeenCampaigns(NamedTuple):
+    """The capped campaigns that each query's user has seen, from its offset up to the next one's."""
+
+    offsets: np.ndarray
+    ids: Wanted
+    impressions_left: np.ndarray
+
+    @classmethod
+    def of(cls, queries: Sequence[Query]) -> Self | None:
+        """None if no user has seen any."""
+        left = [query.impressions_left for query in queries]
+        if not any(left):
+            return None
+        ids = Wanted.of(joined_array([query.seen_campaigns for query in queries], np.uint8))
+        return cls(offsets_of([len(own) // 8 for own in left]), ids, joined_array(left, np.int64))
 
 
 class QueryBatch:
@@ -42,13 +59,8 @@ class QueryBatch:
         return FilterBatch([query.filter for query in self.queries])
 
     @cached_property
-    def exhausted(self) -> tuple[np.ndarray, Wanted] | None:
-        """The campaigns of which each user may see no more, after each query's offset among them. None if none."""
-        lists = [
-            [key for key, left in own.items() if left <= 0] if (own := query.impressions_left) else ()
-            for query in self.queries
-        ]
-        return (offsets_of(map(len, lists)), Wanted.of(join_texts(lists))) if any(lists) else None
+    def seen(self) -> SeenCampaigns | None:
+        return SeenCampaigns.of(self.queries)
 
     def bid_weights(self, *, trained: bool) -> np.ndarray | None:
         """A `trained` score is a log-probability, so adding ln(bid) picks a ranker's candidates by expected value.

@@ -54,7 +54,8 @@ class Query(Struct, kw_only=True, array_like=True):
     per_advertiser: int | None = None
     min_value: float | None = None
     reserve: float = 0.0  # counts where it is above the settings'
-    impressions_left: dict[str, int] = {}  # for capped campaigns that the user has seen, in place of their caps
+    seen_campaigns: bytes = b""  # packed: the capped ones that the user has seen
+    impressions_left: bytes = b""  # int64, for each of those, in place of its cap
     capped: bool = True  # whether those and the caps bound the answer
     ads: list[str] | None = None
     rows: list[bytes] | None = None  # JSON, like `filter_rule`, since a value may be an integer of any size

@@ -2,6 +2,7 @@
 
 import dataclasses
 import time
+from array import array
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -53,7 +54,7 @@ def with_stored_user(query: Query, stored: Mapping[str, StoredUser] | None, colu
         now=check_time(query.user.get(columns.time), f"user.{columns.time}") if columns.time else None,
         sent_fields=list(query.user),
         partial=known.partial or (key is not None and stored is None),
-        impressions_left=known.impressions_left,
+        **packed_caps(known.impressions_left),
         key_columns=columns,
         routing_key=query.routing_key or key,
         disclosed=list(sent) if key and query.disclosed is not None else None,  # it never tells who is stored
@@ -65,6 +66,13 @@ def packed_clicks(ads: Sequence[str], times: Sequence[float | None]) -> tuple[by
     if not ads:
         return b"", b""
     return pack_texts(ads).tobytes(), np.array(times or [None] * len(ads), np.float64).tobytes()
+
+
+def packed_caps(left: Mapping[str, int]) -> dict[str, bytes]:
+    """The parts of a query that hold the user's impressions left, by campaign."""
+    if not left:
+        return {}
+    return {"seen_campaigns": pack_texts(left).tobytes(), "impressions_left": array("q", left.values()).tobytes()}
 
 
 def _is_missing(value: Any) -> bool:

@@ -50,7 +50,7 @@ class Targeting:
         self.fields = frozenset(field.name for field in lookup.fields)
         self._programs, self._lookup = programs, lookup
         self._masker = rule_masker(programs, device) if has_rules else None
-        self._jobs = JobMaker(lookup)
+        self._jobs = JobMaker(lookup) if has_rules else None
 
     @classmethod
     def compile(cls, rules: pa.Array | pa.ChunkedArray, device: torch.device) -> Self:
@@ -83,7 +83,7 @@ class Targeting:
 
     def mask(self, users: Profiles, live: Tensor) -> Tensor:
         """For each user, the rows of `live` [1, words] whose rule they meet. With no rules, it is `live` itself."""
-        if self._masker is None:
+        if self._masker is None or self._jobs is None:
             return live
         shape = (1, len(self._programs.rule_of_row) // 32)
         if live.shape != shape or live.dtype != torch.int32:

@@ -2,7 +2,7 @@
 
 import struct
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from kernels.auction.heap import NO_OWNER as NO_OWNER
 from kernels.auction.heap import fill_winners
 from kernels.cuda import kernel
+from kernels.jit import jit
 from kernels.scratch import scratch
 from kernels.transfer import send, to_kernel, upload
 
@@ -45,6 +46,11 @@ class OwnCaps(NamedTuple):
     keys: np.ndarray
     limits: np.ndarray
 
+    @classmethod
+    def sorted(cls, offsets: np.ndarray, keys: np.ndarray, limits: np.ndarray) -> Self:
+        """From keys in any order."""
+        return cls(offsets, *_sort_each(offsets, keys, limits))
+
 
 def run_auctions(candidates: Candidates, terms: np.ndarray, caps: CapTable, own: OwnCaps | None = None) -> Tensor:
     """Float64 [queries, most winners, 6]: each one's place, value, ctr, bid, score and price; then places of -1.
@@ -70,3 +76,13 @@ def run_auctions(candidates: Candidates, terms: np.ndarray, caps: CapTable, own:
     run = kernel(_SOURCE, "run_auctions", device, THREADS=_THREADS, SHARED_SIZE=_SHARED_SIZE)
     run((count,), (_THREADS,), *arguments, room, most, winners)
     return winners
+
+
+@jit()
+def _sort_each(offsets: np.ndarray, keys: np.ndarray, limits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    order = np.empty(len(keys), np.int64)
+    for query in range(len(offsets) - 1):
+        first, end = offsets[query], offsets[query + 1]
+        for at, place in enumerate(np.argsort(keys[first:end])):
+            order[first + at] = first + place
+    return keys[order], limits[order]

@@ -9,13 +9,11 @@ import torch
 
 from kernels.cuda import kernel
 from kernels.scratch import scratch
-from kernels.search.contents import AnyQueries, GpuQueries, Queries
+from kernels.search.contents import AnyQueries, GpuQueries
 from kernels.transfer import send, upload
 
 Embed = Callable[[np.ndarray, Sequence[np.ndarray]], AnyQueries]
 """From users' ids, and their clicks' (offsets, ads, hours, pauses), to their queries."""
-Twin = Callable[[np.ndarray, Sequence[np.ndarray]], Sequence[np.ndarray]]
-"""The same on the host. It gives (vectors, offsets, features, weights)."""
 
 _SOURCE = Path(__file__).with_name("tower.cu")
 _THREADS, _MAX_FEATURES, _ENTRY_BYTES, _POOLS = 1024, 2000, 100, 6
@@ -26,11 +24,11 @@ _ARRAYS = {
 }
 
 
-def user_tower(twin: Twin, arrays: Mapping[str, np.ndarray], sizes: Sequence[int], device: torch.device) -> Embed:
+def user_tower(twin: Embed, arrays: Mapping[str, np.ndarray], sizes: Sequence[int], device: torch.device) -> Embed:
     """`sizes` are the vector's length, the kinds of feature, and whether features are weighed."""
     if device.type == "cuda":
         return CudaTower(arrays, sizes, device)
-    return lambda ids, clicks: Queries(*twin(ids, clicks))
+    return twin
 
 
 class CudaTower:

@@ -1,6 +1,5 @@
 """score(user, ad) = two towers + IPNN + HitMatch, trained together."""
 
-from towers.retrieval.host import UserQueries
 from towers.retrieval.model import RetrievalModel
 
-__all__ = ["RetrievalModel", "UserQueries"]
+__all__ = ["RetrievalModel"]

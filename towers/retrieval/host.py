@@ -12,6 +12,7 @@ import torch
 from numba import float32, int32, uint64
 
 from kernels.jit import jit
+from kernels.search.contents import Queries
 from towers.retrieval.crosses import CENTRES, COLUMNS, FLOORS, MAX_FEATURES, PACES, RECENT, Latest, Links, tally_user
 from towers.retrieval.inputs import Inputs
 from towers.retrieval.network import FAINT, GATE_WIDTH, POOLS, Network
@@ -19,15 +20,6 @@ from towers.retrieval.network import FAINT, GATE_WIDTH, POOLS, Network
 _BLOCK = 32  # entries whose logarithms are taken together: their columns fill whole vectors
 _BLOCK_FLOORS = np.tile(FLOORS, _BLOCK)
 _GATE_ROWS = COLUMNS + 3  # then the habit's weights, the bias, and the output's weights
-
-
-class UserQueries(NamedTuple):
-    """User `u` has `vectors[u]`, and gives `weights` to `features` from `offsets[u]` up to `offsets[u + 1]`."""
-
-    vectors: np.ndarray
-    offsets: np.ndarray
-    features: np.ndarray
-    weights: np.ndarray
 
 
 class _Tower(NamedTuple):
@@ -60,9 +52,9 @@ class UserSide:
         # Plain tuples: 14 arrays took Numba 1.4 µs to accept in those, and 2.9 µs in named ones.
         self._model = ((*inputs.links,), (*tower,), (*gates,), self.sizes)
 
-    def __call__(self, ids: np.ndarray, latest: Sequence[np.ndarray]) -> UserQueries:
+    def __call__(self, ids: np.ndarray, latest: Sequence[np.ndarray]) -> Queries:
         """User `u` has the encoded fields `ids[u]`. `latest` has the parts of a `Latest`."""
-        return UserQueries._make(_embed(ids, (*latest,), *self._model))
+        return Queries(*_embed(ids, (*latest,), *self._model))
 
 
 def _fold_tower(network: Network) -> _Tower:

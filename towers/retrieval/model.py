@@ -20,7 +20,7 @@ from towers.errors import InputError
 from towers.names import Names
 from towers.retrieval.crosses import Histories, Latest, Links, newest_first
 from towers.retrieval.features import AdFeatures
-from towers.retrieval.host import UserQueries, UserSide
+from towers.retrieval.host import UserSide
 from towers.retrieval.inputs import Inputs
 from towers.retrieval.network import Network, Shape, bags_of
 from towers.schema import Field, User
@@ -69,14 +69,14 @@ class RetrievalModel:
             vectors[first : first + _ADS_AT_ONCE] = self.network.embed_ads(bags, self._appeals).numpy()
         return vectors, matrix
 
-    def embed_users(self, users: Sequence[User]) -> UserQueries:
+    def embed_users(self, users: Sequence[User]) -> Queries:
         """Each user's vector and weighted features. Ads in a history that training did not know are ignored."""
         return self.user_side(*self.encode_users(users))
 
     def read(self, users: Sequence[User], tower: Embed | None = None) -> Readings:
         """`embed_users`, with the clicks that it used. `tower` is a device's twin of `user_side`."""
         ids, latest = self.encode_users(users)
-        queries = tower(ids, latest) if tower else Queries(*self.user_side(ids, latest))
+        queries = (tower or self.user_side)(ids, latest)
         return Readings(self, queries, latest.offsets, latest.ads)
 
     def encode_users(self, users: Sequence[User]) -> tuple[np.ndarray, Latest]:

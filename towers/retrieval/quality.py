@@ -7,7 +7,6 @@ import scipy.sparse
 import torch
 
 from kernels.search.contents import Queries
-from towers.retrieval.host import UserQueries
 
 TOP = 50
 _SCORES_AT_ONCE = 1 << 24
@@ -28,7 +27,7 @@ def incidence(users: np.ndarray, ads: np.ndarray, shape: tuple[int, int]) -> sci
     return scipy.sparse.csr_array((np.ones(kept.sum(), np.float32), (users[kept], ads[kept])), shape=shape)
 
 
-def full_scores(queries: UserQueries | Queries, vectors: np.ndarray, matrix: scipy.sparse.csr_array) -> np.ndarray:
+def full_scores(queries: Queries, vectors: np.ndarray, matrix: scipy.sparse.csr_array) -> np.ndarray:
     """Users x ads: the inner product plus HitMatch."""
     present, columns = np.unique(queries.features, return_inverse=True)
     weights = np.zeros((len(present), len(queries.vectors)), np.float32)

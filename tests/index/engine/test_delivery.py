@@ -11,6 +11,7 @@ from index.catalog.ads import put_campaign
 from index.engine.replica import Replica
 from index.engine.timings import Timings
 from index.query.allowances import OPEN, PACED, SPENT, Allowances
+from index.query.users import packed_caps
 from tests.workspaces import answer_of, ask, build, opened, query_of, write_ads
 from towers.packed import pack_texts
 
@@ -36,7 +37,7 @@ def write_campaigns(workspace, numbers):
 
 
 def served(replica, route, body, left):
-    query = replace(query_of(replica, route, body), impressions_left=left)
+    query = replace(query_of(replica, route, body), **packed_caps(left))
     (result,) = replica.launch(replica.arms.active, [query], Timings()).collect()
     return answer_of(query, result, body.get("fields"))
 

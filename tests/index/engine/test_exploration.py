@@ -16,6 +16,7 @@ from index.delivery.tokens import Served
 from index.delivery.totals import fold
 from index.engine.replica import Replica
 from index.engine.timings import Timings
+from index.query.users import packed_caps
 from tests.index.engine.test_delivery import CAPS, FIELDS, RESERVE, USER, allowances, write_campaigns
 from tests.workspaces import answer_of, ask, build, ids_of, opened, query_of, write_ads
 
@@ -50,7 +51,7 @@ def prepare(workspace):
 
 
 def batch_of(replica, asked):
-    queries = [replace(query_of(replica, "recommend", body), impressions_left=left) for body, left in asked]
+    queries = [replace(query_of(replica, "recommend", body), **packed_caps(left)) for body, left in asked]
     results = replica.launch(replica.arms.active, queries, Timings()).collect()
     return [answer_of(query, result, FIELDS)["ads"] for query, result in zip(queries, results, strict=True)]
 
@@ -84,7 +85,7 @@ def check_answers(replica, plain, turns):
     for _ in range(turns):
         asked = [any_request(draw) for _ in range(draw.choice([1, 9]))]
         for (body, left), ads, usual in zip(asked, batch_of(replica, asked), batch_of(plain, asked), strict=True):
-            query = replace(query_of(plain, "recommend", body), impressions_left=left, capped=False)
+            query = replace(query_of(plain, "recommend", body), **packed_caps(left), capped=False)
             query = replace(query, k=999, candidates=999, per_advertiser=None)
             (result,) = plain.launch(plain.arms.active, [query], Timings()).collect()
             eligible = {ad["id"]: ad for ad in answer_of(query, result, FIELDS)["ads"]}

@@ -69,7 +69,7 @@ def reference(inputs, network, user):
 @given(st.lists(users(), min_size=1, max_size=3))
 def test_the_compiled_user_is_the_network_s(drawn, batch):
     model, network = drawn
-    vectors, offsets, features, weights = model.embed_users(batch)
+    vectors, offsets, features, weights, _ = dataclasses.astuple(model.embed_users(batch))
     for user, vector, start, end in zip(batch, vectors, offsets[:-1], offsets[1:], strict=True):
         expected, weighed = reference(model.inputs, network, user)
         np.testing.assert_allclose(vector, expected, rtol=1e-5, atol=5e-5)

@@ -7,11 +7,11 @@ import pytest
 import scipy.sparse
 from sklearn.metrics import log_loss, roc_auc_score
 
+from kernels.search.contents import Queries
 from tests.towers.logs import BRANDS, FIELDS, SCHEMA, log_of, taste_events
 from towers.log.clicks import Joiner, read_clicks
 from towers.log.moments import Moments
 from towers.progress import silent
-from towers.retrieval.host import UserQueries
 from towers.schema import Field
 from towers.training import funnel
 from towers.training.funnel import Funnel, judge_funnel, users_repeat
@@ -36,7 +36,7 @@ class TableRetrieval:
 
     def embed_users(self, users):
         vectors = np.eye(USERS, dtype=np.float32)[numbers(users)]
-        return UserQueries(vectors, np.zeros(len(users) + 1, int), np.empty(0, int), np.empty(0, np.float32))
+        return Queries(vectors, np.zeros(len(users) + 1, int), np.empty(0, int), np.empty(0, np.float32))
 
 
 class TableRanker:
