@@ -37,7 +37,7 @@ _BLOCKS_A_USER = 32
 _TABLE, _MOST_TABLES = struct.Struct("4q"), 8
 _PIECE, _MOST_PIECES = struct.Struct("q3i4x"), 5
 _SHARED = ("user_ids", "user_numbers")
-WARMED_USERS = 32  # with 1,000 candidates each, they fill the executor's largest graph
+WARMED_USERS = 64  # a full batch
 
 
 class Ranking:

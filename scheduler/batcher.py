@@ -9,15 +9,16 @@ from index.config import Section
 from index.errors import OverloadedError
 from index.query.messages import DEFAULT_CANDIDATES, Query
 
+CPU_BATCH, GPU_BATCH = 32, 64  # beside a GPU, half of the engine's time for 32 queries is the same for any number
 _BATCH_SECONDS = 0.25  # a change waits for the batch under way, which on a CPU could take a second
-_CANDIDATES_A_PASS = 250  # a filter's pass can need a bit for every ad, so only two of the largest share a batch
+_CANDIDATES_A_PASS = 250  # a filter's pass can need a bit for every ad, so few of the largest share a batch
 
 
 class Limits(Section):
     body_bytes: int = Field(default=16 * 2**20, ge=1)
     admin_body_bytes: int = Field(default=16 * 2**20, ge=1)  # parsing it holds a front end for up to half a second
     body_seconds: float = Field(default=30, gt=0)  # a body that brings nothing for this long is given up
-    batch: int = Field(default=32, ge=1)
+    batch: int | None = Field(default=None, ge=1)  # the default follows the device
     queue: int = Field(default=2048, ge=1)
     wait_seconds: float = Field(default=0.5, gt=0)  # a request that would wait longer is refused at once
     deadline_seconds: float = Field(default=5, gt=0)  # one that has waited longer is dropped
@@ -36,7 +37,7 @@ class Load(Struct, array_like=True, gc=False):
         With nothing `unanswered` it would hear no more of the engine, so it then takes one request in any case.
         """
         depth = unanswered + self.others
-        too_slow = depth >= limits.batch and depth * self.seconds > limits.wait_seconds
+        too_slow = depth >= (limits.batch or CPU_BATCH) and depth * self.seconds > limits.wait_seconds
         if unanswered and (depth >= limits.queue or too_slow):
             raise OverloadedError(f"{depth} requests are waiting already; try again shortly")
 
@@ -50,8 +51,8 @@ class Waiting(Struct, gc=False):
 class Batcher:
     """The engine's queue. A batch is whatever has arrived, so a lone request never waits for company."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self, limits: Limits, usual_batch: int = CPU_BATCH) -> None:
+        self._limits, self._most = limits, limits.batch or usual_batch
         self._queue: deque[Waiting] = deque()
         self._by_sender: dict[bytes, int] = defaultdict(int)
         self._seconds = 0.0
@@ -67,8 +68,8 @@ class Batcher:
         """The next batch, and those whose deadline has passed. Large or slow queries fill a batch sooner."""
         batch: list[Waiting] = []
         late = []
-        most = min(self._limits.batch, _BATCH_SECONDS / self._seconds) if self._seconds else self._limits.batch
-        room = self._limits.batch * DEFAULT_CANDIDATES
+        most = min(self._most, _BATCH_SECONDS / self._seconds) if self._seconds else self._most
+        room = self._most * DEFAULT_CANDIDATES
         earliest = now - self._limits.deadline_seconds
         while self._queue and len(batch) < most and room > 0:
             item = self._queue.popleft()

@@ -1,5 +1,6 @@
 """The thread that takes queries from the front ends, and answers whatever is waiting as a batch."""
 
+import functools
 import logging
 import threading
 import time
@@ -19,7 +20,7 @@ from index.engine.timings import Timings
 from index.errors import Fault, OverloadedError, UnavailableError
 from index.query.messages import Query, Result
 from kernels.device import CPU, check_alive
-from scheduler.batcher import Batcher, Limits, Waiting
+from scheduler.batcher import CPU_BATCH, GPU_BATCH, Batcher, Limits, Waiting
 
 log = logging.getLogger("adframe")
 _POLL_MILLISECONDS = 100
@@ -54,7 +55,8 @@ class _Batch:
 class BatchLoop:
     def __init__(self, replica: Replica, limits: Limits, observe: Callable[[int, float, Timings], None]) -> None:
         self._replica, self._observe = replica, observe
-        self.batcher = Batcher(limits)
+        self.batcher = Batcher(limits, CPU_BATCH if replica.device == CPU else GPU_BATCH)
+        self._under_way: deque[_Batch] = deque()
         self._decode, self._encode = msgspec.msgpack.Decoder(wire.Queries).decode, msgspec.msgpack.Encoder().encode
         self._heartbeat = self._checked_at = time.monotonic()
         self._device_fault: str | None = None
@@ -68,14 +70,13 @@ class BatchLoop:
 
     def answer_queries(self, socket: zmq.Socket[bytes], stopping: threading.Event) -> None:
         """The socket is this thread's alone. While the device works on one batch, the next is launched behind it."""
-        under_way: deque[_Batch] = deque()
-        awake_until = 0.0
+        under_way, awake_until = self._under_way, 0.0
         while under_way or not stopping.is_set():
             self._heartbeat = time.monotonic()
             self._receive(socket)
             has_room = self.batcher and len(under_way) < _MOST_UNDER_WAY and not stopping.is_set()
             if under_way and (not has_room or self._is_done(under_way[0])):
-                self._finish(socket, under_way.popleft())
+                self._finish(socket, under_way.popleft(), time.monotonic())
                 awake_until = time.monotonic() + self._awake_seconds
             elif has_room:
                 under_way.extend(self._start(socket))
@@ -89,7 +90,7 @@ class BatchLoop:
         items, late = self.batcher.take(time.monotonic())
         self._send(socket, late, [Result(fault=_LATE)] * len(late))
         try:
-            return [self._launch(items)] if items else []
+            return [self._launch(socket, items)] if items else []
         except Exception as error:  # a fault of the engine's own must not leave its callers waiting
             log.exception("a batch failed")
             self._send(socket, items, [Result(fault=Fault.of(error))] * len(items))
@@ -109,8 +110,10 @@ class BatchLoop:
             socket.send(sender, _MORE)
             socket.send(message)
 
-    def _launch(self, items: list[Waiting]) -> _Batch:
+    def _launch(self, socket: zmq.Socket[bytes], items: list[Waiting]) -> _Batch:
         batch, arms = _Batch(items, Timings()), self._replica.arms
+        if self._under_way:
+            batch.timings.between_stages = functools.partial(self._finish_early, socket, batch)
         batch.canary = arms.canary.id if arms.canary else ""
         groups: dict[Generation, list[int]] = defaultdict(list)
         for number, item in enumerate(items):
@@ -128,8 +131,22 @@ class BatchLoop:
             batch.shares.append(
                 _Share(generation, "active" if generation is arms.active else "canary", numbers, pending)
             )
-        batch.seconds = time.monotonic() - batch.started
+        batch.timings.between_stages = None
+        batch.seconds += time.monotonic() - batch.started
         return batch
+
+    def _finish_early(self, socket: zmq.Socket[bytes], launching: _Batch) -> None:
+        """A GPU ends a batch in less time than the next takes to launch, and its callers need not wait for that."""
+        if not (self._under_way and self._is_done(self._under_way[0])):
+            return
+        started = time.monotonic()
+        try:
+            for share in self._under_way[0].shares:
+                share.pending.collect()
+        except Exception:  # it is met again after this launch, when the device is free to answer one by one
+            return
+        self._finish(socket, self._under_way.popleft(), started)
+        launching.seconds -= time.monotonic() - started
 
     def _launch_on(self, generation: Generation, queries: Sequence[Query], timings: Timings) -> Pending:
         if fault := self.fault():
@@ -142,8 +159,7 @@ class BatchLoop:
         except RuntimeError:  # the device has failed, as collecting will tell its callers
             return True
 
-    def _finish(self, socket: zmq.Socket[bytes], batch: _Batch) -> None:
-        resumed = time.monotonic()
+    def _finish(self, socket: zmq.Socket[bytes], batch: _Batch, resumed: float) -> None:
         for generation, arm, numbers, pending in batch.shares:
             try:
                 results = pending.collect()

@@ -62,13 +62,15 @@ class Pending:
         return all(own.download.done() for own in self._passes)
 
     def collect(self) -> list[Result]:
-        """It takes no lock, since it reads only what never changes."""
+        """It takes no lock, since it reads only what never changes. A second call does no work again."""
         self._timings.resume()
-        for own in self._passes:
+        while self._passes:
+            own = self._passes[0]
             arrays = own.download.arrays()
             self._timings.lap("rank" if own.ranks else "search")
             _share_out(own, arrays)
             self._timings.lap("respond")
+            self._passes = self._passes[1:]
         return self._results
 
 

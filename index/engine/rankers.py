@@ -77,7 +77,7 @@ class CompiledStack:
         self._ranking = Ranking(scorer, inputs, precision)
 
     def warm(self) -> None:
-        self._read.warm(*range(1, 2 * WARMED_USERS + 1))
+        self._read.warm(*range(1, WARMED_USERS + 1))
         self._ranking.warm(DEFAULT_CANDIDATES)
         self.for_rows(User({}), [{}])
         self.used = False

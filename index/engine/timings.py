@@ -2,6 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 
 
 class Timings:
@@ -11,6 +12,7 @@ class Timings:
         self.seconds: dict[str, float] = defaultdict(float)
         self.unknown_values: Counter[str] = Counter()
         self.ranked_users = 0
+        self.between_stages: Callable[[], None] | None = None  # other work, whose time is not counted
         self._mark = time.perf_counter()
 
     def resume(self) -> None:
@@ -21,3 +23,6 @@ class Timings:
         now = time.perf_counter()
         self.seconds[stage] += now - self._mark
         self._mark = now
+        if self.between_stages:
+            self.between_stages()
+            self.resume()

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -28,7 +29,7 @@ def test_shapes_and_types(model):
     assert (model.dim, model.tower_dim) == (18, 10)
     for count in range(3):
         queries, (vectors, matrix) = model.embed_users(USERS[:count]), model.embed_ads(ads_table(5).slice(0, count))
-        assert [array.dtype for array in (*queries, vectors)] == ["f4", "i8", "i8", "f4", "f4"]
+        assert [array.dtype for array in (*dataclasses.astuple(queries)[:4], vectors)] == ["f4", "i8", "i8", "f4", "f4"]
         assert queries.vectors.shape == vectors.shape == (count, 18)
         assert (len(queries.offsets), matrix.shape) == (count + 1, (count, len(model.feature_names)))
 
