@@ -26,16 +26,17 @@ class History:
         self.replicas, self.tokens, self.generations = replicas, tokens, generations
         self.random, self.plain, self.served, self.seen = random.Random(0), PlainLedger(), [], Counter()
         for campaign, zone in ZONES.items():
-            own_ads(replicas[0], campaign, 3)
+            own_ads(replicas[0], campaign, 2, advertiser="mine")
             ok(replicas[0].put(f"/admin/campaigns/{campaign}", json={"timezone": zone, "pacing": "asap"}))
+        ok(replicas[0].put("/admin/ads/always", json={"advertiser": "mine"}))  # even if both campaigns are closed
         self.serve(replicas[0])
         self.budget(replicas[1])
 
     def serve(self, replica):
-        body = {"user": {"user_id": "u1"}, "k": 4, "filter": {"field": "campaign", "in": list(ZONES)}}
+        body = {"user": {"user_id": "u1"}, "filter": {"field": "advertiser", "in": ["mine"]}}
         answer = ok(replica.post("/v1/recommend", json=body | {"fields": ["campaign"]}))
         for rank, ad in enumerate(answer["ads"], 1):
-            known = {"campaign": ad["fields"]["campaign"], "generation": answer["generation"], "rank": rank}
+            known = {"campaign": ad["fields"]["campaign"] or "", "generation": answer["generation"], "rank": rank}
             self.keep(ad["token"], id=ad["id"], price=round(ad["price"] * 1e6), ctr=ad["ctr"], **known)
 
     def serve_earlier(self, _):
@@ -112,7 +113,7 @@ class History:
 
     def compare(self, replica):
         expected, _ = self.plain.sums()
-        found = [row for row in rows(replica, by="campaign,generation,hour") if row["campaign"] in ZONES]
+        found = [row for row in rows(replica, by="campaign,generation,hour") if row["campaign"] in (*ZONES, None)]
         assert {tuple(row.values())[:3] for row in found} == set(expected)
         for row in found:
             figures, plain = whole_numbers(row, list(row)[3:]), expected[tuple(row.values())[:3]]
