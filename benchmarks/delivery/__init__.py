@@ -21,6 +21,7 @@ import torch
 from app.settings import load_settings, open_workspace
 from benchmarks.delivery import costs, intake, week
 from benchmarks.delivery.day import SHAPES, Day, Market
+from benchmarks.delivery.workload import add_campaigns
 from benchmarks.report import publish
 from index.catalog.snapshot import private_catalog
 from index.workspace import Workspace
@@ -76,5 +77,5 @@ def _workspace() -> Iterator[Workspace]:
         for arguments in (["init", root, "--ads", ads], ["build", root, "--device", "cpu"]):
             subprocess.run([sys.executable, "-m", "app", *map(str, arguments)], check=True, stdout=subprocess.DEVNULL)
         with open_workspace(root, load_settings(root)) as workspace:
-            intake.add_campaigns(workspace)
+            add_campaigns(workspace)
             yield workspace

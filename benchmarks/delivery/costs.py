@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.delivery.intake import FIELDS, simulated_events
+from benchmarks.delivery.workload import FIELDS, simulated_events
 from index.catalog import tables
 from index.catalog.database import pages
 from index.delivery.archive import archive, due_batches

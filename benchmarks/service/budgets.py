@@ -10,7 +10,7 @@ import numpy as np
 import orjson
 
 from app.settings import load_settings, open_workspace
-from benchmarks.delivery.intake import simulated_events
+from benchmarks.delivery.workload import simulated_events
 from benchmarks.service.parts import RECOMMEND
 from benchmarks.service.servers import Server
 from benchmarks.service.workload import CAMPAIGNS
