@@ -39,17 +39,21 @@ def merged(files: Log, recorded: Recorded, schema: Schema, within: Callable[[Pas
     events = _fitted(files.events, files.schema, schema)
     organic = _fitted(files.interactions or _chained(), files.schema, schema)
     impressions, lone, interactions = map(within, (recorded.impressions, recorded.lone_clicks, recorded.interactions))
+    files_have_rates = any(pc.any(pc.equal(table[label], 0)).as_py() for table in events())
     if files.schema.time:
-        span = _repeated_span(_clicked(events, label), _chained(_clicked(impressions, label), lone), schema)
-        if span:
+        recorded_clicks = _chained(_clicked(impressions, label), lone)
+        span = _repeated_span(_clicked(events, label), recorded_clicks, schema)
+        if span and files_have_rates:
             warn(_repeated("events", span))
             impressions, lone = _outside(impressions, span), _outside(lone, span)
+        elif span:  # only the recorded copies have their non-clicks
+            warn("sources.events repeats recorded clicks, so those are taken from the recorded events alone")
+            events = _without(events, recorded_clicks, schema)
         if span := _repeated_span(organic, interactions, schema):
             warn(_repeated("interactions", span))
             interactions = _outside(interactions, span)
 
     shown, clicks = _count(impressions), _count(_clicked(impressions, label))
-    files_have_rates = any(pc.any(pc.equal(table[label], 0)).as_py() for table in events())
     needed = 1 if files_have_rates else FEWEST_CLICKS
     if needed <= clicks < shown:
         if not files_have_rates:  # a log of clicks alone would raise the rates
@@ -91,6 +95,18 @@ def _outside(read: Pass, span: tuple[float, float]) -> Pass:
     return lambda: (table.filter((time < span[0]) | (time > span[1])) for table in read())
 
 
+def _without(files: Pass, recorded: Pass, schema: Schema) -> Pass:
+    """The files' rows but those with the user, ad and day of a recorded one."""
+    keys = np.unique(np.concatenate([_keyed(table, schema)[0] for table in recorded() if len(table)]))
+
+    def keep(table: pa.Table) -> pa.Table:
+        if schema.user_id not in table.column_names:
+            return table
+        return table.filter(places_in(keys, _keys(table, schema)) < 0)
+
+    return lambda: map(keep, files())
+
+
 def _count(read: Pass) -> int:
     return sum(map(len, read()))
 
@@ -121,9 +137,13 @@ def _repeated_span(files: Pass, recorded: Pass, schema: Schema) -> tuple[float, 
 def _keyed(table: pa.Table, schema: Schema) -> tuple[np.ndarray, np.ndarray]:
     """The hash of the user, ad and day, and the time, of each row that has all three."""
     table = table.select([schema.user_id, schema.ad_id, schema.time]).drop_null()
-    times = table[2].to_numpy()
-    days = pa.array((times // _DAY).astype(np.int64)).cast(pa.string())
-    return fingerprints(pc.binary_join_element_wise(table[0], table[1], days, "\0")), times
+    return _keys(table, schema), table[schema.time].to_numpy()
+
+
+def _keys(table: pa.Table, schema: Schema) -> np.ndarray:
+    days = pc.floor(pc.divide(table[schema.time], float(_DAY))).cast(pa.int64(), safe=False).cast(pa.string())
+    parts = table[schema.user_id], table[schema.ad_id], days
+    return fingerprints(pc.binary_join_element_wise(*parts, "\0", null_handling="replace"))
 
 
 def _repeated(title: str, span: tuple[float, float]) -> str:
