@@ -45,7 +45,7 @@ def main(arguments: list[str]) -> None:
     parser.add_argument("--campaigns", type=int, default=Market.campaigns, help="of a day")
     parser.add_argument("--events", type=int, default=80_000, help="in each of intake's eleven rounds")
     parser.add_argument("--workers", type=int, help="front ends; the server's own choice by default")
-    parser.add_argument("--requests", type=int, default=60, help="in each hour of the week")
+    parser.add_argument("--requests", type=int, default=240, help="in each hour of the week")
     parser.add_argument("--seed", type=int, default=0, help="of the week's market")
     options = parser.parse_args(arguments)
     if options.part == "day":

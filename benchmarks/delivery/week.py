@@ -1,13 +1,16 @@
-"""A week that starts from purchases alone, through the real engine, ledger, nightly training and gates."""
+"""A week that starts from purchases alone, through the real engine, ledger, nightly training, gates and canary."""
 
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import orjson
 
 from app.creation import Hints, create_workspace
+from app.front.trial import TrialRequests
 from app.http.bodies import Recommend
 from app.http.responses import answer_json
 from app.settings import load_settings, open_workspace
@@ -15,13 +18,17 @@ from benchmarks.funnel.markets import DEVICES, Market, Shape
 from index.config import Sources
 from index.delivery.events import check_event
 from index.delivery.ledger import record, token_key
-from index.delivery.tokens import Occasion, Tokens
+from index.delivery.tokens import Tokens
 from index.engine.replica import Replica
 from index.engine.timings import Timings
+from index.query.messages import Query, Result
 from index.query.users import stored_users, with_stored_user
 from index.rebuild import Job
 from index.workspace import Workspace
 from kernels.device import CPU
+from scheduler.rebuilds.judge import Judge
+from scheduler.rebuilds.runs import Run, Runs
+from scheduler.rebuilds.schedule import Rebuilds
 from towers.progress import silent
 from towers.tables import ReadOptions
 
@@ -36,24 +43,24 @@ _CLICK_DELAY = 30
 
 def measure(folder: Path, requests: int, seed: int) -> Iterator[dict[str, Any]]:
     """A row for each day. `requests` come in each hour."""
-    market, random = Market(_SHAPE, seed), np.random.default_rng(seed)
+    market = Market(_SHAPE, seed)
     with _workspace(folder, market) as workspace:
-        job = Job(workspace, CPU, silent, lambda message: None)
-        job.train()
-        workspace.lifecycle.start_with(job.build().id)
-        replica, start = Replica(workspace, CPU), int(market.log["time"].max()) + _HOUR
-        for day in range(_DAYS):
-            hours = range(start + day * _HOURS * _HOUR, start + (day + 1) * _HOURS * _HOUR, _HOUR)
-            sums = sum(_hour(replica, market, random.choice(market.log["user"], requests), at, random) for at in hours)
-            value, true, predicted, calibrated = np.divide(sums, _HOURS * requests).tolist()
-            row = {"seed": seed, "day": day + 1, "true value per request": value, "predicted/true": predicted / true}
-            row |= {"calibrated": bool(calibrated)}
-            if day + 1 < _DAYS:
-                manifest = job.refresh(train=True)
-                row["failed gates"] = " ".join(gate.gate for gate in manifest.gates if not gate.passed)
-                if manifest.accepted:
-                    replica.swap(manifest.id)
-            yield row
+        shop = _Shop(workspace, market, seed)
+        with mock.patch.object(time, "time", lambda: shop.now):
+            for day in range(1, _DAYS + 1):
+                run = shop.train() if day > 1 else None
+                sums = np.sum([shop.hour(requests) for _ in range(_HOURS)], axis=0)
+                value, true, predicted, answers = sums.sum(0).tolist()
+                _, true_if_calibrated, predicted_if_calibrated, calibrated = sums[1].tolist()
+                yield {
+                    "seed": seed,
+                    "day": day,
+                    "true value per request": value / answers,
+                    "predicted/true": predicted / true,
+                    "calibrated": calibrated / answers,
+                    "predicted/true if calibrated": calibrated and predicted_if_calibrated / true_if_calibrated,
+                    "release": shop.outcome(run) if run else "",
+                }
 
 
 def _workspace(folder: Path, market: Market) -> Workspace:
@@ -68,42 +75,86 @@ def _workspace(folder: Path, market: Market) -> Workspace:
     return open_workspace(root, load_settings(root, {"fields": {"device": {"role": "context"}}}))
 
 
-def _hour(replica: Replica, market: Market, users: np.ndarray, at: int, random: np.random.Generator) -> np.ndarray:
-    """Serve these users, and send their events. Gives the sums of true value, true and predicted clicks, and
-    calibrated answers."""
-    workspace, devices = replica.workspace, random.integers(len(DEVICES), size=len(users))
-    tokens, sums = Tokens(token_key(workspace.database)), np.zeros(4)
-    sent = [{"user_id": f"u{user}", "device": DEVICES[device]} for user, device in zip(users, devices, strict=True)]
-    events = []
-    for user, device, fields, answer in zip(users, devices, sent, _answers(replica, tokens, sent), strict=True):
-        ads = np.array([int(ad["id"][1:]) for ad in answer["ads"]])
-        rates = market.rates(user, ads, device) * _NOTICED
-        sums += rates @ market.bids[ads], rates.sum(), sum(ad["ctr"] for ad in answer["ads"]), answer["calibrated"]
-        # The engine's tokens bear today's time, so they are issued again with that of the simulation.
-        carried = orjson.loads(tokens.open(answer["ads"][0]["token"])[2].fields)
-        occasion = Occasion(
-            at + int(random.integers(_HOUR)), answer["generation"], "default", fields["user_id"], carried
-        )
-        issued = tokens.issue(occasion, [(ad["id"], "", "", ad["ctr"], ad["price"]) for ad in answer["ads"]])
-        for token, clicked in zip(issued, random.random(_SLOTS) < rates, strict=True):
-            events.append({"type": "impression", "token": token, "time": float(occasion.time)})
-            if clicked:
-                events.append({"type": "click", "token": token, "time": float(occasion.time + _CLICK_DELAY)})
-    now = float(at + _HOUR + _CLICK_DELAY)
-    checked = [check_event(event, tokens, workspace.config.delivery, now) for event in events]
-    with workspace.database.write() as connection:
-        record(connection, checked, now, workspace.config.training.history_length)
-    return sums
+class _Shop:
+    """A server's parts in one process, and the market's users. `now` is the simulated time."""
 
+    def __init__(self, workspace: Workspace, market: Market, seed: int) -> None:
+        self._workspace, self._market = workspace, market
+        self._random = np.random.default_rng(seed)
+        self.now = float(market.log["time"].max() + _HOUR)
+        self._job = Job(workspace, CPU, silent, lambda message: None)
+        self._job.train()
+        workspace.lifecycle.start_with(self._job.build().id)
+        self._replica = Replica(workspace, CPU)
+        self._runs = Runs(workspace.database)
+        self._judge = Judge(self._replica, self._runs, Rebuilds())
+        self._trial = TrialRequests(workspace)
+        self._tokens = Tokens(token_key(workspace.database))
 
-def _answers(replica: Replica, tokens: Tokens, users: Sequence[dict[str, str]]) -> list[dict[str, Any]]:
-    generation = replica.arms.active
-    columns = generation.key_columns
-    queries = [Recommend.parse(orjson.dumps({"user": user, "k": _SLOTS})).query() for user in users]
-    stored = stored_users(replica.workspace.database, {user["user_id"] for user in users})
-    known = [with_stored_user(query, stored, columns) for query in queries]
-    results = replica.launch(generation, known, Timings()).collect()
-    return [
-        orjson.loads(answer_json(query, result, None, "", tokens, columns))
-        for query, result in zip(queries, results, strict=True)
-    ]
+    def train(self) -> Run:
+        """What the scheduler does when `schedule.train_cron` fires."""
+        run, began = self._runs.add(Run(trigger="schedule", train=True)), self._workspace.lifecycle.state()
+        manifest = self._job.refresh(train=True)
+        run.state = "succeeded" if manifest.accepted else "rejected"
+        run.gates = manifest.gates
+        if manifest.accepted and self._judge.must_try(manifest.id):
+            self._judge.begin(run, manifest.id, began)
+        elif manifest.accepted:
+            self._replica.activate_build(manifest.id, began, scheduled=True)
+        self._runs.save(run)
+        return run
+
+    def outcome(self, run: Run) -> str:
+        if release := self._runs.get(run.id).release:
+            return f"{release.state}: {release.verdict}"
+        return " ".join([run.state, *(gate.gate for gate in run.gates if not gate.passed)])
+
+    def hour(self, requests: int) -> np.ndarray:
+        """Sums of true value, true clicks, predicted clicks and answers: in row 1, of those that say `calibrated`."""
+        market, random, start = self._market, self._random, self.now
+        self._judge.step()
+        self._replica.follow()
+        self._trial.follow_trial()
+        users, devices = random.choice(market.log["user"], requests), random.integers(len(DEVICES), size=requests)
+        sent = [{"user_id": f"u{user}", "device": DEVICES[device]} for user, device in zip(users, devices, strict=True)]
+        events, sums = [], np.zeros((2, 4))
+        for user, device, answer in zip(users, devices, self._answers(sent), strict=True):
+            ads = np.array([int(ad["id"][1:]) for ad in answer["ads"]])
+            rates = market.rates(user, ads, device) * _NOTICED
+            predicted = sum(ad["ctr"] for ad in answer["ads"])
+            sums[int(answer["calibrated"])] += rates @ market.bids[ads], rates.sum(), predicted, 1
+            for ad, clicked in zip(answer["ads"], random.random(_SLOTS) < rates, strict=True):
+                events.append({"type": "impression", "token": ad["token"], "time": start})
+                if clicked:
+                    events.append({"type": "click", "token": ad["token"]})
+        self.now = start + _CLICK_DELAY
+        self._record(events)
+        self._trial.store()
+        self.now = start + _HOUR
+        return sums
+
+    def _record(self, events: Sequence[dict[str, Any]]) -> None:
+        config = self._workspace.config
+        checked = [check_event(event, self._tokens, config.delivery, self.now) for event in events]
+        with self._workspace.database.write() as connection:
+            record(connection, checked, self.now, config.training.history_length)
+
+    def _answers(self, users: Sequence[dict[str, str]]) -> Iterator[dict[str, Any]]:
+        columns = self._replica.arms.active.key_columns
+        queries = [Recommend.parse(orjson.dumps({"user": user, "k": _SLOTS})).query() for user in users]
+        stored = stored_users(self._workspace.database, {user["user_id"] for user in users})
+        results = self._results([with_stored_user(query, stored, columns) for query in queries])
+        for query, result in zip(queries, results, strict=True):
+            cell = self._trial.count(query, result, columns)
+            yield orjson.loads(answer_json(query, result, None, "", self._tokens, columns, cell))
+
+    def _results(self, queries: Sequence[Query]) -> list[Result]:
+        arms, results = self._replica.arms, {}
+        for generation in self._replica.generations():
+            own = {number: query for number, query in enumerate(queries) if arms.pick(query) is generation}
+            found = self._replica.launch(generation, list(own.values()), Timings()).collect()
+            for number, result in zip(own, found, strict=True):
+                result.arm = "canary" if generation is arms.canary else "active"
+                result.canary = arms.canary.id if arms.canary else ""
+                results[number] = result
+        return [results[number] for number in range(len(queries))]
