@@ -22,7 +22,7 @@ from index.sources.staging import ads_with, profiles_with_staged, staged_ads
 from index.workspace import Workspace
 from towers.columns import conform
 from towers.errors import InputError
-from towers.log import Log
+from towers.log import BID, Log
 from towers.log.clicks import Joiner
 from towers.schema.renames import counting
 
@@ -79,6 +79,7 @@ def load_log(workspace: Workspace, *, since: float | None = None, until: float |
     )
     unlabelled = dataclasses.replace(schema, label=None)  # an ad may have a `rating` or a `type` of its own
     ads = conform(field_table(stored, schema.ad_id, names), unlabelled, source="the catalogue's ads", warn=warn)
+    ads = ads.append_column(BID, pc.if_else(pc.equal(stored["status"], "active"), stored["bid"], 0.0))
     profiles = profiles_with_staged(workspace.database)
     users = None
     if profiles:

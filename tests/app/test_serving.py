@@ -69,7 +69,7 @@ def test_answers_equal_the_plain_models(trained, ads, device):
                     assert_top(reply, scores, k)
             asked = [current[-1]["id"], "nobody", ads[3]["id"], ads[3]["id"]]
             scored = answers.Scored(**ok(client.post("/v1/score", json={"user": user, "ads": asked})))
-            assert scored.calibrated
+            assert scored.calibrated == load_any(trained / "generations/g000001/rankers/default").calibrated
             assert scored.scores == [ctr.get(ad) and pytest.approx(ctr[ad], abs=5e-6) for ad in asked]
             values = {ad["id"]: ad["bid"] * ctr[ad["id"]] for ad in current if ad["id"] in scores}
             shown = answers.Recommended(**ok(client.post("/v1/recommend", json={"user": user, "k": 1000}))).ads

@@ -1,6 +1,7 @@
 """A low-rank model of clicks: the sum of the user's fields' vectors against the sum of the ad's."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +34,17 @@ class FactorModel(ClickModel):
 
     def intercept(self) -> Tensor:
         return self.bias
+
+    @torch.no_grad()
+    def scale(self, factor: float) -> None:
+        """Multiply every logit by it."""
+        self.bias.mul_(factor)
+        for slot, table in zip(self.embeddings.slots, self.embeddings.tables, strict=True):
+            cast(nn.Embedding, table).weight[:, : 1 if slot.ad else WIDTH] *= factor
+
+    def biases(self, slot: int) -> Tensor:
+        """Of each id of that field. A change to them changes the model."""
+        return cast(nn.Embedding, self.embeddings.tables[slot]).weight.data[:, 0]
 
 
 def match(users: Tensor, ads: Tensor) -> Tensor:

@@ -31,6 +31,11 @@ class Sample(NamedTuple):
         order = np.lexsort((users, times))
         return cls(times[order], users[order], clicked[order], stride)
 
+    @property
+    def clicks(self) -> int:
+        """In the whole log, and at least 1."""
+        return max(int(self.clicked.sum()), 1) * self.stride
+
 
 class Cut(NamedTuple):
     """Later events are held out. At this very time, which may be most of a log of dates, the user decides."""
@@ -55,13 +60,22 @@ def find_cut(sample: Sample, all_clicks: int) -> Cut:
 
     A log too short to have clicks and non-clicks on both sides is not cut.
     """
-    size, clicks = len(sample.times), max(int(sample.clicked.sum()), 1) * sample.stride
-    share = np.clip(max(_ENOUGH_CLICKS, 0.1 * all_clicks) / clicks, *_HELD_SHARES)
-    share = min(share, _MOST_CLICKS / clicks, _MOST_HELD / (size * sample.stride))
-    first = int((1 - share) * size)
-    cut = Cut(float(sample.times[first]), int(sample.users[first]))
+    share = np.clip(max(_ENOUGH_CLICKS, 0.1 * all_clicks) / sample.clicks, *_HELD_SHARES)
+    cut = _latest(sample, share)
     held = cut.holds(sample.times, sample.users)
     return cut if all(0 < side.sum() < len(side) for side in (sample.clicked[held], sample.clicked[~held])) else NO_CUT
+
+
+def find_recent(sample: Sample) -> Cut:
+    """As many of the latest impressions as are worth scoring. The held ones are among them."""
+    return _latest(sample, 1.0)
+
+
+def _latest(sample: Sample, share: float) -> Cut:
+    size = len(sample.times)
+    share = min(share, _MOST_CLICKS / sample.clicks, _MOST_HELD / (size * sample.stride))
+    first = int((1 - share) * size)
+    return Cut(float(sample.times[first]), int(sample.users[first]))
 
 
 def refuse_organic(sample: Sample) -> None:

@@ -26,14 +26,15 @@ from towers.ranker_training import RankerFit, RankerOptions
 from towers.retrieval import RetrievalModel
 from towers.retrieval.fitting import VALIDATION_SHARE, VALIDATION_USERS, RetrievalFit, hold_out
 from towers.stack.candidates import MOST_CLICKS, weigh_by_candidates
-from towers.stack.cut import Cut, Sample, find_cut, refuse_organic
-from towers.stack.impressions import weigh_by_impressions
+from towers.stack.cut import Cut, Sample, find_cut, find_recent, refuse_organic
+from towers.stack.impressions import Recent, weigh_by_impressions
 from towers.stack.model import Stack
+from towers.stack.recalibration import Recalibration
 from towers.stack.scorer import ALWAYS, CLICK_MODEL
 from towers.stack.sequence import Reader
 from towers.stack.sequence_fitting import SequenceFit
 from towers.stack.slots import fit_widths, known_features, lay_out
-from towers.training.funnel import judge_funnel
+from towers.training.funnel import Funnel, judge_funnel
 
 _CLICK_MODEL = RankerOptions(hidden=(64, 32), cross_layers=1)  # small, since the other signals do the rest
 _TYPICAL_CLICKS = 4096
@@ -69,7 +70,7 @@ class StackFit:
         judged = held.keys % _JUDGED_USERS == 0
         improves = weigh_by_candidates(models.unseen, held[~judged], random, self.progress)
         reason = "no impression has a click" if clicks.counts["non_clicks"] else "every event is a click"
-        fitted = models.finish(held[judged], models.unseen.module.weights, reason)
+        fitted = models.finish_uncalibrated(held[judged], reason)
         return fitted._replace(figures=fitted.figures | {"ranker_reorders": improves})
 
     def from_impressions(self) -> Fitted:
@@ -80,7 +81,9 @@ class StackFit:
             sample = Sample.of(timeline, clicks.counts["impressions"])
             refuse_organic(sample)
             cut = find_cut(sample, len(clicks.ads))
-            held = self._held(timeline, cut)
+            latest, shown = self._latest(timeline, find_recent(sample))
+            is_held = cut.holds(latest.times, latest.keys)
+            held = latest[is_held]
 
             def batches() -> Iterator[pa.Table]:
                 for side in (False, True):
@@ -100,24 +103,33 @@ class StackFit:
         ends = cut.ends(clicks)
         models = _Models(self, np.arange(len(clicks.users)), ends, click_fit)
         if not len(held):
-            weights = models.unseen.module.weights
-            weights[ALWAYS, CLICK_MODEL] = 1
-            return models.finish(held, weights, "the log is too short to hold out clicks and non-clicks")
-        positions = click_fit.position_terms(held.columns)
-        weights, reason = weigh_by_impressions(models.unseen, held, positions, self.progress)
+            models.unseen.module.weights[ALWAYS, CLICK_MODEL] = 1
+            return models.finish_uncalibrated(held, "the log is too short to hold out clicks and non-clicks")
+        recent = Recent.of(latest, is_held, click_fit.position_terms(latest.columns))
+        weighing = weigh_by_impressions(models.unseen, recent, self.progress)
         judged, later = held[len(held) // 2 :], spans(ends, clicks.offsets[1:])
         later = later[clicks.times[later] >= judged.times[0]]  # with the interactions
-        return models.finish(judged, weights, reason, Moments.of_clicks(self.joiner, clicks, later))
+        later_clicks = Moments.of_clicks(self.joiner, clicks, later)
+        stack = models.finish()
+        recalibration = Recalibration(stack, weighing, recent, shown, self.progress)
+        funnel = Funnel(stack.retrieval, stack, self.joiner.ads)
+        figures, optimism = models.judge(funnel, judged, later_clicks)
+        reason = weighing.not_calibrated or recalibration.check(funnel)
+        stack.calibrated = reason is None
+        return Fitted(stack, figures, optimism, reason)
 
-    def _held(self, timeline: Timeline, cut: Cut) -> Moments:
-        tables, keys = [], []
+    def _latest(self, timeline: Timeline, cut: Cut) -> tuple[Moments, np.ndarray]:
+        """The impressions after the cut, in order. Also gives each ad's number of them in the whole log."""
+        tables, keys, shown = [], [], np.zeros(len(self.joiner.ads), np.int64)
         for events in timeline:
+            np.add.at(shown, events.ads, 1)
             rows = np.flatnonzero(cut.holds(events.times, events.users))
             tables.append(events.table.take(rows))
             keys.append([part[rows] for part in (events.users, events.times, events.ads, events.clicked)])
         users, times, ads, clicked = map(np.concatenate, zip(*keys, strict=True))
         columns = pa.concat_tables(tables, promote_options="default")
-        return Moments(self.joiner, self.clicks, users, times, columns, ads, clicked)[np.lexsort((users, times))]
+        moments = Moments(self.joiner, self.clicks, users, times, columns, ads, clicked)
+        return moments[np.lexsort((users, times))], shown
 
 
 class _Models:
@@ -135,23 +147,30 @@ class _Models:
         factors = self._factor_fit.unseen if self._factor_fit else None
         self.unseen = self._stack(retrieval, self._sequence_fit.unseen, clicks, factors)
 
-    def finish(
-        self, judged: Moments, weights: torch.Tensor, not_calibrated: str | None, clicks: Moments | None = None
-    ) -> Fitted:
-        self._progress("judging held-out events", 0, 2)
-        before = judge_funnel(self.unseen.retrieval, self.unseen, judged, clicks=clicks)
+    def finish(self) -> Stack:
+        """The models of every event, with the weights of `unseen`."""
         retrieval = self._retrieval_fit.finish()
         reader = self._sequence_fit.finish(retrieval.inputs)
         factors = self._factor_fit.finish() if self._factor_fit else None
         stack = self._stack(retrieval, reader, self._click_fit.finish() if self._click_fit else None, factors)
         stack.module.depths.copy_(self.unseen.module.depths)
-        stack.module.weights.copy_(weights)
-        stack.calibrated = not_calibrated is None
+        stack.module.weights.copy_(self.unseen.module.weights)
+        return stack
+
+    def finish_uncalibrated(self, judged: Moments, reason: str) -> Fitted:
+        stack = self.finish()
+        return Fitted(stack, *self.judge(Funnel(stack.retrieval, stack, judged.joiner.ads), judged), reason)
+
+    def judge(
+        self, finished: Funnel, judged: Moments, clicks: Moments | None = None
+    ) -> tuple[dict[str, Any], dict[str, float]]:
+        """`Fitted.figures` and `Fitted.optimism`."""
+        self._progress("judging held-out events", 0, 2)
+        before = judge_funnel(self.unseen.retrieval, self.unseen, judged, clicks=clicks)
         self._progress("judging held-out events", 1, 2)
-        after = judge_funnel(retrieval, stack, judged, clicks=clicks)
+        after = finished.judge(judged, clicks=clicks)
         figures = self._retrieval_fit.report | {"sequence_steps": self._sequence_fit.steps} | before
-        optimism = {name: after[name] - value for name, value in before.items() if name not in _COUNTS}
-        return Fitted(stack, figures, optimism, not_calibrated)
+        return figures, {name: after[name] - value for name, value in before.items() if name not in _COUNTS}
 
     def _stack(
         self, retrieval: RetrievalModel, reader: Reader, clicks: Ranker | None, factors: FactorModel | None

@@ -13,6 +13,7 @@ from torch.nn import functional
 from kernels.jit import jit
 from towers import storage
 from towers.ctr import count_columns
+from towers.ctr.embeddings import locate
 from towers.ctr.factors import FactorModel
 from towers.encoder import Encoded
 from towers.errors import InputError
@@ -20,7 +21,7 @@ from towers.ranker import HISTORY, Ranker
 from towers.retrieval import RetrievalModel
 from towers.retrieval.model import Readings
 from towers.schema import Field, User
-from towers.stack.scorer import ATTENDED, Scorer
+from towers.stack.scorer import ALWAYS, ATTENDED, FACTORS, Scorer
 from towers.stack.sequence import PADDING, WIDTH, Body, Reader
 from towers.stack.slots import lay_out
 from towers.times import as_time
@@ -77,6 +78,27 @@ class Stack:
         slots = lay_out(inputs.features.matrix(table), inputs, self.widths)
         ids, numbers = self.clicks.encode_ads(table) if self.clicks else _nothing(len(table))
         return Encoded(np.hstack([ids, *slots]), numbers)
+
+    def click_ids(self, table: pa.Table) -> np.ndarray:
+        """The id by which the click model and the factor model know each ad."""
+        assert self.clicks
+        return (
+            self.clicks.encode_ads(table).ids[:, locate(self.clicks.slots)[self._id_slot()][1].start].astype(np.int64)
+        )
+
+    def add_ad_effects(self, ids: np.ndarray, effects: np.ndarray) -> None:
+        """Add to the logits of the ads with these `click_ids`. The factor model carries them, at no cost to a request,
+        so its weight must be the same for every user. It takes that weight into its tables."""
+        factors, weights = self.module.factors, self.module.weights
+        assert factors
+        factors.scale(float(weights[ALWAYS, FACTORS]))
+        factors.biases(self._id_slot())[ids] += torch.from_numpy(effects).float()
+        weights[:, FACTORS] = 0
+        weights[ALWAYS, FACTORS] = 1
+
+    def _id_slot(self) -> int:
+        assert self.clicks
+        return [coder.field.name for coder in self.clicks.coders].index(self.retrieval.ad_id)
 
     def user_of(self, user: User, row: Mapping[str, Any]) -> User:
         """A flat row's cells, laid over the user's. Its history lists ads, or is written as a request's is."""

@@ -1,6 +1,7 @@
 """A retrieval model and a ranker, judged together as `/v1/recommend` runs them: retrieval's best ads, then the ranker.
 
-Every ad is eligible and bids the same. Samples depend only on the moments, so two funnels meet the same events.
+Every ad is eligible, and only `recommend` reads the bids. Samples depend only on the moments, so two funnels meet the
+same events.
 """
 
 from collections.abc import Iterator, Sequence
@@ -13,6 +14,7 @@ import torch
 
 from towers import metrics
 from towers.encoder import Encoded
+from towers.log import BID
 from towers.log.clicks import spans
 from towers.log.moments import Moments
 from towers.options import DEFAULT_TRAINING
@@ -30,6 +32,7 @@ _RARE_REPEATS = 0.02  # of the clicks; below this, a caller would send the user'
 _RIVALS = 32  # of retrieval's first ads; an ad that ten of them beat is not returned, whatever the others score
 _MOST_RANKED = 1000  # impressions that meet all the candidates
 _ENOUGH_CLICKS = 100  # so many know their own rate to 10%
+_LEAST_BID = 1e-9
 _MOMENTS_AT_ONCE = 256
 _SCORES_AT_ONCE = 1 << 24
 
@@ -88,6 +91,7 @@ class Funnel:
     def __init__(self, retrieval: RetrievalModel | None, ranker: Ranks, ads: pa.Table) -> None:
         self._retrieval, self._ranker = retrieval, ranker
         self._ads = len(ads)
+        self._bids = ads[BID].to_numpy() if BID in ads.column_names else np.ones(len(ads))
         self._encoded = ranker.encode_ads(ads)
         self._embedded = retrieval.embed_ads(ads) if retrieval else None
 
@@ -144,6 +148,17 @@ class Funnel:
         for rows, part, users in self._batches(moments, _MOMENTS_AT_ONCE):
             found[rows] = self._ranker.chances(users, self._encoded, part.ads[:, None])[:, 0]
         return found
+
+    def recommend(self, moments: Moments) -> np.ndarray:
+        """The ads that each moment's user would get now, by bid x click rate, as [moments, SHOWN or fewer]."""
+        assert self._retrieval and self._embedded
+        log_bids, found = np.log(self._bids.clip(min=_LEAST_BID), dtype=np.float32), []
+        for _, _, users in self._batches(moments, int(np.clip(_SCORES_AT_ONCE // self._ads, 1, _MOMENTS_AT_ONCE))):
+            scores = full_scores(self._retrieval.embed_users(users), *self._embedded) + log_bids
+            candidates = torch.from_numpy(scores).topk(min(CANDIDATES, self._ads)).indices.numpy()
+            values = self._ranker.chances(users, self._encoded, candidates) * self._bids[candidates]
+            found.append(np.take_along_axis(candidates, np.argsort(-values, kind="stable")[:, :SHOWN], 1))
+        return np.concatenate(found)
 
     def _ranks(self, moments: Moments, rivals: int, keep_repeats: bool) -> np.ndarray:
         """Three rows, for each moment's ad: its rank in retrieval, how many of the first `rivals` candidates the ranker

@@ -175,6 +175,15 @@ def test_events_that_are_also_in_the_files_count_once(tmp_path):
         assert "ya1" in read(workspace)[0]
 
 
+def test_a_file_of_the_recorded_clicks_does_not_hide_their_impressions(tmp_path, any_clicks_do):
+    make(tmp_path, ads=ADS, events=BOUGHT)
+    warnings = []
+    with opened(tmp_path) as workspace:
+        show(workspace, T + 9, "u", "abcd", "bd")
+        assert read(workspace, warnings.append) == ("ua0 ub1 uc0 ud1", "wa")
+        assert "from the recorded events alone" in warnings[0]
+
+
 def test_the_window_counts_back_from_recorded_events_and_older_files_are_not_read(tmp_path, any_clicks_do):
     make(tmp_path, ads=ADS, interactions=BOUGHT)
     with opened(tmp_path, training={"window_days": 2}) as workspace:
@@ -214,7 +223,7 @@ def test_a_workspace_of_purchases_learns_click_rates_from_its_impressions(tmp_pa
     random, ads = np.random.default_rng(0), [f"a{number}" for number in range(8)]
     purchases = [(f"u{user}", str(ad)) for user in range(40) for ad in random.choice(ads, 3, replace=False)]
     make(tmp_path, ads="\n".join(["ad_id", *ads, ""]))
-    rates, noticed = {"phone": 0.4, "desk": 0.1}, np.array([1, 0.6, 0.5, 0.3])
+    rates, noticed = {"phone": 0.8, "desk": 0.3}, np.array([1, 0.6, 0.5, 0.3])
     with opened(tmp_path, training=BRIEF, fields={"device": {"role": "context"}}) as workspace:
         job = job_for(workspace)
         send(workspace, LATER - DAY, others=[bought(*purchase) for purchase in purchases])
