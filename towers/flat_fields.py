@@ -13,8 +13,9 @@ from typing import Any, Self
 from msgspec import Struct
 from pydantic_core import from_json, to_json
 
+from towers.errors import InputError
 from towers.packed import END
-from towers.values import as_number, as_quantity, sort_key, texts_of
+from towers.values import CODE, FLOAT_EXACT, as_number, as_quantity, sort_key, texts_of
 
 KIND, NUMBER, REMAINDER = range(3)
 """The float64 figures of each text. `NUMBER` is `as_number`, and with `REMAINDER` it is the `sort_key`. NaN is none."""
@@ -24,6 +25,8 @@ _FIGURES = struct.Struct("3d")
 FIGURE_BYTES = _FIGURES.size
 _END = bytes([END])
 _REMEMBERED_VALUES, _REMEMBERED_LENGTH = 1 << 14, 64
+_REMEMBERED_INTEGER = 1 << 64
+_MOST_REPEATED_BYTES = 2 << 20  # each term repeats its field's name, so a small user could take gigabytes
 
 
 def term_prefix(field: str) -> str:
@@ -45,9 +48,20 @@ class FlatFields(Struct, array_like=True, frozen=True, gc=False):
 
 def flatten(fields: Mapping[str, Any]) -> tuple[bytes, bytes]:
     """The packed texts, and their figures."""
-    texts, figures = [], []
+    texts, figures, repeated = [], [], 0
     for name, value in fields.items():
-        is_short = type(value) is int or (type(value) is str and len(value) + len(name) <= _REMEMBERED_LENGTH)
+        if type(value) is str:
+            is_short = len(name) + len(value) <= _REMEMBERED_LENGTH
+        elif type(value) is int:
+            is_short = len(name) <= _REMEMBERED_LENGTH and abs(value) < _REMEMBERED_INTEGER
+        else:
+            is_short = False
+            repeated += len(name.encode("utf-8", "surrogatepass")) * len(value) if type(value) is list else 0
+            if repeated > _MOST_REPEATED_BYTES:
+                raise InputError(
+                    f"the names of the user's lists, counted once for each value, may take {_MOST_REPEATED_BYTES:,} "
+                    "bytes; use shorter names"
+                )
         own = (_remembered if is_short else _flattened)(name, value)
         texts.append(own[0])
         figures.append(own[1])
@@ -68,5 +82,7 @@ _remembered = functools.lru_cache(_REMEMBERED_VALUES)(_flattened)  # users repea
 def _figures(text: str) -> bytes:
     if (number := as_number(text)) is None:
         return _FIGURES.pack(TERM, math.nan, math.nan)
+    if abs(number) < FLOAT_EXACT:
+        return _FIGURES.pack(TERM, number, math.nan if CODE.match(text) else 0.0)
     quantity = as_quantity(text)
     return _FIGURES.pack(TERM, number, math.nan if quantity is None else sort_key(quantity).imag)

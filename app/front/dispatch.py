@@ -14,16 +14,18 @@ from index.catalog.database import Database
 from index.catalog.users import StoredUser
 from index.errors import Fault, UnavailableError
 from index.query.messages import KeyColumns, Query, Result
-from index.query.users import stored_users, user_id, with_stored_user
+from index.query.users import listed_values, stored_users, user_id, with_stored_user
 from scheduler.batcher import Limits, Load
 from towers.errors import InputError
 
 # Each raw row may be another user, whom the ranker must read anew. Others' requests are answered between the parts.
 _ROWS_A_PART, _BYTES_A_PART = 256, 150_000
 _ATTEMPTS = 3
+_MANY_VALUES = 1_000  # a user with more takes milliseconds to flatten, so no other query waits for that
 
 log = logging.getLogger("adframe")
 _Unsent = tuple[Query, asyncio.Future[Result]]
+_Stored = dict[str, StoredUser] | None
 
 
 class Dispatcher:
@@ -31,6 +33,8 @@ class Dispatcher:
         self._link, self._database, self.columns, self._limits = link, database, columns, limits
         self._unsent: list[_Unsent] = []
         self._sending: asyncio.Task[None] | None = None
+        self._sending_large: set[asyncio.Task[None]] = set()
+        self._large_turn = asyncio.Lock()
         self._awake_until = 0.0
         self.unanswered = 0
 
@@ -59,8 +63,12 @@ class Dispatcher:
         key = user_id(query, self.columns)
         if not (query.routing_key or key or "").strip():
             query.routing_key = secrets.token_hex(8)  # so that the parts go to one arm
-        profile = with_stored_user(query, await self._stored({key} if key else set()), self.columns).profile
-        parts = list(_parts(query.rows or [], len(profile.json)))
+        stored = await self._stored({key} if key else set())
+        if listed_values(query, stored, self.columns) > _MANY_VALUES:
+            whole = await self._with_large_user(query, stored, self.columns)
+        else:
+            whole = with_stored_user(query, stored, self.columns)
+        parts = list(_parts(query.rows or [], len(whole.profile.json)))
         for _ in range(_ATTEMPTS):
             results: list[Result] = []
             for rows in parts:
@@ -78,7 +86,8 @@ class Dispatcher:
         while self._unsent:
             items, self._unsent = self._unsent, []
             try:
-                self._link.send(await self._with_users(items))
+                if resolved := await self._with_users(items):
+                    self._link.send(resolved)
             except Exception as error:
                 log.exception("some requests could not be sent to the engine")
                 for _, future in items:
@@ -96,7 +105,7 @@ class Dispatcher:
         else:
             self._awake_until = 0.0
 
-    async def _stored(self, ids: set[str]) -> dict[str, StoredUser] | None:
+    async def _stored(self, ids: set[str]) -> _Stored:
         if ids and self._database.remote:
             return await asyncio.to_thread(stored_users, self._database, ids)
         return stored_users(self._database, ids)
@@ -111,10 +120,28 @@ class Dispatcher:
         resolved = []
         for query, future in items:
             try:
-                resolved.append((with_stored_user(query, stored, columns), future))
+                if listed_values(query, stored, columns) > _MANY_VALUES:
+                    task = asyncio.create_task(self._send_large((query, future), stored, columns))
+                    self._sending_large.add(task)
+                    task.add_done_callback(self._sending_large.discard)
+                else:
+                    resolved.append((with_stored_user(query, stored, columns), future))
             except InputError as error:
                 _refuse(future, error)
         return resolved
+
+    async def _send_large(self, item: _Unsent, stored: _Stored, columns: KeyColumns) -> None:
+        query, future = item
+        try:
+            self._link.send([(await self._with_large_user(query, stored, columns), future)])
+        except Exception as error:
+            if not isinstance(error, InputError):
+                log.exception("a request could not be sent to the engine")
+            _refuse(future, error)
+
+    async def _with_large_user(self, query: Query, stored: _Stored, columns: KeyColumns) -> Query:
+        async with self._large_turn:
+            return await asyncio.to_thread(with_stored_user, query, stored, columns)
 
 
 def _refuse(future: asyncio.Future[Result], error: Exception) -> None:

@@ -39,6 +39,12 @@ def stored_users(database: Database, ids: Collection[str]) -> dict[str, StoredUs
     return users
 
 
+def listed_values(query: Query, stored: Mapping[str, StoredUser] | None, columns: KeyColumns) -> int:
+    """In the lists of the sent and the stored user. The cost of `with_stored_user` follows it."""
+    known = stored.get(user_id(query, columns) or "", _NOBODY) if stored else _NOBODY
+    return sum([len(own) for own in (*query.user.values(), *known.fields.values()) if type(own) is list])
+
+
 def with_stored_user(query: Query, stored: Mapping[str, StoredUser] | None, columns: KeyColumns) -> Query:
     """`query` has the user as they were sent, and `stored` is what `stored_users` gave."""
     key = user_id(query, columns)

@@ -30,28 +30,43 @@ class JobMaker:
 def _make_jobs(field_names, term_names, tests, term_offsets, bounds, offsets, texts, figures):  # type: ignore[no-untyped-def]
     """`tests` has the `FieldTests` of each field, less its name."""
     fields, terms = find_in(field_names, texts), find_in(term_names, texts)
-    jobs, ranks, count = np.empty((2 * len(terms), 4), np.int64), np.empty(len(terms), np.int64), 0
+    jobs, count = np.empty((2 * len(terms), 4), np.int64), 0
+    known, ranks = np.empty(len(terms), np.int64), np.empty(len(terms), np.int64)
     for user in range(len(offsets) - 1):
         for heading in range(offsets[user], offsets[user + 1]):
             if fields[heading] < 0:
                 continue
             listed, required, first_range, end_range = tests[fields[heading]]
-            at, ranked = heading, 0
+            at, found, ranked = heading, 0, 0
             while at == heading or (at < offsets[user + 1] and figures[at, KIND] == TERM):
                 if terms[at] >= 0 and (required if at == heading else listed):
-                    jobs[count] = user, term_offsets[terms[at]], term_offsets[terms[at] + 1], POSTINGS
-                    count += 1
+                    known[found] = terms[at]
+                    found += 1
                 if first_range < end_range and not np.isnan(figures[at, REMAINDER]):
                     ranks[ranked] = _rank(bounds, figures[at, NUMBER], figures[at, REMAINDER])
                     ranked += 1
                 at += 1
-            if ranked > 1:
-                ranks[:ranked].sort()  # which lets a CPU test many of them in one pass
-            for place in range(ranked):
-                if place == 0 or ranks[place] != ranks[place - 1]:
-                    jobs[count] = user, first_range, end_range, ranks[place]
-                    count += 1
+            for place in range(_sort_distinct(known, found)):  # a list may repeat a value that most rules name
+                jobs[count] = user, term_offsets[known[place]], term_offsets[known[place] + 1], POSTINGS
+                count += 1
+            for place in range(_sort_distinct(ranks, ranked)):  # in order, a CPU tests many of them in one pass
+                jobs[count] = user, first_range, end_range, ranks[place]
+                count += 1
     return jobs[:count]
+
+
+@jit()
+def _sort_distinct(numbers: np.ndarray, count: int) -> int:
+    """Leave the distinct ones of the first `count` at the start, in order. Returns how many they are."""
+    if count < 2:
+        return count
+    numbers[:count].sort()
+    kept = 1
+    for at in range(1, count):
+        if numbers[at] != numbers[kept - 1]:
+            numbers[kept] = numbers[at]
+            kept += 1
+    return kept
 
 
 @jit(inline="always")

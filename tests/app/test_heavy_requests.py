@@ -4,6 +4,7 @@ import gc
 import json
 import threading
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
@@ -18,6 +19,7 @@ from index.delivery.tokens import token_length
 from index.engine.replica import Replica
 from tests.app.servers import client_of, ok, problem, serving
 from tests.workspaces import build
+from towers import flat_fields
 from towers.errors import InputError
 
 
@@ -127,6 +129,32 @@ def test_a_long_body_is_checked_off_the_event_loop(supplied, monkeypatch):
         ok(client.post("/v1/retrieve", json={"features": {}}, timeout=30))
         release.set()
         slow.join()
+
+
+def test_a_large_user_is_flattened_aside_and_long_names_cannot_multiply(supplied, monkeypatch):
+    entered, release, flatten = threading.Event(), threading.Event(), flat_fields.flatten
+
+    def held(fields):
+        if "stored" in fields:
+            entered.set()
+            assert release.wait(60)
+        return flatten(fields)
+
+    def ask(**user):
+        return client.post("/v1/retrieve", json={"features": {}, "user": user}, timeout=30)
+
+    monkeypatch.setattr(flat_fields, "flatten", held)
+    with serving(supplied[0]) as client, ThreadPoolExecutor(1) as thread:
+        ok(client.post("/admin/users", json={"users": [{"id": "large", "stored": [*range(2_000)]}]}))
+        slow = thread.submit(ask, user_id="large")
+        assert entered.wait(60)
+        ok(ask(user_id="small"))
+        release.set()
+        assert ok(slow.result())["ads"]
+        problem(ask(**{"n" * 1_000: [1] * 10_000}), 422, "shorter names")
+        remembered = flat_fields._remembered.cache_info()
+        ok(ask(**{"n" * 1_000: 1, "n": 10**1_000}))
+        assert flat_fields._remembered.cache_info() == remembered
 
 
 def test_many_rows_are_scored_in_parts_that_all_come_from_one_generation(market, monkeypatch):

@@ -123,6 +123,12 @@ def test_long_lists_of_numbers_against_many_ranges(device):
     assert 0.2 < np.mean(wanted) < 0.8
 
 
+def test_a_repeated_value_is_marked_once(device):
+    targeting = compiled([{"field": "a", "in": ["x", 7]}, {"field": "a", "gt": 5}], device)
+    once, often = (targeting._jobs(Profiles.of([{"a": ["x", 7] * times}])) for times in (1, 5_000))
+    assert len(once) == 3 and np.array_equal(once, often)
+
+
 def test_long_lists_on_both_sides(device):
     rules = [{"field": "postcode", "in": [f"{code:05}" for code in range(start, 30_000, 3)]} for start in range(3)]
     users = [
