@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ import torch
 class Server:
     def __init__(self, process: subprocess.Popen[bytes], port: int, client: httpx.Client) -> None:
         self.port, self._process, self._client, self._started = port, process, client, time.monotonic()
+        self.headers = {"Authorization": client.headers["Authorization"]}
 
     def wait(self) -> float:
         """Seconds from its start until it is ready."""
@@ -45,16 +46,25 @@ class Server:
             raise RuntimeError(f"the rebuild {run['state']}: {run['error']}")
         return run["generation"]
 
-    def post(self, path: str, body: bytes, *, by_admin: bool = True) -> httpx.Response:
-        return self._client.post(path, content=body, headers={} if by_admin else {"Authorization": ""})
+    def post(self, path: str, body: bytes, *, method: str = "POST") -> httpx.Response:
+        return self._client.request(method, path, content=body)
 
     def host_mib(self) -> float:
         """Of all its processes, with the pages that they share counted once."""
         return sum(memory.pss for _, memory in self._memory()) / 2**20
 
-    def peak_mib(self) -> float:
-        """The sum of the most that each of its processes has ever had resident, which no moment can have exceeded."""
-        statuses = (Path(f"/proc/{pid}/status").read_text() for pid, _ in self._memory())
+    def processes(self) -> set[psutil.Process]:
+        first = psutil.Process(self._process.pid)
+        return {first, *first.children(recursive=True)}
+
+    def kill(self) -> None:
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+
+    def peak_mib(self, processes: Iterable[psutil.Process]) -> float:
+        """The sum of the most that each of these has ever had resident, which no moment can have exceeded."""
+        statuses = (Path(f"/proc/{process.pid}/status").read_text() for process in processes)
         return sum(int(peak) for status in statuses for peak in re.findall(r"VmHWM:\s*(\d+)", status)) / 2**10
 
     def private_mib(self) -> dict[str, float]:
