@@ -19,6 +19,7 @@ MAX_ENTRIES = 100_000
 _AT_ONCE = 150_000  # keys, objects and lists
 _VALUES_A_PART = 8  # numbers and texts are that much quicker to make
 _DEEPEST = 3  # as the fields of one of many ads are. Each level costs a pass or two over its bytes
+_NOT_MARKS = bytes(set(range(256)) - set(b'":,[{'))
 _whole = functools.partial(from_json, cache_strings=False)  # the cache doubles the time of many distinct texts
 
 
@@ -51,10 +52,9 @@ def _parsed(text: bytes, path: list[str]) -> Any:
 
 def _most_parts(text: bytes) -> int:
     """No fewer than it has, since these characters count inside texts too."""
-    keys = text.count(b":")
-    if keys > MAX_KEYS:
-        keys = min(keys, text.count(b'"') // 2)
-    return keys + text.count(b"{") + text.count(b"[") + text.count(b",") // _VALUES_A_PART
+    marks = text.translate(None, _NOT_MARKS)
+    keys = min(marks.count(b":"), marks.count(b'"') // 2)
+    return keys + marks.count(b"{") + marks.count(b"[") + marks.count(b",") // _VALUES_A_PART
 
 
 def entries_of(text: bytes, place: str) -> list[msgspec.Raw]:

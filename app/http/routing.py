@@ -16,6 +16,7 @@ from app.front.service import FrontEnd
 from app.http.problems import MEDIA_TYPE
 
 T = TypeVar("T")
+_OWN_THREAD_BYTES = 1 << 16
 _PROBLEM = {"description": "A problem document.", "content": {MEDIA_TYPE: {"schema": Problem.model_json_schema()}}}
 
 
@@ -75,7 +76,7 @@ Front = Annotated[FrontEnd, Depends(_front)]
 
 def parsed(front: FrontEnd, body: bytes, parse: Callable[[bytes], T]) -> T:
     """For a route that runs on a thread. Large bodies take turns with those of every other route."""
-    return from_thread.run(front.sized, len(body), parse, body)
+    return from_thread.run(front.sized, len(body), parse, body) if len(body) > _OWN_THREAD_BYTES else parse(body)
 
 
 def reply(value: Any, status: int = 200) -> Response:
