@@ -37,6 +37,7 @@ from index.ads import (
 from index.query.messages import DEFAULT_CANDIDATES, MAX_K, Query
 from index.query.users import packed_clicks
 from index.rules.filters import Filter, compile_filter
+from index.rules.language import MAX_TEXT
 from towers.errors import InputError
 from towers.lists import decode_list
 from towers.packed import pack_texts
@@ -117,9 +118,15 @@ def _rule(value: Any) -> SentFilter:
     return SentFilter(value, compile_filter(value, "filter"))
 
 
+def _respelled(fields: dict[str, Any]) -> dict[str, Any]:
+    """A long text that spells a list becomes JSON, which the engine reads many times as fast as Python's spelling."""
+    long = {name: decode_list(text) for name, text in fields.items() if type(text) is str and len(text) > MAX_TEXT}
+    return fields | {name: to_json(own).decode() for name, own in long.items() if type(own) is list} if long else fields
+
+
 def _row(value: Any) -> dict[str, Any]:
     """A history may be text, whose times are read here. Thousands in words would keep the engine for seconds."""
-    row = check_values(value, "a row")
+    row = _respelled(check_values(value, "a row"))
     entries = decode_list(text) if isinstance(text := row.get("history"), str) else None
     timed = [own for own in entries if isinstance(own, dict) and "time" in own] if isinstance(entries, list) else []
     if not timed:
@@ -188,7 +195,7 @@ class Request(Body):
         """With the user as they were sent."""
         query = Query(route="score", model=self.model, routing_key=self.routing_key, canary=self.canary)
         if self.user:
-            query.user = self.user.fields
+            query.user = _respelled(self.user.fields)
             query.history, query.times = packed_clicks(self.user.history, self.user.times)
         return query
 

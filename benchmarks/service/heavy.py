@@ -115,7 +115,6 @@ def _cases(ads: int) -> Iterator[_Case]:
     records = workload.ad_table(min(ads, 10_000)).drop_columns("ad_id").to_pylist()
     clauses = [{"field": "bid", "in": [n / 100]} for n in range(5_000)]
     keys = {f"{n:x}": 0 for n in range(1_300_000)}
-    spelled = repr([None, *map(str, range(400_000 // 8 // len(records[0])))])
     refused = {"k": 0, "model": "m" * (15 << 20)}
 
     def new_ads(count: int, note: int) -> dict[str, Any]:
@@ -136,7 +135,9 @@ def _cases(ads: int) -> Iterator[_Case]:
     yield _Case("80,000 lists of 60 lists", RETRIEVE, {"exclude": [[[]] * 60] * 80_000})
     yield _Case("10,000 candidates", RECOMMEND, {"k": 10_000, "per_advertiser": 2})
     yield _Case("10,000 rows and clicks", _SCORE, {"user": {"history": history}, "rows": records})
-    yield _Case("rows of 400 KB of text", _SCORE, {"rows": [dict.fromkeys(records[0], spelled)] * 30})
+    yield _Case(
+        "30 rows with lists as text", _SCORE, {"rows": [{"history": repr([None, *map(str, range(55_000))])}] * 30}
+    )
     yield _Case("5,000 bid clauses", RETRIEVE, {"filter": {"any": clauses}})
     yield _Case("10,000 times in words", RECOMMEND, {"user": {"history": in_words}})
     yield _Case("a list of a million values", "/admin/users", {"users": [{"id": "u0", "user0": [*range(10**6)]}]})

@@ -190,6 +190,9 @@ def test_the_engine_gets_a_rows_history_with_its_times_read_and_long_texts_in_pa
     history = json.dumps([{"ad": "a1", "time": "3 March 2026 9:30 PM"}, "a2", {"ad": "a3", "time": "soon"}])
     (row,) = bodies.Score.parse(json.dumps({"rows": [{"history": history}]}).encode()).rows
     assert json.loads(row["history"]) == [{"ad": "a1", "time": "2026-03-03T21:30:00Z"}, *json.loads(history)[1:]]
+    sent = {"tags": repr([None, *map(str, range(1000))]), "note": "[a note] " * 1000, "few": "['a', None]"}
+    query = bodies.Score.parse(json.dumps({"user": sent, "rows": [sent]}).encode()).query()
+    assert query.user == query.rows[0] == sent | {"tags": json.dumps([None, *map(str, range(1000))]).replace(" ", "")}
     assert [*map(len, dispatch._parts([b"x|" * 50_000] * 5, 0))] == [2, 2, 1]
 
 
