@@ -1,9 +1,11 @@
 """The bodies of the `/v1` routes, with their limits, and the query that each becomes."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
+import msgspec
 import numpy as np
 from pydantic import (
     AfterValidator,
@@ -25,6 +27,7 @@ from app.http.parsing import parse_json
 from index.ads import (
     MAX_DIM,
     MAX_FEATURES,
+    MAX_FIELD_BYTES,
     MAX_FIELDS,
     MAX_ID_LENGTH,
     MAX_MAGNITUDE,
@@ -39,7 +42,7 @@ from index.query.users import packed_clicks
 from index.rules.filters import Filter, compile_filter
 from index.rules.language import MAX_TEXT
 from towers.errors import InputError
-from towers.lists import decode_list
+from towers.lists import LIST_START, decode_list
 from towers.packed import pack_texts
 
 MAX_EXCLUDED = 100_000
@@ -47,6 +50,7 @@ MAX_HISTORY = 10_000
 MAX_REPEATED_BYTES = 8 * 2**20  # that the names in `fields`, and the tokens, may add to an answer
 _NAME_OVERHEAD = len(":null,")
 _MANY_KEYS = 100
+_SPELLED = re.compile(rf"{LIST_START}.*[\])}}]\s*", re.DOTALL)
 _BID_WEIGHT = "Adds this times ln(bid) to every ad's score."
 
 
@@ -122,6 +126,22 @@ def _respelled(fields: dict[str, Any]) -> dict[str, Any]:
     """A long text that spells a list becomes JSON, which the engine reads many times as fast as Python's spelling."""
     long = {name: decode_list(text) for name, text in fields.items() if type(text) is str and len(text) > MAX_TEXT}
     return fields | {name: to_json(own).decode() for name, own in long.items() if type(own) is list} if long else fields
+
+
+def _few_spelled(rows: Any) -> Any:
+    """Python's spelling takes most of a second for each megabyte, while other large bodies wait for their turn."""
+    values = (value for row in rows if type(row) is dict for value in row.values()) if type(rows) is list else ()
+    length = 0
+    for text in (own for own in values if type(own) is str and len(own) > MAX_TEXT and _SPELLED.fullmatch(own)):
+        try:
+            msgspec.json.decode(text, type=msgspec.Raw)
+        except (ValueError, RecursionError):
+            length += len(text)
+    if length > MAX_FIELD_BYTES:
+        raise InputError(
+            f"rows: long lists in text that is not JSON may take {MAX_FIELD_BYTES >> 10} KiB; send them as lists"
+        )
+    return rows
 
 
 def _row(value: Any) -> dict[str, Any]:
@@ -300,7 +320,7 @@ class Score(Request):
     model_config = _example(ads=["a17"])
 
     ads: Annotated[list[Id], at_most(MAX_K)] | None = None
-    rows: Annotated[list[Row], at_most(MAX_K)] | None = Field(
+    rows: Annotated[list[Row], at_most(MAX_K), BeforeValidator(_few_spelled)] | None = Field(
         default=None, description="Raw fields, laid over those of `user`."
     )
     ranker: str | None = None

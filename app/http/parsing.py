@@ -16,10 +16,12 @@ from towers.errors import InputError
 
 MAX_KEYS = 10_000  # of one object, and the next of one list. No route takes more
 MAX_ENTRIES = 100_000
+MAX_BRACKETS = 2_000_000  # in a body. Collecting or freeing that many lists holds the GIL too
 _AT_ONCE = 150_000  # keys, objects and lists
 _VALUES_A_PART = 8  # numbers and texts are that much quicker to make
 _DEEPEST = 3  # as the fields of one of many ads are. Each level costs a pass or two over its bytes
 _NOT_MARKS = bytes(set(range(256)) - set(b'":,[{'))
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[{"))
 _whole = functools.partial(from_json, cache_strings=False)  # the cache doubles the time of many distinct texts
 
 
@@ -42,6 +44,8 @@ def _parsed(text: bytes, path: list[str]) -> Any:
     place = "".join(path).removeprefix(".") or "the body"
     if len(path) > _DEEPEST:
         raise InputError(f"{place} has too many keys, brackets and commas for so deep a part of a body")
+    if not path and len(text.translate(None, _NOT_BRACKETS)) > MAX_BRACKETS:
+        raise InputError(f"the body has over {MAX_BRACKETS:,} opening brackets: send it in smaller parts")
     if start == b"{":
         return {str(key): _parsed(bytes(raw), [*path, f".{key:.100}"]) for key, raw in _members(text, place).items()}
     return [

@@ -40,6 +40,8 @@ def heavy(bench: Bench) -> Iterator[Row]:
     slow = []
     with serving_a_copy(bench, "heavy") as server, servers.peer() as peer, _capped(server):
         peer.wait()
+        _retrieve(server)
+        _pause(server)
         for case in _cases(bench.ads):
             sent = case.body if isinstance(case.body, bytes) else orjson.dumps(case.body)
             row = _beside_others(bench, server, case, sent)
@@ -71,10 +73,18 @@ def _capped(server: Server) -> Iterator[None]:
         raise RuntimeError("a process of the server was started or replaced, so its memory was not watched")
 
 
+def _retrieve(server: Server) -> None:
+    server.call("POST", RETRIEVE, b'{"k": 1}')
+
+
+def _pause(server: Server) -> None:
+    server.call("PATCH", f"{_ADS}/1", b'{"status": "paused"}')
+
+
 def _beside_others(bench: Bench, server: Server, case: _Case, sent: bytes) -> dict[str, Any]:
     with (
-        meanwhile(lambda: server.call("POST", RETRIEVE, b'{"k": 1}'), 0.02) as retrievals,
-        meanwhile(lambda: server.call("PATCH", f"{_ADS}/1", b'{"status": "paused"}'), 0.05) as pauses,
+        meanwhile(lambda: _retrieve(server), 0.02) as retrievals,
+        meanwhile(lambda: _pause(server), 0.05) as pauses,
     ):
         headers = server.headers if case.by_admin else {}
         answers = bench.pool.submit(_send_all, server.port, headers, case._replace(body=sent)).result()
@@ -132,7 +142,7 @@ def _cases(ads: int) -> Iterator[_Case]:
     yield _Case("1.3M keys in a filter", RETRIEVE, {"filter": {"all": [{"not": keys}]}})
     yield _Case("5M empty lists as events", "/v1/events", b'{"events": [%b[]]}' % (b"[]," * 5_000_000))
     yield _Case("8M numbers in an ad's field", _ADS, {"ads": [{"id": "1", "fields": {"n": [0] * 8_000_000}}]})
-    yield _Case("80,000 lists of 60 lists", RETRIEVE, {"exclude": [[[]] * 60] * 80_000})
+    yield _Case("32,000 lists of 60 lists", RETRIEVE, {"exclude": [[[]] * 60] * 32_000})
     yield _Case("10,000 candidates", RECOMMEND, {"k": 10_000, "per_advertiser": 2})
     yield _Case("10,000 rows and clicks", _SCORE, {"user": {"history": history}, "rows": records})
     yield _Case(

@@ -64,6 +64,8 @@ def test_refused_bodies_are_freed_without_the_collector(supplied):
         (bodies.Retrieve, {"features": dict.fromkeys(range(10_001))}, "at most 10000 entries, and has 10,001"),
         (bodies.Retrieve, {"k": 10_000, "fields": ["n" * 30_000]}, "fields: with k = 10,000 the names alone"),
         (bodies.Score, {"rows": [None] * 5000}, "rows[0]"),
+        (bodies.Score, {"rows": [{"tags": repr([None] * 9_000)}] * 10}, "rows: long lists in text that is not JSON"),
+        (bodies.Score, {"rows": [[[]] * 1_000] * 2_000}, "over 2,000,000 opening brackets"),
         (bodies.Score, [1], "the body must be an object"),
         (catalog.BulkBody, {"ads": [{}] * 5000, "delete": ["a"]}, "ads and delete have 5,001 entries"),
     ],
@@ -192,7 +194,12 @@ def test_the_engine_gets_a_rows_history_with_its_times_read_and_long_texts_in_pa
     assert json.loads(row["history"]) == [{"ad": "a1", "time": "2026-03-03T21:30:00Z"}, *json.loads(history)[1:]]
     sent = {"tags": repr([None, *map(str, range(1000))]), "note": "[a note] " * 1000, "few": "['a', None]"}
     query = bodies.Score.parse(json.dumps({"user": sent, "rows": [sent]}).encode()).query()
-    assert query.user == query.rows[0] == sent | {"tags": json.dumps([None, *map(str, range(1000))]).replace(" ", "")}
+    assert (
+        query.user
+        == json.loads(query.rows[0])
+        == sent | {"tags": json.dumps([None, *map(str, range(1000))]).replace(" ", "")}
+    )
+    assert bodies.Score.parse(json.dumps({"rows": [{"tags": json.dumps([None] * 9_000)}] * 10}).encode()).rows
     assert [*map(len, dispatch._parts([b"x|" * 50_000] * 5, 0))] == [2, 2, 1]
 
 
