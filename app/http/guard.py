@@ -158,6 +158,8 @@ class GuardMiddleware:
             if message["type"] == "http.response.start":
                 status = message["status"]
                 message["headers"] = [*message["headers"], (b"x-request-id", scope["request_id"].encode())]
+                if scope["http_version"] == "1.0":  # zttp keeps it open if asked, but does not tell the caller so
+                    message["headers"].append((b"connection", b"close"))
             await send(message)
 
         intake = None

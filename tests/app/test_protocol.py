@@ -48,7 +48,11 @@ def test_requests_are_answered_in_order_however_their_bytes_are_cut(supplied):
 
 def test_a_connection_closes_when_its_caller_asks(supplied):
     with serving(supplied[0]) as client:
-        for request in (post(2, "Connection: close"), post(2, version="1.0")):
+        for request in (
+            post(2, "Connection: close"),
+            post(2, version="1.0"),
+            post(2, "Connection: Keep-Alive", version="1.0"),
+        ):
             with connected(client) as (raw, stream):
                 raw.sendall(request)
                 assert (read(stream), stream.read()) == ((200, 2), b"")

@@ -32,6 +32,7 @@ ASKED = [
     ("recommend", {"ranker": "absent"}),
     ("score", {"user": USER, "ads": ["a0", "a1", "nobody", "a2", "n1", "a7", "a1", "a4"]}),
     ("score", {"user": USER, "rows": [{"brand": "b1"}, {"price": 3}]}),
+    ("retrieve", {"user": {"country": "DE"}, "filter": {"field": "finish", "exists": True}}),
 ]
 EXPLAINED = [
     ("explain", {"user": USER, "ad": ad, **body})
@@ -71,7 +72,10 @@ def test_shards_answer_as_one_process_through_changes_a_canary_and_a_swap(traine
             put_campaign(connection, "adv1-launch", status="paused")
         group.catch_up()
         single.catch_up()
-        assert "n2" in [ad["id"] for ad in assert_alike(group, single)[3]["ads"]]
+        changed = assert_alike(group, single)
+        assert "n2" in [ad["id"] for ad in changed[3]["ads"]]
+        finished = changed[len(ASKED) - 1]  # one rank alone holds an ad with that field
+        assert [ad["id"] for ad in finished["ads"]] == ["n1"] and not finished.get("warnings")
 
         newer = build(workspace)
         group.set_canary(Canary(generation=newer, share=0.5), force=True)
