@@ -68,7 +68,7 @@ class Dispatcher:
             whole = await self._with_large_user(query, stored, self.columns)
         else:
             whole = with_stored_user(query, stored, self.columns)
-        parts = list(_parts(query.rows or [], len(whole.profile.json)))
+        parts = list(_parts(query.rows or [], len(whole.profile.json) + len(whole.profile.figures)))
         for _ in range(_ATTEMPTS):
             results: list[Result] = []
             for rows in parts:

@@ -161,7 +161,7 @@ def test_a_large_user_is_flattened_aside_and_long_names_cannot_multiply(supplied
 
 def test_many_rows_are_scored_in_parts_that_all_come_from_one_generation(market, monkeypatch):
     rows = [{"country": country, "ad_id": f"a{ad}"} for ad in range(10) for country in ("DE", "FR")]
-    rows[1]["interests"] = ["x"] * 200
+    rows[1]["interests"] = ["x" * 100] * 200
     body = {"user": {"user_id": "u5"}, "rows": rows}
     whole = ok(market.post("/v1/score", json=body))
     second, parts, answer = build(market.service.workspace), [], Replica.launch
@@ -174,14 +174,14 @@ def test_many_rows_are_scored_in_parts_that_all_come_from_one_generation(market,
 
     monkeypatch.setattr(Replica, "launch", swap_midway)
     monkeypatch.setattr(dispatch, "_ROWS_A_PART", 8)
-    monkeypatch.setattr(dispatch, "_BYTES_A_PART", 800)
+    monkeypatch.setattr(dispatch, "_BYTES_A_PART", 20_000)
     in_parts = ok(market.post("/v1/score", json=body))
     assert parts[-4:] == [(second, 2), (second, 8), (second, 8), (second, 2)]
     assert in_parts["generation"] == second
     np.testing.assert_allclose(in_parts["scores"], whole["scores"], atol=1e-6)
     assert len(set(whole["scores"])) > 10
 
-    ok(market.patch("/admin/users/u5", json={"tags": ["x"] * 100}))
+    ok(market.patch("/admin/users/u5", json={"tags": ["x"] * 400}))
     ok(market.put("/admin/canary", json={"generation": "g000001", "share": 0.5}))
     del parts[2:]
     ok(market.post("/v1/score", json=body | {"routing_key": " "}))

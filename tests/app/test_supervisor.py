@@ -8,6 +8,8 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+from app import supervisor
+from benchmarks.service.parts import second_generation
 from tests.app.servers import client_of, ok, problem, server_process, traffic
 from tests.workspaces import ids_of, wait_until
 
@@ -53,6 +55,12 @@ def has_ended(process):
         return True
 
 
+def test_the_front_ends_leave_cores_for_the_engine(monkeypatch):
+    for cores, workers in ((1, 1), (2, 1), (4, 2), (16, 10), (128, 12)):
+        monkeypatch.setattr(supervisor.os, "sched_getaffinity", lambda _, cores=cores: range(cores))
+        assert supervisor.default_workers() == workers
+
+
 def test_any_process_may_be_killed_and_no_acknowledged_pause_is_lost(supplied, device):
     paused = set()
 
@@ -73,6 +81,8 @@ def test_any_process_may_be_killed_and_no_acknowledged_pause_is_lost(supplied, d
                 pause_the_best(one, [other, one])
             wait_until(lambda: retrievals_counted(one) == retrievals_counted(other) == 30)
 
+        second = second_generation(supplied[0])
+        ok(server.post("/admin/swap", json={"generation": second}))
         for role in ("front end 1", "the engine"):
             counted, pid = retrievals_counted(server), processes(server)[role]
             with traffic(server, "/v1/retrieve", FIRST) as responses:
@@ -85,6 +95,7 @@ def test_any_process_may_be_killed_and_no_acknowledged_pause_is_lost(supplied, d
                 wait_until(lambda: processes(server)[role] != pid and answered(server))  # noqa: B023
             served = [response for response in responses if response.status_code not in (503, 599)]
             assert served and all(paused.isdisjoint(ids_of(ok(response))) for response in served)
+            assert {response.json()["generation"] for response in served} == {second}
             one, other = on_each_front_end(server)
             with closing(one), closing(other):
                 wait_until(lambda: all(answered(own) and own.get("/readyz").is_success for own in (one, other)))  # noqa: B023

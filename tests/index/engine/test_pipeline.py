@@ -2,9 +2,13 @@
 
 import random
 
+import pytest
+
 from index.engine.replica import Replica
 from index.engine.timings import Timings
 from index.engine.view import View
+from kernels.device import select_device
+from kernels.transfer import Download
 from tests.index.shards.groups import nearly
 from tests.workspaces import answer_of, answers, ask, opened, query_of, write_ads
 
@@ -70,3 +74,15 @@ def test_options_cost_a_batch_no_further_search(trained, device, monkeypatch):
         monkeypatch.setattr(View, "search", lambda *given: searched.append(len(given[1])) or search(*given))
         assert [len(answer["ads"]) for answer in answers(replica, asked)] == list(range(1, 20))
     assert searched == [19]
+
+
+@pytest.mark.gpu
+def test_a_batch_of_recommendations_comes_back_from_a_gpu_in_one_copy(trained, monkeypatch):
+    asked = [("recommend", {"user": {"user_id": f"u{n}"}, "exclude": [f"a{n}"], "per_advertiser": 2}) for n in range(9)]
+    copied, start = [], Download.__init__
+    with opened(trained) as workspace:
+        write_ads(workspace, [{"id": "new0", "fields": {"brand": "b1"}}])
+        replica = Replica(workspace, select_device("cuda"))
+        monkeypatch.setattr(Download, "__init__", lambda own, tensors: start(own, copied.append(tensors) or tensors))
+        assert all(answer["ads"] for answer in answers(replica, asked))
+    assert [tensors[0].shape for tensors in copied] == [(9, 10, 6)]
