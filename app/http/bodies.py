@@ -137,10 +137,10 @@ def _few_spelled(rows: Any) -> Any:
             msgspec.json.decode(text, type=msgspec.Raw)
         except (ValueError, RecursionError):
             length += len(text)
-    if length > MAX_FIELD_BYTES:
-        raise InputError(
-            f"rows: long lists in text that is not JSON may take {MAX_FIELD_BYTES >> 10} KiB; send them as lists"
-        )
+        if length > MAX_FIELD_BYTES:
+            raise InputError(
+                f"rows: long lists in text that is not JSON may take {MAX_FIELD_BYTES >> 10} KiB; send them as lists"
+            )
     return rows
 
 

@@ -20,7 +20,7 @@ MAX_BRACKETS = 2_000_000  # in a body. Collecting or freeing that many lists hol
 _AT_ONCE = 150_000  # keys, objects and lists
 _VALUES_A_PART = 8  # numbers and texts are that much quicker to make
 _DEEPEST = 3  # as the fields of one of many ads are. Each level costs a pass or two over its bytes
-_NOT_MARKS = bytes(set(range(256)) - set(b'":,[{'))
+_NOT_MARKS = bytes(set(range(256)) - set(b'":[{'))
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[{"))
 _whole = functools.partial(from_json, cache_strings=False)  # the cache doubles the time of many distinct texts
 
@@ -39,7 +39,7 @@ def parse_json(body: bytes) -> Any:
 
 
 def _parsed(text: bytes, path: list[str]) -> Any:
-    if len(text) <= _AT_ONCE or _most_parts(text) <= _AT_ONCE or (start := text.lstrip()[:1]) not in (b"{", b"["):
+    if len(text) <= _AT_ONCE or not _is_heavy(text) or (start := text.lstrip()[:1]) not in (b"{", b"["):
         return _whole(text)
     place = "".join(path).removeprefix(".") or "the body"
     if len(path) > _DEEPEST:
@@ -54,11 +54,14 @@ def _parsed(text: bytes, path: list[str]) -> Any:
     ]
 
 
-def _most_parts(text: bytes) -> int:
-    """No fewer than it has, since these characters count inside texts too."""
+def _is_heavy(text: bytes) -> bool:
+    """Whether it may have too many parts to make at once. These characters count inside texts too."""
+    values = text.count(b",") // _VALUES_A_PART
+    if values > _AT_ONCE:
+        return True
     marks = text.translate(None, _NOT_MARKS)
     keys = min(marks.count(b":"), marks.count(b'"') // 2)
-    return keys + marks.count(b"{") + marks.count(b"[") + marks.count(b",") // _VALUES_A_PART
+    return keys + marks.count(b"{") + marks.count(b"[") + values > _AT_ONCE
 
 
 def entries_of(text: bytes, place: str) -> list[msgspec.Raw]:
