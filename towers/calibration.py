@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 FEWEST_CLICKS = 10
 _NOISE = 3.0  # standard deviations; chance alone then fails about one true model in a hundred, over the three checks
 _MEAN_TOLERANCE, _TOP_TOLERANCE = 0.1, 0.2
-_SERVED_TOLERANCE = 0.2
+_SURE = 2.0  # standard deviations, which must lie inside the tolerance
 _TOP_SHARES = (0.1, 0.01)
 _LARGEST_SHIFT = 3.0  # a stretch of the log with no clicks at all must not silence a ranker
 
@@ -38,12 +38,12 @@ def check_calibration(labels: ArrayLike, chances: ArrayLike) -> str | None:
 
 def check_precision(error: float) -> str | None:
     """The same, from the standard deviation of the log of the clicks that are predicted for the ads served."""
-    doubt = math.expm1(_NOISE * error)
-    if doubt <= _SERVED_TOLERANCE:
+    doubt = math.expm1(_SURE * error)
+    if doubt <= _MEAN_TOLERANCE:
         return None
     return (
         f"the log has too few clicks on ads like those that the ranker would return: their click rates may be "
-        f"{doubt:.0%} off, where {_SERVED_TOLERANCE:.0%} is allowed"
+        f"{doubt:.0%} off, where {_MEAN_TOLERANCE:.0%} is allowed"
     )
 
 
