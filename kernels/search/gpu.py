@@ -95,7 +95,7 @@ class GpuSearcher:
         starts = Batch.starts(slots, self._contents.vectors.width)
         pinned = torch.empty(starts[-1] + 8 * terms, dtype=torch.uint8, pin_memory=True)
         pinned.numpy()[: starts[-1]] = 0
-        staged = torch.empty_like(pinned, device=self._device)
+        staged = torch.zeros_like(pinned, device=self._device)
         pieces = torch.zeros(1, dtype=torch.int32, pin_memory=True)
         inputs = Inputs(pinned, pieces, staged, *(staged.data_ptr() + start for start in starts))
         return Batch(pinned.numpy(), slots, self._contents), inputs

@@ -55,22 +55,23 @@ class Pipeline:
         self._room = min(_CANDIDATE_ROOM, padded)
         self._scan_blocks = min(_SCAN_BLOCKS, ceil_div(padded, THREADS))
 
-        def empty(count: int, dtype: torch.dtype) -> Tensor:
-            return torch.empty((slots, count), dtype=dtype, device=self._device)
+        def zeros(count: int, dtype: torch.dtype) -> Tensor:
+            """Kernels read the values of empty slots and closed rows too, and then ignore them."""
+            return torch.zeros((slots, count), dtype=dtype, device=self._device)
 
-        self._hits = empty(2 * padded, torch.int16)
-        self._peaks = empty(self._postings.tiles, torch.int32)
+        self._hits = zeros(2 * padded, torch.int16)
+        self._peaks = zeros(self._postings.tiles, torch.int32)
         self._rare_counts = torch.zeros_like(self._peaks)
-        self._tallies = empty(_TALLY_WORDS, torch.int32)
-        self._masks = empty(words, torch.int32)
-        self._wanted = torch.empty_like(self._masks[::_TOGETHER])
-        self._uppers, self._groups = empty(4 * words, torch.float32), empty(4 * words, torch.int32)
-        self._buckets = empty(self._scan_blocks * THREADS, torch.float32)
-        self._candidates, self._kept = empty(self._room, torch.int64), empty(self._room, torch.int64)
+        self._tallies = zeros(_TALLY_WORDS, torch.int32)
+        self._masks = zeros(words, torch.int32)
+        self._wanted = torch.zeros_like(self._masks[::_TOGETHER])
+        self._uppers, self._groups = zeros(4 * words, torch.float32), zeros(4 * words, torch.int32)
+        self._buckets = zeros(self._scan_blocks * THREADS, torch.float32)
+        self._candidates, self._kept = zeros(self._room, torch.int64), zeros(self._room, torch.int64)
         if self._lists is not None:
             self.faiss = NearestLists(self._lists.centroids)
-            self._nearest, self._nearest_scores = empty(MOST_PROBES, torch.int64), empty(MOST_PROBES, torch.float32)
-            self._list_scores = empty(len(self._lists), torch.float32)
+            self._nearest, self._nearest_scores = zeros(MOST_PROBES, torch.int64), zeros(MOST_PROBES, torch.float32)
+            self._list_scores = zeros(len(self._lists), torch.float32)
             self._places = self._lists.places(padded)
 
     def copy_in(self, inputs: Inputs, slots: int) -> None:

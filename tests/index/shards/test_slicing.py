@@ -40,7 +40,8 @@ def test_slices_score_as_the_whole_in_their_share_of_its_memory(whole, tmp_path,
         rows = np.flatnonzero(owners == rank)
         write_search(folder, tmp_path / str(rank), rows)
         part = SearchIndex.load(tmp_path / str(rank), device)
-        assert torch.equal(part.contents.postings.words.cpu(), invert(matrix[rows], CPU).words)
+        stored = SearchIndex.load(tmp_path / str(rank), CPU).contents.postings  # a GPU reorders its own
+        assert torch.equal(stored.words, invert(matrix[rows], CPU).words)
         assert torch.equal(part.scores(queries).cpu(), scores[:, rows])
         assert index_bytes(part.contents) <= 1.2 / size * index_bytes(index.contents)
         lists, vectors = part.contents.lists, part.contents.vectors
