@@ -24,7 +24,8 @@ from index.delivery.traffic import HOUR
 from index.query.allowances import OPEN, PACED, SPENT, Allowances
 from towers.packed import pack_texts
 
-_LEAD = 0.03  # of a daily budget, which may be spent early: a day must start, and should not end short
+# Of a daily budget, which may be spent early. A day must start, and a campaign cannot make up for a poor last hour.
+_FIRST_LEAD, _LAST_LEAD = 0.03, 0.055
 _CAUTION = 2  # times the clicks that are expected, so that a campaign slows down before its budget's end
 _RECENT_BATCHES = 2_000  # that are read at the start
 _UNLIMITED = np.iinfo(np.int64).max
@@ -158,7 +159,8 @@ class Pacer:
         columns, zone = self._columns, self._columns["zone"]
         today = np.where(columns["last_day"] >= self._ordinals[zone], columns["on_last_day"], 0)
         left = np.minimum(columns["daily_budget"] - today, columns["total_budget"] - columns["total"])
-        shares = self._shares + self._slopes * (now - self._days_from) + _LEAD
+        shares = self._shares + self._slopes * (now - self._days_from)
+        shares += _FIRST_LEAD + (_LAST_LEAD - _FIRST_LEAD) * shares**4
         ahead = columns["even"] & (today + columns["expected"] >= columns["daily_budget"] * shares[zone])
         states = np.full(len(left), OPEN, np.uint8)
         states[ahead | (_CAUTION * columns["expected"] >= left)] = PACED
