@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -24,6 +24,8 @@ _ROWS = 5_000
 _LONGEST_READ = 2 * MAX_FIELD_BYTES  # characters. A request reads nothing of a longer profile
 _LOOKED_UP = f"id, substr(profile, 1, {_LONGEST_READ + 1}), history"
 _SIZES = "id, coalesce(length(profile), 0) + coalesce(length(history), 0) + coalesce(length(overridden), 0)"
+BeforeWrite = Callable[[sa.Connection, Sequence[UserRow]], None]
+"""Called in the transaction, with the rows to be written, while the stored profiles are still the old ones."""
 
 
 @dataclass(frozen=True)
@@ -81,15 +83,26 @@ def _within_limits(profile: str | None, history: str | None) -> StoredUser:
     return StoredUser(fields, ads, times)
 
 
-def put_user(connection: sa.Connection, user_id: str, user: User) -> None:
+def put_user(connection: sa.Connection, user_id: str, user: User, before_write: BeforeWrite | None = None) -> None:
     row = UserRow(*select_by_id(connection, tables.users, [user_id]).get(user_id, [user_id]))
     row = profiles.written(row, user.fields, [*row.fields, *user.fields])
     history, erased = to_json([user.history, user.times]).decode(), bool(erased_among(connection, [user_id]))
-    upsert(connection, tables.users, [row._replace(history=history, erased=erased, written_at=time.time())])
+    _write_profiles(connection, [row._replace(history=history, erased=erased, written_at=time.time())], before_write)
+
+
+def _write_profiles(connection: sa.Connection, rows: Sequence[UserRow], before_write: BeforeWrite | None) -> None:
+    if before_write:
+        before_write(connection, rows)
+    upsert(connection, tables.users, rows)
 
 
 def write_users(
-    database: Database, changes: Sequence[UserChange], delete: Sequence[str] = (), *, create: bool | None
+    database: Database,
+    changes: Sequence[UserChange],
+    delete: Sequence[str] = (),
+    *,
+    create: bool | None,
+    before_write: BeforeWrite | None = None,
 ) -> WrittenUsers:
     """Merge and erase, all or nothing, while other writers wait only for the writing.
 
@@ -109,7 +122,7 @@ def write_users(
         check_bytes("users", [draft.size for draft in drafts.values()])
 
     with drafted_write(database, [*by_id, *erasing], _read_users, draft, check) as (connection, drafts):
-        upsert(connection, tables.users, [draft.row for draft in drafts.values() if draft.user])
+        _write_profiles(connection, [draft.row for draft in drafts.values() if draft.user], before_write)
         deleted = erase_users(connection, delete)
     if delete:
         database.flush_log()
@@ -197,7 +210,9 @@ def listed_users(database: Database) -> Iterator[tuple[str, bool]]:
         yield from ((row.id, row.absent) for row in page)
 
 
-def follow_profiles(connection: sa.Connection, given: Mapping[str, str | None], *, remove: bool) -> None:
+def follow_profiles(
+    connection: sa.Connection, given: Mapping[str, str | None], before_write: BeforeWrite, *, remove: bool
+) -> None:
     """Take the source's profiles, as JSON. None is a user who has left it, and keeps theirs unless to `remove`."""
     stored, rows = select_by_id(connection, tables.users, given), []
     for user_id, text in given.items():
@@ -206,7 +221,7 @@ def follow_profiles(connection: sa.Connection, given: Mapping[str, str | None], 
             rows.append(profiles.followed(row, text))
         elif user_id in stored:
             rows.append(profiles.removed(row) if remove else row._replace(absent=True))
-    upsert(connection, tables.users, rows)
+    _write_profiles(connection, rows, before_write)
 
 
 def follow_histories(connection: sa.Connection, given: Mapping[str, str], length: int, rotated: Sequence[Span]) -> None:

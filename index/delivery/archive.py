@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from pydantic_core import from_json
 from index.ads import iso_time
 from index.catalog import tables
 from index.catalog.database import Database, chunks
-from index.delivery.events import COLUMN_ROWS, Entry, as_columns
+from index.delivery.events import COLUMN_ROWS, PROFILE_CHANGE, Entry, as_columns
 from index.delivery.ledger import decode_entries, token_key
 from index.delivery.money import in_units
 from index.delivery.traffic import HOUR
@@ -139,13 +139,17 @@ def exported(database: Database, files: EventFiles) -> Iterator[dict[str, Any]]:
             files.get(name, path := Path(folder, name))
             with contextlib.closing(pq.ParquetFile(path, page_checksum_verification=True)) as file:
                 for rows in file.iter_batches(_GROUP_EVENTS):
-                    yield from (_record(Entry(**row), keys) for row in rows.to_pylist())
+                    yield from _records((Entry(**row) for row in rows.to_pylist()), keys)
     spans = defaultdict(list)
     for name in names:
         spans[name.partition("_")[0]].append(_batches_in(name))
     for batch in recent:
         if not any(batch.id in span for span in spans[_hour_name(batch.stored_at)]):
-            yield from (_record(entry, keys) for entry in decode_entries(batch.entries))
+            yield from _records(decode_entries(batch.entries), keys)
+
+
+def _records(entries: Iterable[Entry], keys: dict[str, tuple[str, bytes]]) -> Iterator[dict[str, Any]]:
+    return (_record(entry, keys) for entry in entries if entry.kind != PROFILE_CHANGE)
 
 
 def _record(entry: Entry, keys: dict[str, tuple[str, bytes]]) -> dict[str, Any]:

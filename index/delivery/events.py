@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Final, Literal, NamedTuple
 
 import msgspec
 import pyarrow as pa
@@ -16,6 +16,8 @@ from towers.errors import InputError
 MAX_POSITION = 10_000
 COLUMN_ROWS = 1_000
 Kind = Literal["impression", "click", "conversion", "interaction"]
+PROFILE_CHANGE: Final = "profile"
+"""The kind of an entry that is no event. It has only a time, a viewer, and the `fields` that a write replaced."""
 _Position = Annotated[int, msgspec.Meta(ge=0, le=MAX_POSITION)]
 
 
@@ -89,7 +91,7 @@ class Click(msgspec.Struct, array_like=True, gc=False):
 class Entry(msgspec.Struct, array_like=True, gc=False):
     """An event that counted. A new key goes last and has a default."""
 
-    kind: Kind
+    kind: Literal[Kind, "profile"]
     time: float
     serial: str
     served_at: int

@@ -13,7 +13,7 @@ from index.catalog import tables
 from index.catalog.database import Database, select_by_id, upsert
 from index.delivery.archive import LEDGER_KEY, Contents, contents_of, ledger_name
 from index.delivery.budgets import NO_BUDGET, Spend, get_budgets, get_spend, latest_sequence, next_sequence, put_spend
-from index.delivery.events import Click, Entry
+from index.delivery.events import PROFILE_CHANGE, Click, Entry
 from index.delivery.totals import FOLD_EVENTS, fold
 from index.storage.event_files import EventFiles
 
@@ -55,7 +55,9 @@ def _count_file(database: Database, contents: Contents, events: pa.Table) -> int
         before = latest_sequence(connection)
     for rows in events.to_batches(FOLD_EVENTS):
         with database.write() as connection:
-            entries = _uncounted(connection, [Entry(**row) for row in rows.to_pylist()])
+            entries = _uncounted(
+                connection, [Entry(**row) for row in rows.to_pylist() if row["kind"] != PROFILE_CHANGE]
+            )
             sequence = next_sequence(connection)
             _add_spend(connection, [own for own in entries if own.kind == "click" and own.campaign], sequence)
             batch = (sequence, contents.start, len(entries), b"", msgspec.msgpack.encode(entries))

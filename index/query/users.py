@@ -49,7 +49,7 @@ def with_stored_user(query: Query, stored: Mapping[str, StoredUser] | None, colu
     """`query` has the user as they were sent, and `stored` is what `stored_users` gave."""
     key = user_id(query, columns)
     known = stored.get(key, _NOBODY) if key and stored else _NOBODY
-    sent = {name: value for name, value in query.user.items() if not _is_missing(value)}
+    sent = {name: value for name, value in query.user.items() if not is_missing(value)}
     history, times = packed_clicks(known.history, known.times)
     return replace(
         query,
@@ -81,6 +81,6 @@ def packed_caps(left: Mapping[str, int]) -> dict[str, bytes]:
     return {"seen_campaigns": pack_texts(left).tobytes(), "impressions_left": array("q", left.values()).tobytes()}
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     """As a rule sees it. Such a value says nothing, so it must not hide the stored one."""
     return value is None or value == "" or (type(value) is list and all(part in (None, "") for part in value))

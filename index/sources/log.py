@@ -18,7 +18,7 @@ from index.sources.counted import Showings
 from index.sources.log_merging import Pass, merged, recorded_schema
 from index.sources.log_recorded import Recorded
 from index.sources.reading import Warn, event_reader, read_interactions
-from index.sources.staging import ads_with, profiles_with_staged, staged_ads
+from index.sources.staging import ads_with, read_profiles, staged_ads
 from index.workspace import Workspace
 from towers.columns import conform
 from towers.errors import InputError
@@ -61,7 +61,10 @@ def load_log(workspace: Workspace, *, since: float | None = None, until: float |
         "events": event_reader(workspace, warn),
         "interactions": functools.partial(read_interactions, workspace, warn),
     }
-    recorded = Recorded(workspace, whole, since, until) if has_recorded else None
+    profiles = read_profiles(
+        workspace.database
+    )  # first, so that the recorded events have every change that led to them
+    recorded = Recorded(workspace, whole, profiles, since, until) if has_recorded else None
     if recorded:
         readers["recorded events"] = recorded.rows
     if days is not None:
@@ -80,10 +83,9 @@ def load_log(workspace: Workspace, *, since: float | None = None, until: float |
     unlabelled = dataclasses.replace(schema, label=None)  # an ad may have a `rating` or a `type` of its own
     ads = conform(field_table(stored, schema.ad_id, names), unlabelled, source="the catalogue's ads", warn=warn)
     ads = ads.append_column(BID, pc.if_else(pc.equal(stored["status"], "active"), stored["bid"], 0.0))
-    profiles = profiles_with_staged(workspace.database)
     users = None
-    if profiles:
-        table = pa.table({**record_columns(list(profiles.values()), names), schema.user_id: list(profiles)})
+    if records := profiles.with_staged:
+        table = pa.table({**record_columns(list(records.values()), names), schema.user_id: list(records)})
         users = conform(table, unlabelled, source="the catalogue's users", warn=warn)
     interactions = functools.partial(within, readers["interactions"]) if sources.interactions else None
     events: Pass = functools.partial(within, readers["events"])

@@ -23,7 +23,9 @@ from index.catalog.histories import Span
 from index.catalog.long_write import Apply, LongWrite
 from index.catalog.source_ads import SourceAd, follow, followed
 from index.catalog.users import all_users, follow_histories, follow_profiles, stored_sizes
+from index.delivery.profile_changes import log_profile_changes
 from index.errors import ConflictError
+from index.sources.past_profiles import Profiles
 from index.sources.starts import ARE_STARTS, forget_starts
 from index.workspace import Workspace
 from towers.progress import Progress, silent
@@ -115,7 +117,7 @@ class Update:
     def _write_users(self, connection: sa.Connection, kind: str, values: dict[str, Any]) -> None:
         blank_stamp(connection, self.name)
         if kind == "profile":
-            follow_profiles(connection, values, remove=self.reading.removes)
+            follow_profiles(connection, values, log_profile_changes, remove=self.reading.removes)
         else:
             follow_histories(connection, values, self.workspace.config.training.history_length, self.reading.rotated)
 
@@ -227,9 +229,10 @@ def ads_with(database: Database, staged: dict[str, Ad | None]) -> Iterator[list[
     return chunks(heapq.merge(others, filter(None, map(staged.get, sorted(staged)))), 4 * _ROWS)
 
 
-def profiles_with_staged(database: Database) -> dict[str, profiles.Fields]:
+def read_profiles(database: Database) -> Profiles:
     """Those that training may see."""
-    found = {key: user.fields for part in all_users(database) for key, user in part.items()}
+    stored = {key: user.fields for part in all_users(database) for key, user in part.items() if user.fields}
+    found = dict(stored)
     removes = any(reading.removes for reading in staged_readings(database).values())
     for part in chunks(_staged_rows(database, "profile"), _ROWS):
         with database.read() as connection:
@@ -238,7 +241,7 @@ def profiles_with_staged(database: Database) -> dict[str, profiles.Fields]:
             row = profiles.UserRow(*rows.get(user_id, [user_id]))
             if text or removes:
                 found[user_id] = (profiles.followed(row, text) if text else profiles.removed(row)).fields
-    return {user_id: fields for user_id, fields in found.items() if fields}
+    return Profiles(stored, {user_id: fields for user_id, fields in found.items() if fields})
 
 
 def _user_parts(database: Database, values: Iterable[tuple[str, str | None]]) -> Iterator[list[tuple[str, str | None]]]:

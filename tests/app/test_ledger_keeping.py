@@ -34,6 +34,8 @@ def test_an_erased_users_events_stay_counted_and_lose_their_user(trained, capsys
     with serving(trained) as client:
         ads = recommend(client, user=user, unread="left out", **fields)
         send(client, *events_of("click", ads[:3]), *events_of("click", recommend(client, country="DE")[:1]))
+        for country in ("a-telling-value", "DE"):
+            ok(client.patch(f"/admin/users/{user}", json={"country": country}))
         move_events_to_the_store(client.front.workspace)
         send(client, *events_of("click", ads[3:5]))
         assert [(one["user_id"], one["fields"]) for one in kept(trained)].count((user, fields)) == 5
@@ -94,6 +96,7 @@ def test_a_restore_over_a_lost_catalogue_counts_the_later_files_events_once(trai
         back_up(trained, tmp_path / "backup", silent, ignore)
         for later in ([clicks[1], shown[0] | {"position": 7}], [clicks[2], bought[1], organic], [shown[2], clicks[3]]):
             send(client, *later)
+            ok(client.patch("/admin/users/u5", json={"note": str(later)}))
             move_events_to_the_store(client.front.workspace)
         before = rows(client, by="ad,position,hour")
     events = kept(trained)

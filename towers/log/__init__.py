@@ -9,6 +9,8 @@ from towers.schema import Schema
 
 RECORDED_AT = "\0recorded_at"
 """The time of events that the service recorded. In a log with no times it still orders them, after the other rows."""
+OWN_PROFILE = "\0own_profile"
+"""A column that events may have: true where the row holds its whole profile, so that a missing cell stays missing."""
 BID = "\0bid"
 """A column that the ads may have: each one's bid, or 0 if it is paused. No model reads it."""
 

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from towers.errors import InputError
-from towers.log import RECORDED_AT, Log
+from towers.log import OWN_PROFILE, RECORDED_AT, Log
 from towers.log.position import is_position
 from towers.names import Names, fingerprints, places_in
 from towers.progress import Progress
@@ -83,15 +83,18 @@ class Joiner:
 
     def own_columns(self, events: pa.Table) -> pa.Table:
         """The part of the events that `user_columns` needs."""
-        names = [self.schema.user_id, *(field.name for field in self.logged_fields)]
+        names = [self.schema.user_id, *(field.name for field in self.logged_fields), OWN_PROFILE]
         return events.select([name for name in dict.fromkeys(names) if name in events.column_names])
 
     def user_columns(self, events: pa.Table) -> pa.Table:
         """Each event's user id, context and user fields. A cell that the event lacks comes from the profile."""
         table = self.own_columns(events)
+        places = self.find_profiles(events)
+        if OWN_PROFILE in table.column_names:
+            places = np.where(table[OWN_PROFILE].fill_null(False).to_numpy(), -1, places)
+            table = table.drop_columns(OWN_PROFILE)
         if self._profiles is None:
             return table
-        places = self.find_profiles(events)
         profiles = self._profiles[0].take(pa.array(places, mask=places < 0))
         for name in (field.name for field in self.user_fields if field.name in profiles.column_names):
             column = profiles[name]

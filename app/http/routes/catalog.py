@@ -23,6 +23,7 @@ from index.catalog.ads import Counts, WrittenAds, get_ad, write_ads
 from index.catalog.bulk import MAX_BULK, check_count
 from index.catalog.listing import list_ads
 from index.catalog.users import UserChange, erase_user, get_users, put_user, write_users
+from index.delivery.profile_changes import log_profile_changes
 from index.errors import NotFoundError
 from index.workspace import Workspace
 from towers.schema import User
@@ -144,7 +145,9 @@ def change_users(front: Front, body: Bytes) -> Response:
     """Merge and erase many users, all or nothing."""
     bulk = parsed(front, body, BulkUsersBody.parse)
     changes = [_user_change(front.workspace, record, f"users[{number}]") for number, record in enumerate(bulk.users)]
-    written = write_users(front.workspace.database, changes, bulk.delete, create=bulk.create)
+    written = write_users(
+        front.workspace.database, changes, bulk.delete, create=bulk.create, before_write=log_profile_changes
+    )
     return _counted(written.counts, written.skipped)
 
 
@@ -164,7 +167,7 @@ def write_user(front: Front, id: str, body: Bytes) -> Response:
     check_same(sent.fields.pop(front.workspace.schema.user_id, None), id)
     user = User(sent.fields, sent.history[-kept:], sent.times[-kept:])
     with front.workspace.database.write() as connection:
-        put_user(connection, id, user)
+        put_user(connection, id, user, log_profile_changes)
     return _user_reply(front, id, user)
 
 
@@ -172,7 +175,7 @@ def write_user(front: Front, id: str, body: Bytes) -> Response:
 def patch_user(front: Front, id: str, body: Bytes) -> Response:
     """Merge: an absent field keeps its value, null clears it, and `history` is replaced whole."""
     change = _user_change(front.workspace, parsed(front, body, parse_json), "user", id)
-    written = write_users(front.workspace.database, [change], create=False)
+    written = write_users(front.workspace.database, [change], create=False, before_write=log_profile_changes)
     if written.skipped:
         raise NotFoundError("there is no user with that id")
     return _user_reply(front, id, written.users[id])

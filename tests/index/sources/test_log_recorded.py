@@ -6,10 +6,11 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from index.catalog.users import erase_user
+from index.catalog.users import UserChange, erase_user, write_users
 from index.delivery import archive
 from index.delivery.events import check_event
 from index.delivery.ledger import record, token_key
+from index.delivery.profile_changes import log_profile_changes
 from index.delivery.tokens import Occasion, Tokens
 from index.delivery.totals import fold
 from index.engine.replica import Replica
@@ -113,11 +114,13 @@ def test_a_requests_fields_are_read_as_serving_reads_them_and_the_profile_gives_
         show(workspace, LATER, "u", "a", "a", device=7.0, age="41", likes="p|q")
         show(workspace, LATER + 1, "u", "a", device={"not": "text"}, likes="['cut', 'sho")
         show(workspace, LATER + 2, "u", "a")
+        show(workspace, LATER + 3, "u", "a", likes=[])
         joiner = Joiner(load_log(workspace, warn=ignore))
         found = joiner.user_columns(list(joiner.events())[-1].table).select(list(FIELDS)).to_pylist()
     assert [tuple(row.values()) for row in found] == [
         ("7", 41, ["p", "q"]),
         (None, 30, ["['cut', 'sho"]),
+        (None, 30, ["x", "y"]),
         (None, 30, ["x", "y"]),
     ]
 
@@ -237,6 +240,8 @@ def test_a_workspace_of_purchases_learns_click_rates_from_its_impressions(tmp_pa
             shown += tokens
             clicked += np.array(tokens)[random.random(4) < rates[device] * noticed].tolist()
         send(workspace, LATER + 4 * HOUR, shown, clicked)
+        changes = [UserChange(f"u{user}", {"device": "phone"}) for user in range(100)]
+        write_users(workspace.database, changes, create=True, before_write=log_profile_changes)
         assert not up_to_date(workspace, ignore, train=True, keep_inputs=False)
         manifest = job.refresh(train=True)
         gates = {gate.gate: gate for gate in manifest.gates}
