@@ -33,7 +33,7 @@ class PastProfiles:
         replaced: dict[str, list[tuple[float, Fields]]] = defaultdict(list)
         for table in changes:
             for change in table.to_pylist():
-                user, key = keys.get(change["viewer"], (None, b""))
+                user, key = keys.get(change["viewer"], ("", b""))
                 if user in users and (values := self._named(from_json(Viewer(key).unseal(change["fields"])))):
                     replaced[user].append((change["time"], values))
         # A version lasted until its time. A staged profile has never been served, so the stored one still lasts.
