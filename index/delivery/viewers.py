@@ -1,7 +1,7 @@
 """What is kept of a user who has events: the key that ties those to them, and their impressions under a cap.
 
 An event holds the name of that key, and the request's fields encrypted with it. So deleting one row unlinks all of a
-user's events, in the catalogue and in the store, and no file is written again.
+user's events, in the catalogue and in the store, and no file is written again. The same holds for `profile_changes`.
 """
 
 import bisect
