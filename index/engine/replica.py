@@ -28,6 +28,7 @@ from index.lifecycle import Canary, State
 from index.query.allowances import Allowances
 from index.query.batches import QueryBatch
 from index.query.messages import DEFAULT_CANDIDATES, Query
+from index.query.users import packed_caps
 from index.rebuild import failed_gates
 from index.rules.filters import compile_filter
 from index.sources.staging import apply_staged
@@ -316,12 +317,13 @@ def _rehearse_a_change(generation: Generation) -> None:
 def _warm_up_queries(generation: Generation) -> Iterator[Query]:
     """One of each usual kind, so that no caller waits for a compiler or a first allocation."""
     retrieve = Query(route="retrieve") if generation.embedder.model else _any_query(generation)
+    recommend = replace(retrieve, route="recommend", k=10, candidates=DEFAULT_CANDIDATES, **packed_caps({"-": 1}))
     unused = [name for name, ranker in generation.rankers.items() if not ranker.used]  # the others may be serving
     for plan in ("faiss", "exact"):
         for k in (100, DEFAULT_CANDIDATES):
             yield replace(retrieve, plan=plan, k=k, candidates=k, with_fields=True)
         for ranker in unused:
-            yield replace(retrieve, route="recommend", plan=plan, k=10, candidates=DEFAULT_CANDIDATES, ranker=ranker)
+            yield replace(recommend, plan=plan, ranker=ranker)
     for ranker in unused if generation.delivery.rules.explore else ():  # so many places that some are explored
         yield replace(retrieve, route="recommend", k=DEFAULT_CANDIDATES, candidates=DEFAULT_CANDIDATES, ranker=ranker)
 

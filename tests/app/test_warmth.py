@@ -12,7 +12,10 @@ from pathlib import Path
 from numba.core.dispatcher import Dispatcher
 from index.engine import replica
 from kernels.device import select_device
-from tests.workspaces import answers, opened, write_ads
+from index.engine.timings import Timings
+from index.query.users import packed_caps
+from msgspec.structs import replace
+from tests.workspaces import answers, opened, query_of, write_ads
 
 def compiled():
     functions = [own for own in gc.get_objects() if type(own).__mro__[1:2] == (Dispatcher,)]
@@ -22,6 +25,8 @@ def ask():
     for size in (1, 3):
         for route, body in json.loads(sys.argv[3]):
             assert all(type(answer) is dict for answer in answers(served, [(route, body)] * size))
+    capped = replace(query_of(served, "Recommend", {"reserve": 0.1}), **packed_caps({"c1": 0, "c2": 1}))
+    assert served.launch(served.arms.active, [capped], Timings()).collect()[0].ids
 
 workspace = opened(Path(sys.argv[1]))
 served = replica.Replica(workspace, select_device(sys.argv[2]))
