@@ -22,7 +22,7 @@ async def retrieve(application):
         sent.append(message)
 
     scope = {"type": "http", "method": "POST", "path": "/v1/retrieve", "query_string": b"", "headers": []}
-    await application(scope, receive, send)
+    await application({**scope, "http_version": "1.1"}, receive, send)
     return sent[0]["status"]
 
 

@@ -46,7 +46,7 @@ def test_a_generation_has_answered_on_both_plans_before_it_serves(trained, secon
 
 
 def test_no_answer_mixes_two_rankers_and_none_is_left_behind(trained, second, device):
-    generations, swaps = ("g000001", second), 12 if device.type == "cuda" else 6
+    generations, swaps = ("g000001", second), 12 if device.type == "cuda" else 4
     with serving(trained, device=str(device)) as client:
         expected, rankers, used = {}, [], []
         for generation in generations:

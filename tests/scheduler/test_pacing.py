@@ -14,7 +14,7 @@ from index.delivery.ledger import record
 from index.delivery.tokens import Served
 from index.delivery.traffic import count_requests
 from index.query.allowances import OPEN, PACED, SPENT
-from scheduler.pacing import _LEAD, Pacer
+from scheduler.pacing import _FIRST_LEAD, Pacer
 from tests.workspaces import create, opened
 from towers.packed import unpack_texts
 
@@ -90,7 +90,7 @@ def furthest_from_the_traffic(database, requests, zone="Europe/Berlin"):
         given.append(expected[: number + 1].sum() / expected.sum() if requests[number] else 0)
         if requests[number]:
             count_requests(database, {hour: int(1000 * requests[number])})
-    return np.abs(np.add(given, _LEAD) - np.cumsum(requests) / sum(requests)).max()
+    return np.abs(np.add(given, _FIRST_LEAD) - np.cumsum(requests) / sum(requests)).max()
 
 
 @pytest.mark.parametrize("shape", SHAPES)
