@@ -66,7 +66,7 @@ def test_a_budget_lasts_the_zones_own_day(database, zone, day, hours):
     campaign = OneCampaign(database, day, zone, daily_budget=1000)
     first = int(campaign.now // HOUR) - 48
     count_requests(database, dict.fromkeys(range(first, first + 74), 10**9))
-    campaign.send("click", 530)
+    campaign.send("click", 532)  # half of the budget, and the lead at noon
     half = hours * HOUR / 2
     assert [campaign.state(later) for later in (0, half - 60, 120)] == [PACED, PACED, OPEN]
     campaign.send("click", 600)
