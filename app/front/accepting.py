@@ -9,13 +9,14 @@ import uvicorn
 
 log = logging.getLogger("adframe")
 _TURN_SECONDS = 0.001
+_LATELY_SECONDS = 0.25
 _RETRY_SECONDS = 0.1
 
 
 class FairServer(uvicorn.Server):
     """Whichever front end wakes first would take most of a pool of connections that opens at once, and keep them.
 
-    So one that holds more than it ever has gives the others a turn.
+    So one that holds more than it lately has gives the others a turn. Connections that come and go seldom cause that.
     """
 
     def __init__(self, config: uvicorn.Config, listener: socket.socket) -> None:
@@ -32,7 +33,7 @@ class FairServer(uvicorn.Server):
             await asyncio.wait([accepting])
 
     async def _accept(self) -> None:
-        loop, most = asyncio.get_running_loop(), 0
+        loop, most, forget_at = asyncio.get_running_loop(), 0, 0.0
         state = {"config": self.config, "server_state": self.server_state, "app_state": self.lifespan.state}
         protocol = functools.partial(self.config.http_protocol_class, **state)
         while True:
@@ -43,6 +44,9 @@ class FairServer(uvicorn.Server):
             except OSError as error:  # such as too many open files
                 log.error("a connection could not be taken: %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
-            if len(self.server_state.connections) > most:
-                most += 1
+            held = len(self.server_state.connections)
+            if loop.time() > forget_at:
+                most, forget_at = held - 1, loop.time() + _LATELY_SECONDS
+            if held > most:
+                most = held
                 await asyncio.sleep(_TURN_SECONDS)
