@@ -68,7 +68,16 @@ def fingerprints(texts: pa.Array | pa.ChunkedArray) -> np.ndarray:
 
 @jit()
 def places_in(ordered: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Where each wanted value lies in a sorted array of distinct ones, or -1.
+    """Where each wanted value lies in a sorted array of distinct ones, or -1."""
+    places = last_at_most(ordered, wanted)
+    for at in range(len(wanted)):
+        places[at] = places[at] if len(ordered) and ordered[places[at]] == wanted[at] else -1
+    return places
+
+
+@jit()
+def last_at_most(ordered: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """For each wanted value, the last place of a sorted array that holds no more, or else 0.
 
     The binary searches take each step together, so that their cache misses overlap.
     """
@@ -77,8 +86,6 @@ def places_in(ordered: np.ndarray, wanted: np.ndarray) -> np.ndarray:
         for at in range(len(wanted)):
             places[at] += span // 2 * (ordered[places[at] + span // 2] <= wanted[at])
         span -= span // 2
-    for at in range(len(wanted)):
-        places[at] = places[at] if span and ordered[places[at]] == wanted[at] else -1
     return places
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from index.text.reading import AdWords
-from index.text.spelling import entries_of, filed_with, filed_words, is_typo
+from index.text.spelling import filed_with, filed_words, is_typo
 from index.text.terms import ANYWHERE, IN_TITLE, LEVEL_BITS, stem_terms, term_key
 from kernels.jit import jit
 from kernels.search.simd import prefetch_row
@@ -87,7 +87,7 @@ def _holders(words: AdWords) -> np.ndarray:
     return np.bincount(words.matrix.indices, minlength=len(words.keys)).astype(np.int32)
 
 
-@jit(inline="always")
+@jit()
 def features_of(keys: np.ndarray, buckets: np.ndarray, shift: np.uint64, term: np.uint64) -> tuple[np.int64, np.int64]:
     """Where a term's levels start and end."""
     first, limit = np.int64(buckets[term >> shift]), buckets[(term >> shift) + np.uint64(1)]
@@ -107,10 +107,13 @@ def prefetch_terms(table: np.ndarray, buckets: np.ndarray, shift: np.uint64, ter
         prefetch_row(rows, first)
 
 
-@jit(inline="always")
+@jit()
 def holders_of(keys: np.ndarray, holders: np.ndarray, buckets: np.ndarray, shift: np.uint64, term: np.uint64) -> int:
     first, end = features_of(keys, buckets, shift, term)
-    return holders[first:end].sum()
+    count = 0
+    for feature in range(first, end):
+        count += holders[feature]
+    return count
 
 
 @jit()
@@ -123,7 +126,7 @@ def _count_each(
     return counts
 
 
-@jit(inline="always")
+@jit()
 def _has_stem(keys: np.ndarray, buckets: np.ndarray, shift: np.uint64, hashed: np.uint64) -> bool:
     """An ad's keywords are terms of its title alone."""
     first, end = features_of(keys, buckets, shift, term_key(ANYWHERE, hashed, np.uint64(0)))
@@ -149,13 +152,12 @@ def _look_up(
     keys: np.ndarray, buckets: np.ndarray, shift: np.uint64, entries: np.ndarray, typed: np.ndarray
 ) -> np.ndarray:
     """Rows of a typed word's number, and `_HELD` or the first byte of a word that may be near it."""
-    (hashes, starts, ends), found = hash_packed(typed), [0 for _ in range(0)]
+    hashes, starts, ends = hash_packed(typed)
+    near = filed_with(entries, typed, starts[::2], ends[::2])
+    found, count = np.empty((len(near) + len(hashes) // 2, 2), np.int64), 0
     for number in range(len(hashes) // 2):
-        if _has_stem(keys, buckets, shift, hashes[2 * number + 1]):
-            found += [number, _HELD]
-            continue
-        for wanted in entries_of(typed[starts[2 * number] : ends[2 * number] + 1]):
-            for other in filed_with(entries, wanted):
-                if found[-2:] != [number, other]:  # a swap shares two entries with its word
-                    found += [number, other]
-    return np.array(found, np.int64).reshape(-1, 2)
+        found[count, 0], found[count, 1] = number, _HELD
+        count += _has_stem(keys, buckets, shift, hashes[2 * number + 1])
+    for at in range(len(near)):
+        found[count + at, 0], found[count + at, 1] = near[at, 0], near[at, 1]
+    return found[: count + len(near)]

@@ -9,10 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from kernels.jit import jit
+from towers.names import last_at_most
 from towers.packed import END, pack_texts
 
 _LEAST_LENGTH = 4  # at this length only a swap counts: most other slips would turn `beer` into `beef`
-_HALF = np.uint64(32)
+_HALF, _LOWER_HALF = np.uint64(32), np.uint64(0xFFFFFFFF)
 _MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -57,10 +58,21 @@ def entries_of(packed: np.ndarray) -> np.ndarray:
     return entries[:count]
 
 
-@jit(inline="always")
-def filed_with(entries: np.ndarray, wanted: np.uint64) -> np.ndarray:
-    """The first bytes of the words that have an entry with the same hash."""
-    first = end = np.searchsorted(entries, wanted >> _HALF << _HALF)
-    while end < len(entries) and entries[end] >> _HALF == wanted >> _HALF:
-        end += 1
-    return (entries[first:end] << _HALF >> _HALF).astype(np.int64)
+@jit()
+def filed_with(entries: np.ndarray, typed: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    """Rows of the number of one of these typed words, and the first byte of a word that shares an entry with it."""
+    wanted, numbers, count = np.empty(len(typed), np.uint64), np.empty(len(typed), np.int64), 0
+    for number in range(len(starts)):
+        for entry in entries_of(typed[starts[number] : ends[number] + 1]):
+            wanted[count], numbers[count] = entry | _LOWER_HALF, number
+            count += 1
+    lasts, found = last_at_most(entries, wanted[:count]), [0 for _ in range(0)]
+    for at in range(count if len(entries) else 0):
+        for place in range(lasts[at], -1, -1):
+            if entries[place] | _LOWER_HALF != wanted[at]:
+                break
+            other = int(np.int64(entries[place] & _LOWER_HALF))
+            if not found or found[-2] != numbers[at] or found[-1] != other:  # a swap shares two entries with its word
+                found.append(numbers[at])
+                found.append(other)
+    return np.array(found, np.int64).reshape(-1, 2)

@@ -185,7 +185,7 @@ def _in_columns(
     floor_shares[:], count = floors[1], 0
     for q in range(queries):
         for term in range(term_offsets[q], term_offsets[q + 1]):
-            weight, share, strength = figures[term]
+            weight, share, strength = figures[term, _WEIGHT], figures[term, _SHARE], figures[term, _STRENGTH]
             for feature in range(spans[term, 0], spans[term, 1]):
                 level = np.int64(table_keys[feature] & np.uint64(TOP_LEVEL))
                 columns[count], weights[count] = first_column + feature, level * weight
