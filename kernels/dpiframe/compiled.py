@@ -220,8 +220,8 @@ class Uncompiled(Compiled):
             return self._model(*arguments, **keywords)
 
 
-class Squeezing(Compiled):
-    """For a model whose `squeeze` drops the dimension of a batch of one row. The model itself takes those batches."""
+class AllButOneRow(Compiled):
+    """For a model that treats a batch of one row apart, as `squeeze()` does. The model itself takes those batches."""
 
     def __init__(self, fast: Executor, model: Uncompiled) -> None:
         self.plan, self._fast, self._model = fast.plan, fast, model

@@ -10,11 +10,12 @@ from torch.utils import _pytree as pytree
 
 from kernels.cuda import architecture
 from kernels.dpiframe.batch import squeezes_batch
-from kernels.dpiframe.compiled import Compiled, Executor, Runner, Signature, Squeezing, Uncompiled
+from kernels.dpiframe.compiled import AllButOneRow, Compiled, Executor, Runner, Signature, Uncompiled
 from kernels.dpiframe.fallback import Shape
 from kernels.dpiframe.graph import Graph
 from kernels.dpiframe.inputs import Ragged, possible_shapes, probe
 from kernels.dpiframe.lower import lower
+from kernels.dpiframe.other_sizes import differs_for_one_row
 from kernels.dpiframe.plan import Launch, Options, Plan, make_plan
 from kernels.dpiframe.ragged import RaggedExecutor
 from kernels.dpiframe.trace import PROBE_ROWS, ProbeError, UnsupportedError, record_once, trace
@@ -54,7 +55,7 @@ def compile(
         plan = Plan(device.type, [Launch("torch", 0, [], f"the whole model, because {reason}")])
         return Uncompiled(plan, _evaluating(model), signature)
     fast = executor(plan, _runner(plan, device, options), signature, nesting, device)
-    return Squeezing(fast, Uncompiled(plan, _evaluating(model), signature)) if plan.squeezes else fast
+    return AllButOneRow(fast, Uncompiled(plan, _evaluating(model), signature)) if plan.one_row_reason else fast
 
 
 def executor(
@@ -70,18 +71,18 @@ def plan_model(
     """The plan for `cpu`, `cuda` or `hopper`, wherever the model is, and how the outputs nest."""
     evaluating = _evaluating(model)
     with torch.inference_mode(False), torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
-        graph, shapes, outputs, nesting, squeezes = _read(
+        graph, shapes, outputs, nesting, one_row_reason = _read(
             lambda *flat: evaluating(*signature.nest(flat)), signature, inputs
         )
         plan = make_plan(graph, shapes, outputs, target=target, precision=precision, options=options)
-    plan.squeezes = squeezes
+    plan.one_row_reason = one_row_reason
     return plan, nesting
 
 
 def _read(
     forward: Callable[..., Any], signature: Signature, inputs: Sequence[Tensor]
-) -> tuple[Graph, list[Shape], list[Shape], pytree.TreeSpec, bool]:
-    """The graph, the shapes of its inputs and outputs, how those nest, and whether it squeezes the batch.
+) -> tuple[Graph, list[Shape], list[Shape], pytree.TreeSpec, str]:
+    """The graph, the shapes of its inputs and outputs, how those nest, and any `Plan.one_row_reason`.
 
     Each place of the batch is tried in turn.
     """
@@ -99,7 +100,8 @@ def _read(
             failures.append(reason)
             continue
         if batch_first or not any(shape.axis for shape in outputs):
-            return graph, shapes, outputs, nesting, squeezes
+            reason_for_one = "its Python takes another path" if differs_for_one_row(forward, inputs, shapes) else ""
+            return graph, shapes, outputs, nesting, "`squeeze` drops its dimension" if squeezes else reason_for_one
     if failures and (error := failures[0].__cause__) and isinstance(record_once(forward, inputs)[1], ProbeError):
         raise error  # the example itself is wrong
     sizes = ", ".join(f"{name} is {list(x.shape)}" for name, x in zip(signature.names, inputs, strict=True))

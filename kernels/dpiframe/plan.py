@@ -71,7 +71,7 @@ class Plan:
     work: list[Buffer] = field(default_factory=list)
     pool: bytes = b""
     tables: list[torch.Tensor] = field(default_factory=list)  # the pool holds their addresses
-    squeezes: bool = False  # the model drops the dimension of a batch of one row, which is then left to PyTorch
+    one_row_reason: str = ""  # why a batch of one row is left to PyTorch, if it is
 
     @cached_property
     def has_bags(self) -> bool:
@@ -108,8 +108,8 @@ class Plan:
             after = "after " + ",".join(map(str, launch.after)) if launch.after else ""
             once = "once: " if launch.shared else ""
             lines.append(f"{number:>3}  stream {launch.stream}  {after:<11} {launch.kind:<8} {once}{launch.summary}")
-        if self.squeezes:
-            lines.append("a batch of one row is left to PyTorch, because `squeeze` drops its dimension")
+        if self.one_row_reason:
+            lines.append(f"a batch of one row is left to PyTorch, because {self.one_row_reason}")
         return "\n".join(lines)
 
     __repr__ = __str__

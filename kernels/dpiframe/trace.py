@@ -45,6 +45,12 @@ class Sized:
         return self.per_row * rows + self.rest
 
 
+class OperatorMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping it would import it, which takes seconds
+
+
 def overwrite(old: Tensor, written: Tensor, places: Tensor) -> Tensor:
     """What an alias holds after a write: the element of `written` at `places`, or its own where that is -1."""
     return torch.where(places >= 0, written.flatten()[places], old)
@@ -119,7 +125,7 @@ def _compare(first: Any, second: Any) -> Any:
     raise UnsupportedError("an operator's arguments change with the batch size")
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(OperatorMode):
     """Writes in place become new nodes, so that the graph is pure."""
 
     def __init__(self) -> None:
@@ -128,10 +134,6 @@ class _Recorder(TorchDispatchMode):
         self.known: dict[int, tuple[Tensor, fx.Node]] = {}  # holds each tensor, so that its id stays its own
         self.outside: set[int] = set()  # storages that the forward pass did not make
         self.shares: list[tuple[int, int]] = []  # each length that was cut into a number of parts, and that number
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping it would import it, which takes seconds
 
     def record(self, forward: Callable[..., Any], inputs: Sequence[Tensor]) -> pytree.TreeSpec:
         for number, tensor in enumerate(inputs):

@@ -1,5 +1,6 @@
 """Operators whose effect depends on the batch size, though at 3 and 5 rows it does not seem to."""
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -62,6 +63,23 @@ DEPENDENT = {
     "matrix scaled by the size": lambda m, ids, x: x[:, None].bmm((m.cube[0] * len(x)).expand(len(x), -1, -1)),
     "constant triangle": lambda m, ids, x: x * x.new_ones(len(x), 24).triu(-8),
     "offsets that stop": lambda m, ids, x: m.bag(ids.flatten(), (places(x) * 4).clamp(max=32)),
+    "division of the size": lambda m, ids, x: x * (len(x) // 8),
+    "least of the size": lambda m, ids, x: x + x.new_ones(min(len(x), 8), 1).sum(0),
+    "parity": lambda m, ids, x: x[:, x.shape[0] % 2],
+    "slice by a division": lambda m, ids, x: x[:, x.size(0) // 16 :],
+    "ids past their table": lambda m, ids, x: m.table(ids + len(x) // 64 * 1_000),
+    "branch for many rows": lambda m, ids, x: x.sin() if x.numel() > 1_000 else x.cos(),
+    "one more step for a padded batch": lambda m, ids, x: x + 1 if len(x) % 4 else (x + 1).tanh(),
+    "one step fewer": lambda m, ids, x: x + 1 if len(x) > 8 else (x + 1).tanh(),
+    "keyword": lambda m, ids, x: functional.gelu(x, approximate="tanh" if len(x) > 8 else "none"),
+    "constant from a division": lambda m, ids, x: x + x.new_tensor([len(x) // 8]),
+    "NumPy's division": lambda m, ids, x: x + torch.from_numpy(np.float32([len(x)]) // 8).to(x.device),
+    "typed constant": lambda m, ids, x: x + torch.LongTensor([len(x) // 8]).to(x.device),
+    "list of late rows": lambda m, ids, x: x * x.new_tensor([[row < 8] for row in range(len(x))]),
+    "list of late numbers": lambda m, ids, x: x * x.new_tensor([[1.5 + row // 8] for row in range(len(x))]),
+    "listed offsets that stop": lambda m, ids, x: m.bag(
+        ids.flatten(), ids.new_tensor([min(4 * row, 32) for row in range(len(x))])
+    ),
 }
 INDEPENDENT = {
     "halves of two batches": lambda m, ids, x: m.linear(torch.cat([x, x * 2])).chunk(2),
@@ -97,10 +115,12 @@ def test_what_depends_on_the_batch_is_left_to_pytorch(name, device):
 
 def test_what_names_the_batch_but_keeps_rows_apart_compiles(device):
     plan = check(lambda *given: [function(*given) for function in INDEPENDENT.values()], device)
-    assert not left_to_pytorch(plan) and not plan.squeezes
+    assert not left_to_pytorch(plan) and not plan.one_row_reason
 
 
-SQUEEZES = {
+ONE_ROW_APART = {
+    "branch": lambda m, ids, x: x * 2 if len(x) > 1 else x * 3,
+    "greatest of the size": lambda m, ids, x: x.new_ones(max(len(x), 2), 2),
     "bare": lambda m, ids, x: m.linear(x).sum(1, keepdim=True).squeeze().sigmoid(),
     "named": lambda m, ids, x: x.squeeze(0),
     "in place": lambda m, ids, x: (x * 2).T.squeeze_((0, 1)),
@@ -109,9 +129,9 @@ SQUEEZES = {
 }
 
 
-@pytest.mark.parametrize("name", SQUEEZES)
-def test_a_squeezed_batch_compiles_but_for_one_row(name, device):
-    plan = check(SQUEEZES[name], device)
+@pytest.mark.parametrize("name", ONE_ROW_APART)
+def test_a_model_that_treats_one_row_apart_compiles_for_the_other_sizes(name, device):
+    plan = check(ONE_ROW_APART[name], device)
     assert not left_to_pytorch(plan) and "a batch of one row is left to PyTorch" in str(plan)
 
 
