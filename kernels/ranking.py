@@ -37,7 +37,7 @@ _BLOCKS_A_USER = 32
 _TABLE, _MOST_TABLES = struct.Struct("4q"), 8
 _PIECE, _MOST_PIECES = struct.Struct("q3i4x"), 5
 _SHARED = ("user_ids", "user_numbers")
-WARMED_USERS = 64  # a full batch
+WARMED_USERS = 128  # a full batch
 
 
 class Ranking:

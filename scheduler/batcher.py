@@ -9,7 +9,7 @@ from index.config import Section
 from index.errors import OverloadedError
 from index.query.messages import DEFAULT_CANDIDATES, Query
 
-CPU_BATCH, GPU_BATCH = 32, 64  # beside a GPU, half of the engine's time for 32 queries is the same for any number
+CPU_BATCH, GPU_BATCH = 32, 128  # beside a GPU, half of the engine's time for 32 queries is the same for any number
 _BATCH_SECONDS = 0.25  # a change waits for the batch under way, which on a CPU could take a second
 _CANDIDATES_A_PASS = 250  # a filter's pass can need a bit for every ad, so few of the largest share a batch
 

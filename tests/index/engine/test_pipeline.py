@@ -9,6 +9,7 @@ from index.engine.timings import Timings
 from index.engine.view import View
 from kernels.device import select_device
 from kernels.transfer import Download
+from scheduler.batcher import GPU_BATCH
 from tests.index.shards.groups import nearly
 from tests.workspaces import answer_of, answers, ask, opened, query_of, write_ads
 
@@ -44,6 +45,21 @@ def test_company_changes_no_answer(trained, device):
         for _ in range(6):
             asked = [any_request(draw) for _ in range(32)]
             assert answers(replica, asked) == nearly([ask(replica, route, **body) for route, body in asked])
+
+
+@pytest.mark.parametrize("typed", [[None], ["olive oil", "olvie oil", "coffee", "cofee beans", "qqqq"]])
+def test_the_largest_batch_in_one_pass_changes_no_answer(trained, device, typed):
+    with opened(trained) as workspace:
+        replica = Replica(workspace, device)
+        write_ads(workspace, [{"id": "new", "bid": 9, "fields": {"title": "Olive oil and coffee beans"}}])
+        replica.catch_up()
+        bodies = [
+            {"user": {"user_id": f"u{n}"}, "query": typed[n % len(typed)], "k": 3, "exclude": [f"a{n}"]}
+            for n in range(GPU_BATCH)
+        ]
+        together = answers(replica, [("recommend", body) for body in bodies])
+        assert together == nearly([ask(replica, "recommend", **body) for body in bodies])
+        assert sum(bool(answer["ads"]) for answer in together) > 0.7 * GPU_BATCH
 
 
 def test_a_batch_under_way_keeps_its_ads_whatever_changes(trained, device):
