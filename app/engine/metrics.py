@@ -21,7 +21,7 @@ class EngineMetrics(Metrics, Collector):
         self._registry.register(self)
         prometheus.ProcessCollector(registry=self._registry)
         self._stages = self._histogram("stage_seconds", "Time of each stage, for a whole batch.", "stage")
-        self._batches = self._histogram("batch_size", "Requests in a batch.", buckets=(1, 2, 4, 8, 16, 32, 64))
+        self._batches = self._histogram("batch_size", "Requests in a batch.", buckets=(1, 2, 4, 8, 16, 32, 64, 128))
         self._ranked = self._counter("ranked_users", "Users that a ranker encoded for a recommendation.")
         self._unknown = self._counter("unknown_values", "Their values that its vocabulary lacks.", "field")
         self._builds = builds_counter(self._unshared)
