@@ -23,6 +23,7 @@ from index.generation.manifest import read_manifest, write_manifest
 
 RECOMMEND, RETRIEVE = "/v1/recommend", "/v1/retrieve"
 _SWAPPING_SECONDS = 4  # several swaps of a million ads
+_SOAK_SECONDS = 25 * 60
 TURNS = 5
 
 
@@ -198,8 +199,9 @@ def changes(bench: Bench) -> Iterator[Row]:
 
 
 def soak(bench: Bench) -> Iterator[Row]:
-    """Five minutes of requests, changes and rebuilds. Memory is read after each swap."""
-    bodies, random, end = workload.recommendations("faiss"), np.random.default_rng(0), time.monotonic() + 300
+    """Requests, changes and rebuilds, for long enough that memory levels off. It is read after each swap."""
+    bodies, random = workload.recommendations("faiss"), np.random.default_rng(0)
+    end = time.monotonic() + _SOAK_SECONDS
     with servers.adframe(bench.market, bench.device) as ours:
         ours.wait()
         rate = bench.load(ours, RECOMMEND, bodies, 8).rate / 5
